@@ -1,0 +1,12 @@
+// The whole public API.
+#pragma once
+
+#include "abyssal/benchmark.h"
+#include "abyssal/check.h"
+#include "abyssal/convert.h"
+#include "abyssal/engine.h"
+#include "abyssal/error.h"
+#include "abyssal/evaluate.h"
+#include "abyssal/info.h"
+#include "abyssal/options.h"
+#include "abyssal/request.h"

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "abyssal/info.h"
+#include "abyssal/options.h"
+#include "abyssal/request.h"
+
+namespace abyssal {
+
+/// A loaded model with its cache and its queue of requests. Use it from one thread at a time.
+/// Engines share nothing, so a process may hold several.
+class Engine {
+ public:
+  /// `progress` counts bytes of weights.
+  explicit Engine(const ModelSource& model, const Options& options = {},
+                  const Progress& progress = {});
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  const ModelInfo& info() const;
+
+  /// Runs the requests to their ends, as one batch. The engine must be idle.
+  std::vector<Completion> generate(const std::vector<Request>& requests);
+
+  /// Checks a request and queues it.
+  RequestId submit(Request request);
+  /// One forward pass over queued requests. A step inside a long prompt gives no event.
+  std::vector<Event> step();
+  /// Drops a request and frees its cache. A finished or unknown one is ignored.
+  void cancel(RequestId request);
+  bool idle() const;
+
+  /// Row-major [tokens, vocab_size]: row i predicts token i + 1. `progress` counts tokens.
+  /// Queued requests are kept, though they may have to recompute their cache.
+  std::vector<float> logits(std::span<const Token> tokens, const Progress& progress = {});
+
+  struct Impl;  ///< Private to the library.
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "abyssal/options.h"
+#include "abyssal/request.h"
+
+namespace abyssal {
+
+struct Architecture {
+  std::string model_type;
+  std::string attention;  ///< "mla" or "gqa".
+  int layers = 0;
+  int moe_layers = 0;
+  int hidden_size = 0;
+  int heads = 0;
+  int routed_experts = 0;
+  int experts_per_token = 0;
+  int vocab_size = 0;
+  int max_positions = 0;
+  int64_t parameters = 0;
+  int64_t active_parameters = 0;  ///< Those that one token multiplies with, output head included.
+};
+
+/// In bytes. Cache pages take memory only once they are used, so `total` is the peak at full context.
+struct MemoryPlan {
+  int64_t weights = 0;
+  int64_t cache_per_token = 0;
+  int64_t cache = 0;    ///< At `ModelInfo::max_context`.
+  int64_t scratch = 0;  ///< Activations and kernel work space.
+  int64_t total = 0;
+  int64_t available = 0;  ///< What the machine and its container allowed when the plan was made.
+  int64_t weights_read_per_token = 0;  ///< By one decode step of one sequence.
+};
+
+/// A model together with its options, all resolved.
+struct ModelInfo {
+  Architecture architecture;
+  std::string weights;  ///< The format that holds most of the weights; "f16" is possible too.
+  std::string cache;
+  std::string kernels;  ///< The instruction set.
+  bool converted = false;
+  int threads = 0;
+  int prefill_chunk = 0;
+  int max_context = 0;
+  int max_sequences = 0;
+  MemoryPlan memory;
+  std::vector<Token> stop_token_ids;
+  Sampling default_sampling;
+};
+
+/// What loading would give, from the config alone: the shards need not exist, and the model need not
+/// fit in memory. The path may also be a config under any file name that ends in ".json".
+ModelInfo describe(const ModelSource& model, const Options& options = {});
+
+std::vector<std::string> shape_names();
+std::string version();
+
+}  // namespace abyssal

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+
+namespace abyssal {
+
+/// A published model's dimensions filled with seeded random weights, for benchmarks.
+struct Shape {
+  std::string name;           ///< One of `shape_names()`, such as "deepseek-v2-lite".
+  std::optional<int> layers;  ///< Unset: all of them. Two or more always include an MoE layer.
+};
+
+/// A checkpoint folder (or any file in it), a converted folder, or a random model.
+using ModelSource = std::variant<std::filesystem::path, Shape>;
+
+/// Called on the caller's thread as long work advances. An exception from it stops the work.
+using Progress = std::function<void(int64_t done, int64_t total)>;
+
+struct Options {
+  std::string weights = "auto";  ///< auto (as published), f32, bf16, fp8, q8 or q4.
+  std::string cache = "auto";    ///< auto, f32, bf16, fp8 or q8.
+  std::string device = "cpu";
+  /// scalar, avx2, avx512 or avx512-vnni. Empty: ABYSSAL_ISA, or else the best that this CPU has.
+  std::string isa;
+  std::optional<int> threads;        ///< Unset: the physical cores that this process may use.
+  std::optional<int> prefill_chunk;  ///< Prompt tokens in one step. Unset: 512.
+  /// Tokens of cache, which running requests share. Unset: the model's limit, or what memory allows.
+  std::optional<int> max_context;
+  std::optional<int> max_sequences;  ///< Requests that run at once; more wait. Unset: 16.
+};
+
+}  // namespace abyssal

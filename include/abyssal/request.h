@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace abyssal {
+
+using Token = int32_t;
+using RequestId = int64_t;
+
+/// Applied in this order: penalties, temperature, top-k, top-p, min-p. An unset field takes the
+/// checkpoint's value from generation_config.json, or else has no effect.
+struct Sampling {
+  std::optional<float> temperature;  ///< 0 is greedy, as is unset if the checkpoint doesn't sample.
+  std::optional<int> top_k;          ///< 0 keeps every token.
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;  ///< Scales the logits of prompt and generated tokens.
+  float presence_penalty = 0;               ///< Subtracted once from tokens generated so far.
+  float frequency_penalty = 0;              ///< Subtracted for each time a token was generated.
+  std::optional<uint64_t> seed;             ///< Unset: a fresh one.
+};
+
+struct Request {
+  std::vector<Token> prompt;
+  std::optional<int> max_tokens;  ///< Unset: until the model stops or the context is full.
+  Sampling sampling;
+  bool ignore_eos = false;            ///< Go on past the checkpoint's stop ids.
+  std::vector<Token> stop_token_ids;  ///< More stop ids, which `ignore_eos` leaves in force.
+  std::optional<int> logprobs;        ///< Report log-probabilities, with this many (0 to 100) best.
+};
+
+enum class FinishReason {
+  kNone,    ///< Still running.
+  kStop,    ///< The last token is a stop id.
+  kLength,  ///< `max_tokens` or the context was reached.
+  kError,   ///< The model's logits were not finite. No token comes with this.
+};
+
+struct TokenLogprob {
+  Token token = 0;
+  float logprob = 0;
+};
+
+/// From the model's own distribution, before penalties and temperature.
+struct Logprobs {
+  TokenLogprob chosen;
+  std::vector<TokenLogprob> best;  ///< Likeliest first.
+};
+
+/// What one step did for one request.
+struct Event {
+  RequestId request = 0;
+  std::optional<Token> token;
+  std::optional<Logprobs> logprobs;
+  FinishReason finish_reason = FinishReason::kNone;
+  std::string error;  ///< The cause of `FinishReason::kError`.
+};
+
+struct Completion {
+  std::vector<Token> token_ids;    ///< The new tokens, with the stop id if one ended them.
+  std::vector<Logprobs> logprobs;  ///< One for each token, if asked for.
+  FinishReason finish_reason = FinishReason::kNone;
+};
+
+}  // namespace abyssal
