@@ -1,0 +1,32 @@
+"""Fixtures for every test file."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+import checkpoints
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("deepseek-v3")` is the folder of that variant, which all tests share.
+
+    For a folder to change, use `checkpoints.build(name).write(tmp_path)`.
+    """
+
+    @functools.cache
+    def folder(name):
+        return checkpoints.build(name).write(tmp_path_factory.mktemp(name))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def published_data():
+    """The folder of published configs, templates and vocabularies, which aren't ours to commit."""
+    folder = os.environ.get("ABYSSAL_TEST_DATA")
+    if not folder:
+        pytest.skip("ABYSSAL_TEST_DATA is not set")
+    return Path(folder)

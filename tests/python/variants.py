@@ -1,0 +1,333 @@
+"""Tiny models, each with the config keys and the storage of a published one.
+
+After a change here, run tests/golden/generate.py.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Variant:
+    config: dict
+    dtype: str = "BF16"  # Of the tensors that are not quantised.
+    shards: int = 1  # More than one comes with an index.
+    multimodal: bool = False  # Wrapped as Kimi K2.5 is.
+    gains: dict = field(default_factory=dict)  # Enlarges weights, by the last part of their names.
+    tokens: int = 80  # In the golden sequence. A cache page holds 64.
+    seed: int = 0  # Chosen so that no routing decision in the golden sequence is close.
+
+
+def yarn(factor, **keys):
+    return {"type": "yarn", "factor": factor, "original_max_position_embeddings": 4096, **keys}
+
+
+def block_fp8(rows=128, columns=128, **keys):
+    return {
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "quant_method": "fp8",
+        "weight_block_size": [rows, columns],
+        **keys,
+    }
+
+
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def heads(count):
+    return {"num_attention_heads": count, "num_key_value_heads": count}
+
+
+INT4_EXPERTS = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "input_activations": None,
+            "output_activations": None,
+            "weights": {
+                "type": "int",
+                "num_bits": 4,
+                "strategy": "group",
+                "group_size": 32,
+                "symmetric": True,
+                "dynamic": False,
+                "actorder": None,
+            },
+        }
+    },
+    "ignore": [
+        "lm_head",
+        "re:.*self_attn.*",
+        "re:.*shared_experts.*",
+        r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+    ],
+}
+
+COMMON = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000,
+    "max_position_embeddings": 163840,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "torch_dtype": "bfloat16",
+}
+
+MLA = COMMON | {
+    **heads(4),
+    "q_lora_rank": 32,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+}
+
+REAL_HEAD = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+MOE = MLA | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+
+GROUPED = {"n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
+
+V2_LITE = MOE | {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "q_lora_rank": None,
+    "n_shared_experts": 2,
+    "scoring_func": "softmax",
+    "topk_method": "greedy",
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1.0,
+    "rope_scaling": yarn(40, beta_fast=32, beta_slow=1, mscale=0.707, mscale_all_dim=0.707),
+}
+
+V2 = V2_LITE | {
+    **GROUPED,
+    "q_lora_rank": 32,
+    "topk_method": "group_limited_greedy",
+    "routed_scaling_factor": 16.0,
+}
+
+V3 = MOE | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    **GROUPED,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+    "rope_scaling": yarn(40, beta_fast=32, beta_slow=1, mscale=1.0, mscale_all_dim=1.0),
+}
+
+MOONLIGHT = without(V3, "rope_scaling") | {
+    "q_lora_rank": None,
+    "n_group": 1,
+    "topk_group": 1,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 2.446,
+    "num_nextn_predict_layers": 0,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 50000.0,
+    "max_position_embeddings": 8192,
+}
+
+KIMI = V3 | {
+    "model_type": "kimi_k2",
+    "n_routed_experts": 12,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "num_nextn_predict_layers": 0,
+    "rope_theta": 50000.0,
+    "max_position_embeddings": 131072,
+    "rope_scaling": yarn(32.0, beta_fast=1.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0),
+}
+
+# No scoring_func, as published. The router is a sigmoid all the same.
+GLM = without(MOE, "rope_theta", "torch_dtype", "moe_layer_freq") | {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "model_type": "glm4_moe_lite",
+    **heads(20),
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 32,
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.8,
+    "num_nextn_predict_layers": 1,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
+    "eos_token_id": [1, 2, 3],
+    "dtype": "bfloat16",
+}
+
+YOUTU = MLA | {
+    "architectures": ["YoutuForCausalLM"],
+    "model_type": "youtu",
+    "tie_word_embeddings": True,
+    "rope_theta": 1600000,
+    "rope_interleave": True,
+}
+
+GQA = COMMON | {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 2}
+
+LLAMA = GQA | {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "mlp_bias": False,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        # Short, so that the scaled frequencies turn far enough to matter in 80 tokens.
+        "original_max_position_embeddings": 256,
+    },
+}
+
+# The biases of Q, K and V have no key. The window is set but switched off, as published.
+QWEN2 = without(GQA, "attention_bias") | {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "use_sliding_window": False,
+    "sliding_window": 16,
+    "max_window_layers": 1,
+}
+
+QWEN3 = GQA | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "head_dim": 128,
+    "rope_theta": 1000000,
+    "max_position_embeddings": 16384,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096},
+}
+
+# Every matrix spans several 128 x 128 blocks one way or both, and ends inside one.
+RAGGED_BLOCKS = {
+    "num_hidden_layers": 2,
+    "hidden_size": 160,
+    "intermediate_size": 288,
+    "moe_intermediate_size": 160,
+    "q_lora_rank": 160,
+    "kv_lora_rank": 160,
+    "quantization_config": block_fp8(),
+}
+
+VARIANTS = {
+    "deepseek-v2-lite": Variant(V2_LITE, shards=2),
+    "deepseek-v2": Variant(V2, shards=3),
+    "deepseek-v3": Variant(V3, shards=3),
+    "deepseek-v3-fp8": Variant(V3 | RAGGED_BLOCKS, shards=4),
+    "moonlight": Variant(MOONLIGHT),
+    "kimi-k2": Variant(KIMI | {"quantization_config": block_fp8()}, shards=2),
+    "kimi-k2.5": Variant(
+        KIMI | {"moe_intermediate_size": 96, "quantization_config": INT4_EXPERTS},
+        shards=2,
+        multimodal=True,
+    ),
+    "glm": Variant(GLM, shards=2),
+    # At 448 rows a head, blocks straddle heads and the border between W_UK and W_UV.
+    "glm-fp8": Variant(
+        GLM | RAGGED_BLOCKS | heads(3) | {"qk_nope_head_dim": 192, "v_head_dim": 256}
+    ),
+    "youtu": Variant(YOUTU),
+    "youtu-20-heads": Variant(YOUTU | heads(20) | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
+    "llama": Variant(LLAMA, shards=2),
+    "llama-tied": Variant(
+        LLAMA | {"tie_word_embeddings": True, "rope_scaling": None, "torch_dtype": "float16"},
+        dtype="F16",
+    ),
+    "qwen2": Variant(QWEN2),
+    "qwen3": Variant(QWEN3),
+    "real-heads-fp8": Variant(
+        V3
+        | REAL_HEAD
+        | heads(2)
+        | {"num_hidden_layers": 2, "quantization_config": block_fp8(scale_fmt="ue8m0")}
+    ),
+    # The shapes of the scales would suggest other block sizes than the config's.
+    "oblong-blocks-fp8": Variant(
+        V3 | RAGGED_BLOCKS | {"quantization_config": block_fp8(rows=96, columns=64)}
+    ),
+    "awkward-mla": Variant(
+        V3
+        | heads(3)
+        | {
+            "vocab_size": 99,
+            "hidden_size": 57,
+            "intermediate_size": 75,
+            "moe_intermediate_size": 21,
+            "n_routed_experts": 15,
+            "n_group": 3,
+            "q_lora_rank": 27,
+            "kv_lora_rank": 41,
+            "qk_nope_head_dim": 13,
+            "qk_rope_head_dim": 10,
+            "v_head_dim": 19,
+            "torch_dtype": "float32",
+        },
+        dtype="F32",
+    ),
+    "awkward-gqa": Variant(
+        QWEN2
+        | {
+            "vocab_size": 99,
+            "hidden_size": 70,
+            "intermediate_size": 45,
+            "num_attention_heads": 7,
+            "num_key_value_heads": 1,
+        }
+    ),
+    "unequal-mscales": Variant(
+        without(V3, "rope_theta", "rope_scaling")
+        | {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 20000.0,
+                "factor": 40.0,
+                "original_max_position_embeddings": 4096,
+                "mscale": 1.0,
+                "mscale_all_dim": 0.5,
+            },
+            "torch_dtype": "float16",
+        },
+        dtype="F16",
+    ),
+    "absent-mscales": Variant(V2_LITE | {"rope_scaling": yarn(40)}),
+    "one-mscale": Variant(V3 | {"rope_scaling": yarn(40, mscale_all_dim=0.5)}),
+    # The query latent is so faint that its norm feels even an epsilon of 1e-6.
+    "large-epsilon": Variant(V3 | {"rms_norm_eps": 0.1}, gains={"q_a_proj": 0.002}),
+    "half-split-rope": Variant(V3 | {"rope_interleave": False}),
+    "unnormalised-router": Variant(V3 | {"norm_topk_prob": False, "first_k_dense_replace": 0}),
+    "long-mla": Variant(V3 | heads(2) | {"num_hidden_layers": 2}, tokens=1200),
+    "long-gqa": Variant(LLAMA | {"hidden_size": 64, "num_attention_heads": 4}, tokens=1200),
+}
