@@ -1,0 +1,43 @@
+"""The logits that transformers gave for each variant, and the measure of distance from them."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+FOLDER = Path(__file__).resolve().parents[1] / "golden"
+EXACT = 1e-4  # What exact mode promises at every position.
+GENERATED = 24  # A golden sequence ends with this many greedy tokens, which decoding must repeat.
+
+
+class Golden(NamedTuple):
+    tokens: list[int]
+    positions: np.ndarray  # Those whose logits were kept.
+    logits: np.ndarray
+    weights_digest: str
+
+    def save(self, name):
+        np.savez(FOLDER / f"{name}.npz", **self._asdict())
+
+    def errors(self, llm):
+        return relative_errors(llm.logits(self.tokens)[self.positions], self.logits)
+
+
+def load(name):
+    with np.load(FOLDER / f"{name}.npz") as file:
+        digest = str(file["weights_digest"])
+        return Golden(file["tokens"].tolist(), file["positions"], file["logits"], digest)
+
+
+def relative_errors(actual, expected):
+    """The relative L2 distance of each row. A NaN stays one, and so fails any `<`."""
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+def weights_digest(checkpoint):
+    digest = hashlib.sha256()
+    for tensor in checkpoint.tensors.values():
+        digest.update(tensor.data.tobytes())
+    return digest.hexdigest()
