@@ -1,0 +1,12 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  bindings/engine.cpp
+  bindings/module.cpp
+  bindings/structs.cpp
+  bindings/tools.cpp
+)
+target_link_libraries(_core PRIVATE abyssal::abyssal)
+
+install(TARGETS _core LIBRARY DESTINATION abyssal)

@@ -1,0 +1,159 @@
+"""The C++ library. Its headers, in include/abyssal, document these names."""
+
+import enum
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Final, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Source: TypeAlias = Path | Shape
+_Progress: TypeAlias = Callable[[int, int], None] | None
+
+class Shape:
+    def __init__(self, name: str, layers: int | None = None) -> None: ...
+
+class Options:
+    weights: str
+    cache: str
+    device: str
+    threads: int | None
+    prefill_chunk: int | None
+    max_context: int | None
+    max_sequences: int | None
+    def __copy__(self) -> Options: ...
+
+class Sampling:
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int | None
+
+class Request:
+    prompt: list[int]
+    max_tokens: int | None
+    sampling: Final[Sampling]
+    ignore_eos: bool
+    stop_token_ids: list[int]
+    logprobs: int | None
+
+class FinishReason(enum.Enum):
+    NONE = 0
+    STOP = 1
+    LENGTH = 2
+    ERROR = 3
+
+class TokenLogprob:
+    token: Final[int]
+    logprob: Final[float]
+
+class Logprobs:
+    chosen: Final[TokenLogprob]
+    best: Final[list[TokenLogprob]]
+
+class Event:
+    request: Final[int]
+    token: Final[int | None]
+    logprobs: Final[Logprobs | None]
+    finish_reason: Final[FinishReason]
+    error: Final[str]
+
+class Architecture:
+    model_type: Final[str]
+    attention: Final[str]
+    layers: Final[int]
+    moe_layers: Final[int]
+    hidden_size: Final[int]
+    heads: Final[int]
+    routed_experts: Final[int]
+    experts_per_token: Final[int]
+    vocab_size: Final[int]
+    max_positions: Final[int]
+    parameters: Final[int]
+    active_parameters: Final[int]
+
+class MemoryPlan:
+    weights: Final[int]
+    cache_per_token: Final[int]
+    cache: Final[int]
+    scratch: Final[int]
+    total: Final[int]
+    available: Final[int]
+    weights_read_per_token: Final[int]
+
+class ModelInfo:
+    architecture: Final[Architecture]
+    weights: Final[str]
+    cache: Final[str]
+    kernels: Final[str]
+    converted: Final[bool]
+    threads: Final[int]
+    prefill_chunk: Final[int]
+    max_context: Final[int]
+    max_sequences: Final[int]
+    memory: Final[MemoryPlan]
+    stop_token_ids: Final[list[int]]
+    default_sampling: Final[Sampling]
+
+class Engine:
+    info: Final[ModelInfo]
+    idle: Final[bool]
+    @staticmethod
+    def load(model: _Source, options: Options, progress: _Progress = None) -> Engine: ...
+    def submit(self, request: Request) -> int: ...
+    def step_into(self, events: list[Event]) -> None: ...
+    def cancel(self, request: int) -> None: ...
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
+
+class Comparison:
+    reference_perplexity: Final[float]
+    kl_divergence: Final[float]
+    top1_agreement: Final[float]
+
+class Evaluation:
+    scored_tokens: Final[int]
+    perplexity: Final[float]
+    comparison: Final[Comparison | None]
+
+class Phase(enum.Enum):
+    PREFILL = 0
+    DECODE = 1
+
+class Benchmark:
+    info: Final[ModelInfo]
+    @staticmethod
+    def load(model: _Source, options: Options, progress: _Progress = None) -> Benchmark: ...
+    def tokens_per_second(self, phase: Phase, tokens: int, depth: int, batch: int) -> float: ...
+
+class Ceilings:
+    read_bytes_per_second: Final[float]
+    f32_multiply_adds_per_second: Final[float]
+    int8_multiply_adds_per_second: Final[float]
+
+class CheckResult:
+    kernels: Final[str]
+    operation: Final[str]
+    cases: Final[int]
+    error: Final[float]
+    tolerance: Final[float]
+    passed: Final[bool]
+
+def describe(model: _Source, options: Options) -> ModelInfo: ...
+def shape_names() -> list[str]: ...
+def version() -> str: ...
+def convert(model: _Source, out: Path, options: Options, progress: _Progress = None) -> None: ...
+def evaluate(
+    engine: Engine,
+    text: Sequence[int],
+    window: int,
+    bos: int | None = None,
+    reference: Engine | None = None,
+    progress: _Progress = None,
+) -> Evaluation: ...
+def measure_ceilings(options: Options) -> Ceilings: ...
+def check_device(options: Options, progress: _Progress = None) -> list[CheckResult]: ...

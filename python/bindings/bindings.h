@@ -1,0 +1,46 @@
+// What the parts of the module `abyssal._core` share. python/abyssal/_core.pyi gives its types.
+#pragma once
+
+// Every file must see the same casters, so they are all included here.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "abyssal/abyssal.h"
+
+namespace abyssal::python {
+
+namespace nb = nanobind;
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using ProgressCallback = std::optional<nb::callable>;
+
+/// Reports to `callback`, which must outlive the result, and lets Ctrl-C stop the work.
+inline Progress interruptible(const ProgressCallback& callback) {
+  return [&callback](int64_t done, int64_t total) {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (callback) (*callback)(done, total);
+  };
+}
+
+/// Messages quote file names and file contents, which need not be UTF-8.
+inline nb::str lenient_str(std::string_view text) {
+  const auto size = static_cast<Py_ssize_t>(text.size());
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), size, "backslashreplace");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+void bind_structs(nb::module_& module);
+void bind_engine(nb::module_& module);
+void bind_tools(nb::module_& module);
+
+}  // namespace abyssal::python

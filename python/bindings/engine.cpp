@@ -1,0 +1,62 @@
+#include <nanobind/ndarray.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "bindings.h"
+
+namespace abyssal::python {
+namespace {
+
+using nb::literals::operator""_a;
+using Matrix = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+
+Engine load(const ModelSource& model, const Options& options, const ProgressCallback& progress) {
+  return Engine(model, options, interruptible(progress));
+}
+
+// A result would be lost to a Ctrl-C that came during the step, and with it the tokens of requests
+// that the Ctrl-C was not meant for. A list that the caller already holds keeps them.
+void step_into(Engine& engine, nb::list events) {
+  std::vector<Event> produced;
+  {
+    const nb::gil_scoped_release released;
+    produced = engine.step();
+  }
+  for (Event& event : produced) events.append(std::move(event));
+}
+
+Matrix logits(Engine& engine, const std::vector<Token>& tokens) {
+  using Values = std::vector<float>;
+  auto values = std::make_unique<Values>();
+  {
+    const nb::gil_scoped_release released;
+    const ProgressCallback silent;
+    *values = engine.logits(tokens, interruptible(silent));
+  }
+  const nb::capsule owner(values.get(), [](void* owned) noexcept {
+    std::default_delete<Values>()(static_cast<Values*>(owned));
+  });
+  const auto vocab_size = static_cast<size_t>(engine.info().architecture.vocab_size);
+  return Matrix(values.release()->data(), {tokens.size(), vocab_size}, owner);
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def_static("load", &load, "model"_a, "options"_a, "progress"_a = nb::none(), WithoutGil())
+      .def_prop_ro("info", &Engine::info)
+      .def_prop_ro("idle", &Engine::idle)
+      .def("submit", &Engine::submit, "request"_a)
+      .def("step_into", &step_into, "events"_a)
+      .def("cancel", &Engine::cancel, "request"_a)
+      .def("logits", &logits, "tokens"_a);
+
+  module.def("describe", &describe, "model"_a, "options"_a, WithoutGil());
+  module.def("shape_names", &shape_names);
+  module.def("version", &version);
+}
+
+}  // namespace abyssal::python

@@ -1,0 +1,117 @@
+// The plain data of options.h, request.h and info.h.
+#include "bindings.h"
+
+namespace abyssal::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+void bind_options(nb::module_& module) {
+  nb::class_<Shape>(module, "Shape")
+      .def(nb::init<std::string, std::optional<int>>(), "name"_a, "layers"_a = nb::none());
+
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def("__copy__", [](const Options& options) { return options; })
+      .def_rw("weights", &Options::weights)
+      .def_rw("cache", &Options::cache)
+      .def_rw("device", &Options::device)
+      .def_rw("threads", &Options::threads)
+      .def_rw("prefill_chunk", &Options::prefill_chunk)
+      .def_rw("max_context", &Options::max_context)
+      .def_rw("max_sequences", &Options::max_sequences);
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<Sampling>(module, "Sampling")
+      .def_rw("temperature", &Sampling::temperature)
+      .def_rw("top_k", &Sampling::top_k)
+      .def_rw("top_p", &Sampling::top_p)
+      .def_rw("min_p", &Sampling::min_p)
+      .def_rw("repetition_penalty", &Sampling::repetition_penalty)
+      .def_rw("presence_penalty", &Sampling::presence_penalty)
+      .def_rw("frequency_penalty", &Sampling::frequency_penalty)
+      .def_rw("seed", &Sampling::seed);
+
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<>())
+      .def_rw("prompt", &Request::prompt)
+      .def_rw("max_tokens", &Request::max_tokens)
+      .def_ro("sampling", &Request::sampling)
+      .def_rw("ignore_eos", &Request::ignore_eos)
+      .def_rw("stop_token_ids", &Request::stop_token_ids)
+      .def_rw("logprobs", &Request::logprobs);
+}
+
+void bind_event(nb::module_& module) {
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("NONE", FinishReason::kNone)
+      .value("STOP", FinishReason::kStop)
+      .value("LENGTH", FinishReason::kLength)
+      .value("ERROR", FinishReason::kError);
+
+  nb::class_<TokenLogprob>(module, "TokenLogprob")
+      .def_ro("token", &TokenLogprob::token)
+      .def_ro("logprob", &TokenLogprob::logprob);
+
+  nb::class_<Logprobs>(module, "Logprobs")
+      .def_ro("chosen", &Logprobs::chosen)
+      .def_ro("best", &Logprobs::best);
+
+  nb::class_<Event>(module, "Event")
+      .def_ro("request", &Event::request)
+      .def_ro("token", &Event::token)
+      .def_ro("logprobs", &Event::logprobs)
+      .def_ro("finish_reason", &Event::finish_reason)
+      .def_prop_ro("error", [](const Event& event) { return lenient_str(event.error); });
+}
+
+void bind_info(nb::module_& module) {
+  nb::class_<Architecture>(module, "Architecture")
+      .def_ro("model_type", &Architecture::model_type)
+      .def_ro("attention", &Architecture::attention)
+      .def_ro("layers", &Architecture::layers)
+      .def_ro("moe_layers", &Architecture::moe_layers)
+      .def_ro("hidden_size", &Architecture::hidden_size)
+      .def_ro("heads", &Architecture::heads)
+      .def_ro("routed_experts", &Architecture::routed_experts)
+      .def_ro("experts_per_token", &Architecture::experts_per_token)
+      .def_ro("vocab_size", &Architecture::vocab_size)
+      .def_ro("max_positions", &Architecture::max_positions)
+      .def_ro("parameters", &Architecture::parameters)
+      .def_ro("active_parameters", &Architecture::active_parameters);
+
+  nb::class_<MemoryPlan>(module, "MemoryPlan")
+      .def_ro("weights", &MemoryPlan::weights)
+      .def_ro("cache_per_token", &MemoryPlan::cache_per_token)
+      .def_ro("cache", &MemoryPlan::cache)
+      .def_ro("scratch", &MemoryPlan::scratch)
+      .def_ro("total", &MemoryPlan::total)
+      .def_ro("available", &MemoryPlan::available)
+      .def_ro("weights_read_per_token", &MemoryPlan::weights_read_per_token);
+
+  nb::class_<ModelInfo>(module, "ModelInfo")
+      .def_ro("architecture", &ModelInfo::architecture)
+      .def_ro("weights", &ModelInfo::weights)
+      .def_ro("cache", &ModelInfo::cache)
+      .def_ro("kernels", &ModelInfo::kernels)
+      .def_ro("converted", &ModelInfo::converted)
+      .def_ro("threads", &ModelInfo::threads)
+      .def_ro("prefill_chunk", &ModelInfo::prefill_chunk)
+      .def_ro("max_context", &ModelInfo::max_context)
+      .def_ro("max_sequences", &ModelInfo::max_sequences)
+      .def_ro("memory", &ModelInfo::memory)
+      .def_ro("stop_token_ids", &ModelInfo::stop_token_ids)
+      .def_ro("default_sampling", &ModelInfo::default_sampling);
+}
+
+}  // namespace
+
+void bind_structs(nb::module_& module) {
+  bind_options(module);
+  bind_request(module);
+  bind_event(module);
+  bind_info(module);
+}
+
+}  // namespace abyssal::python

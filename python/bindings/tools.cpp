@@ -1,0 +1,99 @@
+// What the commands convert, eval, bench and check call.
+#include <filesystem>
+#include <vector>
+
+#include "bindings.h"
+
+namespace abyssal::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+void bind_convert(nb::module_& module) {
+  module.def(
+      "convert",
+      [](const ModelSource& model, const std::filesystem::path& out, const Options& options,
+         const ProgressCallback& progress) {
+        convert(model, out, options, interruptible(progress));
+      },
+      "model"_a, "out"_a, "options"_a, "progress"_a = nb::none(), WithoutGil());
+}
+
+void bind_evaluate(nb::module_& module) {
+  nb::class_<Comparison>(module, "Comparison")
+      .def_ro("reference_perplexity", &Comparison::reference_perplexity)
+      .def_ro("kl_divergence", &Comparison::kl_divergence)
+      .def_ro("top1_agreement", &Comparison::top1_agreement);
+
+  nb::class_<Evaluation>(module, "Evaluation")
+      .def_ro("scored_tokens", &Evaluation::scored_tokens)
+      .def_ro("perplexity", &Evaluation::perplexity)
+      .def_ro("comparison", &Evaluation::comparison);
+
+  module.def(
+      "evaluate",
+      [](Engine& engine, const std::vector<Token>& text, int window, std::optional<Token> bos,
+         Engine* reference, const ProgressCallback& progress) {
+        const EvaluationOptions options{.window = window, .bos = bos, .reference = reference};
+        return evaluate(engine, text, options, interruptible(progress));
+      },
+      "engine"_a, "text"_a, "window"_a, "bos"_a = nb::none(), "reference"_a = nb::none(),
+      "progress"_a = nb::none(), WithoutGil());
+}
+
+void bind_benchmark(nb::module_& module) {
+  nb::enum_<Phase>(module, "Phase")
+      .value("PREFILL", Phase::kPrefill)
+      .value("DECODE", Phase::kDecode);
+
+  nb::class_<Benchmark>(module, "Benchmark")
+      .def_static(
+          "load",
+          [](const ModelSource& model, const Options& options, const ProgressCallback& progress) {
+            return Benchmark(model, options, interruptible(progress));
+          },
+          "model"_a, "options"_a, "progress"_a = nb::none(), WithoutGil())
+      .def_prop_ro("info", &Benchmark::info)
+      .def(
+          "tokens_per_second",
+          [](Benchmark& benchmark, Phase phase, int tokens, int depth, int batch) {
+            return benchmark.tokens_per_second(
+                {.phase = phase, .tokens = tokens, .depth = depth, .batch = batch});
+          },
+          "phase"_a, "tokens"_a, "depth"_a, "batch"_a, WithoutGil());
+
+  nb::class_<Ceilings>(module, "Ceilings")
+      .def_ro("read_bytes_per_second", &Ceilings::read_bytes_per_second)
+      .def_ro("f32_multiply_adds_per_second", &Ceilings::f32_multiply_adds_per_second)
+      .def_ro("int8_multiply_adds_per_second", &Ceilings::int8_multiply_adds_per_second);
+
+  module.def("measure_ceilings", &measure_ceilings, "options"_a, WithoutGil());
+}
+
+void bind_check(nb::module_& module) {
+  nb::class_<CheckResult>(module, "CheckResult")
+      .def_ro("kernels", &CheckResult::kernels)
+      .def_ro("operation", &CheckResult::operation)
+      .def_ro("cases", &CheckResult::cases)
+      .def_ro("error", &CheckResult::error)
+      .def_ro("tolerance", &CheckResult::tolerance)
+      .def_prop_ro("passed", &CheckResult::passed);
+
+  module.def(
+      "check_device",
+      [](const Options& options, const ProgressCallback& progress) {
+        return check_device(options, interruptible(progress));
+      },
+      "options"_a, "progress"_a = nb::none(), WithoutGil());
+}
+
+}  // namespace
+
+void bind_tools(nb::module_& module) {
+  bind_convert(module);
+  bind_evaluate(module);
+  bind_benchmark(module);
+  bind_check(module);
+}
+
+}  // namespace abyssal::python
