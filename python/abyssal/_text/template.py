@@ -1,0 +1,103 @@
+"""A model's chat template: where it is kept, and what it is given."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from abyssal._arguments import items, text, wrong
+from abyssal._errors import Error
+from abyssal._files import read_json_object, read_model_text
+from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
+from abyssal._text.renderer import Renderer, RenderError
+
+# Appended to an open message, to find its end in the prompt.
+_END_MARK = "ABYSSAL_END_OF_OPEN_MESSAGE"
+
+
+class ChatTemplate:
+    def __init__(self, path: Path, sources: dict[str, str], tokens: dict[str, str]) -> None:
+        self._path = path
+        self._sources = sources
+        self._tokens = tokens
+        self._renderer = Renderer()
+
+    def render(
+        self, messages: object, continue_final_message: bool = False, arguments: object = None
+    ) -> str:
+        """The prompt for a new reply, or for the rest of the final message."""
+        conversation = _checked_messages(messages)
+        if arguments is None:
+            arguments = {}
+        if not isinstance(arguments, Mapping):
+            raise wrong("template_args", "a dict", arguments)
+        variables = {
+            **self._tokens,
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": not continue_final_message,
+            **arguments,
+            "messages": conversation,
+        }
+        if not continue_final_message:
+            return self._render(variables)
+
+        final = conversation[-1]
+        final["content"] = text("the content to continue", final.get("content")) + _END_MARK + " "
+        prompt, mark, rest = self._render(variables).rpartition(_END_MARK)
+        if not mark:
+            raise Error(f"{self._path}: the chat template drops the message to continue")
+        trims_messages = not rest.startswith(" ")
+        return prompt.rstrip() if trims_messages else prompt
+
+    def _render(self, variables: dict[str, Any]) -> str:
+        uses_tools = variables["tools"] is not None and "tool_use" in self._sources
+        source = self._sources["tool_use" if uses_tools else "default"]
+        try:
+            return self._renderer.render(source, variables)
+        except RenderError as error:
+            raise Error(f"{self._path}: the chat template failed: {error}") from error
+
+
+def load_chat_template(folder: Path) -> ChatTemplate | None:
+    for name in ("chat_template.jinja", CONFIG_FILE, "chat_template.json"):
+        path = folder / name
+        if not path.exists():
+            continue
+        is_json = path.suffix == ".json"
+        entry = read_json_object(path).get("chat_template") if is_json else read_model_text(path)
+        if entry:
+            return ChatTemplate(path, _by_name(path, entry), read_tokenizer_config(folder).named)
+    return None
+
+
+def _by_name(path: Path, entry: object) -> dict[str, str]:
+    if isinstance(entry, str):
+        return {"default": entry}
+    sources = {}
+    for named in entry if isinstance(entry, list) else [entry]:
+        match named:
+            case {"name": str(name), "template": str(source)}:
+                sources[name] = source
+            case _:
+                raise Error(f"{path}: chat_template must be a string or a list of named templates")
+    if "default" not in sources:
+        raise Error(f'{path}: chat_template has no template named "default"')
+    return sources
+
+
+def _checked_messages(messages: object) -> list[dict[str, Any]]:
+    """Copies of the messages. A template would silently render a missing field as nothing."""
+    checked = []
+    for index, message in enumerate(items("messages", messages, "a list of messages")):
+        name = f"messages[{index}]"
+        if not isinstance(message, Mapping):
+            raise wrong(name, 'a dict with "role" and "content"', message)
+        text(f"the role of {name}", message.get("role"))
+        content = message.get("content")
+        only_calls_tools = content is None and message.get("tool_calls")
+        if not isinstance(content, list) and not only_calls_tools:
+            text(f"the content of {name}", content)
+        checked.append(dict(message))
+    if not checked:
+        raise Error("messages is empty")
+    return checked

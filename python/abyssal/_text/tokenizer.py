@@ -1,0 +1,42 @@
+"""What every kind of tokenizer offers, and the choice among them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from abyssal._errors import Error
+from abyssal._text.config import read_tokenizer_config
+
+
+class Tokenizer(Protocol):
+    """The text of a special token, such as a role's tag, encodes as that token."""
+
+    bos: int | None
+    """The token that starts a document, if the model was trained with one."""
+    eos: int | None
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no token."""
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Adds what the tokenizer puts around a text, but never a second BOS."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Leaves out special tokens, and ids that only pad the model's vocabulary."""
+
+
+def load_tokenizer(folder: Path) -> Tokenizer | None:
+    # Each kind imports a large library, so only the one that is needed is imported.
+    if (path := folder / "tokenizer.json").exists():
+        from abyssal._text.json_tokenizer import JsonTokenizer
+
+        return JsonTokenizer(path, read_tokenizer_config(folder))
+    if (path := folder / "tiktoken.model").exists():
+        from abyssal._text.kimi_tokenizer import KimiTokenizer
+
+        return KimiTokenizer(path, read_tokenizer_config(folder))
+    return None
+
+
+def no_tokenizer(folder: Path) -> Error:
+    return Error(f"{folder} has no tokenizer.json or tiktoken.model, so it takes only token ids")
