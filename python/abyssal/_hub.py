@@ -1,0 +1,100 @@
+"""Downloads from the Hugging Face hub into its cache: the files that we read, and never code."""
+
+import contextlib
+import glob
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import httpx
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from abyssal._errors import Error
+from abyssal._files import read_json_object
+from abyssal._text import TEXT_FILES
+from abyssal._units import format_bytes
+
+_CONFIG_FILES = ("config.json", "generation_config.json")
+_INDEX = "model.safetensors.index.json"
+
+
+def fetch_config(name: str) -> Path:
+    with _explained(name):
+        return _fetch_small_files(name, _CONFIG_FILES)
+
+
+def fetch_model(name: str, before_weights: Callable[[Path], object]) -> Path:
+    """If weights are missing, `before_weights` first sees the other files, and may refuse."""
+    with _explained(name):
+        folder = _fetch_small_files(name, (*_CONFIG_FILES, _INDEX, *TEXT_FILES))
+        missing = [shard for shard in _shards(folder) if not (folder / shard).exists()]
+        if missing:
+            before_weights(folder)
+            commit = folder.name
+            _check_download(name, commit, missing, folder)
+            # One at a time on this thread, where Ctrl-C need not wait for a pool of downloads.
+            for shard in missing:
+                hf_hub_download(name, shard, revision=commit)
+    return folder
+
+
+def _fetch_small_files(name: str, files: Sequence[str]) -> Path:
+    """When the hub is out of reach, this is what the cache holds."""
+    with disable_progress_bars("huggingface_hub.snapshot_download"):
+        folder = Path(snapshot_download(name, allow_patterns=list(files)))
+    if not (folder / "config.json").exists():
+        raise Error(f"{name} has no config.json, so it is not a checkpoint that abyssal reads")
+    return folder
+
+
+def _shards(folder: Path) -> list[str]:
+    index = folder / _INDEX
+    if not index.exists():
+        return ["model.safetensors"]
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise Error(f"{index}: weight_map must be an object")
+    for shard in weight_map.values():
+        if not (isinstance(shard, str) and shard.endswith(".safetensors") and "/" not in shard):
+            raise Error(f"{index}: {shard!r} is not a safetensors file in the model's folder")
+    return sorted(set(weight_map.values()))
+
+
+def _check_download(name: str, commit: str, shards: list[str], folder: Path) -> None:
+    patterns = [glob.escape(shard) for shard in shards]
+    with disable_progress_bars("huggingface_hub.snapshot_download"):
+        files = snapshot_download(name, revision=commit, allow_patterns=patterns, dry_run=True)
+    if absent := set(shards) - {file.filename for file in files}:
+        raise Error(f"{name} has no {min(absent)}, and only safetensors weights can be read")
+    needed = sum(file.file_size or 0 for file in files if file.will_download)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise Error(
+            f"{name} needs {format_bytes(needed)} of disk, but {folder} has {format_bytes(free)} "
+            "free: make room, or set HF_HOME to a folder on another disk"
+        )
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise Error(f"{name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise Error(
+            f"{name} is not a file or a folder, and the hub has no such model "
+            "(a private one needs HF_TOKEN)"
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.DryRunError) as error:
+        raise Error(
+            f"{name} is not a file or a folder, and not wholly in the hub's cache. "
+            f"The hub did not serve it: {_first_line(error.__cause__ or error)}"
+        ) from error
+    except (OSError, httpx.HTTPError) as error:
+        raise Error(f"downloading {name} failed: {_first_line(error)}") from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,75 @@
+"""From what a user calls a model to files on disk, and from those to an engine."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from abyssal import _core
+from abyssal._arguments import wrong
+from abyssal._errors import Error
+from abyssal._options import with_formats
+from abyssal._progress import progress_bar
+from abyssal._units import format_bytes
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def locate_config(model: object) -> Path:
+    """Enough of a model to describe it."""
+    return _locate(model, before_weights=None)
+
+
+def locate_to_convert(model: object, options: _core.Options) -> Path:
+    """A whole model, which need not fit in memory."""
+    return _locate(model, before_weights=lambda folder: _core.describe(folder, options))
+
+
+def locate_to_run(model: object, options: _core.Options) -> Path:
+    """A whole model. One that could not run is refused before its weights are downloaded."""
+    return _locate(model, before_weights=lambda folder: _check_fit(str(model), folder, options))
+
+
+def model_folder(path: Path) -> Path:
+    # Not resolved: in the hub's cache, a file is a link to a blob in another folder.
+    return (path if path.is_dir() else path.parent).absolute()
+
+
+def load_engine(path: Path, options: _core.Options) -> _core.Engine:
+    with progress_bar("Loading", in_bytes=True) as report:
+        return _core.Engine.load(path, options, report)
+
+
+def _locate(model: object, before_weights: Callable[[Path], object] | None) -> Path:
+    name = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if not isinstance(name, str) or not name:
+        raise wrong("model", "a path or a hub name", model)
+    path = os.path.expanduser(name)
+    if os.path.exists(path):
+        return Path(path)
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+        raise Error(f"{name!r} is not a file, a folder or a hub name (which reads OWNER/MODEL)")
+
+    from abyssal import _hub  # Slow to import.
+
+    if before_weights is None:
+        return _hub.fetch_config(model)
+    return _hub.fetch_model(model, before_weights)
+
+
+def _check_fit(name: str, folder: Path, options: _core.Options) -> None:
+    info = _core.describe(folder, options)
+    if info.memory.total <= info.memory.available:
+        return
+    remedy = "no weight format makes it fit"
+    if info.memory.total - info.memory.cache < info.memory.available and options.max_context:
+        remedy = "a smaller max_context would fit"
+    elif not info.converted:
+        for weights in ("q4", "q8"):
+            memory = _core.describe(folder, with_formats(options, weights=weights)).memory
+            if memory.total <= memory.available:
+                remedy = f"weights {weights} would fit"
+    raise Error(
+        f"{name} needs {format_bytes(info.memory.total)} of memory with {info.weights} weights, "
+        f"but {format_bytes(info.memory.available)} is available: {remedy}"
+    )

@@ -1,0 +1,52 @@
+"""The engine's options, from a caller's arguments."""
+
+import copy
+
+from abyssal import _core
+from abyssal._arguments import integer, optional, text, wrong
+from abyssal._errors import Error
+
+# From the most precise to the least.
+WEIGHT_FORMATS = ("f32", "bf16", "fp8", "q8", "q4")
+CACHE_FORMATS = ("f32", "bf16", "fp8", "q8")
+
+
+def make_options(
+    *,
+    weights: object = "auto",
+    cache: object = "auto",
+    device: object = "cpu",
+    threads: object = None,
+    draft_tokens: object = "auto",
+    prefill_chunk: object = None,
+    max_context: object = None,
+    max_sequences: object = None,
+) -> _core.Options:
+    _check_draft_tokens(draft_tokens)
+    options = _core.Options()
+    options.weights = text("weights", weights)
+    options.cache = text("cache", cache)
+    options.device = text("device", device)
+    options.threads = optional(integer, "threads", threads)
+    options.prefill_chunk = optional(integer, "prefill_chunk", prefill_chunk)
+    options.max_context = optional(integer, "max_context", max_context)
+    options.max_sequences = optional(integer, "max_sequences", max_sequences)
+    return options
+
+
+def with_formats(
+    options: _core.Options, *, weights: str | None = None, cache: str | None = None
+) -> _core.Options:
+    changed = copy.copy(options)
+    changed.weights = options.weights if weights is None else text("weights", weights)
+    changed.cache = options.cache if cache is None else text("cache", cache)
+    return changed
+
+
+def _check_draft_tokens(value: object) -> None:
+    if isinstance(value, str) and value == "auto":
+        return
+    if isinstance(value, str) or integer("draft_tokens", value) < 0:
+        raise wrong("draft_tokens", '"auto" or a count', value)
+    if value != 0:
+        raise Error(f'draft_tokens is {value}, but drafting is not available: use "auto" or 0')

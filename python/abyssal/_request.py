@@ -1,0 +1,53 @@
+"""A request for the engine, from a caller's arguments."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from abyssal import _core
+from abyssal._arguments import flag, integer, number, optional, seed, token_ids
+from abyssal._errors import Error
+
+
+class Sampling(TypedDict, total=False):
+    """The keywords that `generate`, `stream` and `chat` share. None is the same as absent."""
+
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    logprobs: int | None
+    stop_token_ids: Sequence[int] | None
+
+
+def make_request(
+    max_tokens: object, temperature: object, ignore_eos: object, keywords: Mapping[str, object]
+) -> _core.Request:
+    """A request that lacks only its prompt."""
+    for name in keywords:
+        if name not in Sampling.__optional_keys__:
+            known = ", ".join(Sampling.__annotations__)
+            raise Error(f"unknown argument {name!r}: the sampling arguments are {known}")
+
+    def real(name: str) -> float | None:
+        return optional(number, name, keywords.get(name))
+
+    request = _core.Request()
+    request.max_tokens = optional(integer, "max_tokens", max_tokens)
+    request.ignore_eos = flag("ignore_eos", ignore_eos)
+    request.logprobs = optional(integer, "logprobs", keywords.get("logprobs"))
+    stop_ids = optional(token_ids, "stop_token_ids", keywords.get("stop_token_ids"))
+    request.stop_token_ids = stop_ids or []
+
+    sampling = request.sampling
+    sampling.temperature = optional(number, "temperature", temperature)
+    sampling.top_k = optional(integer, "top_k", keywords.get("top_k"))
+    sampling.top_p = real("top_p")
+    sampling.min_p = real("min_p")
+    sampling.repetition_penalty = real("repetition_penalty")
+    sampling.presence_penalty = real("presence_penalty") or 0.0
+    sampling.frequency_penalty = real("frequency_penalty") or 0.0
+    sampling.seed = optional(seed, "seed", keywords.get("seed"))
+    return request
