@@ -1,0 +1,155 @@
+import contextlib
+import itertools
+import signal
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
+
+from typer import Option
+
+from abyssal import _core
+from abyssal._arguments import integer
+from abyssal._cli import flags
+from abyssal._cli.output import fields_of, print_facts, print_json, print_table
+from abyssal._loading import locate_to_run
+from abyssal._progress import progress_bar
+from abyssal._units import format_bytes
+
+_PAGE_TOKENS = 64
+
+
+class _Workload(NamedTuple):
+    phase: _core.Phase
+    tokens: int
+    depth: int
+    batch: int
+
+    @property
+    def cache_tokens(self) -> int:
+        pages = (self.depth + self.tokens + _PAGE_TOKENS - 1) // _PAGE_TOKENS
+        return self.batch * pages * _PAGE_TOKENS
+
+
+def bench(
+    model: flags.OptionalModel = None,
+    *,
+    shape: flags.ShapeFlags,
+    prefill: Annotated[str, Option("--n-prompt", "-p", help="Prompt tokens; 0 skips.")] = "512",
+    decode: Annotated[str, Option("--n-gen", "-n", help="Decoded tokens; 0 skips.")] = "128",
+    depth: Annotated[str, Option("--depth", "-d", help="Tokens cached beforehand.")] = "0",
+    batch: Annotated[str, Option(help="Sequences that run together.")] = "1",
+    repeats: Annotated[int, Option("--repetitions", "-r", min=1, help="Timed runs.")] = 3,
+    ceilings: Annotated[bool, Option("--ceilings", help="Measure the hardware instead.")] = False,
+    engine: flags.EngineFlags,
+    json: flags.Json = False,
+) -> None:
+    """Measure prefill and decode speed.
+
+    -p, -n, -d and --batch take lists such as 0,4096, and every combination runs. Each figure is
+    the median of the timed runs, after one to warm up.
+    """
+    options = engine.options()
+    if ceilings:
+        if model is not None or shape != flags.ShapeFlags():
+            raise flags.UsageError("--ceilings takes no model")
+        _print_ceilings(_core.measure_ceilings(options), json)
+        return
+
+    workloads = _workloads(prefill, decode, depth, batch)
+    if options.max_context is None:
+        cache_tokens = max(workload.cache_tokens for workload in workloads)
+        options.max_context = integer("the tokens to cache", cache_tokens)
+    if options.max_sequences is None:
+        options.max_sequences = max(workload.batch for workload in workloads)
+    source = shape.source(model, lambda name: locate_to_run(name, options))
+    with progress_bar("Loading", in_bytes=True) as report:
+        benchmark = _core.Benchmark.load(source, options, report)
+
+    results = _measure(benchmark, workloads, repeats)
+    if json:
+        print_json(results)
+    else:
+        _print_results(benchmark.info, results)
+
+
+def _workloads(prefill: str, decode: str, depth: str, batch: str) -> list[_Workload]:
+    phases = [(_core.Phase.PREFILL, tokens) for tokens in _counts("-p", prefill, least=0)]
+    phases += [(_core.Phase.DECODE, tokens) for tokens in _counts("-n", decode, least=0)]
+    depths, batches = _counts("-d", depth, least=0), _counts("--batch", batch, least=1)
+    workloads = [
+        _Workload(phase, tokens, cached, sequences)
+        for cached, sequences, (phase, tokens) in itertools.product(depths, batches, phases)
+        if tokens > 0
+    ]
+    if not workloads:
+        raise flags.UsageError("-p and -n are both 0, which leaves nothing to measure")
+    return workloads
+
+
+def _counts(flag: str, listed: str, least: int) -> list[int]:
+    counts = flags.parse_integers(flag, listed)
+    if min(counts) < least:
+        raise flags.UsageError(f"{flag} must be at least {least}, not {min(counts)}")
+    return counts
+
+
+def _measure(
+    benchmark: _core.Benchmark, workloads: list[_Workload], repeats: int
+) -> list[dict[str, Any]]:
+    import statistics  # Slow to import, and every command imports this module.
+
+    results = []
+    runs = 1 + repeats
+    with progress_bar("Measuring") as report:
+        for index, workload in enumerate(workloads):
+            rates = []
+            for run in range(runs):
+                with _ended_by_ctrl_c():
+                    rates.append(benchmark.tokens_per_second(*workload))
+                if report:
+                    report(index * runs + run + 1, len(workloads) * runs)
+            results.append(
+                workload._asdict()
+                | {
+                    "phase": workload.phase.name.lower(),
+                    "tokens_per_second": statistics.median(rates[1:]),
+                    "weights_read_per_token": benchmark.info.memory.weights_read_per_token,
+                }
+            )
+    return results
+
+
+@contextlib.contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    """A timed run can take minutes, and has no callback from which Python could raise."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _print_results(info: _core.ModelInfo, results: list[dict[str, Any]]) -> None:
+    print(
+        f"{info.architecture.layers} layers, {info.weights} weights "
+        f"({format_bytes(info.memory.weights_read_per_token)} read per token), {info.cache} cache, "
+        f"{info.kernels}, {info.threads} threads\n"
+    )
+    columns = ("phase", "tokens", "depth", "batch")
+    rows = [
+        (*(result[column] for column in columns), f"{result['tokens_per_second']:.2f}")
+        for result in results
+    ]
+    print_table((*columns, "tokens/s"), rows)
+
+
+def _print_ceilings(ceilings: _core.Ceilings, json: bool) -> None:
+    if json:
+        print_json(fields_of(ceilings))
+        return
+    print_facts(
+        {
+            "Memory": f"{ceilings.read_bytes_per_second / 1e9:.1f} GB/s",
+            "Float32": f"{ceilings.f32_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
+            "Int8": f"{ceilings.int8_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
+        }
+    )

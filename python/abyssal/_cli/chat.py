@@ -1,0 +1,65 @@
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from abyssal._cli import flags
+from abyssal._cli.output import print_error, print_note, print_stream
+from abyssal._errors import Error
+
+
+def chat(
+    model: flags.Model = flags.DEFAULT_MODEL,
+    *,
+    template: flags.TemplateFlags,
+    sampling: flags.SamplingFlags,
+    engine: flags.EngineFlags,
+) -> None:
+    """Hold a conversation.
+
+    Each line is a message. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
+    """
+    llm = engine.load(model)
+    if not llm.has_chat_template:
+        raise Error(f"{model} has no chat template: use `abyssal generate` to continue a text")
+    print_note("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+
+    interactive = sys.stdin.isatty()
+    turns: list[dict[str, str]] = []
+    for line in _typed_lines() if interactive else _piped_lines():
+        if line == "/exit":
+            return
+        if line == "/clear":
+            turns.clear()
+            continue
+        if not line:
+            continue
+
+        question = {"role": "user", "content": line}
+        try:
+            stream = sampling.stream(llm, template.prompt(llm, [*turns, question]))
+        except Error as error:
+            if not interactive:
+                raise
+            print_error(str(error))
+            continue
+        with stream, contextlib.suppress(*[KeyboardInterrupt] if interactive else []):
+            print_stream(stream)
+        reply = stream.completion
+        if len(reply.prompt_token_ids) + len(reply.token_ids) >= llm.max_context:
+            print_note("The context is full: /clear starts afresh.")
+        turns += [question, {"role": "assistant", "content": reply.text}]
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives `input` editing and history.
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ").strip()
+    print()
+
+
+def _piped_lines() -> Iterator[str]:
+    for line in sys.stdin.buffer:
+        # Bytes that are not UTF-8 become surrogates, which the tokenizer's check then names.
+        yield line.decode("utf-8-sig", "surrogateescape").strip()

@@ -1,0 +1,172 @@
+"""The arguments that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from abyssal import _arguments, _core
+from abyssal._completion import Stream
+from abyssal._llm import LLM
+from abyssal._options import make_options
+from abyssal._request import make_request
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_MODEL = Argument(metavar="MODEL", help="A folder, a file in one, or a hub name.")
+Model = Annotated[str, _MODEL]
+OptionalModel = Annotated[str | None, _MODEL]
+Weights = Annotated[str, Option(help="auto (as published), f32, bf16, fp8, q8 or q4.")]
+Device = Annotated[str, Option(help="cpu.")]
+Threads = Annotated[int | None, Option("--threads", "-t", help="By default, the physical cores.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+class UsageError(typer.TyperException):
+    exit_code = 2
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """The arguments of `LLM`."""
+
+    weights: Weights = "auto"
+    cache: Annotated[str, Option(help="auto, f32, bf16, fp8 or q8.")] = "auto"
+    device: Device = "cpu"
+    threads: Threads = None
+    draft_tokens: Annotated[str, Option(help="auto or 0: drafting is not available.")] = "auto"
+    prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None
+    max_context: Annotated[int | None, Option(help="Tokens of cache.")] = None
+    max_sequences: Annotated[int | None, Option(help="Requests that run at once.")] = None
+
+    def options(self) -> _core.Options:
+        return make_options(**self._keywords())
+
+    def load(self, model: str) -> LLM:
+        return LLM(model, **self._keywords())
+
+    def _keywords(self) -> dict[str, Any]:
+        draft_tokens: int | Literal["auto"] = "auto"
+        if self.draft_tokens != "auto":
+            try:
+                draft_tokens = int(self.draft_tokens)
+            except ValueError:
+                raise UsageError("--draft-tokens takes auto or a count") from None
+        return dataclasses.asdict(self) | {"draft_tokens": draft_tokens}
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """The arguments of `LLM.generate`."""
+
+    max_tokens: Annotated[
+        int | None, Option("--max-tokens", "-n", help="By default, until the model stops.")
+    ] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, Option(help="Keep this much of the probability.")] = None
+    min_p: Annotated[float | None, Option(help="Keep tokens this likely, next to the best.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="1 is no penalty.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Once for a token already used.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="For each use of a token.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end.")] = False
+    stop_token_ids: Annotated[str | None, Option(metavar="IDS", help="Such as 5,6,7.")] = None
+
+    def __post_init__(self) -> None:
+        # A mistake should not wait for the model to load.
+        make_request(self.max_tokens, self.temperature, self.ignore_eos, self._keywords())
+
+    def stream(self, llm: LLM, prompt: list[int], logprobs: int | None = None) -> Stream:
+        keywords = self._keywords()
+        keywords["logprobs"] = logprobs
+        return llm.stream(prompt, self.max_tokens, self.temperature, self.ignore_eos, **keywords)
+
+    def _keywords(self) -> dict[str, Any]:
+        keywords = dataclasses.asdict(self)
+        del keywords["max_tokens"], keywords["temperature"], keywords["ignore_eos"]
+        if self.stop_token_ids is not None:
+            keywords["stop_token_ids"] = parse_integers("--stop-token-ids", self.stop_token_ids)
+        return keywords
+
+
+@dataclass(frozen=True)
+class TemplateFlags:
+    system: Annotated[str | None, Option(help="A system message.")] = None
+    template_args: Annotated[
+        str | None, Option(metavar="JSON", help='For the chat template: {"thinking": true}.')
+    ] = None
+
+    def __post_init__(self) -> None:
+        self._arguments()
+
+    def prompt(self, llm: LLM, turns: list[dict[str, str]]) -> list[int]:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return llm.apply_chat_template(system + turns, template_args=self._arguments())
+
+    def _arguments(self) -> dict[str, object]:
+        try:
+            arguments = json.loads(self.template_args or "{}")
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"--template-args is not valid JSON: {error}") from None
+        if not isinstance(arguments, dict):
+            raise UsageError("--template-args must be a JSON object")
+        return arguments
+
+
+@dataclass(frozen=True)
+class ShapeFlags:
+    shape: Annotated[
+        str | None,
+        Option(help=f"Random weights in place of MODEL: {', '.join(_core.shape_names())}."),
+    ] = None
+    layers: Annotated[int | None, Option(help="Cut the shape to this many layers.")] = None
+
+    def source(self, model: str | None, locate: Callable[[str], Path]) -> Path | _core.Shape:
+        if self.shape is None and model is not None:
+            if self.layers is not None:
+                raise UsageError("--layers goes with --shape")
+            return locate(model)
+        if self.shape is None or model is not None:
+            raise UsageError("give either MODEL or --shape")
+        layers = _arguments.optional(_arguments.integer, "--layers", self.layers)
+        return _core.Shape(_arguments.text("--shape", self.shape), layers)
+
+
+def parse_integers(flag: str, listed: str) -> list[int]:
+    try:
+        values = [int(item) for item in listed.split(",")]
+    except ValueError:
+        raise UsageError(f"{flag} takes integers with commas between, not {listed!r}") from None
+    return [_arguments.integer(f"each of {flag}", value) for value in values]
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each dataclass parameter of `command` as that class's fields."""
+    groups: dict[str, type] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation  # type: ignore[assignment]
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: object) -> None:
+        for name, group in groups.items():
+            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            values[name] = group(**fields)
+        command(**values)
+
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run

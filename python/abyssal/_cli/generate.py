@@ -1,0 +1,91 @@
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Option
+
+from abyssal._cli import flags
+from abyssal._cli.flags import UsageError
+from abyssal._cli.output import print_json, print_note, print_stream
+from abyssal._completion import Stream
+
+
+def generate(
+    model: flags.Model = flags.DEFAULT_MODEL,
+    *,
+    prompt: Annotated[str | None, Option("--prompt", "-p", help="The user's message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt with no template.")] = False,
+    token_ids: Annotated[str | None, Option(metavar="IDS", help="A prompt such as 5,6,7.")] = None,
+    template: flags.TemplateFlags,
+    sampling: flags.SamplingFlags,
+    logprobs: Annotated[int | None, Option(help="With --json: how many best tokens.")] = None,
+    engine: flags.EngineFlags,
+    json: flags.Json = False,
+) -> None:
+    """Answer one prompt.
+
+    The prompt goes through the model's chat template, if it has one. Sampling follows the
+    checkpoint's defaults unless a flag says otherwise.
+    """
+    needs_template = template != flags.TemplateFlags()
+    if (prompt is None) == (token_ids is None):
+        raise UsageError("give either --prompt or --token-ids")
+    if needs_template and (raw or prompt is None):
+        raise UsageError("--system and --template-args don't go with --raw or --token-ids")
+    if logprobs is not None and not json:
+        raise UsageError("--logprobs goes with --json")
+    ids = [] if token_ids is None else flags.parse_integers("--token-ids", token_ids)
+
+    started = time.perf_counter()
+    llm = engine.load(model)
+    if prompt is not None and (needs_template or (not raw and llm.has_chat_template)):
+        ids = template.prompt(llm, [{"role": "user", "content": prompt}])
+    elif prompt is not None:
+        ids = llm.tokenize(prompt)
+    stream = sampling.stream(llm, ids, logprobs)
+
+    clock = [time.perf_counter()]  # When the prompt went in, and then each token came out.
+    pieces = _timed(stream if llm.has_tokenizer else _as_ids(stream), clock)
+    if json:
+        for _ in pieces:
+            pass
+        timings = _timings(started, clock, len(ids))
+        print_json(dataclasses.asdict(stream.completion) | {"timings": timings})
+    else:
+        print_stream(pieces)
+        print_note(_summary(clock, len(ids)))
+
+
+def _timed(pieces: Iterator[str], clock: list[float]) -> Iterator[str]:
+    for piece in pieces:
+        clock.append(time.perf_counter())
+        yield piece
+
+
+def _as_ids(stream: Stream) -> Iterator[str]:
+    """The tokens as --token-ids takes them."""
+    for index, _ in enumerate(stream):
+        for token in stream.completion.token_ids[index:]:
+            yield f",{token}" if index else str(token)
+
+
+def _decode_rate(clock: list[float]) -> float | None:
+    steps = len(clock) - 2  # The first token came from the prompt's step.
+    return steps / (clock[-1] - clock[1]) if steps > 0 else None
+
+
+def _timings(started: float, clock: list[float], prompt_tokens: int) -> dict[str, float | None]:
+    return {
+        "load_seconds": clock[0] - started,
+        "prefill_seconds": clock[1] - clock[0],
+        "decode_seconds": clock[-1] - clock[1],
+        "prefill_tokens_per_second": prompt_tokens / (clock[1] - clock[0]),
+        "decode_tokens_per_second": _decode_rate(clock),
+    }
+
+
+def _summary(clock: list[float], prompt_tokens: int) -> str:
+    prefill = f"{prompt_tokens} prompt tokens in {clock[1] - clock[0]:.2f} s"
+    rate = _decode_rate(clock)
+    return f"[{prefill}, {len(clock) - 1} new at {rate:.1f} tokens/s]" if rate else f"[{prefill}]"

@@ -1,0 +1,124 @@
+import resource
+from pathlib import Path
+from typing import Any
+
+from abyssal import _core
+from abyssal._cli import flags
+from abyssal._cli.output import fields_of, print_facts, print_json, print_table
+from abyssal._loading import locate_config
+from abyssal._options import CACHE_FORMATS, WEIGHT_FORMATS, with_formats
+from abyssal._units import format_bytes, format_count
+
+_CONTEXTS = (4096, 32768)
+
+
+def info(
+    model: flags.OptionalModel = None,
+    *,
+    shape: flags.ShapeFlags,
+    engine: flags.EngineFlags,
+    json: flags.Json = False,
+) -> None:
+    """Show a model's architecture and memory, from its config alone."""
+    options = engine.options()
+    source = shape.source(model, locate_config)
+    report = _report(source, options)
+    if json:
+        print_json(report)
+        return
+    print_facts(_facts(report))
+    print()
+    _print_weight_formats(report)
+    print()
+    _print_cache_formats(report)
+
+
+def _report(source: Path | _core.Shape, options: _core.Options) -> dict[str, Any]:
+    plan = _core.describe(source, options)
+    interpreter = _resident_bytes()
+
+    def with_weights(weights: str) -> dict[str, Any]:
+        memory = _core.describe(source, with_formats(options, weights=weights)).memory
+        return {
+            "bytes": memory.weights,
+            "read_per_token": memory.weights_read_per_token,
+            "fits": memory.total <= memory.available,
+        }
+
+    def with_cache(cache: str) -> dict[str, int]:
+        memory = _core.describe(source, with_formats(options, cache=cache)).memory
+        return {"bytes_per_token": memory.cache_per_token}
+
+    sampling = fields_of(plan.default_sampling)
+    return fields_of(plan) | {
+        "architecture": fields_of(plan.architecture),
+        "memory": fields_of(plan.memory)
+        | {"interpreter": interpreter, "peak": plan.memory.total + interpreter},
+        # Rounded, because a float32 of 0.6 would print as 0.6000000238.
+        "default_sampling": {
+            name: round(value, 6) for name, value in sampling.items() if value is not None
+        },
+        "fits": plan.memory.total <= plan.memory.available,
+        "weight_formats": {plan.weights: with_weights("auto")}
+        if plan.converted
+        else {weights: with_weights(weights) for weights in WEIGHT_FORMATS},
+        "cache_formats": {cache: with_cache(cache) for cache in CACHE_FORMATS},
+    }
+
+
+def _resident_bytes() -> int:
+    # Not getrusage, whose peak includes that of the process which started this one.
+    resident_pages = Path("/proc/self/statm").read_text(encoding="ascii").split()[1]
+    return int(resident_pages) * resource.getpagesize()
+
+
+def _facts(report: dict[str, Any]) -> dict[str, str]:
+    model = report["architecture"]
+    size = {name: format_bytes(count) for name, count in report["memory"].items()}
+    defaults = report["default_sampling"].items()
+    sampling = ", ".join(f"{name} {value}" for name, value in defaults if value)
+    experts = (
+        f"{model['experts_per_token']} of {model['routed_experts']} for each token, "
+        f"in {model['moe_layers']} layers"
+    )
+    return {
+        "Model": f"{model['model_type']}, {model['layers']} layers, width {model['hidden_size']}, "
+        f"vocabulary {model['vocab_size']}",
+        "Parameters": f"{format_count(model['parameters'])}, of which a token uses "
+        f"{format_count(model['active_parameters'])}",
+        "Attention": f"{model['attention'].upper()}, {model['heads']} heads, "
+        f"up to {model['max_positions']} tokens",
+        "Experts": experts if model["moe_layers"] else "none",
+        "Sampling": sampling or "greedy",
+        "Kernels": f"{report['kernels']}, {report['threads']} threads",
+        "Weights": f"{size['weights']}, {report['weights']}"
+        + (", converted" if report["converted"] else ""),
+        "Cache": f"{size['cache']}, {report['cache']}, when all {report['max_context']} tokens "
+        "are used",
+        "Peak memory": f"{size['peak']}, with {size['scratch']} of scratch and "
+        f"{size['interpreter']} for Python",
+        "Fits": f"{'yes' if report['fits'] else 'no'}, {size['available']} is available",
+    }
+
+
+def _print_weight_formats(report: dict[str, Any]) -> None:
+    rows = [
+        (
+            name,
+            format_bytes(memory["bytes"]),
+            format_bytes(memory["read_per_token"]),
+            "yes" if memory["fits"] else "no",
+        )
+        for name, memory in report["weight_formats"].items()
+    ]
+    print_table(("weights", "size", "read per token", "fits"), rows)
+
+
+def _print_cache_formats(report: dict[str, Any]) -> None:
+    longest = report["architecture"]["max_positions"]
+    contexts = [*(context for context in _CONTEXTS if context < longest), longest]
+    rows = [
+        (name, *(format_bytes(tokens * memory["bytes_per_token"]) for tokens in (1, *contexts)))
+        for name, memory in report["cache_formats"].items()
+    ]
+    print_table(("cache", "per token", *(f"{context} tokens" for context in contexts)), rows)

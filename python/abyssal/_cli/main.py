@@ -1,0 +1,73 @@
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from abyssal import __version__
+from abyssal._cli import bench, chat, check, convert, evaluate, generate, info
+from abyssal._cli.flags import with_flag_groups
+from abyssal._cli.output import print_error
+from abyssal._errors import Error
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "generate": generate.generate,
+    "chat": chat.chat,
+    "convert": convert.convert,
+    "info": info.info,
+    "eval": evaluate.evaluate,
+    "bench": bench.bench,
+    "check": check.check,
+}
+_INTERRUPTED = 130
+
+
+def main() -> int:
+    """Runs the command line and returns the exit status."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Its warnings would bury our one line.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _make_app()(sys.argv[1:] or ["--help"], "abyssal", standalone_mode=False)
+    except typer.TyperException as error:
+        print_error(error.format_message())
+        return error.exit_code
+    except (Error, OSError) as error:
+        print_error(str(error))
+        return 1
+    except MemoryError:
+        print_error("out of memory")
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return int(status or 0)
+
+
+def _make_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_abyssal)
+    for name, command in _COMMANDS.items():
+        app.command(name)(with_flag_groups(command))
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"abyssal {__version__}")
+        raise typer.Exit
+
+
+def _abyssal(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run language models of the DeepSeek family."""
