@@ -1,0 +1,42 @@
+#include "core/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "core/error.h"
+#include "core/file.h"
+
+namespace abyssal {
+
+Mapping::Mapping(int64_t bytes, Pages pages) {
+  map(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+  if (bytes > 0) madvise(data(), bytes, pages == Pages::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
+
+Mapping::Mapping(const File& file) { map(file.size(), PROT_READ, MAP_SHARED, file.descriptor()); }
+
+void Mapping::map(int64_t bytes, int protection, int flags, int descriptor) {
+  if (bytes == 0) return;
+  void* memory = mmap(nullptr, bytes, protection, flags, descriptor, 0);
+  if (memory == MAP_FAILED) {
+    fail("cannot map ", format_bytes(bytes),
+         " of memory: ", std::generic_category().message(errno));
+  }
+  memory_ = {static_cast<std::byte*>(memory), Unmap{static_cast<size_t>(bytes)}};
+}
+
+void Mapping::populate(int64_t offset, int64_t bytes) const {
+  // The kernel maps a run of cached pages at each fault, so most of these reads are free.
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const volatile std::byte* memory = data();
+  for (int64_t at = offset; at < offset + bytes; at += page) {
+    [[maybe_unused]] const std::byte touched = memory[at];
+  }
+}
+
+void Mapping::Unmap::operator()(std::byte* memory) const { munmap(memory, bytes); }
+
+}  // namespace abyssal

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace abyssal {
+
+class File;
+
+// Page-aligned address space. A page takes memory only once it is touched.
+class Mapping {
+ public:
+  enum class Pages { kSmall, kHuge };  // Huge pages suit memory that will be touched throughout.
+
+  Mapping() = default;
+  explicit Mapping(int64_t bytes, Pages pages = Pages::kSmall);  // Zeros.
+  explicit Mapping(const File& file);                            // Read-only.
+
+  std::byte* data() const { return memory_.get(); }
+
+  template <typename T>
+  T* as() const {
+    return reinterpret_cast<T*>(data());
+  }
+
+  // Brings a range in now, so that its first use doesn't wait for the disk.
+  void populate(int64_t offset, int64_t bytes) const;
+
+ private:
+  struct Unmap {
+    size_t bytes;
+    void operator()(std::byte* memory) const;
+  };
+
+  void map(int64_t bytes, int protection, int flags, int descriptor);
+
+  std::unique_ptr<std::byte, Unmap> memory_{nullptr, Unmap{0}};
+};
+
+}  // namespace abyssal

@@ -1,0 +1,112 @@
+#include "core/packed_matrix.h"
+
+#include "core/vectorize.h"
+
+namespace abyssal {
+namespace {
+
+// Where column `c` of row `r` lies, in elements, when a row keeps `run` columns side by side.
+constexpr int64_t interleaved(int c, int r, int run) {
+  return (int64_t{c / run} * kPanelRows + r) * run + c % run;
+}
+
+constexpr int64_t block_bytes(WeightFormat format, int scale_group) {
+  if (format == WeightFormat::kFp8) return kFp8ScaleBytes + kPanelRows * scale_group;
+  return format == WeightFormat::kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
+}
+
+float unpack_scaled(const MatrixLayout& layout, const std::byte* block, int c, int r) {
+  if (layout.format == WeightFormat::kFp8) {
+    return from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c, r, 1))) *
+           load<float>(block, r);
+  }
+  const std::byte* codes = block + kBlockScaleBytes;
+  const int code =
+      layout.format == WeightFormat::kQ8
+          ? load<uint8_t>(codes, interleaved(c, r, 4)) - 128
+          : (load<uint8_t>(codes, interleaved(c / 8 * 4 + c % 4, r, 4)) >> (c & 4) & 15) - 8;
+  return static_cast<float>(code) * from_f16(load<uint16_t>(block, r));
+}
+
+// Fills the 32-bit lanes of one integer block, each with kRun columns of a row.
+template <int kRun>
+ABYSSAL_INLINE void pack_integer_block(const float* codes, const float* scales, std::byte* block) {
+  constexpr int kOffset = kRun == 8 ? 8 : 128;
+  for (int r = 0; r < kPanelRows; ++r) store(block, r, to_f16(scales[r]));
+  for (int run = 0; run < kBlockColumns / kRun; ++run) {
+    uint32_t lanes[kPanelRows] = {};
+    for (int c = 0; c < kRun; ++c, codes += kPanelRows) {
+      for (int r = 0; r < kPanelRows; ++r) {
+        lanes[r] |= static_cast<uint32_t>(round_to_int(codes[r]) + kOffset)
+                    << (c % 4 * 8 + (c & 4));
+      }
+    }
+    std::memcpy(block + kBlockScaleBytes + run * sizeof lanes, lanes, sizeof lanes);
+  }
+}
+
+}  // namespace
+
+int64_t MatrixLayout::panel_bytes() const {
+  const int64_t elements = int64_t{kPanelRows} * padded_columns();
+  if (is_integer(format)) return scales_per_row() * block_bytes(format, scale_group);
+  if (format == WeightFormat::kFp8) return elements + int64_t{scales_per_row()} * kFp8ScaleBytes;
+  return elements * (format == WeightFormat::kF32 ? 4 : 2);
+}
+
+void PackedMatrix::unpack_row(int head, int row, float* out) const {
+  const std::byte* bytes = panel(head, row / kPanelRows);
+  const int r = row % kPanelRows;
+  const int group = layout.columns_per_scale();
+  for (int c = 0; c < layout.columns; ++c) {
+    switch (layout.format) {
+      case WeightFormat::kF32:
+        out[c] = load<float>(bytes, interleaved(c, r, 1));
+        break;
+      case WeightFormat::kF16:
+        out[c] = from_f16(load<uint16_t>(bytes, interleaved(c, r, 1)));
+        break;
+      case WeightFormat::kBf16:
+        out[c] = from_bf16(load<uint16_t>(bytes, interleaved(c, r, 2)));
+        break;
+      default:
+        const std::byte* block = bytes + c / group * block_bytes(layout.format, group);
+        out[c] = unpack_scaled(layout, block, c % group, r);
+    }
+  }
+}
+
+ABYSSAL_VECTORIZED
+void pack_panel(const MatrixLayout& layout, const float* __restrict codes,
+                const float* __restrict scales, std::byte* __restrict panel) {
+  const WeightFormat format = layout.format;
+  const int count = layout.padded_columns() * kPanelRows;
+  if (format == WeightFormat::kF32) {
+    std::memcpy(panel, codes, count * sizeof(float));
+  } else if (format == WeightFormat::kF16) {
+    for (int i = 0; i < count; ++i) store(panel, i, to_f16(codes[i]));
+  } else if (format == WeightFormat::kBf16) {
+    for (int pair = 0; pair < count / 2; pair += kPanelRows, codes += 2L * kPanelRows) {
+      for (int r = 0; r < kPanelRows; ++r) {
+        store(panel, pair + r, to_bf16(codes[r]) | uint32_t{to_bf16(codes[kPanelRows + r])} << 16);
+      }
+    }
+  } else {
+    const int step = layout.columns_per_scale() * kPanelRows;
+    const int64_t stride = block_bytes(format, layout.scale_group);
+    for (int first = 0; first < count; first += step, scales += kPanelRows, panel += stride) {
+      if (format == WeightFormat::kQ4) {
+        pack_integer_block<8>(codes + first, scales, panel);
+      } else if (format == WeightFormat::kQ8) {
+        pack_integer_block<4>(codes + first, scales, panel);
+      } else {
+        std::memcpy(panel, scales, kFp8ScaleBytes);
+        for (int i = 0, end = std::min(step, count - first); i < end; ++i) {
+          store(panel + kFp8ScaleBytes, i, to_fp8(codes[first + i]));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace abyssal

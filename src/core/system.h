@@ -1,0 +1,15 @@
+// What Linux lets this process use. `root` stands for "/", so that tests can lay out a container.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace abyssal {
+
+// The least of free or reclaimable RAM, the room in each enclosing cgroup, and RLIMIT_AS.
+int64_t available_memory(const std::filesystem::path& root = "/");
+
+// Physical cores in the affinity mask, or fewer under a cgroup's CPU quota.
+int available_cores(const std::filesystem::path& root = "/");
+
+}  // namespace abyssal
