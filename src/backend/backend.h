@@ -1,0 +1,161 @@
+// The seam between the model and the hardware.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/batch.h"
+#include "backend/specs.h"
+#include "core/packed_matrix.h"
+#include "core/tensor.h"
+
+namespace abyssal {
+
+// Things that a back end holds in its own memory and layout. Only their maker may be given them.
+
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual void* data() const = 0;
+};
+
+class Matrix {
+ public:
+  virtual ~Matrix() = default;
+  virtual const MatrixLayout& layout() const = 0;
+};
+
+class Cache {
+ public:
+  virtual ~Cache() = default;
+};
+
+// down(silu(gate x) * up x).
+struct Mlp {
+  std::unique_ptr<Matrix> gate;
+  std::unique_ptr<Matrix> up;
+  std::unique_ptr<Matrix> down;
+};
+
+// Each row's chosen experts and their weights, both [rows, experts per token].
+struct Routing {
+  IndexTensor experts;
+  Tensor weights;
+};
+
+struct ExpertWork {
+  Tensor x;  // [rows, hidden]
+  Routing routing;
+  std::span<const Mlp> routed;
+  const Mlp* shared = nullptr;  // If set, every row takes it with weight one.
+};
+
+// A query in two parts, [rows, heads, *], that side by side are as wide as its key. The second part
+// may be empty. Rows are those of the whole batch.
+struct Queries {
+  Tensor first;
+  Tensor second;
+  float scale = 1;  // Multiplies the scores.
+};
+
+// Operations run in the order they are called. They take float32 activations and sum in float32 or
+// int32. A product with q4 or q8 weights first rounds its input to int8, with a scale for each 32
+// values. Inputs and outputs may be the same tensor only where that is said.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string name() const = 0;
+
+  // Memory. Not for use inside a forward pass.
+
+  virtual std::unique_ptr<Buffer> allocate(int64_t bytes) = 0;
+  virtual void upload(std::span<const std::byte> host, void* device) = 0;
+  virtual void download(const void* device, std::span<std::byte> host) = 0;
+  // The result may point into `matrix`, whose bytes must outlive it.
+  virtual std::unique_ptr<Matrix> load(const PackedMatrix& matrix) = 0;
+  virtual std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) = 0;
+  virtual int64_t cache_bytes_per_token(const CacheSpec& spec) const = 0;
+  virtual int64_t scratch_bytes(const Limits& limits) const = 0;
+  virtual void reserve(const Limits& limits) = 0;
+
+  // Takes in the positions and page tables that the cache operations below refer to. The batch must
+  // stay as it is until the last of them has run.
+  virtual void prepare(const Batch& batch) = 0;
+
+  // Plain operations.
+
+  // out[i] = table[tokens[i]].
+  virtual void embed(const Matrix& table, IndexTensor tokens, Tensor out) = 0;
+  // out[i] = x[rows[i]].
+  virtual void gather_rows(Tensor x, IndexTensor rows, Tensor out) = 0;
+  // sum += factor * x.
+  virtual void add(Tensor x, float factor, Tensor sum) = 0;
+  // gate = silu(gate) * up.
+  virtual void silu_multiply(Tensor gate, Tensor up) = 0;
+  // Each head of each row by itself; `weight` is one row. May work in place.
+  virtual void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) = 0;
+  // Rotates every head in place. A row of `angles` holds its cosines, then its sines.
+  virtual void rope(Tensor x, Tensor angles, RopeLayout layout) = 0;
+  // out[row, head] = weight[head] x[row, head].
+  virtual void linear(Tensor x, const Matrix& weight, Tensor out) = 0;
+  // Ranks experts by score plus `bias` (one row, or empty) and weighs them by score alone. Ties go
+  // to the lowest index. It may overwrite `logits`, which is [rows, experts].
+  virtual void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) = 0;
+
+  // Stores the two parts, [rows, groups, *], of the record of every row of the batch.
+  virtual void write_cache(Cache& cache, Tensor first, Tensor second) = 0;
+  // Causal attention over the records as they are. `out` is [rows, heads, value width], and may be
+  // `queries.first`.
+  virtual void attend(const Cache& cache, SegmentRange segments, const Queries& queries,
+                      Tensor out) = 0;
+  // Causal attention over latent records, where a head's key is [key_up latent | rotary key] and
+  // its value is value_up latent.
+  virtual void attend_expanded(const Cache& cache, SegmentRange segments, const Queries& queries,
+                               const Matrix& key_up, const Matrix& value_up, Tensor out) = 0;
+
+  // Fused operations. Their defaults are made of the plain ones, and are slow: they allocate and
+  // read back.
+
+  virtual void mlp(Tensor x, const Mlp& weights, Tensor out);
+  // The weighted sum of each row's experts. Between the two calls other back ends are free to work,
+  // and this one takes no operation.
+  virtual void begin_experts(const ExpertWork& work);
+  virtual void finish_experts(const ExpertWork& work, Tensor out);
+};
+
+// A contiguous tensor together with its memory.
+template <typename T>
+class Owned {
+ public:
+  Owned() = default;
+  Owned(Backend& backend, int rows, int width)
+      : buffer_(backend.allocate(int64_t{rows} * width * sizeof(T))),
+        view_(View<T>::contiguous(static_cast<T*>(buffer_->data()), rows, width)) {}
+
+  View<T> view() const { return view_; }
+  View<T> first_rows(int count) const { return view_.first_rows(count); }
+
+ private:
+  std::unique_ptr<Buffer> buffer_;
+  View<T> view_;
+};
+
+// The contents of a contiguous tensor.
+template <typename T>
+std::vector<T> download(Backend& backend, View<T> tensor) {
+  std::vector<T> host(tensor.rows * tensor.row_stride);
+  backend.download(tensor.data, std::as_writable_bytes(std::span(host)));
+  return host;
+}
+
+// Fills the start of a contiguous tensor.
+template <typename T>
+void upload(Backend& backend, const std::vector<T>& host, View<T> tensor) {
+  backend.upload(std::as_bytes(std::span(host)), tensor.data);
+}
+
+}  // namespace abyssal

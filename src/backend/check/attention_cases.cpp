@@ -1,0 +1,134 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backend/check/cases.h"
+#include "core/error.h"
+#include "core/format_names.h"
+
+namespace abyssal::check {
+namespace {
+
+// Scores then have a deviation near 4, so that a few keys take most of the weight.
+constexpr float kPeakedQueries = 12;
+// A score's rounding error grows with its size, and becomes a relative error of its weight.
+constexpr double kPeakedRounding = 5e-5;
+
+struct Sequence {
+  int cached;
+  int rows;
+};
+
+// A cache in which each sequence's tokens are random, its pages are out of order, and every other
+// slot is NaN. The back end is left prepared for the sequences' last rows.
+class Scene {
+ public:
+  Scene(Backend& backend, Operands& make, const CacheSpec& spec,
+        const std::vector<Sequence>& sequences) {
+    int pages = 0;
+    for (const auto [cached, rows] : sequences) pages += ceil_div(cached + rows, kPageTokens);
+    cache_ = backend.make_cache(spec, pages);
+    for (const auto [cached, rows] : sequences) {
+      std::vector<PageId>& table = tables_.emplace_back(ceil_div(cached + rows, kPageTokens));
+      std::ranges::generate(table, [&] { return --pages; });
+      for (int first = 0; first < cached + rows; first += kPageTokens) {
+        write(backend, spec, table, first, make.poisoned(kPageTokens, spec.groups, spec.width()));
+        write(backend, spec, table, first,
+              make.random(std::min(kPageTokens, cached + rows - first), spec.groups, spec.width()));
+      }
+      batch_.append(std::vector<Token>(rows), cached, table);
+    }
+    backend.prepare(batch_);
+  }
+
+  const Cache& cache() const { return *cache_; }
+  int rows() const { return batch_.rows(); }
+  // All but the first, whose rows must stay untouched.
+  SegmentRange segments() const { return {1, static_cast<int>(batch_.segments.size()) - 1}; }
+
+ private:
+  void write(Backend& backend, const CacheSpec& spec, std::span<const PageId> pages, int first,
+             Tensor records) {
+    Batch batch;
+    batch.append(std::vector<Token>(records.rows), first, pages);
+    backend.prepare(batch);
+    backend.write_cache(*cache_, records.columns(0, spec.first_width),
+                        records.columns(spec.first_width, spec.second_width));
+  }
+
+  std::unique_ptr<Cache> cache_;
+  std::deque<std::vector<PageId>> tables_;
+  Batch batch_;
+};
+
+Queries make_queries(Operands& make, int rows, int heads, int first_width, int second_width) {
+  const Tensor first = make.random(rows, heads, first_width, kPeakedQueries);
+  const Tensor second =
+      second_width > 0 ? make.random(rows, heads, second_width, kPeakedQueries) : Tensor();
+  return {first, second, 1 / std::sqrt(static_cast<float>(first_width + second_width))};
+}
+
+Case attend(const CacheSpec& spec, int heads, const std::vector<Sequence>& sequences) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const Scene scene(backend, make, spec, sequences);
+    const Queries queries = make_queries(make, scene.rows(), heads, spec.first_width,
+                                         spec.key_width() - spec.first_width);
+    const Tensor out =
+        spec.latent() ? queries.first : make.poisoned(scene.rows(), heads, spec.value_width());
+    backend.attend(scene.cache(), scene.segments(), queries, out);
+    return make.outcome(out);
+  };
+}
+
+Case attend_expanded(const CacheSpec& spec, const MatrixLayout& key_layout, int value_width,
+                     const std::vector<Sequence>& sequences) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const Scene scene(backend, make, spec, sequences);
+    MatrixLayout value_layout = key_layout;
+    value_layout.rows = value_width;
+    const auto key_up = make.matrix(key_layout);
+    const auto value_up = make.matrix(value_layout);
+    const Queries queries =
+        make_queries(make, scene.rows(), key_layout.heads, key_layout.rows, spec.second_width);
+    const Tensor out = make.poisoned(scene.rows(), key_layout.heads, value_width);
+    backend.attend_expanded(scene.cache(), scene.segments(), queries, *key_up, *value_up, out);
+    return make.outcome(out);
+  };
+}
+
+}  // namespace
+
+void add_attention_operations(std::vector<Operation>& operations) {
+  using enum CacheSpec::Record;
+  // Decode steps and prompt chunks over very unequal prefixes, ending on and around page
+  // boundaries.
+  const std::vector<Sequence> mixed = {{3, 2},   {0, 1},   {63, 1}, {64, 1},
+                                       {700, 1}, {126, 4}, {0, 70}, {119, 9}};
+  for (const CacheFormat format :
+       {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kFp8, CacheFormat::kQ8}) {
+    operations.push_back(
+        {concat("attend ", name_of(format)),
+         kPeakedRounding,
+         {attend({kLatent, format, 1, 512, 64}, 20, {{0, 1}, {300, 1}, {60, 10}}),
+          attend({kLatent, format, 1, 44, 10}, 3, mixed),
+          attend({kLatent, format, 1, 32, 8}, 133, {{0, 1}, {1500, 8}, {5, 9}}),
+          attend({kKeyValue, format, 3, 64, 64}, 9, mixed),
+          attend({kKeyValue, format, 2, 18, 18}, 2, {{0, 1}, {10, 300}, {2000, 2}})}});
+
+    std::vector<Case> expanded = {
+        attend_expanded({kLatent, format, 1, 512, 64}, {WeightFormat::kQ8, 2, 192, 512}, 256,
+                        {{0, 1}, {50, 20}}),
+        attend_expanded({kLatent, format, 1, 32, 8}, {WeightFormat::kF32, 1, 16, 32}, 16,
+                        {{0, 1}, {9, 600}})};
+    for (const WeightFormat weights :
+         {WeightFormat::kQ4, WeightFormat::kFp8, WeightFormat::kBf16}) {
+      expanded.push_back(
+          attend_expanded({kLatent, format, 1, 44, 10}, {weights, 3, 21, 44}, 27, mixed));
+    }
+    operations.push_back(
+        {concat("attend_expanded ", name_of(format)), kPeakedRounding, std::move(expanded)});
+  }
+}
+
+}  // namespace abyssal::check

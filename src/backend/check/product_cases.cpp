@@ -1,0 +1,96 @@
+#include "backend/check/cases.h"
+#include "core/error.h"
+#include "core/format_names.h"
+#include "core/random.h"
+
+namespace abyssal::check {
+namespace {
+
+// An activation that differs in its last bit can round to the next int8 code on its way into a
+// second product. That moves one of n inputs by about 1/40 of their size, and the result by 1/(40
+// sqrt n).
+constexpr double kRequantized = 4e-3;
+
+Case linear(const MatrixLayout& layout, int rows, float limit = 1) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const auto weight = make.matrix(layout);
+    const Tensor out = make.poisoned(rows, layout.heads, layout.rows);
+    backend.linear(make.random(rows, layout.heads, layout.columns, limit), *weight, out);
+    return make.outcome(out);
+  };
+}
+
+Mlp make_mlp(Operands& make, WeightFormat format, int hidden, int width) {
+  return {make.matrix({format, 1, width, hidden}), make.matrix({format, 1, width, hidden}),
+          make.matrix({format, 1, hidden, width})};
+}
+
+Case mlp(WeightFormat format, int rows, int hidden, int width) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const Mlp weights = make_mlp(make, format, hidden, width);
+    const Tensor out = make.poisoned(rows, 1, hidden);
+    backend.mlp(make.random(rows, 1, hidden), weights, out);
+    return make.outcome(out);
+  };
+}
+
+// Expert 0 takes every row, the last takes none, and the others share the rest.
+Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int rows) {
+  return [=](Backend& backend) {
+    constexpr int kHidden = 72;
+    constexpr int kExperts = 8;
+    Operands make(backend);
+    std::vector<Mlp> routed(kExperts);
+    for (Mlp& expert : routed) expert = make_mlp(make, format, kHidden, 160);
+    const Mlp shared = make_mlp(make, shared_format.value_or(format), kHidden, 200);
+    std::vector<int32_t> chosen;
+    for (int row = 0; row < rows; ++row) {
+      const auto draw = static_cast<int32_t>(random_bits(0, row) % 9);
+      chosen.insert(chosen.end(), {4 + draw / 3, 0, 1 + draw % 3});
+    }
+    std::vector<float> weights(chosen.size());
+    fill_random(1, 1, weights.data(), std::ssize(weights));
+
+    const ExpertWork work{make.random(rows, 1, kHidden),
+                          {make.indices(rows, chosen), make.contiguous(rows, weights)},
+                          routed,
+                          shared_format ? &shared : nullptr};
+    const Tensor out = make.poisoned(rows, 1, kHidden);
+    backend.begin_experts(work);
+    backend.finish_experts(work, out);
+    return make.outcome(out);
+  };
+}
+
+}  // namespace
+
+void add_product_operations(std::vector<Operation>& operations) {
+  using enum WeightFormat;
+  for (const WeightFormat format : {kQ4, kQ8, kFp8, kBf16, kF16, kF32}) {
+    std::vector<Case> products;
+    // The number of rows picks the path.
+    for (int rows = 1; rows <= 130; ++rows) products.push_back(linear({format, 1, 24, 64}, rows));
+    for (const int rows : {1, 2, 7}) {
+      products.push_back(linear({format, 1, 203, 1376}, rows));
+      products.push_back(linear({format, 1, 1100, 45}, rows));
+      products.push_back(linear({format, 5, 40, 192, format == kFp8 ? 64 : kMaxScaleGroup}, rows));
+      products.push_back(linear({format, 1, 32, 256}, rows, 1e6));  // Sums far past FP16's range.
+      if (format == kFp8) products.push_back(linear({format, 2, 20, 37, rows == 2 ? 1 : 8}, rows));
+    }
+    operations.push_back({concat("linear ", name_of(format)), kRounding, std::move(products)});
+
+    const double tolerance = is_integer(format) ? kRequantized : kRounding;
+    operations.push_back(
+        {concat("mlp ", name_of(format)),
+         tolerance,
+         {mlp(format, 1, 96, 1376), mlp(format, 5, 50, 177), mlp(format, 140, 64, 160)}});
+    operations.push_back({concat("experts ", name_of(format)),
+                          tolerance,
+                          {experts(format, format, 1), experts(format, kBf16, 9),
+                           experts(format, {}, 3), experts(format, format, 135)}});
+  }
+}
+
+}  // namespace abyssal::check

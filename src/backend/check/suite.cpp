@@ -1,0 +1,88 @@
+#include "backend/check/suite.h"
+
+#include <cmath>
+#include <limits>
+
+#include "backend/check/cases.h"
+#include "backend/devices.h"
+#include "backend/reference/reference_backend.h"
+
+namespace abyssal {
+namespace check {
+
+std::vector<Operation> operations() {
+  std::vector<Operation> all;
+  add_row_operations(all);
+  add_product_operations(all);
+  add_attention_operations(all);
+  return all;
+}
+
+void reserve(Backend& backend) {
+  backend.reserve({.rows = 700,
+                   .context = 2048,
+                   .input_width = 4096,
+                   .hidden_width = 2048,
+                   .experts = 64,
+                   .experts_per_token = 6,
+                   .record_width = 576,
+                   .expanded_width = 512});
+}
+
+double distance(const Outcome& expected, const Outcome& actual) {
+  double worst = 0;
+  for (size_t row = 0; row < expected.values.size(); row += expected.width) {
+    double error = 0;
+    double size = 0;
+    for (size_t i = row; i < row + expected.width; ++i) {
+      const double wanted = expected.values[i];
+      if (std::isnan(wanted) != std::isnan(actual.values[i]))
+        return std::numeric_limits<double>::infinity();
+      if (std::isnan(wanted)) continue;
+      error += (actual.values[i] - wanted) * (actual.values[i] - wanted);
+      size += wanted * wanted;
+    }
+    if (error > 0) worst = std::max(worst, std::sqrt(error / size));
+  }
+  return worst;
+}
+
+std::vector<CheckResult> run(const Operation& operation, std::span<Backend* const> backends,
+                             int threads) {
+  ReferenceBackend reference(threads);
+  reserve(reference);
+  std::vector<CheckResult> results;
+  for (const Backend* backend : backends) {
+    results.push_back({backend->name(), operation.name, static_cast<int>(operation.cases.size()), 0,
+                       operation.tolerance});
+  }
+  for (const Case& problem : operation.cases) {
+    const Outcome expected = problem(reference);
+    for (size_t i = 0; i < backends.size(); ++i) {
+      results[i].error = std::max(results[i].error, distance(expected, problem(*backends[i])));
+    }
+  }
+  return results;
+}
+
+}  // namespace check
+
+std::vector<CheckResult> check_device(const Options& options, const Progress& progress) {
+  const int threads = choose_threads(options);
+  std::vector<std::unique_ptr<Backend>> owned;
+  std::vector<Backend*> backends;
+  for (const cpu::KernelTable* kernels : allowed_kernels(options)) {
+    backends.push_back(owned.emplace_back(make_backend(kernels, threads)).get());
+    check::reserve(*backends.back());
+  }
+  const std::vector<check::Operation> operations = check::operations();
+  std::vector<CheckResult> results;
+  for (int64_t done = 0; const check::Operation& operation : operations) {
+    for (CheckResult& result : check::run(operation, backends, threads))
+      results.push_back(std::move(result));
+    if (progress) progress(++done, std::ssize(operations));
+  }
+  return results;
+}
+
+}  // namespace abyssal

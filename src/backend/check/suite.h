@@ -1,0 +1,40 @@
+// One suite that holds any back end to the scalar reference.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "abyssal/check.h"
+#include "backend/backend.h"
+
+namespace abyssal::check {
+
+// The rows of a result, with whatever lay around them.
+struct Outcome {
+  std::vector<float> values;
+  int width = 0;
+};
+
+// Runs one seeded problem on a back end. Outputs and unused cache start as NaN.
+using Case = std::function<Outcome(Backend&)>;
+
+struct Operation {
+  std::string name;
+  double tolerance;
+  std::vector<Case> cases;
+};
+
+std::vector<Operation> operations();
+
+// Readies a back end for every case.
+void reserve(Backend& backend);
+
+// The worst row's relative L2 error. NaN must be exactly where the reference left it.
+double distance(const Outcome& expected, const Outcome& actual);
+
+// One result for each back end.
+std::vector<CheckResult> run(const Operation& operation, std::span<Backend* const> backends,
+                             int threads);
+
+}  // namespace abyssal::check

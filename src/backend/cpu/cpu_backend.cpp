@@ -1,0 +1,81 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include <algorithm>
+
+namespace abyssal::cpu {
+namespace {
+
+int64_t worker_floats(const Limits& limits) {
+  return std::max(Experts::worker_floats(), Attention::worker_floats(limits));
+}
+
+}  // namespace
+
+int64_t CpuBackend::scratch_bytes(const Limits& limits) const {
+  return HostBackend::scratch_bytes(limits) + workers_.scratch_bytes(worker_floats(limits)) +
+         Inputs::scratch_bytes(limits) + Experts::scratch_bytes(limits) +
+         attention_.scratch_bytes(limits);
+}
+
+void CpuBackend::reserve(const Limits& limits) {
+  HostBackend::reserve(limits);
+  workers_.reserve(worker_floats(limits));
+  inputs_.reserve(limits);
+  experts_.reserve(limits);
+  attention_.reserve(limits);
+}
+
+void CpuBackend::silu_multiply(Tensor gate, Tensor up) {
+  parallel_rows(threads(), gate.rows, gate.width, [&](int row) {
+    workers_.floats().silu_multiply(gate.at(row), up.at(row), gate.width);
+  });
+}
+
+void CpuBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
+  parallel_rows(threads(), x.rows, x.heads * x.width, [&](int row) {
+    for (int head = 0; head < x.heads; ++head) {
+      workers_.floats().rms_norm(x.at(row, head), weight.data, x.width, epsilon, out.at(row, head));
+    }
+  });
+}
+
+void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
+  const PackedMatrix& matrix = host(weight);
+  inputs_.stage(workers_, x, is_integer(matrix.layout.format));
+  const Tiling tiling(x.rows, matrix.layout.panels_per_head(),
+                      ceil_div(threads() * kTasksPerThread, x.heads));
+  workers_.run(x.heads * tiling.tiles(), [&](int task, int worker) {
+    const int head = task / tiling.tiles();
+    const Tile tile = tiling.tile(task % tiling.tiles());
+    const auto input = [&](int row) { return inputs_.for_weights(matrix, row, head); };
+    float* results = workers_.scratch(worker);
+    workers_.multiply(worker, matrix, head, tile, input, results, tile.stride());
+    for (int i = 0; i < tile.inputs; ++i) {
+      std::copy_n(results + i * tile.stride(), tile.outputs(matrix.layout),
+                  out.at(tile.first_input + i, head) + tile.first_output());
+    }
+  });
+}
+
+void CpuBackend::attend(const Cache& cache, SegmentRange range, const Queries& queries,
+                        Tensor out) {
+  attention_.attend(host(cache), segments(range), queries, out);
+}
+
+void CpuBackend::attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+                                 const Matrix& key_up, const Matrix& value_up, Tensor out) {
+  for (const Segment& segment : segments(range)) {
+    attention_.attend_expanded(host(cache), segment, queries, host(key_up), host(value_up), out);
+  }
+}
+
+void CpuBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {
+  experts_.activate({x, {}, {}, &weights});
+  experts_.combine(out);
+}
+
+void CpuBackend::begin_experts(const ExpertWork& work) { experts_.activate(work); }
+
+void CpuBackend::finish_experts(const ExpertWork& /*work*/, Tensor out) { experts_.combine(out); }
+
+}  // namespace abyssal::cpu

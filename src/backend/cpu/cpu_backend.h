@@ -1,0 +1,38 @@
+#pragma once
+
+#include "backend/cpu/attention.h"
+#include "backend/cpu/experts.h"
+#include "backend/host/host_backend.h"
+
+namespace abyssal::cpu {
+
+// Threads and tiling, over the kernels of one instruction set.
+class CpuBackend final : public HostBackend {
+ public:
+  CpuBackend(const KernelTable& kernels, int threads)
+      : HostBackend(threads), workers_(kernels, threads) {}
+  CpuBackend(const CpuBackend&) = delete;
+  CpuBackend& operator=(const CpuBackend&) = delete;
+
+  std::string name() const override { return workers_.name(); }
+  int64_t scratch_bytes(const Limits& limits) const override;
+  void reserve(const Limits& limits) override;
+
+  void silu_multiply(Tensor gate, Tensor up) override;
+  void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
+  void linear(Tensor x, const Matrix& weight, Tensor out) override;
+  void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
+  void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+                       const Matrix& key_up, const Matrix& value_up, Tensor out) override;
+  void mlp(Tensor x, const Mlp& weights, Tensor out) override;
+  void begin_experts(const ExpertWork& work) override;
+  void finish_experts(const ExpertWork& work, Tensor out) override;
+
+ private:
+  Workers workers_;
+  Inputs inputs_;
+  Experts experts_{workers_, inputs_};
+  Attention attention_{workers_};
+};
+
+}  // namespace abyssal::cpu

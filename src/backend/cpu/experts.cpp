@@ -1,0 +1,166 @@
+#include "backend/cpu/experts.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "backend/host/host_backend.h"
+
+namespace abyssal::cpu {
+namespace {
+
+bool takes_int8(const Matrix& weights) { return is_integer(weights.layout().format); }
+
+// The bytes that the first `columns` values of a row take, as the input of `weights`.
+int64_t input_bytes(const Matrix& weights, int columns) {
+  return takes_int8(weights) ? ceil_div(columns, kBlockColumns) * sizeof(QuantizedBlock)
+                             : columns * sizeof(float);
+}
+
+}  // namespace
+
+int64_t Experts::scratch_bytes(const Limits& limits) {
+  return int64_t{limits.rows} * limits.hidden_width * sizeof(float);
+}
+
+void Experts::reserve(const Limits& limits) {
+  hidden_ = Mapping(scratch_bytes(limits));
+  members_.resize(limits.rows * (limits.experts_per_token + 1L));
+  cursors_.resize(limits.experts + 1);
+  jobs_.reserve(limits.experts + 1);
+}
+
+void Experts::add_job(const Mlp& mlp, int first_member, int end_member) {
+  if (first_member == end_member) return;
+  std::byte* hidden = hidden_.data();
+  if (!jobs_.empty()) {
+    hidden = jobs_.back().hidden + jobs_.back().members.size() * jobs_.back().hidden_stride;
+  }
+  jobs_.push_back({&mlp,
+                   std::span(members_).subspan(first_member, end_member - first_member),
+                   hidden,
+                   input_bytes(*mlp.down, mlp.down->layout().columns),
+                   {},
+                   0});
+}
+
+void Experts::group_by_expert(const ExpertWork& work) {
+  jobs_.clear();
+  const int rows = work.x.rows;
+  const int shared_members = work.shared != nullptr ? rows : 0;
+  for (int row = 0; row < shared_members; ++row) members_[row] = {row, 1};
+  if (work.shared != nullptr) add_job(*work.shared, 0, rows);
+
+  const auto& [experts, weights] = work.routing;
+  const std::span cursors = std::span(cursors_).first(work.routed.size());
+  std::fill(cursors.begin(), cursors.end(), 0);
+  for (int row = 0; row < experts.rows; ++row) {
+    for (int slot = 0; slot < experts.width; ++slot) ++cursors[experts.at(row)[slot]];
+  }
+  for (int expert = 0, first = shared_members; int& cursor : cursors) {
+    add_job(work.routed[expert++], first, first + cursor);
+    first += std::exchange(cursor, first);
+  }
+  for (int row = 0; row < experts.rows; ++row) {
+    for (int slot = 0; slot < experts.width; ++slot) {
+      members_[cursors[experts.at(row)[slot]]++] = {row, weights.at(row)[slot]};
+    }
+  }
+}
+
+void Experts::activate(const ExpertWork& work) {
+  group_by_expert(work);
+  inputs_.stage(workers_, work.x, std::ranges::any_of(jobs_, [](const Job& job) {
+                  return takes_int8(*job.mlp->gate) || takes_int8(*job.mlp->up);
+                }));
+
+  const auto size_of = [](const Job& job) {
+    return std::ssize(job.members) * job.mlp->gate->layout().panels();
+  };
+  const int64_t total =
+      std::transform_reduce(jobs_.begin(), jobs_.end(), int64_t{0}, std::plus(), size_of);
+  int tasks = 0;
+  for (Job& job : jobs_) {
+    const int64_t wanted = ceil_div(size_of(job) * workers_.count() * kTasksPerThread, total);
+    job.tiling = Tiling(static_cast<int>(job.members.size()), job.mlp->gate->layout().panels(),
+                        static_cast<int>(wanted));
+    job.first_task = tasks;
+    tasks += job.tiling.tiles();
+  }
+  workers_.run(tasks, [&](int task, int worker) {
+    const Job& job = *std::prev(std::ranges::upper_bound(jobs_, task, {}, &Job::first_task));
+    activate_tile(job, job.tiling.tile(task - job.first_task), worker);
+  });
+}
+
+void Experts::activate_tile(const Job& job, const Tile& tile, int worker) const {
+  const auto multiply = [&](const Matrix& weights, float* out) {
+    const auto input = [&](int i) {
+      return inputs_.for_weights(host(weights), job.members[i].row);
+    };
+    workers_.multiply(worker, host(weights), 0, tile, input, out, tile.stride());
+  };
+  float* gate = workers_.scratch(worker);
+  float* up = gate + kTileFloats;
+  multiply(*job.mlp->gate, gate);
+  multiply(*job.mlp->up, up);
+
+  const int outputs = tile.outputs(job.mlp->gate->layout());
+  std::byte* hidden = job.hidden + tile.first_input * job.hidden_stride +
+                      input_bytes(*job.mlp->down, tile.first_output());
+  for (int i = 0; i < tile.inputs; ++i, hidden += job.hidden_stride) {
+    float* values = gate + i * tile.stride();
+    workers_.floats().silu_multiply(values, up + i * tile.stride(), outputs);
+    if (takes_int8(*job.mlp->down)) {
+      workers_.integers().quantize(values, outputs, reinterpret_cast<QuantizedBlock*>(hidden));
+    } else {
+      std::memcpy(hidden, values, outputs * sizeof(float));
+    }
+  }
+}
+
+void Experts::combine(Tensor out) {
+  const MatrixLayout& layout = jobs_.front().mlp->down->layout();
+  // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
+  // expert fewer rows to a pass over its weights.
+  const int wanted = workers_.count() * kTasksPerThread;
+  const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(), wanted);
+  const int row_shares =
+      std::min(ceil_div(2 * workers_.count(), columns.tiles()), ceil_div(out.rows, 32));
+
+  workers_.run(columns.tiles() * row_shares, [&](int task, int worker) {
+    Tile tile = columns.tile(task / row_shares);
+    const Share rows(out.rows, row_shares, task % row_shares);
+    for (int row = rows.begin; row < rows.begin + rows.size; ++row) {
+      std::fill_n(out.at(row) + tile.first_output(), tile.outputs(layout), 0.0F);
+    }
+    for (const Job& job : jobs_) {
+      const auto members_before = [&](int row) {
+        return static_cast<int>(std::ranges::lower_bound(job.members, row, {}, &Member::row) -
+                                job.members.begin());
+      };
+      const int end = members_before(rows.begin + rows.size);
+      for (tile.first_input = members_before(rows.begin); tile.first_input < end;
+           tile.first_input += tile.inputs) {
+        tile.inputs = std::min(kTileInputs, end - tile.first_input);
+        combine_tile(job, tile, out, worker);
+      }
+    }
+  });
+}
+
+void Experts::combine_tile(const Job& job, const Tile& tile, Tensor out, int worker) const {
+  const PackedMatrix& down = host(*job.mlp->down);
+  const auto input = [&](int i) { return job.hidden + i * job.hidden_stride; };
+  float* terms = workers_.scratch(worker);
+  workers_.multiply(worker, down, 0, tile, input, terms, tile.stride());
+
+  const int outputs = tile.outputs(down.layout);
+  for (const auto [row, weight] : job.members.subspan(tile.first_input, tile.inputs)) {
+    float* sums = out.at(row) + tile.first_output();
+    for (int i = 0; i < outputs; ++i) sums[i] += weight * terms[i];
+    terms += tile.stride();
+  }
+}
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,130 @@
+// Flash attention with the queries in the vector lanes. Keys and values are only ever broadcast, so
+// they need no transposing, and the softmax runs down the lanes with no sums across them. The same
+// kernel serves a prompt, where lanes are tokens, and a decode step, where they are heads.
+#pragma once
+
+#include "backend/cpu/kernel_table.h"
+#include "backend/cpu/kernels/vector.h"
+
+namespace abyssal::cpu {
+
+template <typename Isa>
+void widen_record(const RecordLayout& layout, const std::byte* record, float* out) {
+  using F = typename Isa::F;
+  const auto widen_bf16 = [](const std::byte* codes, int count, float* values) {
+    for (int64_t i = 0; i < count; i += Isa::kLanes)
+      write(values + i, Isa::widen_u16(codes + 2 * i) << 16);
+  };
+  const int coded = layout.coded;
+  if (layout.format == CacheFormat::kF32) {
+    __builtin_memcpy(out, record, coded * sizeof(float));
+  } else if (layout.format == CacheFormat::kBf16) {
+    widen_bf16(record, coded, out);
+  } else {
+    const bool fp8 = layout.format == CacheFormat::kFp8;
+    const std::byte* scales = record + layout.scales_offset;
+    for (int first = 0, group = layout.scale_group; first < coded; first += group, scales += 4) {
+      const F scale = splat<F>(read<float>(scales) * (fp8 ? kFp8Widening : 1));
+      for (int i = first; i < lesser(first + group, coded); i += Isa::kLanes) {
+        const F codes = fp8 ? Isa::widen_fp8(record + i)
+                            : __builtin_convertvector(Isa::widen_i8(record + i), F);
+        write(out + i, codes * scale);
+      }
+    }
+    widen_bf16(record + layout.tail_offset, layout.tail, out + coded);
+  }
+}
+
+template <typename Isa, int kVectors>
+struct Attention {
+  using F = typename Isa::F;
+  using I = typename Isa::I;
+  using Row = F[kVectors];
+
+  // out[m] = start(m) + sum over k of a[m * m_stride + k * k_stride] * b[k], for kRows values of m.
+  template <int kRows, typename Start>
+  ABYSSAL_INLINE static void multiply_rows(const float* a, int64_t m_stride, int64_t k_stride,
+                                           const Row* b, int depth, const Start& start, Row* out) {
+    F sums[kRows][kVectors];
+    ABYSSAL_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[i / kVectors][i % kVectors] = start(out[i / kVectors], i % kVectors);
+    }
+    for (int k = 0; k < depth; ++k, a += k_stride) {
+      ABYSSAL_UNROLL
+      for (int m = 0; m < kRows; ++m) {
+        const F factor = splat<F>(a[m * m_stride]);
+        ABYSSAL_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[m][v] = Isa::fma(factor, b[k][v], sums[m][v]);
+      }
+    }
+    ABYSSAL_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      out[i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
+    }
+  }
+
+  // The same for any number of rows. Tiles of four finish a multiple of 16, as short tiles are
+  // slow.
+  template <typename Start>
+  ABYSSAL_INLINE static void multiply(const float* a, int64_t m_stride, int64_t k_stride, int rows,
+                                      const Row* b, int depth, const Start& start, Row* out) {
+    constexpr int kRows = Isa::kRegisters / kVectors > 8 ? 8 : 6;
+    int m = 0;
+    for (; rows - m >= kRows && rows - m != kRows + 2; m += kRows) {
+      multiply_rows<kRows>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
+    }
+    for (; rows - m >= 4; m += 4) {
+      multiply_rows<4>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
+    }
+    for (; m < rows; ++m) {
+      multiply_rows<1>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
+    }
+  }
+
+  // Turns scores into weights in place, and returns the factor by which earlier sums shrink.
+  ABYSSAL_INLINE static F update_softmax(const QueryBlock& block, const KeyTile& tile, int v,
+                                         Row* scores) {
+    const int lane = v * Isa::kLanes;
+    const I visible = read<I>(block.visible + lane) - tile.first_position;
+    const F before = read<F>(block.largest + lane);
+    F largest = before;
+    for (int key = 0; key < tile.count; ++key) {
+      scores[key][v] = key < visible ? scores[key][v] : splat<F>(-__builtin_inff());
+      largest = greater(largest, scores[key][v]);
+    }
+    const F shrink = exp<Isa>(before - largest);
+    F total = read<F>(block.total + lane) * shrink;
+    for (int key = 0; key < tile.count; ++key) {
+      scores[key][v] = exp<Isa>(scores[key][v] - largest);
+      total += scores[key][v];
+    }
+    write(block.largest + lane, largest);
+    write(block.total + lane, total);
+    return shrink;
+  }
+
+  static void attend(const QueryBlock& block, const KeyTile& tile) {
+    Row scores[kTileKeys];
+    multiply(
+        tile.keys, tile.stride, 1, tile.count, reinterpret_cast<const Row*>(block.queries),
+        tile.key_width, [](const Row&, int) { return F{}; }, scores);
+    Row shrink;
+    for (int v = 0; v < kVectors; ++v) shrink[v] = update_softmax(block, tile, v, scores);
+    multiply(
+        tile.values, 1, tile.stride, tile.value_width, scores, tile.count,
+        [&](const Row& sums, int v) { return sums[v] * shrink[v]; },
+        reinterpret_cast<Row*>(block.sums));
+  }
+};
+
+template <typename Isa>
+void attend(const QueryBlock& block, const KeyTile& tile) {
+  if (block.lanes == Isa::kLanes) {
+    Attention<Isa, 1>::attend(block, tile);
+  } else {
+    Attention<Isa, 2>::attend(block, tile);
+  }
+}
+
+}  // namespace abyssal::cpu

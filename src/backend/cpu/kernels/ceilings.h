@@ -1,0 +1,71 @@
+// Loops that do nothing but use one resource, against which the real kernels are measured.
+#pragma once
+
+#include "backend/cpu/kernels/integer_product.h"
+
+namespace abyssal::cpu {
+
+template <typename Isa>
+int64_t float_peak_loop(int64_t iterations) {
+  using F = typename Isa::F;
+  constexpr int kChains = 12;
+  F sums[kChains] = {};
+  F operand{};
+  for (int64_t i = 0; i < iterations; ++i) {
+    Isa::pin(operand);
+    ABYSSAL_UNROLL
+    for (F& sum : sums) {
+      sum = Isa::fma(operand, operand, sum);
+      Isa::pin(sum);
+    }
+  }
+  return iterations * kChains * Isa::kLanes;
+}
+
+// The arithmetic of a q4 product, scaling included, without its loads and unpacking.
+template <typename Isa>
+int64_t integer_peak_loop(int64_t iterations) {
+  using F = typename Isa::F;
+  using I = typename Isa::I;
+  constexpr int kChains = Isa::kRegisters * 3 / 8;
+  F totals[kChains] = {};
+  I operand{};
+  for (int64_t i = 0; i < iterations; ++i) {
+    I sums[kChains] = {};
+    ABYSSAL_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      ABYSSAL_UNROLL
+      for (I& sum : sums) {
+        Isa::pin(operand);
+        sum = Isa::dot(sum, operand, operand);
+        Isa::pin(sum);
+      }
+    }
+    ABYSSAL_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      Isa::pin(operand);
+      totals[chain] = Isa::fma(__builtin_convertvector(Isa::widen_sums(sums[chain], 1), F),
+                               F(operand) * F(operand), totals[chain]);
+      Isa::pin(totals[chain]);
+    }
+  }
+  return iterations * kChains * Isa::kLanes * kBlockColumns;
+}
+
+template <typename Isa>
+void read_loop(const std::byte* memory, int64_t bytes) {
+  using I = typename Isa::I;
+  constexpr int kStreams = 4;
+  const int64_t stream_bytes = bytes / kStreams;
+  for (int64_t at = 0; at < stream_bytes; at += kCacheLine) {
+    ABYSSAL_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const std::byte* line = memory + stream * stream_bytes + at;
+      __builtin_prefetch(line + kPrefetchAhead);
+      I first = read<I>(line);
+      Isa::pin(first);
+    }
+  }
+}
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "backend/cpu/kernels/vector.h"
+
+namespace abyssal::cpu {
+
+// Calls body(index, bytes) for whole vectors of floats, then once for what is left.
+template <typename Isa, typename Body>
+ABYSSAL_INLINE void for_each_vector(int count, const Body& body) {
+  int i = 0;
+  for (; i + Isa::kLanes <= count; i += Isa::kLanes) body(i, sizeof(typename Isa::F));
+  if (i < count) body(i, (count - i) * sizeof(float));
+}
+
+template <typename F>
+ABYSSAL_INLINE F read_part(const float* memory, size_t bytes) {
+  F values{};
+  __builtin_memcpy(&values, memory, bytes);
+  return values;
+}
+
+template <typename Isa>
+void rms_norm(const float* x, const float* weight, int count, float epsilon, float* out) {
+  using F = typename Isa::F;
+  F squares{};
+  for_each_vector<Isa>(count, [&](int i, size_t bytes) {
+    const F values = read_part<F>(x + i, bytes);
+    squares = Isa::fma(values, values, squares);
+  });
+  float sum = 0;
+  for (int lane = 0; lane < Isa::kLanes; ++lane) sum += squares[lane];
+  const float factor = 1 / __builtin_sqrtf(sum / static_cast<float>(count) + epsilon);
+  for (int i = 0; i < count; ++i) out[i] = x[i] * factor * weight[i];
+}
+
+template <typename Isa>
+void silu_multiply(float* gate, const float* up, int count) {
+  using F = typename Isa::F;
+  for_each_vector<Isa>(count, [&](int i, size_t bytes) {
+    const F x = read_part<F>(gate + i, bytes);
+    const F result = x / (1 + exp<Isa>(lesser(-x, splat<F>(60.0F)))) * read_part<F>(up + i, bytes);
+    __builtin_memcpy(gate + i, &result, bytes);
+  });
+}
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,168 @@
+// Products of FP8, BF16, FP16 or FP32 weights, widened exactly, with float inputs. Columns are
+// summed in order in runs of up to 64, and each run's sum is scaled and added to the output.
+#pragma once
+
+#include "backend/cpu/kernels/product.h"
+
+namespace abyssal::cpu {
+
+// What all float formats share: the inner loop, and the form that they unpack to.
+template <typename Isa>
+struct FloatTiles {
+  using F = typename Isa::F;
+
+  static constexpr int kVectors = 4;
+  static constexpr int kRunColumns = 64;
+  static constexpr int kStreamedInputs = 2;
+  static constexpr int kUnpackedVectors = kVectors;
+  static constexpr int kUnpackedInputs = Isa::kRegisters * 3 / 4 / kVectors;
+  using Tile = PanelTile<Isa, kVectors>;
+
+  static int chunk_columns(const Product& product) {
+    return lesser(product.scale_group, kRunColumns);
+  }
+
+  struct Unpacked {
+    F scales[kVectors];
+    F values[kRunColumns][kVectors];
+  };
+  static_assert(sizeof(Unpacked) <= kUnpackBytes);
+
+  struct UnpackedRun {
+    ABYSSAL_INLINE UnpackedRun run(const Product& /*product*/, int /*column*/) const {
+      return *this;
+    }
+    ABYSSAL_INLINE void fetch_ahead(int64_t /*column*/) const {}
+    ABYSSAL_INLINE F scales(int v) const { return data->scales[v]; }
+    ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
+      return data->values[even + odd][v];
+    }
+
+    const Unpacked* data;
+  };
+
+  template <int kInputs, typename Run>
+  ABYSSAL_INLINE static void add_column(const Run& run, int64_t even, int odd,
+                                        const float* const (&x)[kInputs],
+                                        F (&sums)[kInputs][kVectors]) {
+    F inputs[kInputs];
+    ABYSSAL_UNROLL
+    for (int t = 0; t < kInputs; ++t) inputs[t] = splat<F>(x[t][even + odd]);
+    ABYSSAL_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      F values = run.values(even, odd, v);
+      Isa::pin(values);
+      ABYSSAL_UNROLL
+      for (int t = 0; t < kInputs; ++t) sums[t][v] = Isa::fma(values, inputs[t], sums[t][v]);
+    }
+  }
+
+  template <int kInputs, typename Weights>
+  static void accumulate(const Weights weights, const Tile tile, const Product& product,
+                         int first_input, int begin, int end) {
+    const int64_t stride = product.out_stride;
+    for (const int step = chunk_columns(product); begin < end; begin += step) {
+      const auto run = weights.run(product, begin);
+      const int count = lesser(step, end - begin);
+      const float* x[kInputs];
+      F sums[kInputs][kVectors];
+      ABYSSAL_UNROLL
+      for (int t = 0; t < kInputs; ++t) {
+        x[t] = static_cast<const float*>(product.inputs[first_input + t]) + begin;
+        ABYSSAL_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[t][v] = F{};
+      }
+      // Columns go in pairs, because BF16 keeps two in a lane.
+      for (int64_t even = 0; even + 1 < count; even += 2) {
+        run.fetch_ahead(even);
+        add_column<kInputs>(run, even, 0, x, sums);
+        add_column<kInputs>(run, even, 1, x, sums);
+      }
+      if (count % 2 == 1) add_column<kInputs>(run, count - 1, 0, x, sums);
+      ABYSSAL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const F scales = run.scales(v);
+        ABYSSAL_UNROLL
+        for (int t = 0; t < kInputs; ++t) {
+          float* out = tile.output(v) + (first_input + t) * stride;
+          write(out, Isa::fma(sums[t][v], scales, read<F>(out)));
+        }
+      }
+    }
+  }
+};
+
+template <typename Isa, WeightFormat kFormat>
+struct FloatFormat : FloatTiles<Isa> {
+  using Base = FloatTiles<Isa>;
+  using F = typename Isa::F;
+  using I = typename Isa::I;
+  using Tile = typename Base::Tile;
+  using Unpacked = typename Base::UnpackedRun;
+
+  static constexpr bool kFp8 = kFormat == WeightFormat::kFp8;
+  static constexpr int kElementBytes = kFp8 ? 1 : kFormat == WeightFormat::kF32 ? 4 : 2;
+  static constexpr int64_t kColumnBytes = int64_t{kElementBytes} * kPanelRows;
+
+  static int64_t offset(const Product& product, int column) {
+    const int64_t scales_before = kFp8 ? (column >> __builtin_ctz(product.scale_group)) + 1 : 0;
+    return column * kColumnBytes + scales_before * kFp8ScaleBytes;
+  }
+
+  struct PackedRun {
+    ABYSSAL_INLINE void fetch_ahead(int64_t column) const {
+      ABYSSAL_UNROLL
+      for (const std::byte* panel : tile.panels) {
+        prefetch<2 * kColumnBytes>(panel + values_offset + column * kColumnBytes + kPrefetchAhead);
+      }
+    }
+
+    ABYSSAL_INLINE F scales(int v) const {
+      return kFp8 ? read<F>(tile.weights(v, scales_offset, 4)) * kFp8Widening : splat<F>(1.0F);
+    }
+
+    // Column even + odd of the run.
+    ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
+      if constexpr (kFormat == WeightFormat::kBf16) {
+        const I pairs = read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
+        return F(odd == 1 ? pairs & ~0xFFFF : pairs << 16);
+      }
+      const std::byte* codes =
+          tile.weights(v, values_offset + (even + odd) * kColumnBytes, kElementBytes);
+      if constexpr (kFp8) return Isa::widen_fp8(codes);
+      return kFormat == WeightFormat::kF16 ? Isa::widen_f16(codes) : read<F>(codes);
+    }
+
+    Tile tile;
+    int64_t values_offset;
+    int64_t scales_offset;
+  };
+
+  template <int kCount>
+  struct Packed {
+    static_assert(kCount == Base::kVectors);
+
+    ABYSSAL_INLINE PackedRun run(const Product& product, int column) const {
+      return {tile, offset(product, column),
+              offset(product, column & -product.scale_group) - kFp8ScaleBytes};
+    }
+
+    Tile tile;
+  };
+
+  static Unpacked unpack(const Tile& tile, const Product& product, int begin, int end) {
+    const PackedRun run = Packed<Base::kVectors>{tile}.run(product, begin);
+    auto* const out = reinterpret_cast<typename Base::Unpacked*>(product.scratch);
+    for (int v = 0; v < Base::kVectors; ++v) out->scales[v] = run.scales(v);
+    for (int even = 0; even < end - begin; even += 2) {
+      ABYSSAL_UNROLL
+      for (int v = 0; v < Base::kVectors; ++v) {
+        out->values[even][v] = run.values(even, 0, v);
+        if (even + 1 < end - begin) out->values[even + 1][v] = run.values(even, 1, v);
+      }
+    }
+    return {out};
+  }
+};
+
+}  // namespace abyssal::cpu

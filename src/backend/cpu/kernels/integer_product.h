@@ -1,0 +1,193 @@
+// Products of q4 or q8 weights with int8 inputs. For each block of 32 columns:
+//
+//   out += float(exact integer dot product) * (weight scale * input scale)
+//
+// Without a fused dot product instruction, the eight partial products of a lane are summed in 16
+// bits and widened once. That has room for 4-bit weights only, so q8 goes through as two planes of
+// nibbles.
+#pragma once
+
+#include "backend/cpu/kernels/product.h"
+
+namespace abyssal::cpu {
+
+constexpr int kQuads = kBlockColumns / 4;  // A lane multiplies four columns at a time.
+
+template <typename Isa>
+void quantize_block(const float* __restrict x, QuantizedBlock& __restrict out) {
+  int32_t largest = 0;  // Compared as bits, so that a NaN reaches the scale.
+  for (int i = 0; i < kBlockColumns; ++i)
+    largest = greater(largest, read<int32_t>(x + i) & INT32_MAX);
+  out.scale = read<float>(&largest) / 127;
+  const float inverse = out.scale > 0x1p-120F ? 1 / out.scale : 0;
+  int32_t sum = 0;
+  for (int i = 0; i < kBlockColumns; ++i) {
+    const auto code = static_cast<int8_t>(__builtin_bit_cast(int32_t, x[i] * inverse + 0x1.8p23F));
+    out.codes[i] = code;
+    sum += code;
+  }
+  // Nibbles are 8 too high. Two 16-bit sums take half of the correction each.
+  const uint32_t half = static_cast<uint16_t>(-4 * sum);
+  out.start = Isa::kNarrowSums ? static_cast<int32_t>(half | half << 16) : -8 * sum;
+}
+
+template <typename Isa>
+void quantize(const float* x, int count, QuantizedBlock* out) {
+  for (; count >= kBlockColumns; count -= kBlockColumns, x += kBlockColumns) {
+    quantize_block<Isa>(x, *out++);
+  }
+  if (count > 0) {
+    float padded[kBlockColumns] = {};
+    __builtin_memcpy(padded, x, count * sizeof(float));
+    quantize_block<Isa>(padded, *out);
+  }
+}
+
+template <typename Isa, WeightFormat kFormat>
+struct IntegerFormat {
+  using F = typename Isa::F;
+  using I = typename Isa::I;
+
+  static constexpr bool kQ4 = kFormat == WeightFormat::kQ4;
+  static constexpr int kBlockBytes = kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
+  static constexpr int kPlanes = !kQ4 && Isa::kNarrowSums ? 2 : 1;
+  static constexpr int kSums = Isa::kRegisters / 2;
+  static constexpr int kStreamedInputs = kSums / (kStreamedVectors * kPlanes);
+  static constexpr int kUnpackedVectors = 4 / kPlanes;
+  static constexpr int kUnpackedInputs = kSums / 4;
+
+  static int64_t offset(const Product& /*product*/, int column) {
+    return int64_t{kBlockBytes} * (column / kBlockColumns);
+  }
+
+  static int chunk_columns(const Product& /*product*/) { return 4096 / Isa::kLanes; }
+
+  template <int kCount>
+  struct Packed {
+    static constexpr int kVectors = kCount;
+
+    ABYSSAL_INLINE void fetch_ahead(int64_t block) const {
+      ABYSSAL_UNROLL
+      for (const std::byte* panel : tile.panels) {
+        prefetch<kBlockBytes>(panel + block * kBlockBytes + kPrefetchAhead);
+      }
+    }
+
+    ABYSSAL_INLINE F scales(int64_t block, int v) const {
+      return Isa::widen_f16(tile.weights(v, block * kBlockBytes, 2));
+    }
+
+    // Of two planes, the first is the high nibbles.
+    ABYSSAL_INLINE I codes(int64_t block, int quad, int v, int plane) const {
+      const int64_t run = kQ4 ? quad / 2 : quad;
+      const I bytes = read<I>(
+          tile.weights(v, block * kBlockBytes + kBlockScaleBytes + run * kPanelRows * 4, 4));
+      if (!kQ4 && kPlanes == 1) return bytes;
+      const bool high = kQ4 ? quad % 2 == 1 : plane == 0;
+      return (high ? bytes >> 4 : bytes) & 0x0F0F0F0F;
+    }
+
+    PanelTile<Isa, kCount> tile;
+  };
+
+  struct UnpackedBlock {
+    I codes[kQuads][kUnpackedVectors][kPlanes];
+    F scales[kUnpackedVectors];
+  };
+  static_assert(sizeof(UnpackedBlock) * 4096 / Isa::kLanes / kBlockColumns <= kUnpackBytes);
+
+  struct Unpacked {
+    static constexpr int kVectors = kUnpackedVectors;
+
+    ABYSSAL_INLINE void fetch_ahead(int64_t /*block*/) const {}
+    ABYSSAL_INLINE F scales(int64_t block, int v) const { return blocks[block].scales[v]; }
+    ABYSSAL_INLINE I codes(int64_t block, int quad, int v, int plane) const {
+      return blocks[block].codes[quad][v][plane];
+    }
+
+    const UnpackedBlock* blocks;
+  };
+
+  static Unpacked unpack(const PanelTile<Isa, kUnpackedVectors>& tile, const Product& product,
+                         int begin, int end) {
+    const Packed<kUnpackedVectors> packed{tile};
+    auto* const blocks = reinterpret_cast<UnpackedBlock*>(product.scratch);
+    UnpackedBlock* out = blocks;
+    for (int block = begin / kBlockColumns; block * kBlockColumns < end; ++block, ++out) {
+      ABYSSAL_UNROLL
+      for (int v = 0; v < kUnpackedVectors; ++v) {
+        out->scales[v] = packed.scales(block, v);
+        ABYSSAL_UNROLL
+        for (int i = 0; i < kQuads * kPlanes; ++i) {
+          out->codes[i / kPlanes][v][i % kPlanes] =
+              packed.codes(block, i / kPlanes, v, i % kPlanes);
+        }
+      }
+    }
+    return {blocks};
+  }
+
+  // The integer dot products of one block, for each input, vector of rows and plane.
+  template <int kInputs, typename Weights>
+  ABYSSAL_INLINE static void sum_block(const Weights& weights, int64_t block,
+                                       const QuantizedBlock* const (&x)[kInputs],
+                                       I (&sums)[kInputs][Weights::kVectors * kPlanes]) {
+    constexpr int kWidth = Weights::kVectors * kPlanes;
+    constexpr int kStartFactor = kQ4 || kPlanes == 2 ? 1 : 16;  // Whole bytes are 128 too high.
+    ABYSSAL_UNROLL
+    for (int t = 0; t < kInputs; ++t) {
+      const I start = splat<I>(x[t][block].start * kStartFactor);
+      ABYSSAL_UNROLL
+      for (int w = 0; w < kWidth; ++w) sums[t][w] = w % kPlanes == 0 ? start : I{};
+    }
+    ABYSSAL_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      I inputs[kInputs];
+      ABYSSAL_UNROLL
+      for (int t = 0; t < kInputs; ++t) {
+        inputs[t] = splat<I>(read<int32_t>(x[t][block].codes + 4 * quad));
+      }
+      ABYSSAL_UNROLL
+      for (int w = 0; w < kWidth; ++w) {
+        I codes = weights.codes(block, quad, w / kPlanes, w % kPlanes);
+        Isa::pin(codes);
+        ABYSSAL_UNROLL
+        for (int t = 0; t < kInputs; ++t) {
+          sums[t][w] = Isa::dot(sums[t][w], codes, inputs[t]);
+          Isa::pin(sums[t][w]);
+        }
+      }
+    }
+  }
+
+  // The float sums stay in memory: they are touched once a block, and registers are scarce.
+  template <int kInputs, typename Weights>
+  static void accumulate(const Weights weights, const PanelTile<Isa, Weights::kVectors> tile,
+                         const Product& product, int first_input, int begin, int end) {
+    const int64_t stride = product.out_stride;
+    const QuantizedBlock* x[kInputs];
+    for (int t = 0; t < kInputs; ++t) {
+      x[t] = static_cast<const QuantizedBlock*>(product.inputs[first_input + t]) +
+             begin / kBlockColumns;
+    }
+    for (int64_t block = 0; block * kBlockColumns < end - begin; ++block) {
+      weights.fetch_ahead(block);
+      I sums[kInputs][Weights::kVectors * kPlanes];
+      sum_block<kInputs>(weights, block, x, sums);
+      ABYSSAL_UNROLL
+      for (int v = 0; v < Weights::kVectors; ++v) {
+        const F scales = weights.scales(block, v);
+        ABYSSAL_UNROLL
+        for (int t = 0; t < kInputs; ++t) {
+          I sum = Isa::widen_sums(sums[t][v * kPlanes + kPlanes - 1], 1);
+          if constexpr (kPlanes == 2) sum += Isa::widen_sums(sums[t][v * kPlanes], 16);
+          float* out = tile.output(v) + (first_input + t) * stride;
+          write(out, Isa::fma(__builtin_convertvector(sum, F), scales * x[t][block].scale,
+                              read<F>(out)));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,113 @@
+// The loop nest of every product. A `Format` supplies the inner loops:
+//
+//   Packed<kVectors>            reads weights from their panels, kVectors vectors of rows at a time
+//   Unpacked                    reads what unpack() wrote, kUnpackedVectors at a time
+//   accumulate<kInputs>(...)    adds some columns' worth of products to the outputs
+//   offset(product, column)     where a column starts in its panel
+//
+// Either reader leads to the same arithmetic in the same order, so an output never depends on how
+// many inputs were multiplied together.
+#pragma once
+
+#include "backend/cpu/kernel_table.h"
+#include "backend/cpu/kernels/vector.h"
+
+namespace abyssal::cpu {
+
+constexpr int kStreamedVectors = 4;
+constexpr int kPrefetchAhead = 1024;
+
+// The panels that a tile covers. A narrow instruction set takes a panel in two vectors.
+template <typename Isa, int kVectors>
+struct PanelTile {
+  static constexpr int kVectorsPerPanel = kPanelRows / Isa::kLanes;
+  static constexpr int kPanels = kVectors / kVectorsPerPanel;
+
+  // Panels first, first + step, and so on. Any past the end redo the last one, into the padding.
+  ABYSSAL_INLINE PanelTile(const Product& product, int first, int step) {
+    for (int p = 0; p < kPanels; ++p) {
+      const int64_t index = first + p * step;
+      panels[p] =
+          product.panels + lesser<int64_t>(index, product.panel_count - 1) * product.panel_bytes;
+      outputs[p] = product.out + index * kPanelRows;
+    }
+  }
+
+  // Vector v's share of an array at `offset` in its panel that has `row_bytes` for each row.
+  ABYSSAL_INLINE const std::byte* weights(int v, int64_t offset, int row_bytes) const {
+    return panels[v / kVectorsPerPanel] + offset + v % kVectorsPerPanel * Isa::kLanes * row_bytes;
+  }
+
+  ABYSSAL_INLINE float* output(int v) const {
+    return outputs[v / kVectorsPerPanel] + v % kVectorsPerPanel * Isa::kLanes;
+  }
+
+  const std::byte* panels[kPanels];
+  float* outputs[kPanels];
+};
+
+// Few inputs, so memory sets the pace: read each weight once, straight into registers, in streams
+// that lie far apart and each run on from one panel into the next.
+template <typename Isa, typename Format>
+void multiply_streaming(const Product& product) {
+  using Tile = PanelTile<Isa, kStreamedVectors>;
+  const int steps = (product.panel_count + Tile::kPanels - 1) / Tile::kPanels;
+  with_constant<Format::kStreamedInputs>(product.input_count, [&](auto inputs) {
+    for (int step = 0; step < steps; ++step) {
+      const Tile tile(product, step, steps);
+      Format::template accumulate<inputs.value>(
+          typename Format::template Packed<kStreamedVectors>{tile}, tile, product, 0, 0,
+          product.columns);
+    }
+  });
+}
+
+// Many inputs, so arithmetic sets the pace: unpack a chunk of weights into the first-level cache
+// and run every input past it, while the next chunk is fetched a few lines at a time.
+template <typename Isa, typename Format>
+void multiply_blocked(const Product& product) {
+  using Tile = PanelTile<Isa, Format::kUnpackedVectors>;
+  constexpr int kInputs = Format::kUnpackedInputs;
+  const int chunk = Format::chunk_columns(product);
+  const int64_t chunk_bytes = Format::offset(product, chunk);
+  const int64_t lines_per_pass = chunk_bytes * kInputs / (product.input_count * kCacheLine) + 1;
+
+  for (int column = 0; column < product.columns; column += chunk) {
+    const int end = lesser(column + chunk, product.columns);
+    for (int panel = 0; panel < product.panel_count; panel += Tile::kPanels) {
+      const Tile tile(product, panel, 1);
+      const typename Format::Unpacked weights = Format::unpack(tile, product, column, end);
+
+      const bool wraps = panel + Tile::kPanels >= product.panel_count;
+      const Tile next(product, wraps ? 0 : panel + Tile::kPanels, 1);
+      int64_t fetched = Format::offset(product, wraps ? end : column);
+      const int64_t fetch_end = lesser(fetched + chunk_bytes, product.panel_bytes);
+
+      for (int input = 0; input < product.input_count; input += kInputs) {
+        for (int i = 0; i < lines_per_pass && fetched < fetch_end; ++i, fetched += kCacheLine) {
+          for (const std::byte* upcoming : next.panels)
+            __builtin_prefetch(upcoming + fetched, 0, 2);
+        }
+        with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
+          Format::template accumulate<inputs.value>(weights, tile, product, input, column, end);
+        });
+      }
+    }
+  }
+}
+
+template <typename Isa, typename Format>
+void multiply(const Product& product) {
+  const size_t width =
+      (product.panel_count + kPanelGroup - 1) / kPanelGroup * kPanelGroup * kPanelRows;
+  for (int input = 0; input < product.input_count; ++input) {
+    __builtin_memset(product.out + input * product.out_stride, 0, width * sizeof(float));
+  }
+  if (product.input_count <= Format::kStreamedInputs) {
+    multiply_streaming<Isa, Format>(product);
+  } else {
+    multiply_blocked<Isa, Format>(product);
+  }
+}
+
+}  // namespace abyssal::cpu

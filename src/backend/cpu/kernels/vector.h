@@ -1,0 +1,94 @@
+// Helpers over an instruction set `Isa`, which provides:
+//
+//   F, I                     compiler vectors of kLanes floats and int32s
+//   kRegisters               how many of them there are
+//   fma(a, b, c)             a * b + c, rounded once
+//   widen_f16, widen_fp8     kLanes codes from memory as floats; FP8 comes out divided by 256
+//   widen_u16, widen_i8      kLanes integers from memory as int32s
+//   dot(sums, u8, i8)        adds each lane's four byte products to `sums`
+//   kNarrowSums              whether a lane of `sums` is two int16s and not one int32
+//   widen_sums(sums, factor) each lane's total as an int32, times `factor`
+//   pin(vector)              keeps the compiler from reordering or dropping the work on it
+//
+// Every function in this folder is a template over `Isa`, which has internal linkage. Code built
+// for one set therefore can't be picked by the linker to serve another. For the same reason kernels
+// call no inline function from elsewhere, not even the standard library's; a test checks that.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/vectorize.h"
+
+#define ABYSSAL_UNROLL _Pragma("GCC unroll 16")
+
+namespace abyssal::cpu {
+
+constexpr int kCacheLine = 64;
+constexpr float kFp8Widening = 256;
+
+template <typename T>
+ABYSSAL_INLINE T read(const void* memory) {
+  T value;
+  __builtin_memcpy(&value, memory, sizeof value);
+  return value;
+}
+
+template <typename T>
+ABYSSAL_INLINE void write(void* memory, T value) {
+  __builtin_memcpy(memory, &value, sizeof value);
+}
+
+template <typename Vector, typename Scalar>
+ABYSSAL_INLINE Vector splat(Scalar value) {
+  return value - Vector{};  // Unlike adding zero, this is exact for -0 and so costs nothing.
+}
+
+template <typename T>
+ABYSSAL_INLINE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+ABYSSAL_INLINE T greater(T a, T b) {
+  return b > a ? b : a;
+}
+
+template <int kBytes>
+ABYSSAL_INLINE void prefetch(const std::byte* memory) {
+  ABYSSAL_UNROLL
+  for (int at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(memory + at);
+}
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls body(Constant<count>) for a count from 1 to kMost.
+template <int kMost, typename Body>
+ABYSSAL_INLINE void with_constant(int count, const Body& body) {
+  if (count == kMost) {
+    body(Constant<kMost>{});
+  } else if constexpr (kMost > 1) {
+    with_constant<kMost - 1>(count, body);
+  }
+}
+
+// e^x within 2 ulp, for x up to 80; NaN stays NaN. Below -60 it is exactly zero, which erases
+// masked keys and keeps slow subnormal numbers out of the products that follow.
+template <typename Isa, typename F = typename Isa::F, typename I = typename Isa::I>
+ABYSSAL_INLINE F exp(F x) {
+  const F bounded = greater(x, splat<F>(-61.0F));
+  const F rounder = splat<F>(0x1.8p23F + 127);  // Leaves the biased exponent in the low bits.
+  const F shifted = Isa::fma(bounded, splat<F>(1.44269504F), rounder);
+  const F n = shifted - rounder;
+  const F r = Isa::fma(n, splat<F>(2.12194440e-4F), Isa::fma(n, splat<F>(-0.693359375F), bounded));
+  constexpr float kTaylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+  F sum = splat<F>(1.0F / 5040);
+  ABYSSAL_UNROLL
+  for (const float coefficient : kTaylor) sum = Isa::fma(sum, r, splat<F>(coefficient));
+  return x < -60.0F ? F{} : sum * F((I(shifted) & 0xFF) << 23);
+}
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/kernel_table.h"
+
+namespace abyssal::cpu {
+
+// Some rows of one segment times some heads, which read the same keys.
+struct QuerySet {
+  const Segment* segment = nullptr;
+  int first_index = 0;  // In the segment.
+  int rows = 0;
+  int first_head = 0;
+  int heads = 0;
+
+  int size() const { return rows * heads; }
+  int visible() const { return segment->cached + first_index + rows; }  // To its last row.
+};
+
+// The running softmax of a query set over the keys shown to it so far: a view of `state`, laid out
+// in QueryBlocks. Query i is head i % heads of row i / heads.
+class RunningSoftmax {
+ public:
+  static int64_t query_floats(int queries, int key_width);
+  static int64_t state_floats(int queries, int value_width);
+
+  RunningSoftmax(const FloatKernels& kernels, const QuerySet& set, int value_width, float* state)
+      : kernels_(kernels), set_(set), value_width_(value_width), state_(state) {}
+
+  // `scratch` holds the queries until the last call of attend().
+  void start(const Queries& queries, float* scratch);
+  void attend(const KeyTile& tile) const;
+  // Takes in the state of the same queries over other keys.
+  void merge(float* other_state) const;
+  void finish(Tensor out) const;
+
+ private:
+  int block_lanes() const { return 2 * kernels_.lanes; }
+  QueryBlock block_at(int first_query, float* state) const;
+
+  const FloatKernels& kernels_;
+  QuerySet set_;
+  int value_width_;
+  float* state_;
+  int key_width_ = 0;
+  float* queries_ = nullptr;
+};
+
+}  // namespace abyssal::cpu

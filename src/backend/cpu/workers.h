@@ -1,0 +1,94 @@
+#pragma once
+
+#include "backend/cpu/kernel_table.h"
+#include "core/memory.h"
+#include "core/packed_matrix.h"
+#include "core/parallel.h"
+
+namespace abyssal::cpu {
+
+// The part of a product that one kernel call computes.
+struct Tile {
+  int first_input = 0;
+  int inputs = 0;
+  int first_panel = 0;
+  int panels = 0;
+
+  int first_output() const { return first_panel * kPanelRows; }
+  int outputs(const MatrixLayout& layout) const {
+    return std::min(panels * kPanelRows, layout.rows - first_output());
+  }
+  // For its results. The extra line keeps rows from sharing cache sets.
+  int64_t stride() const { return (round_up(panels, kPanelGroup) + 1L) * kPanelRows; }
+};
+
+constexpr int kTileInputs = 128;
+constexpr int kTileOutputs = 128 * 128;  // Inputs times weight rows.
+constexpr int kTileFloats = kTileOutputs + kTileInputs * kPanelRows;
+
+// The threads, their kernels, and scratch that each thread has to itself during one operation.
+class Workers {
+ public:
+  Workers(const KernelTable& kernels, int threads) : kernels_(kernels), threads_(threads) {}
+
+  const char* name() const { return kernels_.name; }
+  const FloatKernels& floats() const { return *kernels_.floats; }
+  const IntegerKernels& integers() const { return *kernels_.integers; }
+  int count() const { return threads_; }
+
+  int64_t scratch_bytes(int64_t floats_each) const { return threads_ * stride_for(floats_each); }
+
+  void reserve(int64_t floats_each) {
+    stride_ = stride_for(floats_each);
+    memory_ = Mapping(threads_ * stride_);
+  }
+
+  float* scratch(int worker) const {
+    return reinterpret_cast<float*>(memory_.data() + worker * stride_ + kUnpackBytes);
+  }
+
+  template <typename Body>
+  void run(int tasks, const Body& body) const {
+    parallel_for(threads_, tasks, body);
+  }
+
+  // Multiplies the tile's panels of one head by input(i), for each i in the tile, into `out`.
+  template <typename Input>
+  void multiply(int worker, const PackedMatrix& matrix, int head, const Tile& tile,
+                const Input& input, float* out, int64_t out_stride) const {
+    const void* inputs[kTileInputs];
+    for (int i = 0; i < tile.inputs; ++i) inputs[i] = input(tile.first_input + i);
+    const MatrixLayout& layout = matrix.layout;
+    kernel_for(layout.format)({matrix.panel(head, tile.first_panel), layout.panel_bytes(),
+                               tile.panels, layout.columns, layout.scale_group, inputs, tile.inputs,
+                               out, out_stride, memory_.data() + worker * stride_});
+  }
+
+ private:
+  static int64_t stride_for(int64_t floats) { return round_up(kUnpackBytes + floats * 4, 4096); }
+
+  auto kernel_for(WeightFormat format) const -> void (*)(const Product&) {
+    switch (format) {
+      case WeightFormat::kQ4:
+        return integers().multiply_q4;
+      case WeightFormat::kQ8:
+        return integers().multiply_q8;
+      case WeightFormat::kFp8:
+        return floats().multiply_fp8;
+      case WeightFormat::kBf16:
+        return floats().multiply_bf16;
+      case WeightFormat::kF16:
+        return floats().multiply_f16;
+      case WeightFormat::kF32:
+        break;
+    }
+    return floats().multiply_f32;
+  }
+
+  KernelTable kernels_;
+  int threads_;
+  int64_t stride_ = 0;
+  Mapping memory_;
+};
+
+}  // namespace abyssal::cpu

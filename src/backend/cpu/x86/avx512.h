@@ -1,0 +1,71 @@
+// AVX-512 F, BW, DQ and VL: Skylake servers, Zen 4 and later. `Unit` is a type of the including
+// file's own, which gives everything built from these internal linkage.
+#pragma once
+
+#include <immintrin.h>
+
+#include "backend/cpu/kernels/vector.h"
+
+namespace abyssal::cpu {
+
+template <typename Unit>
+struct Avx512 {
+  using F = float __attribute__((vector_size(64)));
+  using I = int32_t __attribute__((vector_size(64)));
+
+  static constexpr int kLanes = 16;
+  static constexpr int kRegisters = 32;
+  static constexpr bool kNarrowSums = true;
+
+  template <typename Vector>
+  ABYSSAL_INLINE static void pin([[maybe_unused]] Vector& vector) {
+#ifdef __AVX512F__  // The tests' stand-in has no such registers.
+    asm volatile("" : "+v"(vector));
+#endif
+  }
+
+  ABYSSAL_INLINE static F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+
+  ABYSSAL_INLINE static F widen_f16(const std::byte* codes) {
+    return _mm512_cvtph_ps(read<__m256i>(codes));
+  }
+
+  // An E4M3 code, moved up to FP16's exponent with its sign kept, is its value over 256.
+  ABYSSAL_INLINE static F widen_fp8(const std::byte* codes) {
+    const __m256i words = _mm256_cvtepi8_epi16(read<__m128i>(codes));
+    return _mm512_cvtph_ps(_mm256_slli_epi16(words, 7) & _mm256_set1_epi16(~0x4000));
+  }
+
+  ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
+    return I(_mm512_cvtepu16_epi32(read<__m256i>(codes)));
+  }
+
+  ABYSSAL_INLINE static I widen_i8(const std::byte* codes) {
+    return I(_mm512_cvtepi8_epi32(read<__m128i>(codes)));
+  }
+
+  ABYSSAL_INLINE static I dot(I sums, I weights, I inputs) {
+    return I(
+        _mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), __m512i(inputs))));
+  }
+
+  ABYSSAL_INLINE static I widen_sums(I sums, int16_t factor) {
+    return I(_mm512_madd_epi16(__m512i(sums), __m512i(splat<I>(factor * 0x10001))));
+  }
+};
+
+// Cascade Lake, Zen 4 and later.
+template <typename Unit>
+struct Avx512Vnni : Avx512<Unit> {
+  using I = typename Avx512<Unit>::I;
+
+  static constexpr bool kNarrowSums = false;
+
+  ABYSSAL_INLINE static I dot(I sums, I weights, I inputs) {
+    return I(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+  }
+
+  ABYSSAL_INLINE static I widen_sums(I sums, int16_t factor) { return sums * int32_t{factor}; }
+};
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,48 @@
+#include "backend/devices.h"
+
+#include <cstdlib>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/instruction_sets.h"
+#include "backend/reference/reference_backend.h"
+#include "core/error.h"
+#include "core/system.h"
+
+namespace abyssal {
+
+int choose_threads(const Options& options) {
+  constexpr int kMaxThreads = 1024;
+  const int threads = options.threads ? *options.threads : available_cores();
+  require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
+          ", not ", threads);
+  return threads;
+}
+
+std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
+  require(options.device == "cpu", "device ", quote(options.device),
+          " is not in this build, which has only 'cpu'");
+  const char* variable = std::getenv("ABYSSAL_ISA");
+  const std::string forced = options.isa.empty() && variable != nullptr ? variable : options.isa;
+  std::vector<const cpu::KernelTable*> tables = cpu::supported_tables();
+  if (forced == "scalar" || (forced.empty() && tables.empty())) return {nullptr};
+  if (forced.empty()) return tables;
+
+  std::string names = "scalar";
+  for (const cpu::KernelTable* table : tables) {
+    if (forced == table->name) return {table};
+    names += concat(", ", table->name);
+  }
+  fail(options.isa.empty() ? "ABYSSAL_ISA" : "isa", " is ", quote(forced),
+       ", but this CPU can run only: ", names);
+}
+
+std::unique_ptr<Backend> make_backend(const cpu::KernelTable* kernels, int threads) {
+  if (kernels == nullptr) return std::make_unique<ReferenceBackend>(threads);
+  return std::make_unique<cpu::CpuBackend>(*kernels, threads);
+}
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  return make_backend(allowed_kernels(options).back(), choose_threads(options));
+}
+
+}  // namespace abyssal

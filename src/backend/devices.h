@@ -1,0 +1,22 @@
+// From the user's options to a back end.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "abyssal/options.h"
+#include "backend/backend.h"
+#include "backend/cpu/kernel_table.h"
+
+namespace abyssal {
+
+int choose_threads(const Options& options);
+
+// The CPU kernels that the options allow, best last: all that can run here, or the one that is
+// forced. Null stands for the scalar reference.
+std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options);
+
+std::unique_ptr<Backend> make_backend(const cpu::KernelTable* kernels, int threads);
+std::unique_ptr<Backend> make_backend(const Options& options);
+
+}  // namespace abyssal

@@ -1,0 +1,124 @@
+#include "backend/host/host_backend.h"
+
+#include <algorithm>
+
+#include "backend/host/host_cache.h"
+#include "backend/host/router.h"
+#include "core/memory.h"
+#include "core/parallel.h"
+
+namespace abyssal {
+namespace {
+
+class HostBuffer final : public Buffer {
+ public:
+  explicit HostBuffer(int64_t bytes) : memory_(bytes) {}
+  void* data() const override { return memory_.data(); }
+
+ private:
+  Mapping memory_;
+};
+
+int64_t scratch_floats(const Limits& limits) {
+  return round_up(std::max(limits.record_width, router_scratch_floats(limits.experts)), 16);
+}
+
+// Pair i is (x[i * step], x[i * step + gap]).
+template <int kStep>
+void rotate(float* x, int gap, const float* cosines, const float* sines, int pairs) {
+  for (int64_t i = 0; i < pairs; ++i) {
+    const float u = x[i * kStep];
+    const float v = x[i * kStep + gap];
+    x[i * kStep] = u * cosines[i] - v * sines[i];
+    x[i * kStep + gap] = u * sines[i] + v * cosines[i];
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Buffer> HostBackend::allocate(int64_t bytes) {
+  return std::make_unique<HostBuffer>(bytes);
+}
+
+void HostBackend::upload(std::span<const std::byte> host, void* device) {
+  std::copy(host.begin(), host.end(), static_cast<std::byte*>(device));
+}
+
+void HostBackend::download(const void* device, std::span<std::byte> host) {
+  std::copy_n(static_cast<const std::byte*>(device), host.size(), host.begin());
+}
+
+std::unique_ptr<Matrix> HostBackend::load(const PackedMatrix& matrix) {
+  return std::make_unique<HostMatrix>(matrix);
+}
+
+std::unique_ptr<Cache> HostBackend::make_cache(const CacheSpec& spec, int pages) {
+  return std::make_unique<HostCache>(spec, pages);
+}
+
+int64_t HostBackend::cache_bytes_per_token(const CacheSpec& spec) const {
+  return int64_t{spec.groups} * RecordLayout(spec).bytes;
+}
+
+int64_t HostBackend::scratch_bytes(const Limits& limits) const {
+  return threads_ * scratch_floats(limits) * int64_t{sizeof(float)};
+}
+
+void HostBackend::reserve(const Limits& limits) {
+  scratch_.resize(threads_ * scratch_floats(limits));
+}
+
+void HostBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {
+  parallel_rows(threads_, out.rows, out.width,
+                [&](int row) { host(table).unpack_row(0, *tokens.at(row), out.at(row)); });
+}
+
+void HostBackend::gather_rows(Tensor x, IndexTensor rows, Tensor out) {
+  parallel_rows(threads_, out.rows, out.width,
+                [&](int row) { std::copy_n(x.at(*rows.at(row)), out.width, out.at(row)); });
+}
+
+void HostBackend::add(Tensor x, float factor, Tensor sum) {
+  parallel_rows(threads_, sum.rows, sum.width, [&](int row) {
+    std::transform(x.at(row), x.at(row) + x.width, sum.at(row), sum.at(row),
+                   [factor](float term, float total) { return total + factor * term; });
+  });
+}
+
+void HostBackend::rope(Tensor x, Tensor angles, RopeLayout layout) {
+  const int pairs = x.width / 2;
+  parallel_rows(threads_, x.rows, x.heads * x.width, [&](int row) {
+    const float* cosines = angles.at(row);
+    for (int head = 0; head < x.heads; ++head) {
+      if (layout == RopeLayout::kInterleaved) {
+        rotate<2>(x.at(row, head), 1, cosines, cosines + pairs, pairs);
+      } else {
+        rotate<1>(x.at(row, head), pairs, cosines, cosines + pairs, pairs);
+      }
+    }
+  });
+}
+
+void HostBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) {
+  parallel_for(threads_, logits.rows, [&](int row, int worker) {
+    route_row(spec, {logits.at(row), logits.at(row) + logits.width}, bias.data, scratch(worker),
+              {out.experts.at(row), out.experts.at(row) + out.experts.width}, out.weights.at(row));
+  });
+}
+
+void HostBackend::write_cache(Cache& cache, Tensor first, Tensor second) {
+  const HostCache& records = host(cache);
+  for (const Segment& segment : batch_->segments) {
+    parallel_for(threads_, segment.rows, [&](int index, int worker) {
+      const int row = segment.first_row + index;
+      float* values = scratch(worker);
+      for (int group = 0; group < first.heads; ++group) {
+        std::copy_n(second.at(row, group), second.width,
+                    std::copy_n(first.at(row, group), first.width, values));
+        records.layout().encode(values, records.record(segment, group, segment.cached + index));
+      }
+    });
+  }
+}
+
+}  // namespace abyssal

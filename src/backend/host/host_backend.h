@@ -1,0 +1,61 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace abyssal {
+
+class HostMatrix final : public Matrix {
+ public:
+  explicit HostMatrix(const PackedMatrix& packed) : packed_(packed) {}
+  const MatrixLayout& layout() const override { return packed_.layout; }
+  const PackedMatrix& packed() const { return packed_; }
+
+ private:
+  PackedMatrix packed_;
+};
+
+inline const PackedMatrix& host(const Matrix& matrix) {
+  return static_cast<const HostMatrix&>(matrix).packed();
+}
+
+// What the reference and the vector back ends share: memory, the cache's layout, and the operations
+// that are too light to need a kernel.
+class HostBackend : public Backend {
+ public:
+  explicit HostBackend(int threads) : threads_(threads) {}
+
+  std::unique_ptr<Buffer> allocate(int64_t bytes) override;
+  void upload(std::span<const std::byte> host, void* device) override;
+  void download(const void* device, std::span<std::byte> host) override;
+  std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override;
+  std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) override;
+  int64_t cache_bytes_per_token(const CacheSpec& spec) const override;
+  int64_t scratch_bytes(const Limits& limits) const override;
+  void reserve(const Limits& limits) override;
+  void prepare(const Batch& batch) override { batch_ = &batch; }
+
+  void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
+  void gather_rows(Tensor x, IndexTensor rows, Tensor out) override;
+  void add(Tensor x, float factor, Tensor sum) override;
+  void rope(Tensor x, Tensor angles, RopeLayout layout) override;
+  void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override;
+  void write_cache(Cache& cache, Tensor first, Tensor second) override;
+
+ protected:
+  int threads() const { return threads_; }
+
+  std::span<const Segment> segments(SegmentRange range) const {
+    return std::span(batch_->segments).subspan(range.first, range.count);
+  }
+
+ private:
+  float* scratch(int worker) { return scratch_.data() + worker * (scratch_.size() / threads_); }
+
+  int threads_;
+  const Batch* batch_ = nullptr;
+  std::vector<float> scratch_;  // For each worker: one record, or one row's routing keys.
+};
+
+}  // namespace abyssal

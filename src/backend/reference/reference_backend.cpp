@@ -1,0 +1,157 @@
+#include "backend/reference/reference_backend.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "backend/host/host_cache.h"
+#include "core/parallel.h"
+
+namespace abyssal {
+namespace {
+
+// Host scratch of [rows, width].
+class Table {
+ public:
+  Table(int rows, int width) : values_(int64_t{rows} * width), rows_(rows), width_(width) {}
+  Tensor view() { return Tensor::contiguous(values_.data(), rows_, width_); }
+
+ private:
+  std::vector<float> values_;
+  int rows_;
+  int width_;
+};
+
+double dot(const float* a, const float* b, int count) {
+  double sum = 0;
+  for (int i = 0; i < count; ++i) sum += double{a[i]} * b[i];
+  return sum;
+}
+
+void round_through_int8(float* values, int count) {
+  for (int first = 0; first < count; first += kBlockColumns) {
+    const std::span block(values + first, std::min(kBlockColumns, count - first));
+    const float scale = max_magnitude(block) / 127;
+    const float inverse = inverse_scale(scale);
+    for (float& value : block) value = std::nearbyint(value * inverse) * scale;
+  }
+}
+
+// out[row, out_head] = weight[head] x[row, x_head].
+void multiply(int threads, Tensor x, int x_head, const PackedMatrix& weight, int head, Tensor out,
+              int out_head) {
+  Table inputs(x.rows, x.width);
+  for (int row = 0; row < x.rows; ++row) {
+    std::copy_n(x.at(row, x_head), x.width, inputs.view().at(row));
+    if (is_integer(weight.layout.format)) round_through_int8(inputs.view().at(row), x.width);
+  }
+  parallel_for(threads, weight.layout.rows, [&](int output, int) {
+    std::vector<float> weights(x.width);
+    weight.unpack_row(head, output, weights.data());
+    for (int row = 0; row < x.rows; ++row) {
+      out.at(row, out_head)[output] =
+          static_cast<float>(dot(weights.data(), inputs.view().at(row), x.width));
+    }
+  });
+}
+
+Table read_records(const HostCache& cache, const Segment& segment, int group) {
+  Table records(segment.length(), cache.spec().width());
+  for (int position = 0; position < segment.length(); ++position) {
+    cache.layout().decode(cache.record(segment, group, position), records.view().at(position));
+  }
+  return records;
+}
+
+// One head of one segment. Keys come in the same two parts as the queries.
+void attend_head(const Segment& segment, int head, const Queries& queries, Tensor first_keys,
+                 Tensor second_keys, Tensor values, Tensor out) {
+  for (int index = 0; index < segment.rows; ++index) {
+    const int row = segment.first_row + index;
+    const int visible = segment.cached + index + 1;
+    std::vector<double> weights(visible);
+    for (int key = 0; key < visible; ++key) {
+      weights[key] = queries.scale *
+                     (dot(queries.first.at(row, head), first_keys.at(key), first_keys.width) +
+                      dot(queries.second.at(row, head), second_keys.at(key), second_keys.width));
+    }
+    const double largest = *std::max_element(weights.begin(), weights.end());
+    double total = 0;
+    std::vector<double> sums(values.width);
+    for (int key = 0; key < visible; ++key) {
+      const double weight = std::exp(weights[key] - largest);
+      total += weight;
+      for (int i = 0; i < values.width; ++i) sums[i] += weight * values.at(key)[i];
+    }
+    for (int i = 0; i < values.width; ++i) {
+      out.at(row, head)[i] = static_cast<float>(sums[i] / total);
+    }
+  }
+}
+
+}  // namespace
+
+void ReferenceBackend::silu_multiply(Tensor gate, Tensor up) {
+  for (int row = 0; row < gate.rows; ++row) {
+    for (int i = 0; i < gate.width; ++i) {
+      const double x = gate.at(row)[i];
+      gate.at(row)[i] = static_cast<float>(x / (1 + std::exp(-x)) * up.at(row)[i]);
+    }
+  }
+}
+
+void ReferenceBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
+  for (int row = 0; row < x.rows; ++row) {
+    for (int head = 0; head < x.heads; ++head) {
+      const float* values = x.at(row, head);
+      const double rms = std::sqrt(dot(values, values, x.width) / x.width + epsilon);
+      for (int i = 0; i < x.width; ++i) {
+        out.at(row, head)[i] = static_cast<float>(values[i] / rms * weight.data[i]);
+      }
+    }
+  }
+}
+
+void ReferenceBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
+  for (int head = 0; head < x.heads; ++head) {
+    multiply(threads(), x, head, host(weight), head, out, head);
+  }
+}
+
+void ReferenceBackend::attend(const Cache& cache, SegmentRange range, const Queries& queries,
+                              Tensor out) {
+  const CacheSpec& spec = host(cache).spec();
+  const int heads_per_group = out.heads / spec.groups;
+  for (const Segment& segment : segments(range)) {
+    for (int group = 0; group < spec.groups; ++group) {
+      Table table = read_records(host(cache), segment, group);
+      const Tensor records = table.view();
+      parallel_for(threads(), heads_per_group, [&](int member, int) {
+        attend_head(segment, group * heads_per_group + member, queries,
+                    records.columns(0, queries.first.width),
+                    records.columns(queries.first.width, queries.second.width),
+                    records.columns(spec.value_offset(), spec.value_width()), out);
+      });
+    }
+  }
+}
+
+void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
+                                       const Queries& queries, const Matrix& key_up,
+                                       const Matrix& value_up, Tensor out) {
+  const CacheSpec& spec = host(cache).spec();
+  for (const Segment& segment : segments(range)) {
+    Table records = read_records(host(cache), segment, 0);
+    const Tensor latents = records.view().columns(0, spec.first_width);
+    const Tensor rotary_keys = records.view().columns(spec.first_width, spec.second_width);
+    parallel_for(threads(), out.heads, [&](int head, int) {
+      Table keys(segment.length(), key_up.layout().rows);
+      Table values(segment.length(), value_up.layout().rows);
+      multiply(1, latents, 0, host(key_up), head, keys.view(), 0);
+      multiply(1, latents, 0, host(value_up), head, values.view(), 0);
+      attend_head(segment, head, queries, keys.view(), rotary_keys, values.view(), out);
+    });
+  }
+}
+
+}  // namespace abyssal

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "backend/host/host_backend.h"
+
+namespace abyssal {
+
+// Every operation in its plainest form, summed in double. It defines what the others must compute,
+// and runs models, slowly, on a CPU that has no kernel table.
+class ReferenceBackend final : public HostBackend {
+ public:
+  using HostBackend::HostBackend;
+
+  std::string name() const override { return "scalar"; }
+
+  void silu_multiply(Tensor gate, Tensor up) override;
+  void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
+  void linear(Tensor x, const Matrix& weight, Tensor out) override;
+  void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
+  void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+                       const Matrix& key_up, const Matrix& value_up, Tensor out) override;
+};
+
+}  // namespace abyssal
