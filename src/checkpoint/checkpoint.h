@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <unordered_map>
+
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/weight_source.h"
+
+namespace abyssal {
+
+// A published folder of safetensors. A shard is opened when a tensor in it is first asked for, so
+// whatever the model doesn't use, such as a draft layer, is never looked at. Values are read and
+// not mapped, which keeps the source out of the process's memory.
+class Checkpoint final : public WeightSource {
+ public:
+  Checkpoint(std::filesystem::path folder, StorageConfig storage);
+
+  std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
+  std::string fingerprint() const override;
+
+ private:
+  void read_index(const std::filesystem::path& path);
+  const Safetensors& shard_named(const std::string& name);
+  const Safetensors& shard_with(const std::string& tensor);
+
+  std::filesystem::path folder_;
+  StorageConfig storage_;
+  std::string listing_;  // The file that lists the tensors, for messages.
+  std::unordered_map<std::string, std::string> shard_of_;
+  std::map<std::string, Safetensors> shards_;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,71 @@
+#include "checkpoint/converted.h"
+
+#include "core/error.h"
+#include "core/format_names.h"
+
+namespace abyssal {
+namespace {
+
+// It covers the panel layout, and the names and stacking order in the table of weights.
+constexpr const char* kFormatVersion = "1";
+
+// Such as "q4", or "fp8/128" with the scale group.
+std::string format_tag(WeightFormat format, int scale_group) {
+  return format == WeightFormat::kFp8 ? concat("fp8/", scale_group) : std::string(name_of(format));
+}
+
+void add_tagged(WeightPlan& plan, WeightSpec spec, const Safetensors& file) {
+  const std::string tag = file.metadata(spec.name);
+  if (const auto format = weight_format_named(tag.substr(0, tag.find('/')))) {
+    for (int group = kMaxScaleGroup; group >= 1; group /= 2) {
+      if (tag == format_tag(*format, group)) return plan.add(std::move(spec), *format, group);
+    }
+  }
+  fail(file.file().name(), " gives ", quote(spec.name), " the unknown format ", quote(tag));
+}
+
+// Of the matrix that the bytes hold. Padding would hide a small difference in the byte count.
+std::string shape_tag(const WeightSpec& spec) {
+  return concat(spec.heads, 'x', spec.rows, 'x', spec.columns);
+}
+
+}  // namespace
+
+std::string converted_header(const WeightPlan& plan) {
+  std::map<std::string, TensorEntry> tensors;
+  std::map<std::string, std::string> metadata = {{"format_version", kFormatVersion},
+                                                 {"weights", plan.label}};
+  for (const PlannedWeight& weight : plan.weights) {
+    const std::string& name = weight.spec.name;
+    tensors[name] = {"U8", {weight.bytes()}, weight.offset, weight.bytes()};
+    metadata[name] = format_tag(weight.layout.format, weight.layout.scale_group);
+    metadata[name + ":shape"] = shape_tag(weight.spec);
+  }
+  return safetensors_header(tensors, metadata);
+}
+
+WeightPlan read_converted_plan(const Safetensors& file, std::vector<WeightSpec> table) {
+  const std::string origin = file.file().name();
+  require(file.metadata("format_version") == kFormatVersion, origin, " has format version ",
+          quote(file.metadata("format_version")), ", but this release reads version ",
+          kFormatVersion, ": upgrade abyssal, or convert the model again");
+  WeightPlan plan;
+  plan.label = file.metadata("weights");
+  require(weight_format_named(plan.label).has_value(), origin, " has the unknown weights ",
+          quote(plan.label));
+  for (WeightSpec& spec : table) {
+    const TensorEntry& entry = file.tensor(spec.name);
+    const std::string shape = file.metadata(spec.name + ":shape");
+    require(shape == shape_tag(spec), "tensor ", quote(spec.name), " in ", origin, " has shape ",
+            quote(shape), ", but the config implies ", shape_tag(spec));
+    add_tagged(plan, std::move(spec), file);
+    PlannedWeight& weight = plan.weights.back();
+    require(entry.bytes == weight.bytes() && entry.offset % 64 == 0, "tensor ",
+            quote(weight.spec.name), " in ", origin,
+            " has the wrong size or alignment for its format");
+    weight.offset = entry.offset;
+  }
+  return plan;
+}
+
+}  // namespace abyssal

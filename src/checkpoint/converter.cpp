@@ -1,0 +1,126 @@
+#include "checkpoint/converter.h"
+
+#include <functional>
+
+#include "checkpoint/converted.h"
+#include "checkpoint/pack.h"
+#include "core/error.h"
+#include "core/memory.h"
+
+namespace abyssal {
+namespace {
+
+namespace fs = std::filesystem;
+
+// What an interruption can cost, against the time spent waiting for the disk.
+constexpr int64_t kSaveEveryBytes = int64_t{256} << 20;
+
+// Follows the weights in a partial file.
+struct Bookmark {
+  uint64_t job = 0;  // A hash of the source and the plan: another job starts afresh.
+  int64_t bytes_done = 0;
+};
+
+class PartialFile {
+ public:
+  PartialFile(const fs::path& path, const std::string& header, int64_t data_bytes, uint64_t job)
+      : file_(path, File::Mode::kUpdate),
+        data_offset_(std::ssize(header)),
+        end_(data_offset_ + data_bytes) {
+    require(file_.try_lock(), "another conversion is writing ", file_.name());
+    const int64_t size = end_ + int64_t{sizeof saved_};
+    if (file_.size() == size) file_.read(end_, std::as_writable_bytes(std::span(&saved_, 1)));
+    if (saved_.job == job) return;
+
+    saved_ = {job, 0};
+    file_.truncate(0);
+    try {
+      std::error_code unknown;
+      const uintmax_t room = fs::space(path, unknown).available;
+      require(static_cast<uintmax_t>(size) <= room, "the disk has too little space for ",
+              file_.name(), ": it needs ", format_bytes(size), " and ",
+              format_bytes(static_cast<int64_t>(room)), " is free");
+      file_.reserve(size);
+    } catch (const Error&) {
+      file_.truncate(0);  // Hands back whatever part of the space was granted.
+      throw;
+    }
+    file_.write(0, std::as_bytes(std::span(header)));
+  }
+
+  int64_t bytes_saved() const { return saved_.bytes_done; }
+
+  void write(int64_t offset, std::span<const std::byte> bytes) {
+    file_.write(data_offset_ + offset, bytes);
+  }
+
+  // The data reaches the disk before the bookmark that vouches for it.
+  void save(int64_t bytes_done) {
+    file_.sync();
+    saved_.bytes_done = bytes_done;
+    file_.write(end_, std::as_bytes(std::span(&saved_, 1)));
+  }
+
+  void finish(const fs::path& name) {
+    save(end_ - data_offset_);
+    file_.truncate(end_);
+    file_.sync();
+    std::error_code error;
+    fs::rename(file_.path(), name, error);
+    require(!error, "cannot rename ", file_.name(), ": ", error.message());
+  }
+
+ private:
+  File file_;
+  int64_t data_offset_;
+  int64_t end_;
+  Bookmark saved_;
+};
+
+void claim_folder(const fs::path& folder) {
+  const std::string name = quote(folder.string());
+  require(!is_present(folder / kConvertedFile), name, " already holds a converted model");
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "cannot create the folder ", name, ": ", error.message());
+  require(is_present(folder / kPartialFile) || fs::is_empty(folder, error), name,
+          " is not empty: convert into a new or empty folder");
+}
+
+void write_whole(const fs::path& path, const std::string& contents) {
+  File file(path, File::Mode::kUpdate);
+  file.truncate(0);
+  file.write(0, std::as_bytes(std::span(contents)));
+  file.sync();
+}
+
+}  // namespace
+
+void write_converted(const fs::path& folder, const WeightPlan& plan, WeightSource& source,
+                     const std::map<std::string, std::string>& side_files, int threads,
+                     const Progress& progress) {
+  claim_folder(folder);
+  const std::string header = converted_header(plan);
+  const uint64_t job =
+      std::hash<std::string>()(header + source.fingerprint() + side_files.at("config.json"));
+  PartialFile partial(folder / kPartialFile, header, plan.bytes, job);
+
+  for (const PlannedWeight& weight : plan.weights) {
+    const int64_t done = weight.offset + weight.bytes();
+    if (done <= partial.bytes_saved()) continue;
+    const Mapping packed(weight.bytes(), Mapping::Pages::kHuge);
+    pack_weight(weight, source, threads, packed.data());
+    partial.write(weight.offset, {packed.data(), static_cast<size_t>(weight.bytes())});
+    if (done - partial.bytes_saved() >= kSaveEveryBytes) partial.save(done);
+    try {
+      if (progress) progress(done, plan.bytes);
+    } catch (...) {
+      partial.save(done);
+      throw;
+    }
+  }
+  for (const auto& [name, contents] : side_files) write_whole(folder / name, contents);
+  partial.finish(folder / kConvertedFile);
+}
+
+}  // namespace abyssal

@@ -1,0 +1,144 @@
+#include "checkpoint/pack.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "checkpoint/quantize.h"
+#include "core/error.h"
+#include "core/format_names.h"
+#include "core/parallel.h"
+
+namespace abyssal {
+namespace {
+
+using Readers = std::vector<std::unique_ptr<TensorReader>>;
+
+constexpr float kF16Max = 65504;
+
+// One thread's buffers for turning source rows into panels.
+class PanelPacker {
+ public:
+  PanelPacker(const PlannedWeight& weight, const Readers& readers)
+      : spec_(weight.spec),
+        layout_(weight.layout),
+        readers_(readers),
+        source_columns_(spec_.parts[0].columns),
+        keeps_codes_(has_scales(layout_.format) &&
+                     std::ranges::all_of(readers, [&](const auto& reader) {
+                       return reader->encoding().format == layout_.format;
+                     })) {}
+
+  // Source rows, which may run on from one part into the next.
+  void read(int first_row, int rows) {
+    codes_.resize(rows * source_columns_);
+    scales_.resize(codes_.size());
+    for (int part = 0, part_start = 0; part < std::ssize(readers_);
+         part_start += spec_.parts[part++].rows) {
+      const int begin = std::max(first_row, part_start);
+      const int count = std::min(first_row + rows, part_start + spec_.parts[part].rows) - begin;
+      if (count <= 0) continue;
+      float* codes = &codes_[(begin - first_row) * source_columns_];
+      float* scales = &scales_[(begin - first_row) * source_columns_];
+      readers_[part]->read(begin - part_start, count, codes, scales);
+      if (!keeps_codes_ && has_scales(readers_[part]->encoding().format)) {
+        std::transform(codes, codes + count * source_columns_, scales, codes, std::multiplies());
+      }
+    }
+  }
+
+  // Packs `rows` rows of what was read, from `first_row`: or so many columns, if it is transposed.
+  void pack(int first_row, int rows, std::byte* panel) {
+    gather(codes_, first_row, rows, 1, layout_.padded_columns(), panel_codes_);
+    if (has_scales(layout_.format)) {
+      // Codes have no room for these, so they would turn into ordinary numbers unnoticed.
+      if (!std::isfinite(max_magnitude(panel_codes_))) reject("holds NaN or infinity");
+      if (keeps_codes_) {
+        gather(scales_, first_row, rows, layout_.columns_per_scale(), layout_.scales_per_row(),
+               panel_scales_);
+      } else {
+        panel_scales_.resize(int64_t{layout_.scales_per_row()} * kPanelRows);
+        quantize_panel(layout_, panel_codes_.data(), panel_scales_.data());
+      }
+      if (is_integer(layout_.format) && !(max_magnitude(panel_scales_) <= kF16Max)) {
+        reject("has values too large for its scales");
+      }
+    }
+    pack_panel(layout_, panel_codes_.data(), panel_scales_.data(), panel);
+  }
+
+ private:
+  // out[i][r] = column i * step of row r, and zero past the edges.
+  void gather(const std::vector<float>& source, int first_row, int rows, int step, int count,
+              std::vector<float>& out) const {
+    out.assign(int64_t{count} * kPanelRows, 0);
+    const int64_t row_stride = spec_.slice.transposed ? 1 : source_columns_;
+    const int64_t column_stride = (spec_.slice.transposed ? source_columns_ : 1) * step;
+    const int present = ceil_div(layout_.columns, step);
+    for (int first = 0; first < present; first += kBlockColumns) {
+      const int end = std::min(first + kBlockColumns, present);
+      for (int r = 0; r < rows; ++r) {
+        const float* row = &source[(first_row + r) * row_stride];
+        for (int64_t i = first; i < end; ++i) out[i * kPanelRows + r] = row[i * column_stride];
+      }
+    }
+  }
+
+  [[noreturn]] void reject(const char* complaint) const {
+    std::string names;
+    for (const Part& part : spec_.parts)
+      names += (names.empty() ? "" : " or ") + quote(part.tensor);
+    fail("tensor ", names, " can't be used as ", name_of(layout_.format), ": it ", complaint);
+  }
+
+  const WeightSpec& spec_;
+  const MatrixLayout& layout_;
+  const Readers& readers_;
+  int64_t source_columns_;
+  bool keeps_codes_;
+  std::vector<float> codes_;
+  std::vector<float> scales_;
+  std::vector<float> panel_codes_;
+  std::vector<float> panel_scales_;
+};
+
+}  // namespace
+
+void pack_weight(const PlannedWeight& weight, WeightSource& source, int threads, std::byte* out) {
+  const WeightSpec& spec = weight.spec;
+  Readers readers;
+  for (const Part& part : spec.parts) readers.push_back(source.open(part, spec.role));
+
+  if (spec.role == Role::kVector) {
+    auto* values = reinterpret_cast<float*>(out);
+    for (size_t i = 0; i < readers.size(); values += spec.parts[i++].rows) {
+      readers[i]->read(0, spec.parts[i].rows, values, nullptr);
+    }
+    return;
+  }
+
+  const MatrixLayout& layout = weight.layout;
+  const int panels = layout.panels_per_head();
+  std::vector<PanelPacker> packers(threads, PanelPacker(weight, readers));
+  const auto head_start = [&](int head) { return head * spec.slice.stride + spec.slice.offset; };
+  const auto rows_in = [&](int panel) {
+    return std::min(kPanelRows, layout.rows - panel * kPanelRows);
+  };
+  if (spec.slice.transposed) {
+    parallel_for(threads, layout.heads, [&](int head, int worker) {
+      packers[worker].read(head_start(head), layout.columns);
+      for (int panel = 0; panel < panels; ++panel) {
+        packers[worker].pack(panel * kPanelRows, rows_in(panel),
+                             out + (head * panels + panel) * layout.panel_bytes());
+      }
+    });
+  } else {
+    parallel_for(threads, layout.panels(), [&](int index, int worker) {
+      const int panel = index % panels;
+      packers[worker].read(head_start(index / panels) + panel * kPanelRows, rows_in(panel));
+      packers[worker].pack(0, rows_in(panel), out + index * layout.panel_bytes());
+    });
+  }
+}
+
+}  // namespace abyssal

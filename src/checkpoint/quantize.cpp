@@ -1,0 +1,94 @@
+// Every loop runs across the 16 rows of a panel, so that it vectorises as it stands.
+#include "checkpoint/quantize.h"
+
+#include <array>
+#include <cmath>
+
+#include "core/vectorize.h"
+
+namespace abyssal {
+namespace {
+
+using Lanes = std::array<float, kPanelRows>;
+
+ABYSSAL_INLINE float nearest_code(float value, float least, float most) {
+  const float above = value > least ? value : least;
+  return ((above < most ? above : most) + 0x1.8p23F) - 0x1.8p23F;
+}
+
+// The value of largest magnitude in each row, with its sign.
+ABYSSAL_INLINE Lanes extremes(const float* block, int columns) {
+  Lanes extreme{};
+  for (int c = 0; c < columns; ++c, block += kPanelRows) {
+    for (int r = 0; r < kPanelRows; ++r) {
+      extreme[r] = std::abs(block[r]) > std::abs(extreme[r]) ? block[r] : extreme[r];
+    }
+  }
+  return extreme;
+}
+
+// Plain rounding maps a row's extreme to -8. This tries other landing points for it, fits a scale
+// to the codes that each gives by least squares, and keeps the scale that leaves the least error.
+ABYSSAL_INLINE Lanes search_q4_scales(const float* block, const Lanes& extreme) {
+  constexpr std::array kLandings = {-8.0F, -8.2F, -8.4F, -8.6F, -8.8F, -7.8F,
+                                    -7.6F, -7.4F, -7.2F, -7.0F, 7.0F,  7.3F};
+  Lanes unit;  // Takes the extreme to one, so that the sums below can't overflow.
+  for (int r = 0; r < kPanelRows; ++r)
+    unit[r] = std::copysign(inverse_scale(std::abs(extreme[r])), extreme[r]);
+
+  Lanes best_scale{};
+  Lanes best_fit{};
+  for (const float landing : kLandings) {
+    Lanes cross{};
+    Lanes squares{};
+    for (int c = 0; c < kBlockColumns; ++c) {
+      for (int r = 0; r < kPanelRows; ++r) {
+        const float x = block[c * kPanelRows + r] * unit[r];
+        const float code = nearest_code(x * landing, -8, 7);
+        cross[r] += code * x;
+        squares[r] += code * code;
+      }
+    }
+    for (int r = 0; r < kPanelRows; ++r) {
+      const float scale = cross[r] / (squares[r] + 1e-30F);
+      const float fit = scale * cross[r];  // The squared error is the sum of x^2 less this.
+      best_scale[r] = fit > best_fit[r] ? scale * extreme[r] : best_scale[r];
+      best_fit[r] = fit > best_fit[r] ? fit : best_fit[r];
+    }
+  }
+  return best_scale;
+}
+
+}  // namespace
+
+ABYSSAL_VECTORIZED
+void quantize_panel(const MatrixLayout& layout, float* __restrict values,
+                    float* __restrict scales) {
+  const WeightFormat format = layout.format;
+  const int group = layout.columns_per_scale();
+  for (int left = layout.padded_columns(); left > 0; left -= group, scales += kPanelRows) {
+    const int columns = std::min(group, left);
+    Lanes scale = extremes(values, columns);
+    if (format == WeightFormat::kQ4) {
+      scale = search_q4_scales(values, scale);
+    } else {
+      for (float& value : scale)
+        value = std::abs(value) / (format == WeightFormat::kQ8 ? 127 : kFp8Max);
+    }
+
+    // Codes are chosen against the scale as it will be stored.
+    Lanes inverse;
+    for (int r = 0; r < kPanelRows; ++r) {
+      scales[r] = is_integer(format) ? from_f16(to_f16(scale[r])) : scale[r];
+      inverse[r] = std::copysign(inverse_scale(std::abs(scales[r])), scales[r]);
+    }
+    const float most = format == WeightFormat::kQ4 ? 7 : 127;
+    for (int c = 0; c < columns; ++c, values += kPanelRows) {
+      for (int r = 0; r < kPanelRows; ++r) values[r] *= inverse[r];
+      if (!is_integer(format)) continue;
+      for (int r = 0; r < kPanelRows; ++r) values[r] = nearest_code(values[r], -most - 1, most);
+    }
+  }
+}
+
+}  // namespace abyssal

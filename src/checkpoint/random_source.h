@@ -1,0 +1,25 @@
+#pragma once
+
+#include "checkpoint/config.h"
+#include "checkpoint/weight_source.h"
+
+namespace abyssal {
+
+// Seeded random tensors, stored as the config says that the real ones are. It fills benchmark
+// shapes, and stands in for shards that aren't there when only a plan is wanted.
+class RandomSource final : public WeightSource {
+ public:
+  explicit RandomSource(const ModelConfig& config)
+      : storage_(config.storage), layers_(config.layers()) {}
+
+  std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
+  std::string fingerprint() const override { return ""; }
+
+ private:
+  Encoding encoding_for(Role role) const;
+
+  StorageConfig storage_;
+  int layers_;
+};
+
+}  // namespace abyssal

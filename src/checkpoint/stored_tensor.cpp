@@ -1,0 +1,130 @@
+#include "checkpoint/stored_tensor.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/numbers.h"
+#include "core/vectorize.h"
+
+namespace abyssal {
+namespace {
+
+std::string format_shape(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (size_t i = 0; i < std::min<size_t>(shape.size(), 8); ++i)
+    text += concat(i > 0 ? ", " : "", shape[i]);
+  return concat('[', text, ']');
+}
+
+ABYSSAL_VECTORIZED
+void widen(WeightFormat format, const std::byte* __restrict bytes, int64_t count,
+           float* __restrict out) {
+  if (format == WeightFormat::kF32) {
+    std::memcpy(out, bytes, count * sizeof(float));
+  } else if (format == WeightFormat::kBf16) {
+    for (int64_t i = 0; i < count; ++i) out[i] = from_bf16(load<uint16_t>(bytes, i));
+  } else if (format == WeightFormat::kF16) {
+    for (int64_t i = 0; i < count; ++i) out[i] = from_f16(load<uint16_t>(bytes, i));
+  } else if (format == WeightFormat::kFp8) {
+    for (int64_t i = 0; i < count; ++i) out[i] = from_fp8(load<uint8_t>(bytes, i));
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      out[i] = static_cast<float>((load<uint8_t>(bytes, i / 2) >> (i % 2 * 4) & 15) - 8);
+    }
+  }
+}
+
+WeightFormat float_format(const StoredTensor& tensor) {
+  if (tensor.dtype() == "F32") return WeightFormat::kF32;
+  if (tensor.dtype() == "BF16") return WeightFormat::kBf16;
+  if (tensor.dtype() == "F16") return WeightFormat::kF16;
+  tensor.reject(concat("has the unsupported type ", quote(tensor.dtype())));
+}
+
+class FloatReader final : public TensorReader {
+ public:
+  explicit FloatReader(const StoredTensor& values)
+      : TensorReader({float_format(values)}), values_(values) {}
+
+  void read(int first_row, int rows, float* codes, float* /*scales*/) const override {
+    widen(encoding().format, values_.read_rows(first_row, rows).data(), rows * values_.row_width(),
+          codes);
+  }
+
+ private:
+  StoredTensor values_;
+};
+
+class ScaledReader final : public TensorReader {
+ public:
+  ScaledReader(const Encoding& encoding, StoredTensor codes, const StoredTensor& scales,
+               int columns)
+      : TensorReader(encoding),
+        codes_(std::move(codes)),
+        scales_(scales),
+        columns_(columns),
+        blocks_(scales.row_width()) {}
+
+  void read(int first_row, int rows, float* codes, float* scales) const override {
+    const auto [format, block_rows, block_columns] = encoding();
+    const int first_block = first_row / block_rows;
+    const int scale_rows = (first_row + rows - 1) / block_rows - first_block + 1;
+    std::vector<float> block_scales(scale_rows * blocks_);
+    scales_.read(first_block, scale_rows, block_scales.data(), nullptr);
+
+    const std::vector<std::byte> bytes = codes_.read_rows(first_row, rows);
+    for (int row = 0; row < rows; ++row, codes += columns_, scales += columns_) {
+      widen(format, bytes.data() + row * (bytes.size() / rows), columns_, codes);
+      const float* scale = &block_scales[((first_row + row) / block_rows - first_block) * blocks_];
+      for (int column = 0; column < columns_; column += block_columns) {
+        std::fill_n(scales + column, std::min(block_columns, columns_ - column), *scale++);
+      }
+    }
+  }
+
+ private:
+  StoredTensor codes_;
+  FloatReader scales_;
+  int columns_;
+  int64_t blocks_;  // In a row.
+};
+
+}  // namespace
+
+StoredTensor::StoredTensor(const Safetensors& shard, std::string name,
+                           const std::vector<int64_t>& shape)
+    : file_(shard.file()), entry_(shard.tensor(name)), name_(std::move(name)) {
+  if (entry_.shape != shape) {
+    reject(concat("is ", quote(entry_.dtype), " of shape ", format_shape(entry_.shape),
+                  ", but the config implies ", format_shape(shape)));
+  }
+}
+
+std::vector<std::byte> StoredTensor::read_rows(int first, int count) const {
+  const int64_t row_bytes = entry_.bytes / entry_.shape[0];
+  std::vector<std::byte> bytes(count * row_bytes);
+  file_.read(entry_.offset + first * row_bytes, bytes);
+  return bytes;
+}
+
+void StoredTensor::reject(const std::string& complaint) const {
+  fail("tensor ", quote(name_), " in ", file_.name(), ' ', complaint);
+}
+
+std::unique_ptr<TensorReader> read_floats(const StoredTensor& values) {
+  return std::make_unique<FloatReader>(values);
+}
+
+std::unique_ptr<TensorReader> read_fp8(const StoredTensor& codes, const StoredTensor& scales,
+                                       const Encoding& encoding) {
+  return std::make_unique<ScaledReader>(encoding, codes, scales, codes.row_width());
+}
+
+std::unique_ptr<TensorReader> read_int4(const StoredTensor& codes, const StoredTensor& scales,
+                                        int columns, int group) {
+  if (codes.dtype() != "I32") codes.reject(concat("must be I32, not ", quote(codes.dtype())));
+  return std::make_unique<ScaledReader>(Encoding{WeightFormat::kQ4, 1, group}, codes, scales,
+                                        columns);
+}
+
+}  // namespace abyssal

@@ -1,0 +1,38 @@
+// Readers for the ways in which checkpoints store a tensor.
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/safetensors.h"
+#include "checkpoint/weight_source.h"
+
+namespace abyssal {
+
+// A tensor of a shard that is known to have the shape that the config implies.
+class StoredTensor {
+ public:
+  StoredTensor(const Safetensors& shard, std::string name, const std::vector<int64_t>& shape);
+
+  const std::string& dtype() const { return entry_.dtype; }
+  int64_t row_width() const { return entry_.shape.size() == 2 ? entry_.shape[1] : 1; }
+  std::vector<std::byte> read_rows(int first, int count) const;
+  [[noreturn]] void reject(const std::string& complaint) const;
+
+ private:
+  const File& file_;
+  const TensorEntry& entry_;
+  std::string name_;
+};
+
+// F32, F16 or BF16.
+std::unique_ptr<TensorReader> read_floats(const StoredTensor& values);
+
+// E4M3 with one scale a block. Blocks at the edges are ragged, not padded.
+std::unique_ptr<TensorReader> read_fp8(const StoredTensor& codes, const StoredTensor& scales,
+                                       const Encoding& encoding);
+
+// compressed-tensors' INT4: eight to an int32 from the low bits up, each 8 too high.
+std::unique_ptr<TensorReader> read_int4(const StoredTensor& codes, const StoredTensor& scales,
+                                        int columns, int group);
+
+}  // namespace abyssal

@@ -1,0 +1,76 @@
+#include "checkpoint/weight_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "core/format_names.h"
+
+namespace abyssal {
+namespace {
+
+// Only float32 holds any mix of formats exactly.
+Encoding published_encoding(const WeightSpec& spec, WeightSource& source) {
+  std::optional<Encoding> common;
+  for (const Part& part : spec.parts) {
+    const Encoding encoding = source.open(part, spec.role)->encoding();
+    common = !common || common->format == encoding.format ? encoding : Encoding{};
+  }
+  // Transposed, INT4's scales would run the wrong way.
+  const bool turned = spec.slice.transposed && is_integer(common->format);
+  return turned ? Encoding{} : *common;
+}
+
+// The weights that every token leans on and that cost little keep more bits than were asked for.
+WeightFormat choose_format(Role role, WeightFormat published, WeightFormat wanted) {
+  if (wanted == WeightFormat::kF32) return wanted;
+  if (role == Role::kRouter) return published;
+  if (published == WeightFormat::kQ4 && has_scales(wanted)) return published;
+  if (wanted == WeightFormat::kFp8 && (role == Role::kEmbedding || role == Role::kHead)) {
+    return published == WeightFormat::kF32 ? WeightFormat::kBf16 : published;
+  }
+  if (wanted == WeightFormat::kQ4 && (role == Role::kEmbedding || role == Role::kLatentUp)) {
+    return WeightFormat::kQ8;
+  }
+  return wanted;
+}
+
+// The longest run of a packed row that never crosses from one published FP8 block into another.
+int scale_group_for(const WeightSpec& spec, const Encoding& published) {
+  if (published.format != WeightFormat::kFp8) return kMaxScaleGroup;
+  const HeadSlice& slice = spec.slice;
+  const int run = slice.transposed
+                      ? std::gcd(published.block_rows, std::gcd(slice.stride, slice.offset))
+                      : published.block_columns;
+  return std::gcd(run, kMaxScaleGroup);
+}
+
+}  // namespace
+
+void WeightPlan::add(WeightSpec spec, WeightFormat format, int scale_group) {
+  const MatrixLayout layout{format, spec.heads, spec.rows, spec.columns, scale_group};
+  weights.push_back({std::move(spec), layout, bytes});
+  bytes += weights.back().bytes();
+}
+
+WeightPlan plan_weights(std::vector<WeightSpec> table, WeightSource& source,
+                        std::optional<WeightFormat> wanted) {
+  WeightPlan plan;
+  std::map<WeightFormat, int64_t> elements;
+  for (WeightSpec& spec : table) {
+    const Encoding published = published_encoding(spec, source);
+    WeightFormat format =
+        wanted ? choose_format(spec.role, published.format, *wanted) : published.format;
+    if (spec.role == Role::kVector) format = WeightFormat::kF32;
+    const int scale_group =
+        format == WeightFormat::kFp8 ? scale_group_for(spec, published) : kMaxScaleGroup;
+    elements[format] += spec.elements();
+    plan.add(std::move(spec), format, scale_group);
+  }
+  const auto commonest =
+      std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; });
+  plan.label = name_of(wanted.value_or(commonest->first));
+  return plan;
+}
+
+}  // namespace abyssal

@@ -1,0 +1,49 @@
+// One weight as the model wants it, and where a checkpoint keeps it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace abyssal {
+
+// Decides a weight's lowest precision and the back end that holds it.
+enum class Role : uint8_t {
+  kVector,  // Norm weights and biases.
+  kEmbedding,
+  kAttention,
+  kLatentUp,  // MLA's per-head W_UK and W_UV.
+  kRouter,
+  kMlp,  // Dense layers and shared experts.
+  kRoutedExpert,
+  kHead,
+};
+
+// A tensor on disk.
+struct Part {
+  std::string tensor;
+  int rows = 0;
+  int columns = 0;  // 0: a vector of `rows` values.
+};
+
+// Head h is the source rows from h * stride + offset on.
+struct HeadSlice {
+  int stride = 0;
+  int offset = 0;
+  bool transposed = false;
+};
+
+struct WeightSpec {
+  std::string name;
+  Role role = Role::kVector;
+  int heads = 1;
+  int rows = 0;  // Of each head.
+  int columns = 0;
+  std::vector<Part> parts;  // Stacked by rows, they are the source.
+  HeadSlice slice;
+  bool copy = false;  // Repeats another weight's values in another order.
+
+  int64_t elements() const { return int64_t{heads} * rows * (role == Role::kVector ? 1 : columns); }
+};
+
+}  // namespace abyssal
