@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "abyssal/options.h"
 #include "abyssal/info.h"
+#include "abyssal/options.h"
 
 namespace abyssal {
 

@@ -24,7 +24,8 @@ struct Architecture {
   int64_t active_parameters = 0;  ///< Those that one token multiplies with, output head included.
 };
 
-/// In bytes. Cache pages take memory only once they are used, so `total` is the peak at full context.
+/// In bytes. Cache pages take memory only once they are used, so `total` is the peak at full
+/// context.
 struct MemoryPlan {
   int64_t weights = 0;
   int64_t cache_per_token = 0;
@@ -51,8 +52,8 @@ struct ModelInfo {
   Sampling default_sampling;
 };
 
-/// What loading would give, from the config alone: the shards need not exist, and the model need not
-/// fit in memory. The path may also be a config under any file name that ends in ".json".
+/// What loading would give, from the config alone: the shards need not exist, and the model need
+/// not fit in memory. The path may also be a config under any file name that ends in ".json".
 ModelInfo describe(const ModelSource& model, const Options& options = {});
 
 std::vector<std::string> shape_names();

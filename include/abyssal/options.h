@@ -29,7 +29,8 @@ struct Options {
   std::string isa;
   std::optional<int> threads;        ///< Unset: the physical cores that this process may use.
   std::optional<int> prefill_chunk;  ///< Prompt tokens in one step. Unset: 512.
-  /// Tokens of cache, which running requests share. Unset: the model's limit, or what memory allows.
+  /// Tokens of cache, which running requests share. Unset: the model's limit, or what memory
+  /// allows.
   std::optional<int> max_context;
   std::optional<int> max_sequences;  ///< Requests that run at once; more wait. Unset: 16.
 };

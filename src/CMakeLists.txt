@@ -1,0 +1,79 @@
+add_library(abyssal STATIC
+  backend/backend.cpp
+  backend/check/attention_cases.cpp
+  backend/check/operands.cpp
+  backend/check/product_cases.cpp
+  backend/check/row_cases.cpp
+  backend/check/suite.cpp
+  backend/cpu/attention.cpp
+  backend/cpu/cpu_backend.cpp
+  backend/cpu/experts.cpp
+  backend/cpu/instruction_sets.cpp
+  backend/cpu/softmax.cpp
+  backend/devices.cpp
+  backend/host/host_backend.cpp
+  backend/host/record_layout.cpp
+  backend/host/router.cpp
+  backend/reference/reference_backend.cpp
+  checkpoint/checkpoint.cpp
+  checkpoint/config.cpp
+  checkpoint/converted.cpp
+  checkpoint/converter.cpp
+  checkpoint/json.cpp
+  checkpoint/pack.cpp
+  checkpoint/quantize.cpp
+  checkpoint/random_source.cpp
+  checkpoint/safetensors.cpp
+  checkpoint/shapes.cpp
+  checkpoint/small_file.cpp
+  checkpoint/stored_tensor.cpp
+  checkpoint/weight_plan.cpp
+  checkpoint/weight_store.cpp
+  core/error.cpp
+  core/file.cpp
+  core/format_names.cpp
+  core/memory.cpp
+  core/packed_matrix.cpp
+  core/system.cpp
+  engine/engine.cpp
+  engine/model_files.cpp
+  engine/planner.cpp
+  engine/runner.cpp
+  engine/sampler.cpp
+  engine/scheduler.cpp
+  model/activations.cpp
+  model/decoder.cpp
+  model/gqa.cpp
+  model/mla.cpp
+  model/moe.cpp
+  model/rope.cpp
+  model/weight_table.cpp
+  tools/benchmark.cpp
+  tools/ceilings.cpp
+  tools/convert.cpp
+  tools/evaluate.cpp
+)
+add_library(abyssal::abyssal ALIAS abyssal)
+
+target_compile_features(abyssal PUBLIC cxx_std_20)
+target_include_directories(abyssal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
+target_link_libraries(abyssal PRIVATE OpenMP::OpenMP_CXX $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+set_source_files_properties(engine/planner.cpp PROPERTIES
+                            COMPILE_DEFINITIONS ABYSSAL_VERSION="${PROJECT_VERSION}")
+
+# One file for each instruction set, which alone is compiled with that set's flags.
+if(ABYSSAL_X86)
+  add_library(abyssal_kernels OBJECT
+    backend/cpu/x86/avx2.cpp
+    backend/cpu/x86/avx512.cpp
+    backend/cpu/x86/avx512_vnni.cpp
+  )
+  target_include_directories(abyssal_kernels PRIVATE .)
+  set_source_files_properties(backend/cpu/x86/avx2.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS}")
+  set_source_files_properties(backend/cpu/x86/avx512.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS}")
+  set_source_files_properties(backend/cpu/x86/avx512_vnni.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512vnni")
+  target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_kernels>)
+endif()

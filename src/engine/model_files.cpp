@@ -1,0 +1,77 @@
+#include "engine/model_files.h"
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/converted.h"
+#include "checkpoint/random_source.h"
+#include "checkpoint/shapes.h"
+#include "checkpoint/small_file.h"
+#include "core/error.h"
+#include "core/format_names.h"
+#include "model/weight_table.h"
+
+namespace abyssal {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<WeightFormat> wanted_format(const std::string& option) {
+  if (option == "auto") return std::nullopt;
+  const std::optional<WeightFormat> format = weight_format_named(option);
+  // FP16 is kept where it is published, but narrowing to it could overflow.
+  require(format && format != WeightFormat::kF16,
+          "weights must be auto, f32, bf16, fp8, q8 or q4, not ", quote(option));
+  return format;
+}
+
+}  // namespace
+
+ModelFiles::ModelFiles(const ModelSource& model, const std::string& weights_option, Need need) {
+  const std::optional<WeightFormat> wanted = wanted_format(weights_option);
+  if (const auto* shape = std::get_if<Shape>(&model)) {
+    config_text = shape_config(*shape);
+    config = parse_config(config_text, shape->name);
+  } else {
+    read_configs(std::get<fs::path>(model));
+  }
+
+  if (folder && is_present(*folder / kConvertedFile)) {
+    converted = std::make_unique<Safetensors>(*folder / kConvertedFile);
+    plan = read_converted_plan(*converted, weight_table(config));
+    require(!wanted || weights_option == plan.label, converted->file().name(), " was converted to ",
+            plan.label, " weights; for ", weights_option, ", use the original model");
+    return;
+  }
+  if (folder && need == Need::kWeights) {
+    source = std::make_unique<Checkpoint>(*folder, config.storage);
+  } else {
+    source = std::make_unique<RandomSource>(config);
+  }
+  plan = plan_weights(weight_table(config), *source, wanted);
+}
+
+void ModelFiles::read_configs(const fs::path& path) {
+  require(is_present(path), "there is no file or folder ", quote(path.string()));
+  require(path.extension() != ".gguf", quote(path.string()),
+          " is a GGUF file, which this release can't read");
+  std::error_code ignored;
+  const bool is_folder = is_directory(path, ignored);
+  folder = is_folder ? path : path.has_parent_path() ? path.parent_path() : ".";
+  require(!is_present(*folder / kPartialFile) || is_present(*folder / kConvertedFile),
+          quote(folder->string()), " holds an unfinished conversion (", kPartialFile,
+          "): run the same convert again to resume it");
+  require(!is_present(*folder / "hf_quant_config.json"),
+          quote((*folder / "hf_quant_config.json").string()),
+          " marks a ModelOpt checkpoint, such as NVFP4, which is not supported");
+
+  // Any JSON file may be the config, unless it lies beside one that has the usual name.
+  const fs::path usual = *folder / "config.json";
+  const File file(!is_folder && path.extension() == ".json" && !is_present(usual) ? path : usual);
+  config_text = read_small_file(file);
+  config = parse_config(config_text, file.name());
+  if (const fs::path generation = *folder / "generation_config.json"; is_present(generation)) {
+    const File defaults(generation);
+    apply_generation_config(read_small_file(defaults), defaults.name(), config);
+  }
+}
+
+}  // namespace abyssal

@@ -1,0 +1,151 @@
+#include "engine/planner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/devices.h"
+#include "core/error.h"
+#include "core/format_names.h"
+#include "core/system.h"
+#include "model/weight_table.h"
+
+namespace abyssal {
+namespace {
+
+// The context shrinks to fit memory unasked, but not below this.
+constexpr int kLeastAutomaticContext = 2048;
+
+int bounded(const char* name, std::optional<int> value, int fallback, int most) {
+  require(!value || (*value >= 1 && *value <= most), name, " must be from 1 to ", most, ", not ",
+          value.value_or(0));
+  return value.value_or(fallback);
+}
+
+// BF16 is what these models were trained to hold. Those published with more bits keep them.
+CacheFormat choose_cache(const std::string& option, const WeightPlan& plan) {
+  if (option == "auto")
+    return plan.label == "f32" || plan.label == "f16" ? CacheFormat::kF32 : CacheFormat::kBf16;
+  const std::optional<CacheFormat> format = cache_format_named(option);
+  require(format.has_value(), "cache must be auto, f32, bf16, fp8 or q8, not ", quote(option));
+  return *format;
+}
+
+// How much of a weight one token's decode step multiplies with.
+double share_read(const WeightSpec& spec, const ModelConfig& config) {
+  if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
+  if (spec.role == Role::kRoutedExpert)
+    return 1.0 * config.moe.experts_per_token / config.moe.experts;
+  return spec.name.ends_with(".key_up") ? 0 : 1;  // Decoding uses its transposed copy.
+}
+
+void describe_weights(const ModelFiles& files, ModelInfo& info) {
+  const ModelConfig& config = files.config;
+  info.architecture = {.model_type = config.model_type,
+                       .attention = config.latent() != nullptr ? "mla" : "gqa",
+                       .layers = config.layers(),
+                       .moe_layers = static_cast<int>(std::count(config.layer_is_moe.begin(),
+                                                                 config.layer_is_moe.end(), true)),
+                       .hidden_size = config.hidden_size,
+                       .heads = config.heads,
+                       .routed_experts = config.moe.experts,
+                       .experts_per_token = config.moe.experts_per_token,
+                       .vocab_size = config.vocab_size,
+                       .max_positions = config.max_positions};
+  double active = 0;
+  double bytes_read = 0;
+  for (const PlannedWeight& weight : files.plan.weights) {
+    const double share = share_read(weight.spec, config);
+    if (!weight.spec.copy) info.architecture.parameters += weight.spec.elements();
+    active += share * static_cast<double>(weight.spec.elements());
+    bytes_read += share * static_cast<double>(weight.bytes());
+  }
+  info.architecture.active_parameters = std::llround(active);
+  info.memory.weights_read_per_token = std::llround(bytes_read);
+  info.memory.weights = files.plan.bytes;
+  info.weights = files.plan.label;
+  info.converted = files.converted != nullptr;
+}
+
+void plan_context(const ModelConfig& config, const Backend& backend, int context, ModelInfo& info) {
+  info.max_context = context;
+  const Capacity capacity = capacity_of(info);
+  MemoryPlan& memory = info.memory;
+  memory.cache = memory.cache_per_token * capacity.pages * kPageTokens;
+  memory.scratch =
+      Activations(config, capacity.rows, nullptr).bytes +
+      backend.scratch_bytes(limits_of(config, capacity.rows, capacity.pages * kPageTokens));
+  memory.total = memory.weights + memory.cache + memory.scratch;
+}
+
+// The most precise smaller format that would leave room, if there is one.
+std::string suggest_weights(const ModelFiles& files, int64_t room) {
+  if (!files.source) return "";
+  for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kQ8, WeightFormat::kQ4}) {
+    const int64_t bytes = plan_weights(weight_table(files.config), *files.source, format).bytes;
+    if (bytes <= room)
+      return concat("with weights=", name_of(format), " they would take ", format_bytes(bytes));
+    if (format == WeightFormat::kQ4)
+      return concat("even with weights=q4 they would take ", format_bytes(bytes));
+  }
+  return "";
+}
+
+}  // namespace
+
+Capacity capacity_of(const ModelInfo& info) {
+  return {std::min(info.prefill_chunk + info.max_sequences, info.max_context),
+          ceil_div(info.max_context, kPageTokens)};
+}
+
+ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Backend& backend) {
+  const ModelConfig& config = files.config;
+  const CacheFormat cache = choose_cache(options.cache, files.plan);
+  ModelInfo info;
+  describe_weights(files, info);
+  info.cache = name_of(cache);
+  info.kernels = backend.name();
+  info.threads = choose_threads(options);
+  info.prefill_chunk = bounded("prefill_chunk", options.prefill_chunk, 512, kMaxContext);
+  info.max_sequences = bounded("max_sequences", options.max_sequences, 16, 4096);
+  info.stop_token_ids = config.stop_tokens;
+  info.default_sampling = config.sampling;
+
+  MemoryPlan& memory = info.memory;
+  memory.available = available_memory();
+  memory.cache_per_token =
+      config.layers() * backend.cache_bytes_per_token(cache_spec(config, cache));
+  int context = bounded("max_context", options.max_context, config.max_positions, kMaxContext);
+  plan_context(config, backend, context, info);
+  // A tenth of what the weights leave is kept for the rest of the process and the machine.
+  const int64_t budget = memory.available - (memory.available - memory.weights) / 10;
+  while (!options.max_context && memory.total > budget && context > kLeastAutomaticContext) {
+    context = std::max(context * 7 / 8 / kPageTokens * kPageTokens, kLeastAutomaticContext);
+    plan_context(config, backend, context, info);
+  }
+  return info;
+}
+
+void require_fit(const ModelFiles& files, const ModelInfo& info) {
+  const MemoryPlan& memory = info.memory;
+  if (memory.total <= memory.available) return;
+  const std::string shortfall =
+      concat("the model needs ", format_bytes(memory.total), " of memory, but ",
+             format_bytes(memory.available), " is available: ");
+  const int64_t rest = memory.total - memory.weights;
+  if (memory.weights < memory.available && info.max_context > kLeastAutomaticContext) {
+    fail(shortfall, "cache and scratch take ", format_bytes(rest),
+         ", so lower max_context or prefill_chunk, or use cache=q8");
+  }
+  const std::string advice = suggest_weights(files, memory.available - rest);
+  fail(shortfall, "its ", info.weights, " weights take ", format_bytes(memory.weights),
+       advice.empty() ? "" : ", and ", advice);
+}
+
+ModelInfo describe(const ModelSource& model, const Options& options) {
+  return plan_engine(ModelFiles(model, options.weights, ModelFiles::Need::kConfig), options,
+                     *make_backend(options));
+}
+
+std::string version() { return ABYSSAL_VERSION; }
+
+}  // namespace abyssal

@@ -1,0 +1,18 @@
+// Settles the options and the memory of an engine before it loads anything.
+#pragma once
+
+#include "abyssal/info.h"
+#include "backend/backend.h"
+#include "engine/model_files.h"
+#include "model/decoder.h"
+
+namespace abyssal {
+
+ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Backend& backend);
+
+// If the plan doesn't fit, throws an error that names an option with which it would.
+void require_fit(const ModelFiles& files, const ModelInfo& info);
+
+Capacity capacity_of(const ModelInfo& info);
+
+}  // namespace abyssal

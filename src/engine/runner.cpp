@@ -1,0 +1,49 @@
+#include "engine/runner.h"
+
+#include "backend/devices.h"
+#include "core/format_names.h"
+#include "engine/planner.h"
+
+namespace abyssal {
+namespace {
+
+WeightStore load_weights(const ModelFiles& files, const ModelInfo& info, const Progress& progress) {
+  require_fit(files, info);
+  if (files.converted) return {files.plan, files.converted->file(), info.threads, progress};
+  return {files.plan, *files.source, info.threads, progress};
+}
+
+}  // namespace
+
+Runner::Runner(const ModelSource& model, const Options& options, const Progress& progress)
+    : Runner(ModelFiles(model, options.weights, ModelFiles::Need::kWeights), options, progress) {}
+
+Runner::Runner(const ModelFiles& files, const Options& options, const Progress& progress)
+    : backend_(make_backend(options)),
+      info_(plan_engine(files, options, *backend_)),
+      weights_(load_weights(files, info_, progress)),
+      decoder_(files.config, weights_, {*backend_, {}}, cache_format_named(info_.cache).value(),
+               capacity_of(info_)),
+      logits_(files.config.vocab_size) {}
+
+int Runner::pages() const { return capacity_of(info_).pages; }
+
+void Runner::run(const Batch& batch, const LogitsSink& sink) {
+  decoder_.prepare(batch);
+  decoder_.forward();
+  const auto outputs = static_cast<int>(batch.output_rows.size());
+  for (int first = 0; first < outputs; first += kLogitRows) {
+    const Tensor logits = decoder_.logits(first, std::min(kLogitRows, outputs - first));
+    for (int row = 0; row < logits.rows; ++row) {
+      backend_->download(logits.at(row), std::as_writable_bytes(std::span(logits_)));
+      sink(first + row, logits_);
+    }
+  }
+}
+
+void Runner::fill_cache(const Batch& batch) {
+  decoder_.prepare(batch);
+  decoder_.fill_cache();
+}
+
+}  // namespace abyssal

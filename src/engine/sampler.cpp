@@ -1,0 +1,150 @@
+#include "engine/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "core/error.h"
+#include "core/random.h"
+
+namespace abyssal {
+namespace {
+
+// Tokens this far below the best, in nats, are left out: a million of them together would be drawn
+// once in ten million times.
+constexpr double kNegligible = 30;
+
+struct Candidate {
+  Token token;
+  float logit;
+  double weight;
+};
+
+bool likelier(const Candidate& a, const Candidate& b) {
+  return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+}
+
+double total_weight(const std::vector<Candidate>& candidates) {
+  double total = 0;
+  for (const Candidate& candidate : candidates) total += candidate.weight;
+  return total;
+}
+
+void keep_best(std::vector<Candidate>& candidates, int count) {
+  if (count >= std::ssize(candidates)) return;
+  std::partial_sort(candidates.begin(), candidates.begin() + count, candidates.end(), likelier);
+  candidates.resize(count);
+}
+
+// Keeps the fewest tokens that hold `share` of the weight, sorting little more than those.
+void keep_nucleus(std::vector<Candidate>& candidates, double share) {
+  double missing = share * total_weight(candidates);
+  const auto begin = candidates.begin();
+  for (int64_t kept = 0, sorted = 0; kept < std::ssize(candidates);) {
+    if (kept == sorted) {
+      sorted = std::min(8 * sorted + 64, std::ssize(candidates));
+      std::partial_sort(begin + kept, begin + sorted, candidates.end(), likelier);
+    }
+    missing -= candidates[kept++].weight;
+    if (missing <= 0) candidates.resize(kept);
+  }
+}
+
+template <typename T>
+T setting(const char* name, std::optional<T> asked, T fallback, T least, T most) {
+  const T value = asked.value_or(fallback);
+  require(value >= least && value <= most, name, " must be from ", least, " to ", most, ", not ",
+          value);
+  return value;
+}
+
+uint64_t fresh_seed() {
+  std::random_device device;
+  return uint64_t{device()} << 32 | device();
+}
+
+}  // namespace
+
+double log_sum_exp(std::span<const float> logits) {
+  const float largest = *std::max_element(logits.begin(), logits.end());
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - largest);
+  return largest + std::log(total);
+}
+
+std::vector<TokenLogprob> best_logprobs(std::span<const float> logits, double log_total,
+                                        int count) {
+  std::vector<Token> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<TokenLogprob> best(std::min<size_t>(count, order.size()));
+  std::partial_sort(order.begin(), order.begin() + std::ssize(best), order.end(),
+                    [&](Token a, Token b) {
+                      return likelier({a, logits[a], 0}, {b, logits[b], 0});
+                    });
+  for (size_t i = 0; i < best.size(); ++i)
+    best[i] = {order[i], static_cast<float>(logits[order[i]] - log_total)};
+  return best;
+}
+
+Sampler::Sampler(const Sampling& asked, const Sampling& defaults)
+    : temperature_(setting<float>("temperature", asked.temperature,
+                                  defaults.temperature.value_or(0), 0, 1e6)),
+      top_k_(setting("top_k", asked.top_k, defaults.top_k.value_or(0), 0, INT32_MAX)),
+      top_p_(setting<float>("top_p", asked.top_p, defaults.top_p.value_or(1), 0, 1)),
+      min_p_(setting<float>("min_p", asked.min_p, defaults.min_p.value_or(0), 0, 1)),
+      repetition_penalty_(setting<float>("repetition_penalty", asked.repetition_penalty,
+                                         defaults.repetition_penalty.value_or(1), 1e-6, 1e6)),
+      presence_penalty_(setting<float>("presence_penalty", asked.presence_penalty, 0, -1e6, 1e6)),
+      frequency_penalty_(
+          setting<float>("frequency_penalty", asked.frequency_penalty, 0, -1e6, 1e6)),
+      seed_(asked.seed ? *asked.seed : fresh_seed()) {}
+
+Token Sampler::sample(std::span<const float> logits, std::span<const Token> tokens,
+                      size_t prompt_size) const {
+  const bool plain = repetition_penalty_ == 1 && presence_penalty_ == 0 && frequency_penalty_ == 0;
+  return plain ? draw(logits, tokens.size())
+               : draw(penalize(logits, tokens, prompt_size), tokens.size());
+}
+
+std::vector<float> Sampler::penalize(std::span<const float> logits, std::span<const Token> tokens,
+                                     size_t prompt_size) const {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  std::vector<float> result(logits.begin(), logits.end());
+  for (const Token token : tokens) {
+    const float logit = logits[token];
+    result[token] = std::clamp(
+        logit > 0 ? logit / repetition_penalty_ : logit * repetition_penalty_, -kLargest, kLargest);
+  }
+  std::vector<bool> seen(logits.size());
+  for (const Token token : tokens.subspan(prompt_size)) {
+    result[token] -= frequency_penalty_ + (seen[token] ? 0 : presence_penalty_);
+    seen[token] = true;
+  }
+  return result;
+}
+
+Token Sampler::draw(std::span<const float> logits, uint64_t position) const {
+  const auto best = std::max_element(logits.begin(), logits.end());
+  if (temperature_ == 0) return static_cast<Token>(best - logits.begin());
+
+  std::vector<Candidate> candidates;
+  const double least = *best - kNegligible * temperature_;
+  for (Token token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] >= least) candidates.push_back({token, logits[token], 0});
+  }
+  if (top_k_ > 0) keep_best(candidates, top_k_);
+  for (Candidate& candidate : candidates)
+    candidate.weight = std::exp((candidate.logit - *best) / temperature_);
+  if (top_p_ < 1) keep_nucleus(candidates, top_p_);
+  std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < min_p_; });
+
+  double point = random_unit(seed_, position) * total_weight(candidates);
+  for (const Candidate& candidate : candidates) {
+    point -= candidate.weight;
+    if (point < 0) return candidate.token;
+  }
+  return candidates.back().token;
+}
+
+}  // namespace abyssal

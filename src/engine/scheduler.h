@@ -1,0 +1,57 @@
+#pragma once
+
+#include <list>
+#include <span>
+#include <vector>
+
+#include "backend/batch.h"
+
+namespace abyssal {
+
+// Decides what runs in each step and who holds which cache pages. It is integer bookkeeping alone.
+//
+// Sequences are served in order of arrival. A prompt's chunks always end at multiples of the chunk
+// size, so its rounding doesn't depend on its batch mates. When pages run out, the youngest
+// sequence gives its own up and is recomputed later.
+class Scheduler {
+ public:
+  struct Step {
+    Batch batch;                     // Its page tables last until the scheduler next changes.
+    std::vector<RequestId> outputs;  // Whose next token each of the batch's output rows predicts.
+  };
+
+  Scheduler(int pages, int chunk, int max_sequences);
+
+  // A sequence must never outgrow the whole pool.
+  void add(RequestId id, std::vector<Token> prompt);
+  void append(RequestId id, Token token);
+  void remove(RequestId id);
+  std::span<const Token> tokens(RequestId id) { return find(id)->tokens; }
+
+  bool empty() const { return sequences_.empty(); }
+  int free_pages() const { return static_cast<int>(free_pages_.size()); }
+
+  // The step's tokens count as cached from here on.
+  Step schedule();
+  // Frees every page.
+  void preempt_all();
+
+ private:
+  struct Sequence {
+    RequestId id;
+    std::vector<Token> tokens;
+    int cached = 0;
+    std::vector<PageId> pages;
+  };
+
+  std::list<Sequence>::iterator find(RequestId id);
+  bool claim_pages(Sequence& sequence);
+  void release(Sequence& sequence);
+
+  int chunk_;
+  int max_sequences_;
+  std::list<Sequence> sequences_;   // Oldest first. Those that hold pages come before the others.
+  std::vector<PageId> free_pages_;  // A stack, so that pages already in memory are used again.
+};
+
+}  // namespace abyssal

@@ -1,0 +1,71 @@
+#include "model/activations.h"
+
+#include <algorithm>
+
+namespace abyssal {
+
+Activations::Activations(const ModelConfig& config, int rows, void* memory) {
+  const auto place = [&]<typename T>(View<T>& view, int width, int height) {
+    T* data = memory != nullptr ? static_cast<T*>(memory) + bytes / sizeof(T) : nullptr;
+    view = View<T>::contiguous(data, height, width);
+    bytes += round_up(int64_t{height} * width * int64_t{sizeof(T)}, 256);
+  };
+  const int heads = config.heads;
+  const int rotary = config.rope.width;
+  place(tokens, 1, rows);
+  place(output_rows, 1, rows);
+  place(angles, rotary, rows);
+  for (Tensor* tensor : {&stream, &kept, &normed, &branch})
+    place(*tensor, config.hidden_size, rows);
+
+  if (const auto* mla = config.latent()) {
+    const int query_width = heads * (mla->content_width + rotary);
+    const bool low_rank = mla->query_rank > 0;
+    place(projected, (low_rank ? mla->query_rank : query_width) + mla->latent_rank + rotary, rows);
+    place(queries, low_rank ? query_width : 0, rows);
+    place(absorbed, heads * mla->latent_rank, rows);
+    place(attended, heads * mla->value_width, rows);
+  } else {
+    const GroupedAttentionConfig& gqa = *config.grouped();
+    place(projected, (heads + 2 * gqa.kv_heads) * gqa.head_width, rows);
+    place(attended, heads * gqa.head_width, rows);
+  }
+
+  place(router_logits, config.moe.experts, rows);
+  place(routing.experts, config.moe.experts_per_token, rows);
+  place(routing.weights, config.moe.experts_per_token, rows);
+  place(shared, config.moe.shared_width > 0 ? config.hidden_size : 0, rows);
+  place(logits, config.vocab_size, std::min(rows, kLogitRows));
+}
+
+CacheSpec cache_spec(const ModelConfig& config, CacheFormat format) {
+  if (const auto* mla = config.latent()) {
+    return {CacheSpec::Record::kLatent, format, 1, mla->latent_rank, config.rope.width};
+  }
+  const GroupedAttentionConfig& gqa = *config.grouped();
+  return {CacheSpec::Record::kKeyValue, format, gqa.kv_heads, gqa.head_width, gqa.head_width};
+}
+
+Limits limits_of(const ModelConfig& config, int rows, int context) {
+  const auto padded = [](int width) { return round_up(width, kBlockColumns); };
+  const MoeConfig& moe = config.moe;
+  Limits limits{.rows = rows,
+                .context = context,
+                .input_width = padded(config.hidden_size),
+                .hidden_width = std::max(
+                    padded(config.dense_width),
+                    moe.experts_per_token * padded(moe.expert_width) + padded(moe.shared_width)),
+                .experts = moe.experts,
+                .experts_per_token = moe.experts_per_token,
+                .record_width = cache_spec(config, CacheFormat::kF32).width()};
+  int head_input = config.rope.width;
+  if (const auto* mla = config.latent()) {
+    head_input = std::max({mla->latent_rank, mla->content_width, mla->value_width});
+    limits.input_width = std::max(limits.input_width, padded(mla->query_rank));
+    limits.expanded_width = mla->content_width + config.rope.width + mla->value_width;
+  }
+  limits.input_width = std::max(limits.input_width, config.heads * padded(head_input));
+  return limits;
+}
+
+}  // namespace abyssal

@@ -1,0 +1,69 @@
+// What the parts of a decoder layer have in common.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/weight_store.h"
+#include "model/activations.h"
+
+namespace abyssal {
+
+// Consecutive segments whose attention takes the same form.
+struct Run {
+  SegmentRange segments;
+  int first_row = 0;
+  int rows = 0;
+  bool expanded = false;
+};
+
+// The prepared batch, as the layers see it.
+struct Pass {
+  Backend& backend;
+  const Activations& activations;
+  SegmentRange segments;
+  std::span<const Run> runs;
+  Tensor angles;
+};
+
+// Attention or an MLP: from the normed stream to what is added to it.
+class Block {
+ public:
+  virtual ~Block() = default;
+  virtual void forward(const Pass& pass, Tensor x, Tensor out) = 0;
+};
+
+// Hands the weights under one prefix of the table to one back end.
+class Loader {
+ public:
+  Loader(const WeightStore& store, Backend& backend, std::string prefix = "")
+      : store_(store), backend_(backend), prefix_(std::move(prefix)) {}
+
+  Loader within(const std::string& name) const { return {store_, backend_, prefix_ + name + "."}; }
+  Loader onto(Backend& backend) const { return {store_, backend, prefix_}; }
+
+  std::unique_ptr<Matrix> matrix(const std::string& name) const {
+    return backend_.load(store_.matrix(prefix_ + name));
+  }
+
+  Owned<float> vector(const std::string& name) const {
+    const std::span<const float> values = store_.vector(prefix_ + name);
+    Owned<float> owned(backend_, 1, static_cast<int>(values.size()));
+    backend_.upload(std::as_bytes(values), owned.view().data);
+    return owned;
+  }
+
+  Owned<float> vector_if(bool present, const std::string& name) const {
+    return present ? vector(name) : Owned<float>();
+  }
+
+  Mlp mlp() const { return {matrix("gate"), matrix("up"), matrix("down")}; }
+
+ private:
+  const WeightStore& store_;
+  Backend& backend_;
+  std::string prefix_;
+};
+
+}  // namespace abyssal

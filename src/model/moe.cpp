@@ -1,0 +1,37 @@
+#include "model/moe.h"
+
+namespace abyssal {
+
+MixtureOfExperts::MixtureOfExperts(const MoeConfig& config, const Loader& weights,
+                                   Backend& expert_backend)
+    : router_spec_(config.router),
+      expert_backend_(expert_backend),
+      router_(weights.matrix("router")),
+      router_bias_(weights.vector_if(config.router_bias, "router_bias")) {
+  const Loader experts = weights.within("experts").onto(expert_backend);
+  for (int expert = 0; expert < config.experts; ++expert) {
+    routed_.push_back(experts.within(std::to_string(expert)).mlp());
+  }
+  if (config.shared_width > 0) shared_ = weights.within("shared").mlp();
+}
+
+void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
+  Backend& backend = pass.backend;
+  const Activations& activations = pass.activations;
+  const Tensor logits = activations.router_logits.first_rows(x.rows);
+  const Routing routing{activations.routing.experts.first_rows(x.rows),
+                        activations.routing.weights.first_rows(x.rows)};
+  backend.linear(x, *router_, logits);
+  backend.route(logits, router_bias_.view(), router_spec_, routing);
+
+  // The shared expert joins the routed ones' task list, or runs here while they run elsewhere.
+  const bool apart = shared_ && &expert_backend_ != &backend;
+  const ExpertWork work{x, routing, routed_, shared_ && !apart ? &*shared_ : nullptr};
+  const Tensor shared = activations.shared.first_rows(x.rows);
+  expert_backend_.begin_experts(work);
+  if (apart) backend.mlp(x, *shared_, shared);
+  expert_backend_.finish_experts(work, out);
+  if (apart) backend.add(shared, 1, out);
+}
+
+}  // namespace abyssal

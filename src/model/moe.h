@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "model/block.h"
+
+namespace abyssal {
+
+class DenseMlp final : public Block {
+ public:
+  explicit DenseMlp(const Loader& weights) : mlp_(weights.mlp()) {}
+
+  void forward(const Pass& pass, Tensor x, Tensor out) override { pass.backend.mlp(x, mlp_, out); }
+
+ private:
+  Mlp mlp_;
+};
+
+class MixtureOfExperts final : public Block {
+ public:
+  MixtureOfExperts(const MoeConfig& config, const Loader& weights, Backend& expert_backend);
+
+  void forward(const Pass& pass, Tensor x, Tensor out) override;
+
+ private:
+  RouterSpec router_spec_;
+  Backend& expert_backend_;
+  std::unique_ptr<Matrix> router_;
+  Owned<float> router_bias_;
+  std::vector<Mlp> routed_;
+  std::optional<Mlp> shared_;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,139 @@
+#include "model/weight_table.h"
+
+#include <utility>
+
+namespace abyssal {
+namespace {
+
+// Adds weights under a prefix of our own names and a prefix of the names on disk.
+class Scope {
+ public:
+  Scope(std::vector<WeightSpec>& table, std::string ours, std::string on_disk)
+      : table_(table), ours_(std::move(ours)), on_disk_(std::move(on_disk)) {}
+
+  Scope within(const std::string& ours, const std::string& on_disk) const {
+    return {table_, ours_ + ours + ".", on_disk_ + on_disk + "."};
+  }
+
+  // The parts, stacked by rows.
+  WeightSpec& add(const std::string& name, Role role, std::vector<Part> parts) const {
+    WeightSpec spec{
+        .name = ours_ + name, .role = role, .columns = parts[0].columns, .parts = {}, .slice = {}};
+    for (Part& part : parts) {
+      part.tensor.insert(0, on_disk_);
+      spec.rows += part.rows;
+    }
+    spec.parts = std::move(parts);
+    return table_.emplace_back(std::move(spec));
+  }
+
+  void vector(const std::string& name, const std::string& tensor, int size) const {
+    add(name, Role::kVector, {{tensor, size}});
+  }
+
+  // `rows` rows of each head of one tensor.
+  void per_head(const std::string& name, const Part& part, int rows, const HeadSlice& slice) const {
+    WeightSpec& spec = add(name, Role::kLatentUp, {part});
+    spec.heads = part.rows / slice.stride;
+    spec.rows = rows;
+    spec.slice = slice;
+    spec.copy = slice.transposed;
+    if (slice.transposed) std::swap(spec.rows, spec.columns);
+  }
+
+ private:
+  std::vector<WeightSpec>& table_;
+  std::string ours_;
+  std::string on_disk_;
+};
+
+void add_latent_attention(const Scope& scope, const ModelConfig& config) {
+  const auto [query_rank, rank, content, value, epsilon] = *config.latent();
+  const int hidden = config.hidden_size;
+  const int queries = config.heads * (content + config.rope.width);
+  const Part keys{"kv_a_proj_with_mqa.weight", rank + config.rope.width, hidden};
+  if (query_rank > 0) {
+    scope.add("down", Role::kAttention, {{"q_a_proj.weight", query_rank, hidden}, keys});
+    scope.vector("query_norm", "q_a_layernorm.weight", query_rank);
+    scope.add("query_up", Role::kAttention, {{"q_b_proj.weight", queries, query_rank}});
+  } else {
+    scope.add("down", Role::kAttention, {{"q_proj.weight", queries, hidden}, keys});
+  }
+  scope.vector("latent_norm", "kv_a_layernorm.weight", rank);
+
+  const Part up{"kv_b_proj.weight", config.heads * (content + value), rank};
+  scope.per_head("key_up", up, content, {content + value, 0, false});
+  scope.per_head("key_absorb", up, content, {content + value, 0, true});
+  scope.per_head("value_up", up, value, {content + value, content, false});
+  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, config.heads * value}});
+}
+
+void add_grouped_attention(const Scope& scope, const ModelConfig& config) {
+  const GroupedAttentionConfig& attention = *config.grouped();
+  const int hidden = config.hidden_size;
+  const int queries = config.heads * attention.head_width;
+  const int keys = attention.kv_heads * attention.head_width;
+  scope.add("qkv", Role::kAttention,
+            {{"q_proj.weight", queries, hidden},
+             {"k_proj.weight", keys, hidden},
+             {"v_proj.weight", keys, hidden}});
+  if (attention.qkv_bias) {
+    scope.add("qkv_bias", Role::kVector,
+              {{"q_proj.bias", queries}, {"k_proj.bias", keys}, {"v_proj.bias", keys}});
+  }
+  if (attention.qk_norm) {
+    scope.vector("query_norm", "q_norm.weight", attention.head_width);
+    scope.vector("key_norm", "k_norm.weight", attention.head_width);
+  }
+  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, queries}});
+  if (attention.output_bias) scope.vector("output_bias", "o_proj.bias", hidden);
+}
+
+void add_mlp(const Scope& scope, Role role, int hidden, int width) {
+  scope.add("gate", role, {{"gate_proj.weight", width, hidden}});
+  scope.add("up", role, {{"up_proj.weight", width, hidden}});
+  scope.add("down", role, {{"down_proj.weight", hidden, width}});
+}
+
+void add_moe(const Scope& scope, const MoeConfig& moe, int hidden) {
+  scope.add("router", Role::kRouter, {{"gate.weight", moe.experts, hidden}});
+  if (moe.router_bias) scope.vector("router_bias", "gate.e_score_correction_bias", moe.experts);
+  if (moe.shared_width > 0)
+    add_mlp(scope.within("shared", "shared_experts"), Role::kMlp, hidden, moe.shared_width);
+  for (int expert = 0; expert < moe.experts; ++expert) {
+    const std::string name = "experts." + std::to_string(expert);
+    add_mlp(scope.within(name, name), Role::kRoutedExpert, hidden, moe.expert_width);
+  }
+}
+
+}  // namespace
+
+std::vector<WeightSpec> weight_table(const ModelConfig& config) {
+  std::vector<WeightSpec> table;
+  const Scope top(table, "", "");
+  const int hidden = config.hidden_size;
+  top.add("embedding", Role::kEmbedding,
+          {{"model.embed_tokens.weight", config.vocab_size, hidden}});
+  for (int index = 0; index < config.layers(); ++index) {
+    const std::string name = "layers." + std::to_string(index);
+    const Scope layer = top.within(name, "model." + name);
+    layer.vector("attention_norm", "input_layernorm.weight", hidden);
+    if (config.latent() != nullptr) {
+      add_latent_attention(layer.within("attention", "self_attn"), config);
+    } else {
+      add_grouped_attention(layer.within("attention", "self_attn"), config);
+    }
+    layer.vector("mlp_norm", "post_attention_layernorm.weight", hidden);
+    if (config.layer_is_moe[index]) {
+      add_moe(layer.within("mlp", "mlp"), config.moe, hidden);
+    } else {
+      add_mlp(layer.within("mlp", "mlp"), Role::kMlp, hidden, config.dense_width);
+    }
+  }
+  top.vector("norm", "model.norm.weight", hidden);
+  if (!config.tied_head)
+    top.add("head", Role::kHead, {{"lm_head.weight", config.vocab_size, hidden}});
+  return table;
+}
+
+}  // namespace abyssal

@@ -1,0 +1,90 @@
+#include "abyssal/benchmark.h"
+
+#include <numeric>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "engine/runner.h"
+#include "tools/stopwatch.h"
+
+namespace abyssal {
+
+struct Benchmark::Impl {
+  Impl(const ModelSource& model, const Options& options, const Progress& progress)
+      : runner(model, options, progress) {}
+
+  std::vector<Token> random_tokens(int count) {
+    std::vector<Token> tokens(count);
+    for (Token& token : tokens)
+      token = static_cast<Token>(random_bits(0, draws++) % runner.info().architecture.vocab_size);
+    return tokens;
+  }
+
+  // Calls body(batch) with positions [begin, end) of one sequence, a chunk at a time.
+  template <typename Body>
+  void for_each_chunk(std::span<const PageId> pages, int begin, int end, const Body& body) {
+    while (begin < end) {
+      Batch batch;
+      batch.append(random_tokens(std::min(runner.info().prefill_chunk, end - begin)), begin, pages);
+      begin += batch.rows();
+      if (begin == end) batch.output_rows = {batch.rows() - 1};
+      body(batch);
+    }
+  }
+
+  Runner runner;
+  uint64_t draws = 0;
+};
+
+Benchmark::Benchmark(const ModelSource& model, const Options& options, const Progress& progress)
+    : impl_(std::make_unique<Impl>(model, options, progress)) {}
+Benchmark::Benchmark(Benchmark&&) noexcept = default;
+Benchmark& Benchmark::operator=(Benchmark&&) noexcept = default;
+Benchmark::~Benchmark() = default;
+
+const ModelInfo& Benchmark::info() const { return impl_->runner.info(); }
+
+double Benchmark::tokens_per_second(const Workload& workload) {
+  Runner& runner = impl_->runner;
+  require(workload.tokens >= 1 && workload.depth >= 0,
+          "a workload needs at least 1 token, and a depth of 0 or more");
+  require(workload.batch >= 1 && workload.batch <= info().max_sequences,
+          "batch must be from 1 to max_sequences (", info().max_sequences, "), not ",
+          workload.batch);
+  const int64_t pages_each = ceil_div(int64_t{workload.depth} + workload.tokens, kPageTokens);
+  const int64_t context = workload.batch * pages_each * kPageTokens;
+  require(context <= info().max_context, "the workload needs a max_context of ", context, ", not ",
+          info().max_context);
+
+  std::vector<PageId> pages(workload.batch * pages_each);
+  std::iota(pages.begin(), pages.end(), 0);
+  std::vector<std::span<const PageId>> sequences(workload.batch);
+  for (int i = 0; i < workload.batch; ++i) {
+    sequences[i] = std::span(pages).subspan(i * pages_each, pages_each);
+    impl_->for_each_chunk(sequences[i], 0, workload.depth,
+                          [&](const Batch& batch) { runner.fill_cache(batch); });
+  }
+
+  const int end = workload.depth + workload.tokens;
+  const auto run = [&](const Batch& batch) {
+    runner.run(batch, [](int, std::span<const float>) {});
+  };
+  const auto prefill = [&] {
+    for (const auto sequence : sequences) impl_->for_each_chunk(sequence, workload.depth, end, run);
+  };
+  const auto decode = [&] {
+    for (int position = workload.depth; position < end; ++position) {
+      Batch batch;
+      for (const auto sequence : sequences) {
+        batch.output_rows.push_back(batch.rows());
+        batch.append(impl_->random_tokens(1), position, sequence);
+      }
+      run(batch);
+    }
+  };
+  const double seconds =
+      workload.phase == Phase::kPrefill ? seconds_taken(prefill) : seconds_taken(decode);
+  return workload.batch * workload.tokens / seconds;
+}
+
+}  // namespace abyssal

@@ -1,0 +1,54 @@
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "abyssal/benchmark.h"
+#include "backend/devices.h"
+#include "core/error.h"
+#include "core/memory.h"
+#include "core/parallel.h"
+#include "core/system.h"
+#include "tools/stopwatch.h"
+
+namespace abyssal {
+namespace {
+
+// The best of several rounds, since noise only ever slows one down. `work` returns what a task did.
+template <typename Work>
+double best_rate(int threads, const Work& work) {
+  constexpr int kRounds = 10;
+  double best = 0;
+  for (int round = 0; round < kRounds; ++round) {
+    std::atomic<int64_t> done = 0;
+    const double seconds = seconds_taken(
+        [&] { parallel_for(threads, threads, [&](int task, int) { done += work(task); }); });
+    best = std::max(best, static_cast<double>(done) / seconds);
+  }
+  return best;
+}
+
+}  // namespace
+
+Ceilings measure_ceilings(const Options& options) {
+  const cpu::KernelTable* kernels = allowed_kernels(options).back();
+  require(kernels != nullptr, "ceilings need vector kernels, and the scalar reference is in use");
+  const int threads = choose_threads(options);
+
+  // Far more than any cache holds.
+  const int64_t share = std::max((int64_t{1} << 30) / threads, int64_t{32} << 20) / 4096 * 4096;
+  require(threads * share <= available_memory(), "measuring bandwidth needs ",
+          format_bytes(threads * share), " of memory");
+  const Mapping memory(threads * share, Mapping::Pages::kHuge);
+  parallel_for(threads, threads,
+               [&](int task, int) { std::memset(memory.data() + task * share, 1, share); });
+
+  return {best_rate(threads,
+                    [&](int task) {
+                      kernels->floats->read_loop(memory.data() + task * share, share);
+                      return share;
+                    }),
+          best_rate(threads, [&](int) { return kernels->floats->peak_loop(8'000'000); }),
+          best_rate(threads, [&](int) { return kernels->integers->peak_loop(800'000); })};
+}
+
+}  // namespace abyssal

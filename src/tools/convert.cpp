@@ -1,0 +1,32 @@
+#include "abyssal/convert.h"
+
+#include <array>
+
+#include "backend/devices.h"
+#include "checkpoint/converter.h"
+#include "checkpoint/small_file.h"
+#include "core/error.h"
+#include "engine/model_files.h"
+
+namespace abyssal {
+
+void convert(const ModelSource& model, const std::filesystem::path& out, const Options& options,
+             const Progress& progress) {
+  const int threads = choose_threads(options);
+  const ModelFiles files(model, options.weights, ModelFiles::Need::kWeights);
+  if (files.converted)
+    fail(files.converted->file().name(), " is converted already: convert the original model");
+
+  constexpr std::array kSideFiles = {"generation_config.json", "tokenizer.json",
+                                     "tokenizer_config.json",  "special_tokens_map.json",
+                                     "tiktoken.model",         "chat_template.jinja",
+                                     "chat_template.json",     "LICENSE"};
+  std::map<std::string, std::string> side_files = {{"config.json", files.config_text}};
+  for (const char* name : kSideFiles) {
+    if (files.folder && is_present(*files.folder / name))
+      side_files[name] = read_small_file(File(*files.folder / name));
+  }
+  write_converted(out, files.plan, *files.source, side_files, threads, progress);
+}
+
+}  // namespace abyssal
