@@ -1,0 +1,30 @@
+include(GoogleTest)
+
+add_executable(abyssal_tests
+  allocation_counter.cpp
+  cache_test.cpp
+  decoder_test.cpp
+  engine_test.cpp
+  numbers_test.cpp
+  operations_test.cpp
+  quantize_test.cpp
+  rope_test.cpp
+  router_test.cpp
+  sampler_test.cpp
+  scheduler_test.cpp
+  system_test.cpp
+)
+target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
+target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal GTest::gtest_main)
+target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
+
+if(ABYSSAL_X86)
+  target_sources(abyssal_tests PRIVATE stand_in/avx512.cpp)
+  set_source_files_properties(stand_in/avx512.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-Wno-psabi")
+  add_test(NAME kernels_share_no_code
+           COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:abyssal_kernels>"
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/kernel_symbols.cmake)
+endif()
+
+gtest_discover_tests(abyssal_tests DISCOVERY_TIMEOUT 60)

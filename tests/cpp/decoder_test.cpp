@@ -1,0 +1,118 @@
+#include "model/decoder.h"
+
+#include <numeric>
+
+#include "allocation_counter.h"
+#include "backend/check/suite.h"
+#include "backend/devices.h"
+#include "checkpoint/random_source.h"
+#include "model/weight_table.h"
+#include "stand_in/tables.h"
+#include "support.h"
+
+namespace abyssal {
+namespace {
+
+constexpr Capacity kCapacity{128, 8};
+
+class TinyModel {
+ public:
+  explicit TinyModel(WeightFormat format)
+      : weights_(plan_weights(weight_table(config_), source_, format), source_, 1, {}) {
+    std::iota(pages_.begin(), pages_.end(), 0);
+    for (size_t i = 0; i < tokens_.size(); ++i)
+      tokens_[i] = static_cast<Token>(i * i % config_.vocab_size);
+  }
+
+  Decoder decoder(const Placement& placement, CacheFormat cache = CacheFormat::kF32) const {
+    return {config_, weights_, placement, cache, kCapacity};
+  }
+
+  // Positions [begin, end) of one of two sequences, with logits for the last `outputs` of them.
+  void append(Batch& batch, int sequence, int begin, int end, int outputs) const {
+    batch.append(std::span(tokens_).subspan(sequence + begin, end - begin), begin,
+                 std::span(pages_).subspan(sequence * 4L, 4));
+    for (int row = batch.rows() - outputs; row < batch.rows(); ++row)
+      batch.output_rows.push_back(row);
+  }
+
+  check::Outcome run(Backend& backend, Decoder& decoder, const Batch& batch) const {
+    decoder.prepare(batch);
+    decoder.forward();
+    return {download(backend, decoder.logits(0, static_cast<int>(batch.output_rows.size()))),
+            config_.vocab_size};
+  }
+
+  check::Outcome run(Backend& backend, Decoder& decoder, int begin, int end, int outputs) const {
+    Batch batch;
+    append(batch, 0, begin, end, outputs);
+    return run(backend, decoder, batch);
+  }
+
+ private:
+  ModelConfig config_ = parse_config(kTinyConfig, "tiny");
+  RandomSource source_{config_};
+  WeightStore weights_;
+  std::vector<Token> tokens_ = std::vector<Token>(256);
+  std::vector<PageId> pages_ = std::vector<PageId>(kCapacity.pages);
+};
+
+TEST(Decoder, EveryTableAndPlacementGivesTheReferencesLogits) {
+  const TinyModel model(WeightFormat::kF32);
+  const auto reference = make_backend(nullptr, 1);
+  Decoder plain = model.decoder({*reference, {}});
+  const check::Outcome expected = model.run(*reference, plain, 0, 100, 20);
+  for (const cpu::KernelTable* table : cpu::tables_under_test()) {
+    const auto backend = make_backend(table, 2);
+    const auto elsewhere = make_backend(table, 1);
+    for (const Placement& placement :
+         {Placement{*backend, {}},
+          Placement{*backend, {{1, elsewhere.get()}, {2, reference.get()}}}}) {
+      Decoder decoder = model.decoder(placement);
+      model.run(*backend, decoder, 0, 80, 1);
+      EXPECT_LT(check::distance(expected, model.run(*backend, decoder, 80, 100, 20)), 1e-5)
+          << table->name;
+    }
+  }
+}
+
+TEST(Decoder, DecodeRowsIgnoreEachOtherAndTheirBatchMates) {
+  for (const WeightFormat format : {WeightFormat::kQ4, WeightFormat::kFp8}) {
+    const TinyModel model(format);
+    for (const cpu::KernelTable* table : cpu::tables_under_test()) {
+      const auto backend = make_backend(table, 2);
+      Decoder decoder = model.decoder({*backend, {}}, CacheFormat::kQ8);
+      model.run(*backend, decoder, 0, 126, 1);
+      std::vector<float> one_by_one;
+      for (int position = 126; position < 130; ++position) {
+        const check::Outcome row = model.run(*backend, decoder, position, position + 1, 1);
+        one_by_one.insert(one_by_one.end(), row.values.begin(), row.values.end());
+      }
+      Batch crowded;
+      model.append(crowded, 1, 0, 90, 0);
+      model.append(crowded, 0, 126, 130, 4);
+      EXPECT_EQ(model.run(*backend, decoder, crowded).values, one_by_one) << table->name;
+    }
+  }
+}
+
+TEST(Decoder, ForwardNeverAllocates) {
+  const TinyModel model(WeightFormat::kQ4);
+  for (const cpu::KernelTable* table : cpu::supported_tables()) {
+    const auto backend = make_backend(table, 2);
+    const int64_t at_start = allocation_count();
+    Decoder decoder = model.decoder({*backend, {}});
+    ASSERT_GT(allocation_count(), at_start);
+    Batch batch;
+    model.append(batch, 0, 0, 3, 3);
+    model.append(batch, 1, 0, 100, 1);
+    decoder.prepare(batch);
+    const int64_t before = allocation_count();
+    decoder.forward();
+    decoder.logits(0, 4);
+    EXPECT_EQ(allocation_count(), before);
+  }
+}
+
+}  // namespace
+}  // namespace abyssal

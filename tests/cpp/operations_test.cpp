@@ -1,0 +1,104 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/check/cases.h"
+#include "backend/devices.h"
+#include "backend/reference/reference_backend.h"
+#include "stand_in/tables.h"
+
+namespace abyssal::check {
+namespace {
+
+std::vector<std::unique_ptr<Backend>> backends_under_test(int threads) {
+  std::vector<std::unique_ptr<Backend>> backends;
+  for (const cpu::KernelTable* table : cpu::tables_under_test()) {
+    reserve(*backends.emplace_back(make_backend(table, threads)));
+  }
+  return backends;
+}
+
+class Suite : public testing::TestWithParam<size_t> {};
+
+TEST_P(Suite, MatchesTheReference) {
+  const auto owned = backends_under_test(2);
+  std::vector<Backend*> backends(owned.size());
+  std::ranges::transform(owned, backends.begin(),
+                         [](const auto& backend) { return backend.get(); });
+  for (const CheckResult& result : run(operations()[GetParam()], backends, 2)) {
+    EXPECT_LE(result.error, result.tolerance) << result.kernels;
+  }
+}
+
+TEST_P(Suite, IgnoresTheThreadCount) {
+  const auto one = backends_under_test(1);
+  const auto many = backends_under_test(11);
+  const Operation operation = operations()[GetParam()];
+  for (const Case& problem : operation.cases) {
+    // Threads are shared out by the vector width alone, so the last table stands for all the wide
+    // ones.
+    for (size_t i = 0; i < one.size(); i += 2)
+      EXPECT_EQ(distance(problem(*one[i]), problem(*many[i])), 0) << one[i]->name();
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Operations, Suite, testing::Range(size_t{0}, operations().size()),
+                         [](const auto& info) {
+                           std::string name = operations()[info.param].name;
+                           std::ranges::replace(name, ' ', '_');
+                           return name;
+                         });
+
+TEST(Operations, AProductIgnoresItsOtherRows) {
+  using enum WeightFormat;
+  for (const auto& backend : backends_under_test(1)) {
+    for (const WeightFormat format : {kQ4, kQ8, kFp8, kBf16, kF16, kF32}) {
+      Operands make(*backend);
+      const auto weight = make.matrix({format, 1, 70, 1100});
+      const Tensor x = make.random(21, 1, 1100);
+      const Tensor together = make.poisoned(21, 1, 70);
+      const Tensor apart = make.poisoned(21, 1, 70);
+      backend->linear(x, *weight, together);
+      for (int first = 0, rows = 1; first < 21; first += rows++) {
+        backend->linear(x.slice_rows(first, rows), *weight, apart.slice_rows(first, rows));
+      }
+      EXPECT_EQ(distance(make.outcome(together), make.outcome(apart)), 0) << backend->name();
+    }
+  }
+}
+
+// The 16-bit sums are at their fullest when every weight and every input is at an end of its range.
+TEST(Operations, IntegerSumsDoNotOverflow) {
+  for (const auto& backend : backends_under_test(1)) {
+    for (const auto& [format, code] : {std::pair{WeightFormat::kQ4, -8.0F},
+                                       {WeightFormat::kQ4, 7.0F},
+                                       {WeightFormat::kQ8, -128.0F},
+                                       {WeightFormat::kQ8, 127.0F}}) {
+      const MatrixLayout layout{format, 1, kPanelRows, kBlockColumns};
+      std::vector<std::byte> panel(layout.bytes());
+      pack_panel(layout, std::vector(512, code).data(), std::vector(16, 1.0F).data(), panel.data());
+      // Every pattern of signs over four columns.
+      std::vector<float> inputs(size_t{16} * kBlockColumns);
+      for (size_t i = 0; i < inputs.size(); ++i)
+        inputs[i] = (i / kBlockColumns >> i % 4) % 2 == 1 ? -127 : 127;
+      Operands make(*backend);
+      const Tensor out = make.poisoned(16, 1, kPanelRows);
+      backend->linear(make.contiguous(16, inputs), *backend->load({layout, panel.data()}), out);
+      for (unsigned row = 0; row < 16; ++row) {
+        EXPECT_EQ(*out.at(row), code * 127 * 8 * (4 - 2 * std::popcount(row))) << backend->name();
+      }
+    }
+  }
+}
+
+TEST(Operations, TheSuiteSeesAFault) {
+  const Outcome expected{{3, 4, NAN}, 3};
+  EXPECT_EQ(distance(expected, expected), 0);
+  EXPECT_DOUBLE_EQ(distance(expected, {{3, 5, NAN}, 3}), 0.2);
+  EXPECT_EQ(distance(expected, {{3, 4, 0}, 3}), INFINITY);
+  EXPECT_EQ(distance(expected, {{NAN, 4, NAN}, 3}), INFINITY);
+}
+
+}  // namespace
+}  // namespace abyssal::check

@@ -1,0 +1,20 @@
+// The AVX-512 kernels from their own source, built to run on any processor with AVX2.
+#include "stand_in/intrinsics.h"
+
+#include "backend/cpu/kernels/tables.h"
+#include "backend/cpu/x86/avx512.h"
+#include "stand_in/tables.h"
+
+namespace abyssal::cpu {
+namespace {
+
+using Isa = Avx512<struct ThisFile>;
+using VnniIsa = Avx512Vnni<ThisFile>;
+
+}  // namespace
+
+const KernelTable kAvx512StandIn = {"avx512 stand-in", &kIntegerKernels<Isa>, &kFloatKernels<Isa>};
+const KernelTable kAvx512VnniStandIn = {"avx512-vnni stand-in", &kIntegerKernels<VnniIsa>,
+                                        &kFloatKernels<Isa>};
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,89 @@
+// Exact stand-ins, made of AVX2 halves or plain loops, for the 512-bit intrinsics that the kernels
+// use. Everything else in them is compiler vector code, which builds at any width.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace stand_in {
+
+template <typename Whole, typename Half>
+union Halves {
+  Whole whole;
+  Half half[2];
+};
+
+// Applies an operation on half-width vectors to each half of its operands.
+template <typename Result, typename Half, typename Operation, typename... Operands>
+static inline Result by_halves(Operation operation, Operands... operands) {
+  Halves<Result, decltype(operation(Halves<Operands, Half>{operands}.half[0]...))> result;
+  result.half[0] = operation(Halves<Operands, Half>{operands}.half[0]...);
+  result.half[1] = operation(Halves<Operands, Half>{operands}.half[1]...);
+  return result.whole;
+}
+
+using Floats = float __attribute__((vector_size(32)));
+using Integers = long long __attribute__((vector_size(32)));
+using Integers128 = long long __attribute__((vector_size(16)));
+using WideFloats = float __attribute__((vector_size(64)));
+using WideIntegers = long long __attribute__((vector_size(64)));
+
+static inline WideFloats fmadd_ps(WideFloats a, WideFloats b, WideFloats c) {
+  return by_halves<WideFloats, Floats>([](auto... v) -> Floats { return _mm256_fmadd_ps(v...); }, a,
+                                       b, c);
+}
+
+static inline WideFloats cvtph_ps(Integers a) {
+  return by_halves<WideFloats, Integers128>([](auto v) -> Floats { return _mm256_cvtph_ps(v); }, a);
+}
+
+static inline WideIntegers cvtepu16_epi32(Integers a) {
+  return by_halves<WideIntegers, Integers128>(
+      [](auto v) -> Integers { return _mm256_cvtepu16_epi32(v); }, a);
+}
+
+static inline WideIntegers cvtepi8_epi32(Integers128 a) {
+  return by_halves<WideIntegers, long long>(
+      [](auto v) -> Integers { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(v)); }, a);
+}
+
+static inline WideIntegers add_epi16(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_add_epi16(v...); }, a, b);
+}
+
+static inline WideIntegers maddubs_epi16(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_maddubs_epi16(v...); }, a, b);
+}
+
+static inline WideIntegers madd_epi16(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_madd_epi16(v...); }, a, b);
+}
+
+// Unlike maddubs it never saturates, so each of the four byte positions is widened first.
+static inline WideIntegers dpbusd_epi32(WideIntegers sums, WideIntegers unsigned_bytes,
+                                        WideIntegers signed_bytes) {
+  using Lanes = int32_t __attribute__((vector_size(64)));
+  auto totals = Lanes(sums);
+  for (int shift = 0; shift < 32; shift += 8) {
+    totals += (Lanes(unsigned_bytes) >> shift & 255) *
+              (((Lanes(signed_bytes) >> shift & 255) ^ 128) - 128);
+  }
+  return WideIntegers(totals);
+}
+
+}  // namespace stand_in
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#define _mm512_fmadd_ps stand_in::fmadd_ps
+#define _mm512_cvtph_ps stand_in::cvtph_ps
+#define _mm512_cvtepu16_epi32 stand_in::cvtepu16_epi32
+#define _mm512_cvtepi8_epi32 stand_in::cvtepi8_epi32
+#define _mm512_add_epi16 stand_in::add_epi16
+#define _mm512_maddubs_epi16 stand_in::maddubs_epi16
+#define _mm512_madd_epi16 stand_in::madd_epi16
+#define _mm512_dpbusd_epi32 stand_in::dpbusd_epi32
+// NOLINTEND(bugprone-reserved-identifier)

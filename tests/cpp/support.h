@@ -1,0 +1,52 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include "abyssal/error.h"
+
+namespace abyssal {
+
+// A small V3 with a dense and an MoE layer, whose sizes are no multiples of a vector.
+constexpr const char* kTinyConfig = R"({"model_type": "deepseek_v3", "num_hidden_layers": 3,
+  "first_k_dense_replace": 1, "hidden_size": 72, "num_attention_heads": 5, "q_lora_rank": 40,
+  "kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20,
+  "intermediate_size": 100, "moe_intermediate_size": 48, "n_routed_experts": 8, "n_group": 2,
+  "topk_group": 1, "num_experts_per_tok": 2, "vocab_size": 101})";
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    std::string name = testing::TempDir() + "abyssal-XXXXXX";
+    path_ = mkdtemp(name.data());
+  }
+  ~TemporaryFolder() { std::filesystem::remove_all(path_); }
+
+  const std::filesystem::path& path() const { return path_; }
+
+  void write(const std::string& name, const std::string& contents) const {
+    std::filesystem::create_directories((path_ / name).parent_path());
+    std::ofstream(path_ / name) << contents;
+  }
+
+ private:
+  std::filesystem::path path_;
+};
+
+template <typename Action>
+testing::AssertionResult fails_with(const std::string& cause, const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    if (std::string(error.what()).find(cause) != std::string::npos)
+      return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "the message was: " << error.what();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+}  // namespace abyssal

@@ -1,0 +1,48 @@
+#include "core/system.h"
+
+#include "support.h"
+
+namespace abyssal {
+namespace {
+
+class Container : public testing::Test {
+ protected:
+  Container() { root.write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"); }
+
+  TemporaryFolder root;
+};
+
+TEST_F(Container, WithoutLimitsTheMachineDecides) {
+  root.write("proc/self/cgroup", "0::/\n");
+  root.write("sys/fs/cgroup/memory.max", "max\n");
+  EXPECT_EQ(available_memory(root.path()), 8000 * 1024);
+}
+
+TEST_F(Container, AnAncestorsLimitCountsAndPageCacheIsFree) {
+  root.write("proc/self/cgroup", "0::/pod/job\n");
+  root.write("sys/fs/cgroup/pod/job/memory.max", "max\n");
+  root.write("sys/fs/cgroup/pod/memory.max", "5000\n");
+  root.write("sys/fs/cgroup/pod/memory.current", "3000\n");
+  root.write("sys/fs/cgroup/pod/memory.stat", "anon 1500\ninactive_file 1000\nactive_file 500\n");
+  EXPECT_EQ(available_memory(root.path()), 3500);
+}
+
+TEST_F(Container, VersionOneLimits) {
+  root.write("proc/self/cgroup", "5:cpu,cpuacct:/job\n4:memory:/job\n");
+  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+  root.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
+  root.write("sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 1000\n");
+  root.write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
+  root.write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(available_memory(root.path()), 3000);
+  EXPECT_EQ(available_cores(root.path()), 1);
+}
+
+TEST_F(Container, CpuQuota) {
+  root.write("proc/self/cgroup", "0::/\n");
+  root.write("sys/fs/cgroup/cpu.max", "100000 100000\n");
+  EXPECT_EQ(available_cores(root.path()), 1);
+}
+
+}  // namespace
+}  // namespace abyssal
