@@ -5,18 +5,26 @@ import glob
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import httpx
 from huggingface_hub import errors, hf_hub_download, snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from huggingface_hub.utils.tqdm import tqdm
 
 from abyssal._errors import Error
 from abyssal._files import read_json_object
 from abyssal._text import TEXT_FILES
 from abyssal._units import format_bytes
 
-_CONFIG_FILES = ("config.json", "generation_config.json")
+_CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _INDEX = "model.safetensors.index.json"
+
+
+class _NoBar(tqdm):
+    """The hub would draw bars even for files that it has cached. Only shards deserve one."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def fetch_config(name: str) -> Path:
@@ -41,8 +49,7 @@ def fetch_model(name: str, before_weights: Callable[[Path], object]) -> Path:
 
 def _fetch_small_files(name: str, files: Sequence[str]) -> Path:
     """When the hub is out of reach, this is what the cache holds."""
-    with disable_progress_bars("huggingface_hub.snapshot_download"):
-        folder = Path(snapshot_download(name, allow_patterns=list(files)))
+    folder = Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=_NoBar))
     if not (folder / "config.json").exists():
         raise Error(f"{name} has no config.json, so it is not a checkpoint that abyssal reads")
     return folder
@@ -63,8 +70,9 @@ def _shards(folder: Path) -> list[str]:
 
 def _check_download(name: str, commit: str, shards: list[str], folder: Path) -> None:
     patterns = [glob.escape(shard) for shard in shards]
-    with disable_progress_bars("huggingface_hub.snapshot_download"):
-        files = snapshot_download(name, revision=commit, allow_patterns=patterns, dry_run=True)
+    files = snapshot_download(
+        name, revision=commit, allow_patterns=patterns, dry_run=True, tqdm_class=_NoBar
+    )
     if absent := set(shards) - {file.filename for file in files}:
         raise Error(f"{name} has no {min(absent)}, and only safetensors weights can be read")
     needed = sum(file.file_size or 0 for file in files if file.will_download)

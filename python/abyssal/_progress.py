@@ -31,6 +31,7 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
             return
         if bar is None:
             bar = shown.enter_context(_make_bar(in_bytes))
+            bar.console.show_cursor()  # A process that is killed would leave it hidden.
             bar.add_task(label, completed=done, total=total)
         bar.update(bar.task_ids[0], completed=done, total=total, refresh=True)
         drawn_at = time.monotonic()

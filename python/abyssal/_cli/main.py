@@ -27,8 +27,7 @@ _INTERRUPTED = 130
 def main() -> int:
     """Runs the command line and returns the exit status."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Its warnings would bury our one line.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     try:
         status = _make_app()(sys.argv[1:] or ["--help"], "abyssal", standalone_mode=False)
     except typer.TyperException as error:
@@ -43,6 +42,14 @@ def main() -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return int(status or 0)
+
+
+def _prepare_streams() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # The caller closed it.
+            setattr(sys, name, open(os.devnull, "r+", encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _make_app() -> typer.Typer:
