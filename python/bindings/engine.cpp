@@ -9,7 +9,7 @@
 namespace abyssal::python {
 namespace {
 
-using nb::literals::operator""_a;
+using namespace nb::literals;
 using Matrix = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 
 Engine load(const ModelSource& model, const Options& options, const ProgressCallback& progress) {

@@ -4,7 +4,7 @@
 namespace abyssal::python {
 namespace {
 
-using nb::literals::operator""_a;
+using namespace nb::literals;
 
 void bind_options(nb::module_& module) {
   nb::class_<Shape>(module, "Shape")

@@ -7,7 +7,7 @@
 namespace abyssal::python {
 namespace {
 
-using nb::literals::operator""_a;
+using namespace nb::literals;
 
 void bind_convert(nb::module_& module) {
   module.def(

@@ -1,0 +1,96 @@
+# Every target works from a fresh clone, given Python 3.11 and a C++20 compiler.
+
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France, and what is it known for?
+# From the system (Debian: clang-tidy and libomp-dev), since PyPI's lacks the compiler's headers.
+CLANG_TIDY ?= clang-tidy
+JOBS ?= $(shell nproc)
+
+BIN := .venv/bin
+STAMPS := .venv/stamps
+# Last, so that the system's CMake and Ninja come first where they exist.
+export PATH := $(PATH):$(CURDIR)/$(BIN)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+# The folders are listed too, so that removing a file also rebuilds.
+LIBRARY_SOURCES := CMakeLists.txt python/CMakeLists.txt \
+                   $(shell find cmake include src python/bindings python/cmake)
+CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.h')
+# The C++ builds take nlohmann-json from the virtual environment, as the Python build does.
+CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake \
+              -DCMAKE_PREFIX_PATH=$(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
+
+.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-install \
+        lint lint-cpp lint-python format bench clean
+# The steps share one virtual environment, and each is parallel within.
+.NOTPARALLEL:
+
+all: $(STAMPS)/abyssal
+
+run: all
+	$(BIN)/abyssal generate "$(MODEL)" --weights q4 --temperature 0 --max-tokens 200 -p "$(PROMPT)"
+
+test: test-cpp test-python
+
+test-cpp: $(STAMPS)/group-build
+	cmake --preset dev $(CMAKE_FLAGS)
+	cmake --build --preset dev
+	ctest --preset dev
+
+test-python: all $(STAMPS)/group-test
+	$(BIN)/pytest
+
+test-sanitize: $(STAMPS)/group-build
+	cmake --preset sanitize $(CMAKE_FLAGS)
+	cmake --build --preset sanitize
+	ctest --preset sanitize
+
+# Compares token ids with transformers, and downloads a small model from the hub.
+test-oracle: all $(STAMPS)/group-test $(STAMPS)/group-oracle
+	$(BIN)/pytest -m oracle
+
+test-install: $(STAMPS)/group-build
+	PYTHON=$(PYTHON) tests/install.sh $(CMAKE_FLAGS)
+
+lint: lint-python lint-cpp
+
+lint-python: all $(STAMPS)/group-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+lint-cpp: all $(STAMPS)/group-lint
+	@echo clang-format
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	cmake --preset dev $(CMAKE_FLAGS)
+	@echo clang-tidy
+	@printf -- '-p build/dev %s\n' $(filter-out python/% %.h,$(CPP_FILES)) > build/tidy-jobs
+	@printf -- '-p build/python %s\n' $(filter python/%.cpp,$(CPP_FILES)) >> build/tidy-jobs
+	@xargs -a build/tidy-jobs -L 1 -P $(JOBS) $(CLANG_TIDY) --quiet
+
+format: $(STAMPS)/group-lint
+	@$(BIN)/clang-format -i $(CPP_FILES)
+	$(BIN)/ruff format
+
+bench: all
+	$(BIN)/python bench/compare.py $(addprefix --peer ,$(PEER)) $(BENCH_ARGS)
+
+clean:
+	rm -rf build $(STAMPS)/abyssal
+
+$(STAMPS)/venv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@mkdir -p $(STAMPS) && touch $@
+
+$(STAMPS)/group-%: pyproject.toml | $(STAMPS)/venv
+	$(BIN)/pip install --quiet --group $*
+	@touch $@
+
+# Editable, so that a change to the Python files needs no rebuild.
+$(STAMPS)/abyssal: $(STAMPS)/group-build $(LIBRARY_SOURCES)
+	@echo "Building abyssal, which takes a few minutes the first time"
+	$(BIN)/pip install --quiet --no-build-isolation --editable . \
+	    -C build-dir=build/python -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+	@touch $@

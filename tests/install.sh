@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Installs abyssal in each way that users can, and runs it away from the checkout.
+# Any arguments go to CMake, for the C++ library.
+set -euo pipefail
+
+repository=$(git rev-parse --show-toplevel)
+elsewhere=$(mktemp -d)
+trap 'rm -rf "$elsewhere"' EXIT
+cd "$elsewhere"
+
+echo "== A wheel of the last commit, built from its git URL"
+"${PYTHON:-python3}" -m venv venv
+venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels "git+file://$repository"
+venv/bin/pip install --quiet wheels/abyssal-*.whl
+ls venv/lib/python3*/site-packages/abyssal/{py.typed,_core.pyi}
+PYTHONPATH=$repository/tests/python venv/bin/python -c \
+  'import pathlib, texts; texts.write_model(pathlib.Path("model"))'
+venv/bin/abyssal generate model -p hello --weights q4 --max-tokens 8 --ignore-eos --json |
+  grep '"finish_reason": "length"'
+
+echo "== The C++ library, and a program that finds it"
+cmake -S "$repository" -B library "$@"
+cmake --build library
+cmake --install library --prefix "$elsewhere/prefix"
+rm -r library
+cp -r "$repository/examples/cpp" example
+cmake -S example -B example/build -DCMAKE_PREFIX_PATH="$elsewhere/prefix"
+cmake --build example/build
+example/build/generate model 5 6 7
