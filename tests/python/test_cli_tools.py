@@ -1,0 +1,181 @@
+"""The commands info, convert, eval, bench and check."""
+
+import io
+import math
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import abyssal
+import texts
+from abyssal import _core, _progress
+from abyssal._cli.main import main
+from abyssal._options import make_options
+from commands import json_of, output_of, refusal_of
+
+TEXT = "the thin thing\nis in the café\n" * 4
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return texts.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def converted(folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("converted") / "q4"
+    assert "q4 weights" in output_of("convert", folder, out, "--weights", "q4")
+    return out
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(TEXT)
+    return path
+
+
+def test_info_needs_only_the_config(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    info = json_of("info", tmp_path, "--weights", "q8", "--cache", "bf16", "--max-context", 256)
+    memory = info["memory"]
+    assert (info["architecture"]["model_type"], info["fits"]) == ("deepseek_v3", True)
+    assert info["weight_formats"]["q8"]["bytes"] == memory["weights"]
+    assert info["cache_formats"]["bf16"]["bytes_per_token"] == memory["cache_per_token"]
+    assert memory["peak"] == memory["total"] + memory["interpreter"] > memory["total"]
+
+
+def test_info_describes_a_shape_in_words():
+    printed = output_of("info", "--shape", "deepseek-v2-lite", "--layers", 8)
+    for fact in ("8 layers", "MLA, 16 heads", "6 of 64", "Peak memory", "q4", "32768 tokens"):
+        assert fact in printed
+
+
+def test_info_on_a_converted_model_lists_its_one_format(converted):
+    info = json_of("info", converted)
+    assert (info["converted"], list(info["weight_formats"])) == (True, ["q4"])
+
+
+def test_a_converted_model_chats_as_its_source_does(folder, converted):
+    arguments = ("-p", "hi", "-n", 12, "--ignore-eos")
+    expected = output_of("generate", folder, "--weights", "q4", *arguments)
+    assert output_of("generate", converted, *arguments) == expected
+
+
+def test_perplexity_follows_from_the_logits(folder, text_file):
+    llm = abyssal.LLM(folder, weights="f32", cache="f32")
+    ids = llm.tokenize(TEXT)[:41]  # BOS and 40 more.
+    logits = llm.logits(ids)[:-1].astype(np.float64)
+    losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(40), ids[1:]]
+    exact = ("--weights", "f32", "--cache", "f32")
+    result = json_of("eval", folder, "--text", text_file, "--max-tokens", 40, *exact)
+    assert result["scored_tokens"] == 40
+    assert result["perplexity"] == pytest.approx(math.exp(losses.mean()), rel=1e-4)
+    assert "kl_divergence" not in result
+
+
+def test_eval_compares_with_exact_mode_unless_converted(folder, converted, text_file):
+    text = ("--text", text_file, "--window", 32)
+    direct = json_of("eval", folder, "--weights", "q4", *text)
+    assert (direct["reference_weights"], direct["reference_cache"]) == ("f32", "f32")
+    assert direct["kl_divergence"] > 0
+    assert json_of("eval", converted, "--reference", folder, *text) == direct
+
+    alone = json_of("eval", folder, "--weights", "q4", "--reference-weights", "none", *text)
+    assert alone == json_of("eval", converted, *text)
+    assert "kl_divergence" not in alone
+
+
+def test_eval_reads_windows_text(folder, text_file):
+    expected = output_of("eval", folder, "--text", text_file)
+    assert "KL divergence" in expected
+    text_file.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    assert output_of("eval", folder, "--text", text_file) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(TEXT.encode("utf-16"), "not UTF-8"), (b"", "too short")], ids=range(2)
+)
+def test_eval_refuses_other_text(folder, text_file, content, cause):
+    text_file.write_bytes(content)
+    assert cause in refusal_of("eval", folder, "--text", text_file)
+
+
+def test_bench_runs_every_combination(folder):
+    results = json_of(
+        "bench", folder, "-p", "8,0", "-n", 2, "-d", "0,70", "--batch", "1,3", "-r", 1
+    )
+    assert [(row["depth"], row["batch"], row["phase"], row["tokens"]) for row in results] == [
+        (depth, batch, *phase)
+        for depth in (0, 70)
+        for batch in (1, 3)
+        for phase in (("prefill", 8), ("decode", 2))
+    ]
+    assert all(row["tokens_per_second"] > 0 < row["weights_read_per_token"] for row in results)
+
+
+def test_bench_prints_a_table(folder):
+    printed = output_of("bench", folder, "-p", 0, "-n", 2)
+    assert "decode" in printed
+    assert "prefill" not in printed
+
+
+def test_check_passes_on_this_machine():
+    results = json_of("check", "--device", "cpu", "--threads", 1)
+    assert results
+    assert all(result["passed"] for result in results)
+
+
+def test_a_failed_check_fails_the_command(monkeypatch, capsys):
+    failure = SimpleNamespace(
+        kernels="avx2", operation="linear q4", cases=1, error=math.inf, tolerance=0.1, passed=False
+    )
+    monkeypatch.setattr(_core, "check_device", lambda *_: [failure])
+    monkeypatch.setattr(sys, "argv", ["abyssal", "check"])
+    assert main() == 1
+    printed = capsys.readouterr()
+    assert "FAILED" in printed.out
+    assert "linear q4 on avx2" in printed.err
+
+
+def test_a_terminal_shows_progress(folder, monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(_progress, "_REDRAW_SECONDS", 0)
+    abyssal.LLM(folder)
+    assert "Loading" in terminal.getvalue()
+
+
+def test_ctrl_c_during_a_conversion_stops_it(folder, tmp_path):
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        _core.convert(folder, tmp_path / "out", make_options(weights="q4"), interrupt)
+    with pytest.raises(abyssal.Error):
+        abyssal.LLM(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (("summon",), 2, "summon"),
+        (("info",), 2, "MODEL or --shape"),
+        (("info", ".", "--layers", 2), 2, "--shape"),
+        (("info", "--shape", "deepseek-v9"), 1, "deepseek-v2-lite"),
+        (("info", "./no/such/model"), 1, "./no/such/model"),
+        (("convert", "out"), 2, "MODEL and OUT"),
+        (("eval", ".", "--text", "no-such-file"), 1, "no-such-file"),
+        (("bench", ".", "-p", 0, "-n", 0), 2, "nothing to measure"),
+        (("bench", ".", "--batch", "1,0"), 2, "--batch"),
+        (("bench", ".", "-d", 2**31 - 1), 1, "tokens to cache"),
+        (("check", "--device", "abacus"), 1, "abacus"),
+    ],
+)
+def test_bad_input_gives_one_line(arguments, status, cause):
+    assert cause in refusal_of(*arguments, status=status)
