@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import checkpoints
+import engines
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +31,12 @@ def published_data():
     if not folder:
         pytest.skip("ABYSSAL_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(params=engines.INSTRUCTION_SETS)
+def isa(request, monkeypatch):
+    """Repeats a test on each instruction set."""
+    if not engines.cpu_has(request.param):
+        pytest.skip(f"this CPU lacks {request.param}")
+    monkeypatch.setenv("ABYSSAL_ISA", request.param)
+    return request.param

@@ -1,0 +1,63 @@
+"""Ways to open a model, in this process or in another."""
+
+import os
+import resource
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import abyssal
+import commands
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+INSTRUCTION_SETS = {
+    "scalar": set(),
+    "avx2": _AVX2,
+    "avx512": _AVX512,
+    "avx512-vnni": _AVX512 | {"avx512_vnni"},
+}
+
+
+def cpu_has(isa):
+    """Asks the system, so that an engine which wrongly refuses a set fails and is not skipped."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return INSTRUCTION_SETS[isa] <= set(cpuinfo.read_text().split() if cpuinfo.exists() else ())
+
+
+def load(folder, **options):
+    """Tiny models gain nothing from more threads or a larger cache."""
+    return abyssal.LLM(folder, **({"threads": 1, "max_context": 2048} | options))
+
+
+def exact(folder, **options):
+    return load(folder, weights="f32", cache="f32", **options)
+
+
+def refusal(function, *args, **kwargs):
+    """The message with which the call fails, which must be one line."""
+    with pytest.raises(abyssal.Error) as caught:
+        function(*args, **kwargs)
+    assert len(str(caught.value).splitlines()) == 1
+    return str(caught.value)
+
+
+def logprob_table(completion):
+    """[steps, vocabulary], for a completion that asked for the log-probability of every token."""
+    return np.array([[value for _, value in sorted(step.best)] for step in completion.logprobs])
+
+
+def refusal_under_limit(kind, size, *arguments):
+    """The one line with which a command fails when it has only `size` of a resource."""
+    process = subprocess.run(
+        commands.command_line(*arguments),
+        preexec_fn=lambda: resource.setrlimit(kind, (size, size)),
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # Each would take address space.
+        capture_output=True,
+        text=True,
+    )
+    assert (process.returncode, process.stdout) == (1, ""), process.stderr
+    [line] = process.stderr.splitlines()
+    return line
