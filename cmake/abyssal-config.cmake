@@ -1,3 +1,3 @@
 include(CMakeFindDependencyMacro)
-find_dependency(OpenMP COMPONENTS CXX)
+find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/abyssal-targets.cmake)

@@ -35,6 +35,7 @@ add_library(abyssal STATIC
   core/memory.cpp
   core/packed_matrix.cpp
   core/system.cpp
+  core/thread_pool.cpp
   engine/engine.cpp
   engine/model_files.cpp
   engine/planner.cpp
@@ -57,7 +58,7 @@ add_library(abyssal::abyssal ALIAS abyssal)
 
 target_compile_features(abyssal PUBLIC cxx_std_20)
 target_include_directories(abyssal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
-target_link_libraries(abyssal PRIVATE OpenMP::OpenMP_CXX $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_link_libraries(abyssal PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 set_source_files_properties(engine/planner.cpp PROPERTIES
                             COMPILE_DEFINITIONS ABYSSAL_VERSION="${PROJECT_VERSION}")
 

@@ -1,5 +1,6 @@
 #include "checkpoint/converter.h"
 
+#include <algorithm>
 #include <functional>
 
 #include "checkpoint/converted.h"
@@ -105,11 +106,13 @@ void write_converted(const fs::path& folder, const WeightPlan& plan, WeightSourc
       std::hash<std::string>()(header + source.fingerprint() + side_files.at("config.json"));
   PartialFile partial(folder / kPartialFile, header, plan.bytes, job);
 
+  ThreadPool pool(threads);
+  const Mapping packed(std::ranges::max(plan.weights, {}, &PlannedWeight::bytes).bytes());
   for (const PlannedWeight& weight : plan.weights) {
     const int64_t done = weight.offset + weight.bytes();
     if (done <= partial.bytes_saved()) continue;
-    const Mapping packed(weight.bytes(), Mapping::Pages::kHuge);
-    pack_weight(weight, source, threads, packed.data());
+
+    pack_weight(weight, source, pool, packed.data());
     partial.write(weight.offset, {packed.data(), static_cast<size_t>(weight.bytes())});
     if (done - partial.bytes_saved() >= kSaveEveryBytes) partial.save(done);
     try {

@@ -7,7 +7,6 @@
 #include "checkpoint/quantize.h"
 #include "core/error.h"
 #include "core/format_names.h"
-#include "core/parallel.h"
 
 namespace abyssal {
 namespace {
@@ -104,12 +103,14 @@ class PanelPacker {
 
 }  // namespace
 
-void pack_weight(const PlannedWeight& weight, WeightSource& source, int threads, std::byte* out) {
+void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool,
+                 std::byte* out) {
   const WeightSpec& spec = weight.spec;
   Readers readers;
   for (const Part& part : spec.parts) readers.push_back(source.open(part, spec.role));
 
   if (spec.role == Role::kVector) {
+    std::memset(out, 0, weight.bytes());
     auto* values = reinterpret_cast<float*>(out);
     for (size_t i = 0; i < readers.size(); values += spec.parts[i++].rows) {
       readers[i]->read(0, spec.parts[i].rows, values, nullptr);
@@ -118,14 +119,15 @@ void pack_weight(const PlannedWeight& weight, WeightSource& source, int threads,
   }
 
   const MatrixLayout& layout = weight.layout;
+  std::fill(out + layout.bytes(), out + weight.bytes(), std::byte{0});
   const int panels = layout.panels_per_head();
-  std::vector<PanelPacker> packers(threads, PanelPacker(weight, readers));
+  std::vector<PanelPacker> packers(pool.size(), PanelPacker(weight, readers));
   const auto head_start = [&](int head) { return head * spec.slice.stride + spec.slice.offset; };
   const auto rows_in = [&](int panel) {
     return std::min(kPanelRows, layout.rows - panel * kPanelRows);
   };
   if (spec.slice.transposed) {
-    parallel_for(threads, layout.heads, [&](int head, int worker) {
+    pool.run(layout.heads, [&](int head, int worker) {
       packers[worker].read(head_start(head), layout.columns);
       for (int panel = 0; panel < panels; ++panel) {
         packers[worker].pack(panel * kPanelRows, rows_in(panel),
@@ -133,7 +135,7 @@ void pack_weight(const PlannedWeight& weight, WeightSource& source, int threads,
       }
     });
   } else {
-    parallel_for(threads, layout.panels(), [&](int index, int worker) {
+    pool.run(layout.panels(), [&](int index, int worker) {
       const int panel = index % panels;
       packers[worker].read(head_start(index / panels) + panel * kPanelRows, rows_in(panel));
       packers[worker].pack(0, rows_in(panel), out + index * layout.panel_bytes());

@@ -11,9 +11,14 @@ namespace {
 
 using Lanes = std::array<float, kPanelRows>;
 
-ABYSSAL_INLINE float nearest_code(float value, float least, float most) {
-  const float above = value > least ? value : least;
-  return ((above < most ? above : most) + 0x1.8p23F) - 0x1.8p23F;
+// The nearest of the codes from -most - 1 to most. Adding 1.5 * 2^23 rounds to a whole number, and
+// leaves a positive float whose bits can be clamped as an integer, which is quicker.
+ABYSSAL_INLINE float nearest_code(float value, int most) {
+  constexpr float kRounder = 0x1.8p23F;
+  constexpr auto kZero = std::bit_cast<int32_t>(kRounder);
+  const auto rounded = std::bit_cast<int32_t>(value + kRounder);
+  return std::bit_cast<float>(std::min(std::max(rounded, kZero - most - 1), kZero + most)) -
+         kRounder;
 }
 
 // The value of largest magnitude in each row, with its sign.
@@ -44,7 +49,7 @@ ABYSSAL_INLINE Lanes search_q4_scales(const float* block, const Lanes& extreme) 
     for (int c = 0; c < kBlockColumns; ++c) {
       for (int r = 0; r < kPanelRows; ++r) {
         const float x = block[c * kPanelRows + r] * unit[r];
-        const float code = nearest_code(x * landing, -8, 7);
+        const float code = nearest_code(x * landing, 7);
         cross[r] += code * x;
         squares[r] += code * code;
       }
@@ -82,11 +87,11 @@ void quantize_panel(const MatrixLayout& layout, float* __restrict values,
       scales[r] = is_integer(format) ? from_f16(to_f16(scale[r])) : scale[r];
       inverse[r] = std::copysign(inverse_scale(std::abs(scales[r])), scales[r]);
     }
-    const float most = format == WeightFormat::kQ4 ? 7 : 127;
+    const int most = format == WeightFormat::kQ4 ? 7 : 127;
     for (int c = 0; c < columns; ++c, values += kPanelRows) {
       for (int r = 0; r < kPanelRows; ++r) values[r] *= inverse[r];
       if (!is_integer(format)) continue;
-      for (int r = 0; r < kPanelRows; ++r) values[r] = nearest_code(values[r], -most - 1, most);
+      for (int r = 0; r < kPanelRows; ++r) values[r] = nearest_code(values[r], most);
     }
   }
 }

@@ -1,7 +1,9 @@
 // Counter-based random numbers: a draw depends on its seed and index, never on the order of calls.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 namespace abyssal {
 
@@ -22,10 +24,16 @@ inline double random_unit(uint64_t seed, uint64_t index) {
 
 // Uniform in [-limit, limit), in 16-bit steps.
 inline void fill_random(uint64_t seed, float limit, float* out, int64_t count) {
-  uint64_t bits = 0;
-  for (int64_t i = 0; i < count; ++i, bits >>= 16) {
-    if (i % 4 == 0) bits = random_bits(seed, i);
-    out[i] = static_cast<float>(static_cast<int16_t>(bits)) * (limit / 32768);
+  constexpr int64_t kRun = 256;
+  for (int64_t first = 0; first < count; first += kRun) {
+    int16_t steps[kRun];
+    const int64_t size = std::min(kRun, count - first);
+    for (int64_t i = 0; i < size; i += 4) {
+      const uint64_t bits = random_bits(seed, first + i);
+      std::memcpy(&steps[i], &bits, sizeof bits);
+    }
+    for (int64_t i = 0; i < size; ++i)
+      out[first + i] = static_cast<float>(steps[i]) * (limit / 32768);
   }
 }
 

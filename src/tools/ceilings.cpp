@@ -6,8 +6,8 @@
 #include "backend/devices.h"
 #include "core/error.h"
 #include "core/memory.h"
-#include "core/parallel.h"
 #include "core/system.h"
+#include "core/thread_pool.h"
 #include "tools/stopwatch.h"
 
 namespace abyssal {
@@ -15,13 +15,13 @@ namespace {
 
 // The best of several rounds, since noise only ever slows one down. `work` returns what a task did.
 template <typename Work>
-double best_rate(int threads, const Work& work) {
+double best_rate(ThreadPool& pool, const Work& work) {
   constexpr int kRounds = 10;
   double best = 0;
   for (int round = 0; round < kRounds; ++round) {
     std::atomic<int64_t> done = 0;
-    const double seconds = seconds_taken(
-        [&] { parallel_for(threads, threads, [&](int task, int) { done += work(task); }); });
+    const double seconds =
+        seconds_taken([&] { pool.run(pool.size(), [&](int task, int) { done += work(task); }); });
     best = std::max(best, static_cast<double>(done) / seconds);
   }
   return best;
@@ -33,22 +33,22 @@ Ceilings measure_ceilings(const Options& options) {
   const cpu::KernelTable* kernels = allowed_kernels(options).back();
   require(kernels != nullptr, "ceilings need vector kernels, and the scalar reference is in use");
   const int threads = choose_threads(options);
+  ThreadPool pool(threads);
 
   // Far more than any cache holds.
   const int64_t share = std::max((int64_t{1} << 30) / threads, int64_t{32} << 20) / 4096 * 4096;
   require(threads * share <= available_memory(), "measuring bandwidth needs ",
           format_bytes(threads * share), " of memory");
   const Mapping memory(threads * share, Mapping::Pages::kHuge);
-  parallel_for(threads, threads,
-               [&](int task, int) { std::memset(memory.data() + task * share, 1, share); });
+  pool.run(threads, [&](int task, int) { std::memset(memory.data() + task * share, 1, share); });
 
-  return {best_rate(threads,
+  return {best_rate(pool,
                     [&](int task) {
                       kernels->floats->read_loop(memory.data() + task * share, share);
                       return share;
                     }),
-          best_rate(threads, [&](int) { return kernels->floats->peak_loop(8'000'000); }),
-          best_rate(threads, [&](int) { return kernels->integers->peak_loop(800'000); })};
+          best_rate(pool, [&](int) { return kernels->floats->peak_loop(8'000'000); }),
+          best_rate(pool, [&](int) { return kernels->integers->peak_loop(800'000); })};
 }
 
 }  // namespace abyssal

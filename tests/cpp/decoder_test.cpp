@@ -107,6 +107,9 @@ TEST(Decoder, ForwardNeverAllocates) {
     model.append(batch, 0, 0, 3, 3);
     model.append(batch, 1, 0, 100, 1);
     decoder.prepare(batch);
+    decoder.forward();  // Starts the threads.
+    batch.segments[1].cached = 100;
+    decoder.prepare(batch);
     const int64_t before = allocation_count();
     decoder.forward();
     decoder.logits(0, 4);

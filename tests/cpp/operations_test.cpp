@@ -36,9 +36,7 @@ TEST_P(Suite, IgnoresTheThreadCount) {
   const auto many = backends_under_test(11);
   const Operation operation = operations()[GetParam()];
   for (const Case& problem : operation.cases) {
-    // Threads are shared out by the vector width alone, so the last table stands for all the wide
-    // ones.
-    for (size_t i = 0; i < one.size(); i += 2)
+    for (size_t i = 0; i < one.size(); ++i)
       EXPECT_EQ(distance(problem(*one[i]), problem(*many[i])), 0) << one[i]->name();
   }
 }

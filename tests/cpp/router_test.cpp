@@ -64,6 +64,11 @@ TEST(Router, TiesGoToTheLowestIndex) {
   EXPECT_EQ(route({kSigmoid, 4, 2, 2}, 3, std::vector<float>(8)).experts, (Experts{0, 1, 2}));
 }
 
+TEST(Router, OneNanScoreOrBiasReachesTheWeights) {
+EXPECT_TRUE(std::isnan(route({kSigmoid, 2, 1, 2}, 1, {9, 9, -9, NAN}).weights[0]));
+EXPECT_TRUE(std::isnan(route({kSigmoid, 2, 1, 2}, 1, {9, 9, -9, -9}, {0, 0, 0, NAN}).weights[0]));
+}
+
 TEST(Router, NanStillGivesDistinctExperts) {
   const Choice choice = route({kSigmoid, 4, 2, 2, true}, 4, std::vector<float>(8, NAN));
   EXPECT_EQ(std::set(choice.experts.begin(), choice.experts.end()).size(), 4);

@@ -169,7 +169,7 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
   const int rows_per_task = kPromptQueries / ceil_div(call.heads_per_group(), head_shares);
   const int row_tasks = ceil_div(segment.rows, rows_per_task);
   const int head_tasks = call.cache.spec().groups * head_shares;
-  workers_.run(row_tasks * head_tasks, [&](int task, int worker) {
+  workers_.pool().run(row_tasks * head_tasks, [&](int task, int worker) {
     const int first = (row_tasks - 1 - task / head_tasks) * rows_per_task;  // Late rows see most.
     const int group = task % head_tasks / head_shares;
     const Share heads(call.heads_per_group(), head_shares, task % head_shares);
@@ -220,7 +220,7 @@ void Attention::attend_decode(const Call& call, std::span<const Segment> segment
 
 void Attention::run_units(const Call& call) {
   if (units_.empty()) return;
-  workers_.run(units_.back().first_slot + units_.back().slots, [&](int task, int worker) {
+  workers_.pool().run(units_.back().first_slot + units_.back().slots, [&](int task, int worker) {
     const DecodeUnit& unit =
         *std::prev(std::ranges::upper_bound(units_, task, {}, &DecodeUnit::first_slot));
     const int step = keys_per_split(unit.set.visible());
@@ -229,7 +229,7 @@ void Attention::run_units(const Call& call) {
     scan(call, unit.set, partial, begin, std::min(begin + step, unit.set.visible()),
          workers_.scratch(worker));
   });
-  workers_.run(static_cast<int>(units_.size()), [&](int task, int) {
+  workers_.pool().run(static_cast<int>(units_.size()), [&](int task, int) {
     const DecodeUnit& unit = units_[task];
     const RunningSoftmax whole(workers_.floats(), unit.set, call.out.width, slot(unit.first_slot));
     for (int i = 1; i < unit.slots; ++i) whole.merge(slot(unit.first_slot + i));
@@ -245,7 +245,7 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
   // for.
   const int shares = std::max(ceil_div(segment.rows, kExpandedQueries),
                               std::min(workers_.count() / out.heads, segment.rows / kTileKeys));
-  workers_.run(shares * out.heads, [&](int task, int worker) {
+  workers_.pool().run(shares * out.heads, [&](int task, int worker) {
     const Share rows(segment.rows, shares, shares - 1 - task / out.heads);
     const QuerySet set{&segment, rows.begin, rows.size, task % out.heads, 1};
     const int key_width = queries.first.width + queries.second.width;

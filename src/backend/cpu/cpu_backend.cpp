@@ -26,13 +26,13 @@ void CpuBackend::reserve(const Limits& limits) {
 }
 
 void CpuBackend::silu_multiply(Tensor gate, Tensor up) {
-  parallel_rows(threads(), gate.rows, gate.width, [&](int row) {
+  pool().run_rows(gate.rows, gate.width, [&](int row) {
     workers_.floats().silu_multiply(gate.at(row), up.at(row), gate.width);
   });
 }
 
 void CpuBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
-  parallel_rows(threads(), x.rows, x.heads * x.width, [&](int row) {
+  pool().run_rows(x.rows, x.heads * x.width, [&](int row) {
     for (int head = 0; head < x.heads; ++head) {
       workers_.floats().rms_norm(x.at(row, head), weight.data, x.width, epsilon, out.at(row, head));
     }
@@ -43,8 +43,8 @@ void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   const PackedMatrix& matrix = host(weight);
   inputs_.stage(workers_, x, is_integer(matrix.layout.format));
   const Tiling tiling(x.rows, matrix.layout.panels_per_head(),
-                      ceil_div(threads() * kTasksPerThread, x.heads));
-  workers_.run(x.heads * tiling.tiles(), [&](int task, int worker) {
+                      ceil_div(pool().size() * kTasksPerThread, x.heads));
+  pool().run(x.heads * tiling.tiles(), [&](int task, int worker) {
     const int head = task / tiling.tiles();
     const Tile tile = tiling.tile(task % tiling.tiles());
     const auto input = [&](int row) { return inputs_.for_weights(matrix, row, head); };

@@ -10,9 +10,7 @@ namespace abyssal::cpu {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(const KernelTable& kernels, int threads)
-      : HostBackend(threads), workers_(kernels, threads) {}
-  CpuBackend(const CpuBackend&) = delete;
-  CpuBackend& operator=(const CpuBackend&) = delete;
+      : HostBackend(threads), workers_(kernels, pool()) {}
 
   std::string name() const override { return workers_.name(); }
   int64_t scratch_bytes(const Limits& limits) const override;

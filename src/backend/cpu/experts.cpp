@@ -87,7 +87,7 @@ void Experts::activate(const ExpertWork& work) {
     job.first_task = tasks;
     tasks += job.tiling.tiles();
   }
-  workers_.run(tasks, [&](int task, int worker) {
+  workers_.pool().run(tasks, [&](int task, int worker) {
     const Job& job = *std::prev(std::ranges::upper_bound(jobs_, task, {}, &Job::first_task));
     activate_tile(job, job.tiling.tile(task - job.first_task), worker);
   });
@@ -128,7 +128,7 @@ void Experts::combine(Tensor out) {
   const int row_shares =
       std::min(ceil_div(2 * workers_.count(), columns.tiles()), ceil_div(out.rows, 32));
 
-  workers_.run(columns.tiles() * row_shares, [&](int task, int worker) {
+  workers_.pool().run(columns.tiles() * row_shares, [&](int task, int worker) {
     Tile tile = columns.tile(task / row_shares);
     const Share rows(out.rows, row_shares, task % row_shares);
     for (int row = rows.begin; row < rows.begin + rows.size; ++row) {

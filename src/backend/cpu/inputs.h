@@ -18,7 +18,7 @@ class Inputs {
   void stage(const Workers& workers, Tensor x, bool quantize) {
     x_ = x;
     if (!quantize) return;
-    parallel_rows(workers.count(), x.rows * x.heads, x.width, [&](int index) {
+    workers.pool().run_rows(x.rows * x.heads, x.width, [&](int index) {
       const int row = index % x.rows;
       const int head = index / x.rows;
       workers.integers().quantize(x.at(row, head), x.width, blocks(row, head));

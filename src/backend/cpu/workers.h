@@ -3,7 +3,7 @@
 #include "backend/cpu/kernel_table.h"
 #include "core/memory.h"
 #include "core/packed_matrix.h"
-#include "core/parallel.h"
+#include "core/thread_pool.h"
 
 namespace abyssal::cpu {
 
@@ -29,27 +29,23 @@ constexpr int kTileFloats = kTileOutputs + kTileInputs * kPanelRows;
 // The threads, their kernels, and scratch that each thread has to itself during one operation.
 class Workers {
  public:
-  Workers(const KernelTable& kernels, int threads) : kernels_(kernels), threads_(threads) {}
+  Workers(const KernelTable& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
   const char* name() const { return kernels_.name; }
   const FloatKernels& floats() const { return *kernels_.floats; }
   const IntegerKernels& integers() const { return *kernels_.integers; }
-  int count() const { return threads_; }
+  ThreadPool& pool() const { return pool_; }
+  int count() const { return pool_.size(); }
 
-  int64_t scratch_bytes(int64_t floats_each) const { return threads_ * stride_for(floats_each); }
+  int64_t scratch_bytes(int64_t floats_each) const { return count() * stride_for(floats_each); }
 
   void reserve(int64_t floats_each) {
     stride_ = stride_for(floats_each);
-    memory_ = Mapping(threads_ * stride_);
+    memory_ = Mapping(count() * stride_);
   }
 
   float* scratch(int worker) const {
     return reinterpret_cast<float*>(memory_.data() + worker * stride_ + kUnpackBytes);
-  }
-
-  template <typename Body>
-  void run(int tasks, const Body& body) const {
-    parallel_for(threads_, tasks, body);
   }
 
   // Multiplies the tile's panels of one head by input(i), for each i in the tile, into `out`.
@@ -86,7 +82,7 @@ class Workers {
   }
 
   KernelTable kernels_;
-  int threads_;
+  ThreadPool& pool_;
   int64_t stride_ = 0;
   Mapping memory_;
 };

@@ -5,7 +5,6 @@
 #include "backend/host/host_cache.h"
 #include "backend/host/router.h"
 #include "core/memory.h"
-#include "core/parallel.h"
 
 namespace abyssal {
 namespace {
@@ -61,25 +60,25 @@ int64_t HostBackend::cache_bytes_per_token(const CacheSpec& spec) const {
 }
 
 int64_t HostBackend::scratch_bytes(const Limits& limits) const {
-  return threads_ * scratch_floats(limits) * int64_t{sizeof(float)};
+  return pool_.size() * scratch_floats(limits) * int64_t{sizeof(float)};
 }
 
 void HostBackend::reserve(const Limits& limits) {
-  scratch_.resize(threads_ * scratch_floats(limits));
+  scratch_.resize(pool_.size() * scratch_floats(limits));
 }
 
 void HostBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {
-  parallel_rows(threads_, out.rows, out.width,
-                [&](int row) { host(table).unpack_row(0, *tokens.at(row), out.at(row)); });
+  pool_.run_rows(out.rows, out.width,
+                 [&](int row) { host(table).unpack_row(0, *tokens.at(row), out.at(row)); });
 }
 
 void HostBackend::gather_rows(Tensor x, IndexTensor rows, Tensor out) {
-  parallel_rows(threads_, out.rows, out.width,
-                [&](int row) { std::copy_n(x.at(*rows.at(row)), out.width, out.at(row)); });
+  pool_.run_rows(out.rows, out.width,
+                 [&](int row) { std::copy_n(x.at(*rows.at(row)), out.width, out.at(row)); });
 }
 
 void HostBackend::add(Tensor x, float factor, Tensor sum) {
-  parallel_rows(threads_, sum.rows, sum.width, [&](int row) {
+  pool_.run_rows(sum.rows, sum.width, [&](int row) {
     std::transform(x.at(row), x.at(row) + x.width, sum.at(row), sum.at(row),
                    [factor](float term, float total) { return total + factor * term; });
   });
@@ -87,7 +86,7 @@ void HostBackend::add(Tensor x, float factor, Tensor sum) {
 
 void HostBackend::rope(Tensor x, Tensor angles, RopeLayout layout) {
   const int pairs = x.width / 2;
-  parallel_rows(threads_, x.rows, x.heads * x.width, [&](int row) {
+  pool_.run_rows(x.rows, x.heads * x.width, [&](int row) {
     const float* cosines = angles.at(row);
     for (int head = 0; head < x.heads; ++head) {
       if (layout == RopeLayout::kInterleaved) {
@@ -100,7 +99,7 @@ void HostBackend::rope(Tensor x, Tensor angles, RopeLayout layout) {
 }
 
 void HostBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) {
-  parallel_for(threads_, logits.rows, [&](int row, int worker) {
+  pool_.run(logits.rows, [&](int row, int worker) {
     route_row(spec, {logits.at(row), logits.at(row) + logits.width}, bias.data, scratch(worker),
               {out.experts.at(row), out.experts.at(row) + out.experts.width}, out.weights.at(row));
   });
@@ -109,7 +108,7 @@ void HostBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, cons
 void HostBackend::write_cache(Cache& cache, Tensor first, Tensor second) {
   const HostCache& records = host(cache);
   for (const Segment& segment : batch_->segments) {
-    parallel_for(threads_, segment.rows, [&](int index, int worker) {
+    pool_.run(segment.rows, [&](int index, int worker) {
       const int row = segment.first_row + index;
       float* values = scratch(worker);
       for (int group = 0; group < first.heads; ++group) {

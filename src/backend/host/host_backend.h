@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "core/thread_pool.h"
 
 namespace abyssal {
 
@@ -24,7 +25,7 @@ inline const PackedMatrix& host(const Matrix& matrix) {
 // that are too light to need a kernel.
 class HostBackend : public Backend {
  public:
-  explicit HostBackend(int threads) : threads_(threads) {}
+  explicit HostBackend(int threads) : pool_(threads) {}
 
   std::unique_ptr<Buffer> allocate(int64_t bytes) override;
   void upload(std::span<const std::byte> host, void* device) override;
@@ -44,16 +45,16 @@ class HostBackend : public Backend {
   void write_cache(Cache& cache, Tensor first, Tensor second) override;
 
  protected:
-  int threads() const { return threads_; }
+  ThreadPool& pool() { return pool_; }
 
   std::span<const Segment> segments(SegmentRange range) const {
     return std::span(batch_->segments).subspan(range.first, range.count);
   }
 
  private:
-  float* scratch(int worker) { return scratch_.data() + worker * (scratch_.size() / threads_); }
+  float* scratch(int worker) { return scratch_.data() + worker * (scratch_.size() / pool_.size()); }
 
-  int threads_;
+  ThreadPool pool_;
   const Batch* batch_ = nullptr;
   std::vector<float> scratch_;  // For each worker: one record, or one row's routing keys.
 };

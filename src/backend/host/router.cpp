@@ -9,10 +9,10 @@ namespace {
 
 constexpr float kExcluded = -std::numeric_limits<float>::infinity();
 
-// Puts NaN and minus infinity just above kExcluded, so that they can still be picked.
+// Every key ends up above kExcluded. A NaN ranks first, so that it reaches the logits and is reported.
 float rankable(float key) {
-  constexpr float kLowest = std::numeric_limits<float>::lowest();
-  return key > kLowest ? key : kLowest;
+constexpr float kLargest = std::numeric_limits<float>::max();
+return key < kLargest ? std::max(key, -kLargest) : kLargest;
 }
 
 // The first of the largest keys, which is then out of the running.
@@ -68,7 +68,8 @@ void route_row(const RouterSpec& spec, std::span<float> scores, const float* bia
   }
   const float divisor = spec.normalize ? sum + 1e-20F : 1;
   for (size_t i = 0; i < experts.size(); ++i) {
-    weights[i] = scores[experts[i]] / divisor * spec.scale;
+    const bool damaged = bias != nullptr && std::isnan(bias[experts[i]]);
+weights[i] = damaged ? NAN : scores[experts[i]] / divisor * spec.scale;
   }
 }
 

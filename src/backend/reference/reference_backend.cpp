@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backend/host/host_cache.h"
-#include "core/parallel.h"
+#include "core/thread_pool.h"
 
 namespace abyssal {
 namespace {
@@ -38,14 +38,14 @@ void round_through_int8(float* values, int count) {
 }
 
 // out[row, out_head] = weight[head] x[row, x_head].
-void multiply(int threads, Tensor x, int x_head, const PackedMatrix& weight, int head, Tensor out,
-              int out_head) {
+void multiply(ThreadPool& pool, Tensor x, int x_head, const PackedMatrix& weight, int head,
+              Tensor out, int out_head) {
   Table inputs(x.rows, x.width);
   for (int row = 0; row < x.rows; ++row) {
     std::copy_n(x.at(row, x_head), x.width, inputs.view().at(row));
     if (is_integer(weight.layout.format)) round_through_int8(inputs.view().at(row), x.width);
   }
-  parallel_for(threads, weight.layout.rows, [&](int output, int) {
+  pool.run(weight.layout.rows, [&](int output, int) {
     std::vector<float> weights(x.width);
     weight.unpack_row(head, output, weights.data());
     for (int row = 0; row < x.rows; ++row) {
@@ -114,7 +114,7 @@ void ReferenceBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor o
 
 void ReferenceBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   for (int head = 0; head < x.heads; ++head) {
-    multiply(threads(), x, head, host(weight), head, out, head);
+    multiply(pool(), x, head, host(weight), head, out, head);
   }
 }
 
@@ -126,7 +126,7 @@ void ReferenceBackend::attend(const Cache& cache, SegmentRange range, const Quer
     for (int group = 0; group < spec.groups; ++group) {
       Table table = read_records(host(cache), segment, group);
       const Tensor records = table.view();
-      parallel_for(threads(), heads_per_group, [&](int member, int) {
+      pool().run(heads_per_group, [&](int member, int) {
         attend_head(segment, group * heads_per_group + member, queries,
                     records.columns(0, queries.first.width),
                     records.columns(queries.first.width, queries.second.width),
@@ -144,11 +144,12 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
     Table records = read_records(host(cache), segment, 0);
     const Tensor latents = records.view().columns(0, spec.first_width);
     const Tensor rotary_keys = records.view().columns(spec.first_width, spec.second_width);
-    parallel_for(threads(), out.heads, [&](int head, int) {
+    pool().run(out.heads, [&](int head, int) {
       Table keys(segment.length(), key_up.layout().rows);
       Table values(segment.length(), value_up.layout().rows);
-      multiply(1, latents, 0, host(key_up), head, keys.view(), 0);
-      multiply(1, latents, 0, host(value_up), head, values.view(), 0);
+      ThreadPool alone(1);
+      multiply(alone, latents, 0, host(key_up), head, keys.view(), 0);
+      multiply(alone, latents, 0, host(value_up), head, values.view(), 0);
       attend_head(segment, head, queries, keys.view(), rotary_keys, values.view(), out);
     });
   }

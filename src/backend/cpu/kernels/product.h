@@ -46,20 +46,22 @@ struct PanelTile {
   float* outputs[kPanels];
 };
 
-// Few inputs, so memory sets the pace: read each weight once, straight into registers, in streams
+// Few inputs, so memory sets the pace: unpack the weights straight into registers, in streams
 // that lie far apart and each run on from one panel into the next.
 template <typename Isa, typename Format>
 void multiply_streaming(const Product& product) {
   using Tile = PanelTile<Isa, kStreamedVectors>;
   const int steps = (product.panel_count + Tile::kPanels - 1) / Tile::kPanels;
-  with_constant<Format::kStreamedInputs>(product.input_count, [&](auto inputs) {
-    for (int step = 0; step < steps; ++step) {
-      const Tile tile(product, step, steps);
-      Format::template accumulate<inputs.value>(
-          typename Format::template Packed<kStreamedVectors>{tile}, tile, product, 0, 0,
-          product.columns);
+  constexpr int kInputs = Format::kStreamedInputs;
+  for (int step = 0; step < steps; ++step) {
+    const Tile tile(product, step, steps);
+    const typename Format::template Packed<kStreamedVectors> weights{tile};
+    for (int input = 0; input < product.input_count; input += kInputs) {
+      with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
+        Format::template accumulate<inputs.value>(weights, tile, product, input, 0, product.columns);
+      });
     }
-  });
+  }
 }
 
 // Many inputs, so arithmetic sets the pace: unpack a chunk of weights into the first-level cache
@@ -103,7 +105,7 @@ void multiply(const Product& product) {
   for (int input = 0; input < product.input_count; ++input) {
     __builtin_memset(product.out + input * product.out_stride, 0, width * sizeof(float));
   }
-  if (product.input_count <= Format::kStreamedInputs) {
+  if (product.input_count <= Format::kStreamedInputs * Format::kStreamedPasses) {
     multiply_streaming<Isa, Format>(product);
   } else {
     multiply_blocked<Isa, Format>(product);

@@ -1,0 +1,95 @@
+#include "core/thread_pool.h"
+
+#include <chrono>
+#include <system_error>
+#include <utility>
+
+#include "core/error.h"
+
+namespace abyssal {
+namespace {
+
+// Longer than the gap between two decode steps, so that workers sleep only when the engine is idle.
+constexpr std::chrono::milliseconds kSpinTime{3};
+
+// Polls for a few microseconds, and then offers the core to any thread that is waiting for it.
+template <typename Condition>
+bool poll(const Condition& ready) {
+  for (int i = 0; i < 512; ++i) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::~ThreadPool() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void ThreadPool::start_threads() {
+  try {
+    for (auto worker = static_cast<int>(threads_.size()) + 1; worker < size_; ++worker) {
+      threads_.emplace_back([this, worker] { serve(worker); });
+    }
+  } catch (const std::system_error& error) {
+    fail("cannot start ", size_, " threads: ", error.what());
+  }
+}
+
+void ThreadPool::share(const Loop& loop) {
+  start_threads();
+  loop_ = loop;
+  unfinished_ = loop.tasks;
+  // A sleeper counts itself and then looks for tasks, so one of us sees what the other wrote.
+  unclaimed_ = loop.tasks;
+  if (sleepers_ > 0) {
+    const std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  take_tasks(0);
+  while (!poll([&] { return unfinished_ == 0; })) {
+  }
+  if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ThreadPool::take_tasks(int worker) {
+  int finished = 0;
+  for (int left = unclaimed_--; left > 0; left = unclaimed_--, ++finished) {
+    try {
+      if (!failed_) loop_.call(loop_.body, loop_.tasks - left, worker);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+  if (finished > 0) unfinished_ -= finished;
+}
+
+void ThreadPool::serve(int worker) {
+  using Clock = std::chrono::steady_clock;
+  const auto needed = [&] { return unclaimed_ > 0 || stopping_; };
+  while (!stopping_) {
+    take_tasks(worker);
+    for (auto deadline = Clock::now() + kSpinTime; !poll(needed);) {
+      if (Clock::now() < deadline) continue;
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      // Not until needed(): the loop that wakes us may be over by then, and the next is close
+      // behind.
+      if (!needed()) wake_.wait(lock);
+      --sleepers_;
+      deadline = Clock::now() + kSpinTime;
+    }
+  }
+}
+
+}  // namespace abyssal

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace abyssal {
+
+// Fork and join, with the caller as worker 0. A loop ends when its tasks are done, and not when
+// every thread has passed a barrier, so a thread that the system has put aside holds up no other.
+// One thread at a time may run loops, and a task may not run one on the same pool.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads) : size_(threads) {}  // They start with the first loop.
+  ~ThreadPool();
+
+  int size() const { return size_; }
+
+  // Runs body(task, worker) for every task; `worker` is below size() and names whose scratch to
+  // use. Tasks start in order, so put the long ones first. After an exception the rest are skipped,
+  // and it reaches the caller.
+  template <typename Body>
+  void run(int tasks, const Body& body) {
+    if (size_ == 1 || tasks <= 1) {
+      for (int task = 0; task < tasks; ++task) body(task, 0);
+      return;
+    }
+    share({tasks, &body, [](const void* erased, int task, int worker) {
+             (*static_cast<const Body*>(erased))(task, worker);
+           }});
+  }
+
+  // Runs body(row) for cheap rows of `width` elements, in tasks big enough to repay a thread.
+  template <typename Body>
+  void run_rows(int rows, int width, const Body& body) {
+    const int step = 1 + (1 << 14) / (width + 1);
+    run((rows + step - 1) / step, [&](int task, int) {
+      for (int row = task * step, end = std::min(rows, row + step); row < end; ++row) body(row);
+    });
+  }
+
+ private:
+  struct Loop {
+    int tasks = 0;
+    const void* body = nullptr;
+    void (*call)(const void* body, int task, int worker) = nullptr;
+  };
+
+  void start_threads();
+  void share(const Loop& loop);
+  void take_tasks(int worker);
+  void serve(int worker);
+
+  const int size_;
+  std::vector<std::thread> threads_;
+  Loop loop_;  // Read only by a thread that holds an unfinished task.
+  std::exception_ptr failure_;
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> stopping_ = false;
+  std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  alignas(64) std::atomic<int> unclaimed_ = 0;  // Goes below zero as threads find nothing left.
+  alignas(64) std::atomic<int> unfinished_ = 0;
+};
+
+}  // namespace abyssal
