@@ -7,6 +7,7 @@ PROMPT ?= What is the capital of France, and what is it known for?
 CLANG_TIDY ?= clang-tidy
 JOBS ?= $(shell nproc)
 
+MAKEFLAGS += --no-print-directory
 BIN := .venv/bin
 STAMPS := .venv/stamps
 # Last, so that the system's CMake and Ninja come first where they exist.

@@ -42,8 +42,12 @@ def chat(
                 raise
             print_error(str(error))
             continue
-        with stream, contextlib.suppress(*[KeyboardInterrupt] if interactive else []):
+        try:
             print_stream(stream)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            stream.close()
         reply = stream.completion
         if len(reply.prompt_token_ids) + len(reply.token_ids) >= llm.max_context:
             print_note("The context is full: /clear starts afresh.")
