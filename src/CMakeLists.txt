@@ -15,6 +15,7 @@ add_library(abyssal STATIC
   backend/host/record_layout.cpp
   backend/host/router.cpp
   backend/reference/reference_backend.cpp
+  checkpoint/balance.cpp
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
   checkpoint/converted.cpp

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 
+#include "checkpoint/balance.h"
 #include "checkpoint/quantize.h"
 #include "core/error.h"
 #include "core/format_names.h"
@@ -18,10 +19,12 @@ constexpr float kF16Max = 65504;
 // One thread's buffers for turning source rows into panels.
 class PanelPacker {
  public:
-  PanelPacker(const PlannedWeight& weight, const Readers& readers)
+  PanelPacker(const PlannedWeight& weight, const Readers& readers,
+              std::span<const float> column_factors)
       : spec_(weight.spec),
         layout_(weight.layout),
         readers_(readers),
+        column_factors_(column_factors),
         source_columns_(spec_.parts[0].columns),
         keeps_codes_(has_scales(layout_.format) &&
                      std::ranges::all_of(readers, [&](const auto& reader) {
@@ -43,6 +46,11 @@ class PanelPacker {
       if (!keeps_codes_ && has_scales(readers_[part]->encoding().format)) {
         std::transform(codes, codes + count * source_columns_, scales, codes, std::multiplies());
       }
+    }
+    for (int row = 0; row < rows; ++row) {
+      float* values = &codes_[row * source_columns_];
+      std::transform(column_factors_.begin(), column_factors_.end(), values, values,
+                     std::multiplies());
     }
   }
 
@@ -93,6 +101,7 @@ class PanelPacker {
   const WeightSpec& spec_;
   const MatrixLayout& layout_;
   const Readers& readers_;
+  std::span<const float> column_factors_;  // May be empty.
   int64_t source_columns_;
   bool keeps_codes_;
   std::vector<float> codes_;
@@ -109,19 +118,23 @@ void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& 
   Readers readers;
   for (const Part& part : spec.parts) readers.push_back(source.open(part, spec.role));
 
+  const std::vector<float> factors =
+      spec.balanced.empty() ? std::vector<float>() : balancing_factors(spec.balanced, source, pool);
+
   if (spec.role == Role::kVector) {
     std::memset(out, 0, weight.bytes());
     auto* values = reinterpret_cast<float*>(out);
-    for (size_t i = 0; i < readers.size(); values += spec.parts[i++].rows) {
-      readers[i]->read(0, spec.parts[i].rows, values, nullptr);
+    for (size_t i = 0, first = 0; i < readers.size(); first += spec.parts[i++].rows) {
+      readers[i]->read(0, spec.parts[i].rows, values + first, nullptr);
     }
+    for (size_t i = 0; i < factors.size(); ++i) values[i] /= factors[i];
     return;
   }
 
   const MatrixLayout& layout = weight.layout;
   std::fill(out + layout.bytes(), out + weight.bytes(), std::byte{0});
   const int panels = layout.panels_per_head();
-  std::vector<PanelPacker> packers(pool.size(), PanelPacker(weight, readers));
+  std::vector<PanelPacker> packers(pool.size(), PanelPacker(weight, readers, factors));
   const auto head_start = [&](int head) { return head * spec.slice.stride + spec.slice.offset; };
   const auto rows_in = [&](int panel) {
     return std::min(kPanelRows, layout.rows - panel * kPanelRows);

@@ -34,6 +34,7 @@ ABYSSAL_INLINE Lanes extremes(const float* block, int columns) {
 
 // Plain rounding maps a row's extreme to -8. This tries other landing points for it, fits a scale
 // to the codes that each gives by least squares, and keeps the scale that leaves the least error.
+// Large weights count for more in that error, because clipping them does the most harm.
 ABYSSAL_INLINE Lanes search_q4_scales(const float* block, const Lanes& extreme) {
   constexpr std::array kLandings = {-8.0F, -8.2F, -8.4F, -8.6F, -8.8F, -7.8F,
                                     -7.6F, -7.4F, -7.2F, -7.0F, 7.0F,  7.3F};
@@ -41,22 +42,32 @@ ABYSSAL_INLINE Lanes search_q4_scales(const float* block, const Lanes& extreme) 
   for (int r = 0; r < kPanelRows; ++r)
     unit[r] = std::copysign(inverse_scale(std::abs(extreme[r])), extreme[r]);
 
+  std::array<Lanes, kBlockColumns> x;
+  Lanes typical{};
+  for (int c = 0; c < kBlockColumns; ++c) {
+    for (int r = 0; r < kPanelRows; ++r) {
+      x[c][r] = block[c * kPanelRows + r] * unit[r];
+      typical[r] += x[c][r] * x[c][r];
+    }
+  }
+  for (float& value : typical) value = std::sqrt(value / kBlockColumns);
+
   Lanes best_scale{};
   Lanes best_fit{};
   for (const float landing : kLandings) {
     Lanes cross{};
     Lanes squares{};
-    for (int c = 0; c < kBlockColumns; ++c) {
+    for (const Lanes& column : x) {
       for (int r = 0; r < kPanelRows; ++r) {
-        const float x = block[c * kPanelRows + r] * unit[r];
-        const float code = nearest_code(x * landing, 7);
-        cross[r] += code * x;
-        squares[r] += code * code;
+        const float code = nearest_code(column[r] * landing, 7);
+        const float weighted = code * (typical[r] + std::abs(column[r]));
+        cross[r] += weighted * column[r];
+        squares[r] += weighted * code;
       }
     }
     for (int r = 0; r < kPanelRows; ++r) {
       const float scale = cross[r] / (squares[r] + 1e-30F);
-      const float fit = scale * cross[r];  // The squared error is the sum of x^2 less this.
+      const float fit = scale * cross[r];  // The error is a constant less this.
       best_scale[r] = fit > best_fit[r] ? scale * extreme[r] : best_scale[r];
       best_fit[r] = fit > best_fit[r] ? fit : best_fit[r];
     }

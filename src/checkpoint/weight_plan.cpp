@@ -45,6 +45,15 @@ int scale_group_for(const WeightSpec& spec, const Encoding& published) {
   return std::gcd(run, kMaxScaleGroup);
 }
 
+// Only where it all gets rounded to integers anew.
+bool worth_balancing(const WeightSpec& spec, WeightSource& source,
+                     std::optional<WeightFormat> wanted) {
+  return wanted && is_integer(*wanted) &&
+         std::ranges::none_of(spec.balanced, [&](const Part& part) {
+           return is_integer(source.open(part, Role::kAttention)->encoding().format);
+         });
+}
+
 }  // namespace
 
 void WeightPlan::add(WeightSpec spec, WeightFormat format, int scale_group) {
@@ -64,6 +73,7 @@ WeightPlan plan_weights(std::vector<WeightSpec> table, WeightSource& source,
     if (spec.role == Role::kVector) format = WeightFormat::kF32;
     const int scale_group =
         format == WeightFormat::kFp8 ? scale_group_for(spec, published) : kMaxScaleGroup;
+    if (!worth_balancing(spec, source, wanted)) spec.balanced.clear();
     elements[format] += spec.elements();
     plan.add(std::move(spec), format, scale_group);
   }

@@ -43,6 +43,9 @@ struct WeightSpec {
   HeadSlice slice;
   bool copy = false;  // Repeats another weight's values in another order.
 
+  // On a norm and on the matrices that alone read its output: those matrices. See balance.h.
+  std::vector<Part> balanced;
+
   int64_t elements() const { return int64_t{heads} * rows * (role == Role::kVector ? 1 : columns); }
 };
 

@@ -17,8 +17,12 @@ class Scope {
 
   // The parts, stacked by rows.
   WeightSpec& add(const std::string& name, Role role, std::vector<Part> parts) const {
-    WeightSpec spec{
-        .name = ours_ + name, .role = role, .columns = parts[0].columns, .parts = {}, .slice = {}};
+    WeightSpec spec{.name = ours_ + name,
+                    .role = role,
+                    .columns = parts[0].columns,
+                    .parts = {},
+                    .slice = {},
+                    .balanced = {}};
     for (Part& part : parts) {
       part.tensor.insert(0, on_disk_);
       spec.rows += part.rows;
@@ -29,6 +33,21 @@ class Scope {
 
   void vector(const std::string& name, const std::string& tensor, int size) const {
     add(name, Role::kVector, {{tensor, size}});
+  }
+
+  // A norm, whose output is read by the first `readers` weights that add_block() adds and by no
+  // others.
+  template <typename AddBlock>
+  void normed(const std::string& name, const std::string& tensor, int size, int readers,
+              const AddBlock& add_block) const {
+    const size_t norm = table_.size();
+    vector(name, tensor, size);
+    add_block();
+    std::vector<Part> parts;
+    for (int i = 1; i <= readers; ++i) {
+      parts.insert(parts.end(), table_[norm + i].parts.begin(), table_[norm + i].parts.end());
+    }
+    for (int i = 0; i <= readers; ++i) table_[norm + i].balanced = parts;
   }
 
   // `rows` rows of each head of one tensor.
@@ -117,17 +136,21 @@ std::vector<WeightSpec> weight_table(const ModelConfig& config) {
   for (int index = 0; index < config.layers(); ++index) {
     const std::string name = "layers." + std::to_string(index);
     const Scope layer = top.within(name, "model." + name);
-    layer.vector("attention_norm", "input_layernorm.weight", hidden);
-    if (config.latent() != nullptr) {
-      add_latent_attention(layer.within("attention", "self_attn"), config);
-    } else {
-      add_grouped_attention(layer.within("attention", "self_attn"), config);
-    }
-    layer.vector("mlp_norm", "post_attention_layernorm.weight", hidden);
+    layer.normed("attention_norm", "input_layernorm.weight", hidden, 1, [&] {
+      if (config.latent() != nullptr) {
+        add_latent_attention(layer.within("attention", "self_attn"), config);
+      } else {
+        add_grouped_attention(layer.within("attention", "self_attn"), config);
+      }
+    });
+    const Scope mlp = layer.within("mlp", "mlp");
+    const std::string mlp_norm = "post_attention_layernorm.weight";
     if (config.layer_is_moe[index]) {
-      add_moe(layer.within("mlp", "mlp"), config.moe, hidden);
+      layer.vector("mlp_norm", mlp_norm, hidden);
+      add_moe(mlp, config.moe, hidden);
     } else {
-      add_mlp(layer.within("mlp", "mlp"), Role::kMlp, hidden, config.dense_width);
+      layer.normed("mlp_norm", mlp_norm, hidden, 2,
+                   [&] { add_mlp(mlp, Role::kMlp, hidden, config.dense_width); });
     }
   }
   top.vector("norm", "model.norm.weight", hidden);

@@ -65,8 +65,8 @@ TEST(Router, TiesGoToTheLowestIndex) {
 }
 
 TEST(Router, OneNanScoreOrBiasReachesTheWeights) {
-EXPECT_TRUE(std::isnan(route({kSigmoid, 2, 1, 2}, 1, {9, 9, -9, NAN}).weights[0]));
-EXPECT_TRUE(std::isnan(route({kSigmoid, 2, 1, 2}, 1, {9, 9, -9, -9}, {0, 0, 0, NAN}).weights[0]));
+  EXPECT_TRUE(std::isnan(route({kSigmoid, 2, 1, 2}, 1, {9, 9, -9, NAN}).weights[0]));
+  EXPECT_TRUE(std::isnan(route({kSigmoid, 2, 1, 2}, 1, {9, 9, -9, -9}, {0, 0, 0, NAN}).weights[0]));
 }
 
 TEST(Router, NanStillGivesDistinctExperts) {

@@ -9,10 +9,11 @@ namespace {
 
 constexpr float kExcluded = -std::numeric_limits<float>::infinity();
 
-// Every key ends up above kExcluded. A NaN ranks first, so that it reaches the logits and is reported.
+// Every key ends up above kExcluded. A NaN ranks first, so that it reaches the logits and is
+// reported.
 float rankable(float key) {
-constexpr float kLargest = std::numeric_limits<float>::max();
-return key < kLargest ? std::max(key, -kLargest) : kLargest;
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  return key < kLargest ? std::max(key, -kLargest) : kLargest;
 }
 
 // The first of the largest keys, which is then out of the running.
@@ -69,7 +70,7 @@ void route_row(const RouterSpec& spec, std::span<float> scores, const float* bia
   const float divisor = spec.normalize ? sum + 1e-20F : 1;
   for (size_t i = 0; i < experts.size(); ++i) {
     const bool damaged = bias != nullptr && std::isnan(bias[experts[i]]);
-weights[i] = damaged ? NAN : scores[experts[i]] / divisor * spec.scale;
+    weights[i] = damaged ? NAN : scores[experts[i]] / divisor * spec.scale;
   }
 }
 

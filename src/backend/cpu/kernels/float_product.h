@@ -15,7 +15,7 @@ struct FloatTiles {
   static constexpr int kRunColumns = 64;
   static constexpr int kStreamedInputs = 2;
   static constexpr int kStreamedPasses = 2;  // Beyond these, unpacking once is quicker.
-static constexpr int kUnpackedVectors = kVectors;
+  static constexpr int kUnpackedVectors = kVectors;
   static constexpr int kUnpackedInputs = Isa::kRegisters * 3 / 4 / kVectors;
   using Tile = PanelTile<Isa, kVectors>;
 

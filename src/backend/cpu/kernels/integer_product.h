@@ -54,7 +54,7 @@ struct IntegerFormat {
   static constexpr int kSums = Isa::kRegisters / 2;
   static constexpr int kStreamedInputs = kSums / (kStreamedVectors * kPlanes);
   static constexpr int kStreamedPasses = 4;  // Beyond these, unpacking once is quicker.
-static constexpr int kUnpackedVectors = 4 / kPlanes;
+  static constexpr int kUnpackedVectors = 4 / kPlanes;
   static constexpr int kUnpackedInputs = kSums / 4;
 
   static int64_t offset(const Product& /*product*/, int column) {

@@ -58,7 +58,8 @@ void multiply_streaming(const Product& product) {
     const typename Format::template Packed<kStreamedVectors> weights{tile};
     for (int input = 0; input < product.input_count; input += kInputs) {
       with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
-        Format::template accumulate<inputs.value>(weights, tile, product, input, 0, product.columns);
+        Format::template accumulate<inputs.value>(weights, tile, product, input, 0,
+                                                  product.columns);
       });
     }
   }
