@@ -3,8 +3,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France, and what is it known for?
-# From the system (Debian: clang-tidy and libomp-dev), since PyPI's lacks the compiler's headers.
+# From the system (Debian: clang-tidy), since PyPI's lacks the compiler's headers.
 CLANG_TIDY ?= clang-tidy
+FUZZ_SECONDS ?= 120
 JOBS ?= $(shell nproc)
 
 MAKEFLAGS += --no-print-directory
@@ -22,7 +23,7 @@ CPP_FILES = $(shell find include src python/bindings tests examples bench -name 
 CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake \
               -DCMAKE_PREFIX_PATH=$(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 
-.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-install \
+.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-install fuzz \
         lint lint-cpp lint-python format bench clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
@@ -37,7 +38,7 @@ test: test-cpp test-python
 test-cpp: $(STAMPS)/group-build
 	cmake --preset dev $(CMAKE_FLAGS)
 	cmake --build --preset dev
-	ctest --preset dev
+	ctest --preset dev --parallel $(JOBS)
 
 test-python: all $(STAMPS)/group-test
 	$(BIN)/pytest
@@ -45,10 +46,17 @@ test-python: all $(STAMPS)/group-test
 test-sanitize: $(STAMPS)/group-build
 	cmake --preset sanitize $(CMAKE_FLAGS)
 	cmake --build --preset sanitize
-	ctest --preset sanitize
+	ctest --preset sanitize --parallel $(JOBS)
+
+# Needs Clang and its libFuzzer. What it finds is kept under build/fuzz.
+fuzz: $(STAMPS)/group-build
+	cmake --preset fuzz $(CMAKE_FLAGS)
+	cmake --build --preset fuzz
+	cd build/fuzz && printf '%s\n' config model | xargs -P $(JOBS) -I NAME sh -c \
+	    'mkdir -p corpus-NAME && tests/fuzz/fuzz_NAME -max_total_time=$(FUZZ_SECONDS) corpus-NAME'
 
 # Compares token ids with transformers, and downloads a small model from the hub.
-test-oracle: all $(STAMPS)/group-test $(STAMPS)/group-oracle
+test-oracle: all $(STAMPS)/group-test $(STAMPS)/group-oracle $(STAMPS)/group-bench
 	$(BIN)/pytest -m oracle
 
 test-install: $(STAMPS)/group-build
@@ -56,7 +64,7 @@ test-install: $(STAMPS)/group-build
 
 lint: lint-python lint-cpp
 
-lint-python: all $(STAMPS)/group-lint
+lint-python: all $(STAMPS)/group-lint $(STAMPS)/group-bench
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -74,7 +82,7 @@ format: $(STAMPS)/group-lint
 	@$(BIN)/clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format
 
-bench: all
+bench: all $(if $(PEER),$(STAMPS)/group-bench)
 	$(BIN)/python bench/compare.py $(addprefix --peer ,$(PEER)) $(BENCH_ARGS)
 
 clean:

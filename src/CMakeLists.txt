@@ -63,6 +63,13 @@ target_link_libraries(abyssal PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohman
 set_source_files_properties(engine/planner.cpp PROPERTIES
                             COMPILE_DEFINITIONS ABYSSAL_VERSION="${PROJECT_VERSION}")
 
+# Code that runs once a load or once a layer gains nothing from more, and builds in half the time.
+get_target_property(cold_sources abyssal SOURCES)
+list(FILTER cold_sources INCLUDE REGEX
+     "^(backend/check/|model/|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
+set_source_files_properties(${cold_sources} engine/model_files.cpp engine/planner.cpp PROPERTIES
+                            COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+
 # One file for each instruction set, which alone is compiled with that set's flags.
 if(ABYSSAL_X86)
   add_library(abyssal_kernels OBJECT

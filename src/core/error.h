@@ -10,14 +10,14 @@
 namespace abyssal {
 
 template <typename... Parts>
-std::string concat(const Parts&... parts) {
+[[gnu::noinline]] std::string concat(const Parts&... parts) {
   std::ostringstream text;
   (text << ... << parts);
   return text.str();
 }
 
 template <typename... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
+[[noreturn, gnu::cold]] void fail(const Parts&... parts) {
   throw Error(concat(parts...));
 }
 
