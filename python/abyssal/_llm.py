@@ -78,7 +78,8 @@ class LLM:
     @property
     def max_context(self) -> int:
         """The most tokens that a prompt and its completion can have together."""
-        return self._engine.info.max_context
+        info = self._engine.info
+        return min(info.max_context, info.architecture.max_positions)
 
     @property
     def has_tokenizer(self) -> bool:

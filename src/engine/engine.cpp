@@ -33,12 +33,25 @@ void check_ids(std::span<const Token> tokens, const ModelInfo& info) {
   }
 }
 
+// The longest that one sequence may be. The cache can be larger than the model's limit, for
+// batches.
+struct Context {
+  explicit Context(const ModelInfo& info)
+      : tokens(std::min(info.max_context, info.architecture.max_positions)),
+        origin(info.max_context < info.architecture.max_positions
+                   ? "max_context"
+                   : "the config's max_position_embeddings") {}
+
+  size_t tokens;
+  const char* origin;
+};
+
 Generation admit(const Request& request, const ModelInfo& info) {
   const size_t size = request.prompt.size();
-  const size_t context = info.max_context;
+  const auto [context, origin] = Context(info);
   require(size > 0, "the prompt is empty");
   require(size < context, "the prompt has ", size, " tokens, which leaves no room in a context of ",
-          context, " (max_context)");
+          context, " (", origin, ")");
   check_ids(request.prompt, info);
   check_ids(request.stop_token_ids, info);
   const int max_tokens = request.max_tokens.value_or(info.max_context);
@@ -160,8 +173,9 @@ std::vector<float> Engine::logits(std::span<const Token> tokens, const Progress&
   const int64_t count = std::ssize(tokens);
   const int64_t vocab = info().architecture.vocab_size;
   require(count > 0, "the prompt is empty");
-  require(count <= info().max_context, "the prompt has ", count,
-          " tokens, more than the context of ", info().max_context, " (max_context)");
+  const auto [context, origin] = Context(info());
+  require(tokens.size() <= context, "the prompt has ", count, " tokens, more than the context of ",
+          context, " (", origin, ")");
   check_ids(tokens, info());
   const int64_t bytes = count * vocab * int64_t{sizeof(float)};
   require(bytes <= available_memory(), "the logits of ", count, " tokens need ",

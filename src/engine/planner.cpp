@@ -93,8 +93,8 @@ std::string suggest_weights(const ModelFiles& files, int64_t room) {
 }  // namespace
 
 Capacity capacity_of(const ModelInfo& info) {
-  return {std::min(info.prefill_chunk + info.max_sequences, info.max_context),
-          ceil_div(info.max_context, kPageTokens)};
+  const int pages = ceil_div(info.max_context, kPageTokens);
+  return {std::min(info.prefill_chunk + info.max_sequences, pages * kPageTokens), pages};
 }
 
 ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Backend& backend) {

@@ -1,5 +1,6 @@
 #include "model/decoder.h"
 
+#include "core/error.h"
 #include "core/random.h"
 #include "model/gqa.h"
 #include "model/mla.h"
@@ -47,6 +48,8 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
 }
 
 void Decoder::prepare(const Batch& batch) {
+  require(batch.rows() <= activations_.stream.rows, "internal error: a batch of ", batch.rows(),
+          " rows is over the capacity");
   batch_ = &batch;
   const int64_t rotary = config_.rope.width;
   angles_.resize(batch.rows() * rotary);

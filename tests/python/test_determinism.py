@@ -46,19 +46,9 @@ def test_thread_count_changes_nothing(checkpoint, name, weights, cache):
 @pytest.mark.usefixtures("isa")
 @every_format
 def test_batch_mates_change_nothing(checkpoint, name, weights, cache):
-    # Cutting a prompt elsewhere may change its rounding, so one step has room for them all.
-    llm = engines.load(checkpoint(name), weights=weights, cache=cache, prefill_chunk=1024)
+    llm = engines.load(checkpoint(name), weights=weights, cache=cache, prefill_chunk=128)
     alone = [decode(llm, [prompt])[0] for prompt in PROMPTS]
     assert np.array_equal(decode(llm, PROMPTS), alone)
-
-
-@pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("name", ["deepseek-v3", "qwen2"])
-def test_prompts_cut_by_their_batch_mates_differ_by_rounding_alone(checkpoint, name):
-    llm = engines.exact(checkpoint(name), prefill_chunk=50)
-    prompts = [random_tokens(length, seed=length) for length in (1, 130, 3, 62, 17)]
-    alone = [decode(llm, [prompt])[0] for prompt in prompts]
-    np.testing.assert_allclose(decode(llm, prompts), alone, rtol=0, atol=1e-4, equal_nan=False)
 
 
 @pytest.mark.usefixtures("isa")

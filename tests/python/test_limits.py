@@ -21,12 +21,12 @@ def reply(llm, prompt, max_tokens=8):
     return completion
 
 
-@pytest.fixture(params=["option", "config"])
+@pytest.fixture(params=["option", "config", "config with a larger cache"])
 def short_context(request, tmp_path):
     if request.param == "option":
         return engines.load(checkpoints.build("glm").write(tmp_path), max_context=CONTEXT)
     model = checkpoints.build("glm", max_position_embeddings=CONTEXT)
-    return engines.load(model.write(tmp_path), max_context=None)
+    return engines.load(model.write(tmp_path), max_context=None if request.param == "config" else 512)
 
 
 @pytest.mark.parametrize("token", [-1, 96, 2**31 - 1, 2**32 + 5])
@@ -47,6 +47,13 @@ def test_a_prompt_under_the_context_generates_until_it_is_full(short_context, ro
 def test_a_prompt_that_leaves_no_room_is_refused(short_context, length):
     assert str(CONTEXT) in engines.refusal(reply, short_context, random_tokens(length))
     assert len(reply(short_context, [5]).token_ids) == 8
+
+
+def test_prompts_may_together_fill_the_last_page(short_context):
+    prompts = [random_tokens(60, seed) for seed in range(3)]
+    together = short_context.generate(prompts, max_tokens=3, ignore_eos=True)
+    alone = [reply(short_context, prompt, max_tokens=3) for prompt in prompts]
+    assert [each.token_ids for each in together] == [each.token_ids for each in alone]
 
 
 def test_logits_may_fill_the_context(short_context):
