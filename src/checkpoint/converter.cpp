@@ -16,9 +16,10 @@ namespace fs = std::filesystem;
 // What an interruption can cost, against the time spent waiting for the disk.
 constexpr int64_t kSaveEveryBytes = int64_t{256} << 20;
 
-// Follows the weights in a partial file.
+// Ends a partial file. All before it comes in multiples of 64 bytes, so the size tells if it is
+// there.
 struct Bookmark {
-  uint64_t job = 0;  // A hash of the source and the plan: another job starts afresh.
+  uint64_t job = 0;  // A hash of the source and the plan.
   int64_t bytes_done = 0;
 };
 
@@ -30,8 +31,13 @@ class PartialFile {
         end_(data_offset_ + data_bytes) {
     require(file_.try_lock(), "another conversion is writing ", file_.name());
     const int64_t size = end_ + int64_t{sizeof saved_};
-    if (file_.size() == size) file_.read(end_, std::as_writable_bytes(std::span(&saved_, 1)));
+    if (file_.size() % 64 == sizeof saved_)
+      file_.read(file_.size() - int64_t{sizeof saved_},
+                 std::as_writable_bytes(std::span(&saved_, 1)));
     if (saved_.job == job) return;
+    require(saved_.bytes_done == 0, file_.name(),
+            " is the unfinished conversion of another model or format: repeat that command, or "
+            "delete the folder");
 
     saved_ = {job, 0};
     file_.truncate(0);
@@ -114,7 +120,8 @@ void write_converted(const fs::path& folder, const WeightPlan& plan, WeightSourc
 
     pack_weight(weight, source, pool, packed.data());
     partial.write(weight.offset, {packed.data(), static_cast<size_t>(weight.bytes())});
-    if (done - partial.bytes_saved() >= kSaveEveryBytes) partial.save(done);
+    if (done - partial.bytes_saved() >= std::min(kSaveEveryBytes, plan.bytes / 8))
+      partial.save(done);
     try {
       if (progress) progress(done, plan.bytes);
     } catch (...) {

@@ -66,11 +66,20 @@ def out(tmp_path_factory):
 
 
 def assert_resumes(source, out, reference):
+    """Returns the fraction at which the work went on."""
     assert not (out / FILE).exists()
     assert str(out) in engines.refusal(engines.load, out)
-    convert(source, out)
+    fractions = []
+    convert(source, out, progress=lambda done, total: fractions.append(done / total))
     assert (out / FILE).read_bytes() == (reference / FILE).read_bytes()
     assert not (out / PARTIAL).exists()
+    return min(filter(None, fractions), default=1)
+
+
+def assert_keeps_other_work(source, out):
+    before = (out / PARTIAL).read_bytes()
+    assert "another model or format" in engines.refusal(convert, source, out)
+    assert (out / PARTIAL).read_bytes() == before
 
 
 @pytest.mark.parametrize("weights", ["auto", "f32", "bf16", "fp8", "q8", "q4"])
@@ -111,29 +120,26 @@ def test_an_interrupted_conversion_resumes(source, reference, out, fraction):
 def test_a_killed_conversion_resumes(source, reference, out):
     process = subprocess.run([sys.executable, "-c", KILLED_HALFWAY, source, out], check=False)
     assert process.returncode == -signal.SIGKILL
-    assert_resumes(source, out, reference)
+    assert assert_resumes(source, out, reference) > 0.25
 
 
-def test_resuming_skips_what_was_written(source, out):
+def test_resuming_skips_what_was_written(source, reference, out):
     interrupt(source, out, fraction=0.75)
-    fractions = []
-    convert(source, out, progress=lambda done, total: fractions.append(done / total))
-    assert min(filter(None, fractions)) > 0.5
-    assert fractions[-1] == 1
+    assert assert_resumes(source, out, reference) > 0.75
 
 
-def test_work_in_another_format_is_not_resumed(source, reference, out):
+def test_work_in_another_format_is_not_resumed(source, out):
     interrupt(source, out, weights="q8")
-    assert_resumes(source, out, reference)
+    assert_keeps_other_work(source, out)
 
 
-def test_work_from_other_weights_is_not_resumed(source, reference, tmp_path, out):
+def test_work_from_other_weights_is_not_resumed(source, tmp_path, out):
     """A fine-tuned model has the same config, names and shapes as its base."""
     other = checkpoints.build("deepseek-v3-fp8")
     for tensor in other.tensors.values():
         tensor.data[:] = tensor.data[::-1].copy()
     interrupt(other.write(tmp_path), out)
-    assert_resumes(source, out, reference)
+    assert_keeps_other_work(source, out)
 
 
 def test_full_disk(source, reference, out):
