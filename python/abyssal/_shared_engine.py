@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+def _wait_for_steps(turnstile: threading.Lock, lock: threading.Lock) -> None:
+    """At exit, parks daemon threads in Python: one that came back from C++ later would abort."""
+    if any(thread.daemon for thread in threading.enumerate()):
+        turnstile.acquire()
+        lock.acquire()
+
+
 class SharedEngine:
     """Has no thread of its own: whoever needs an event runs a step, for every request at once."""
 
@@ -28,6 +35,7 @@ class SharedEngine:
         self._unrouted: list[_core.Event] = []
         self._inboxes: dict[int, deque[_core.Event]] = {}
         self._cancelled: deque[int] = deque()
+        weakref.finalize(self, _wait_for_steps, self._turnstile, self._lock)
 
     def submit(self, request: _core.Request) -> Job:
         inbox: deque[_core.Event] = deque()

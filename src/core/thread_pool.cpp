@@ -1,5 +1,7 @@
 #include "core/thread_pool.h"
 
+#include <unistd.h>
+
 #include <chrono>
 #include <system_error>
 #include <utility>
@@ -28,18 +30,30 @@ bool poll(const Condition& ready) {
 }  // namespace
 
 ThreadPool::~ThreadPool() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
+  if (process_ != getpid()) {
+    // Never started, or they exist only in the parent process and can be neither joined nor
+    // detached.
+    [[maybe_unused]] const auto* abandoned = threads_.release();
+    return;
   }
-  wake_.notify_all();
-  for (std::thread& thread : threads_) thread.join();
+  stopping_ = true;
+  wake();
+  for (std::thread& thread : *threads_) thread.join();
+}
+
+void ThreadPool::wake() {
+  ++wake_calls_;
+  wake_calls_.notify_all();
 }
 
 void ThreadPool::start_threads() {
+  if (!threads_) {
+    threads_ = std::make_unique<std::vector<std::thread>>();
+    process_ = getpid();
+  }
   try {
-    for (auto worker = static_cast<int>(threads_.size()) + 1; worker < size_; ++worker) {
-      threads_.emplace_back([this, worker] { serve(worker); });
+    for (auto worker = static_cast<int>(threads_->size()) + 1; worker < size_; ++worker) {
+      threads_->emplace_back([this, worker] { serve(worker); });
     }
   } catch (const std::system_error& error) {
     fail("cannot start ", size_, " threads: ", error.what());
@@ -52,10 +66,7 @@ void ThreadPool::share(const Loop& loop) {
   unfinished_ = loop.tasks;
   // A sleeper counts itself and then looks for tasks, so one of us sees what the other wrote.
   unclaimed_ = loop.tasks;
-  if (sleepers_ > 0) {
-    const std::lock_guard lock(mutex_);
-    wake_.notify_all();
-  }
+  if (sleepers_ > 0) wake();
   take_tasks(0);
   while (!poll([&] { return unfinished_ == 0; })) {
   }
@@ -81,11 +92,11 @@ void ThreadPool::serve(int worker) {
     take_tasks(worker);
     for (auto deadline = Clock::now() + kSpinTime; !poll(needed);) {
       if (Clock::now() < deadline) continue;
-      std::unique_lock lock(mutex_);
+      const uint32_t calls = wake_calls_;
       ++sleepers_;
       // Not until needed(): the loop that wakes us may be over by then, and the next is close
       // behind.
-      if (!needed()) wake_.wait(lock);
+      if (!needed()) wake_calls_.wait(calls);
       --sleepers_;
       deadline = Clock::now() + kSpinTime;
     }

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <algorithm>
 #include <atomic>
-#include <condition_variable>
+
 #include <exception>
-#include <mutex>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -54,16 +56,17 @@ class ThreadPool {
   void share(const Loop& loop);
   void take_tasks(int worker);
   void serve(int worker);
+  void wake();
 
   const int size_;
-  std::vector<std::thread> threads_;
-  Loop loop_;  // Read only by a thread that holds an unfinished task.
+  std::unique_ptr<std::vector<std::thread>> threads_;
+  pid_t process_ = 0;  // That started them. In a forked child the caller does all the work.
+  Loop loop_;          // Read only by a thread that holds an unfinished task.
   std::exception_ptr failure_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> stopping_ = false;
   std::atomic<int> sleepers_ = 0;
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  std::atomic<uint32_t> wake_calls_ = 0;
   alignas(64) std::atomic<int> unclaimed_ = 0;  // Goes below zero as threads find nothing left.
   alignas(64) std::atomic<int> unfinished_ = 0;
 };
