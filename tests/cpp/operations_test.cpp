@@ -26,6 +26,7 @@ TEST_P(Suite, MatchesTheReference) {
   std::vector<Backend*> backends(owned.size());
   std::ranges::transform(owned, backends.begin(),
                          [](const auto& backend) { return backend.get(); });
+  if (operations()[GetParam()].common_to_hosts) GTEST_SKIP() << "the golden logits check this one";
   for (const CheckResult& result : run(operations()[GetParam()], backends, 2)) {
     EXPECT_LE(result.error, result.tolerance) << result.kernels;
   }

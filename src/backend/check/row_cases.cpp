@@ -80,8 +80,8 @@ Outcome route(Backend& backend, const RouterSpec& spec, bool biased) {
 }  // namespace
 
 void add_row_operations(std::vector<Operation>& operations) {
-  const auto add_sizes = [&](const char* name, RowCase problem) {
-    Operation& operation = operations.emplace_back(Operation{name, kRounding, {}});
+  const auto add_sizes = [&](const char* name, RowCase problem, bool common_to_hosts = true) {
+    Operation& operation = operations.emplace_back(Operation{name, kRounding, {}, common_to_hosts});
     for (const Size size : {Size{1, 1, 6}, Size{3, 5, 64}, Size{37, 2, 1046}}) {
       operation.cases.emplace_back([=](Backend& backend) {
         Operands make(backend);
@@ -92,8 +92,8 @@ void add_row_operations(std::vector<Operation>& operations) {
   add_sizes("embed", embed);
   add_sizes("gather_rows", gather_rows);
   add_sizes("add", add);
-  add_sizes("silu_multiply", silu_multiply);
-  add_sizes("rms_norm", rms_norm);
+  add_sizes("silu_multiply", silu_multiply, false);
+  add_sizes("rms_norm", rms_norm, false);
   add_sizes("rope", rope);
 
   using enum RouterSpec::Scoring;
@@ -105,7 +105,8 @@ void add_row_operations(std::vector<Operation>& operations) {
                          },
                          [](Backend& backend) {
                            return route(backend, {kSigmoid, 8, 4, 2, true, 2.5}, true);
-                         }}});
+                         }},
+                        true});
 }
 
 }  // namespace abyssal::check

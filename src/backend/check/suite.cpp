@@ -47,11 +47,15 @@ double distance(const Outcome& expected, const Outcome& actual) {
   return worst;
 }
 
-std::vector<CheckResult> run(const Operation& operation, std::span<Backend* const> backends,
+std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> backends,
                              int threads) {
+  std::erase_if(backends, [&](Backend* backend) {
+    return operation.common_to_hosts && dynamic_cast<HostBackend*>(backend) != nullptr;
+  });
   ReferenceBackend reference(threads);
   reserve(reference);
   std::vector<CheckResult> results;
+  results.reserve(backends.size());
   for (const Backend* backend : backends) {
     results.push_back({backend->name(), operation.name, static_cast<int>(operation.cases.size()), 0,
                        operation.tolerance});

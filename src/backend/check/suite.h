@@ -23,6 +23,9 @@ struct Operation {
   std::string name;
   double tolerance;
   std::vector<Case> cases;
+  // The reference and the CPU back end run the same code for it, so comparing them would show
+  // nothing.
+  bool common_to_hosts = false;
 };
 
 std::vector<Operation> operations();
@@ -33,8 +36,8 @@ void reserve(Backend& backend);
 // The worst row's relative L2 error. NaN must be exactly where the reference left it.
 double distance(const Outcome& expected, const Outcome& actual);
 
-// One result for each back end.
-std::vector<CheckResult> run(const Operation& operation, std::span<Backend* const> backends,
+// One result for each back end that has its own code for the operation.
+std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> backends,
                              int threads);
 
 }  // namespace abyssal::check
