@@ -127,7 +127,13 @@ def test_an_error_line_has_no_control_characters_or_markup(tmp_path):
 def talking(checkpoint):
     """A command that has begun to print, and has far to go."""
     arguments = command_line("generate", checkpoint("llama"), "--token-ids", "5", "--ignore-eos")
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        arguments,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         process.stdout.read(1)
         yield process
         process.kill()
@@ -140,7 +146,7 @@ def test_a_closed_pipe_is_quiet(talking):
 
 def test_ctrl_c_is_quiet(talking):
     talking.send_signal(signal.SIGINT)
-    assert (talking.communicate()[1], talking.returncode) == (b"", 130)
+    assert (talking.communicate(timeout=60)[1], talking.returncode) == (b"", 130)
 
 
 @pytest.mark.parametrize(
