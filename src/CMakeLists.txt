@@ -1,6 +1,7 @@
 add_library(abyssal STATIC
   backend/backend.cpp
   backend/check/attention_cases.cpp
+  backend/check/indexer_cases.cpp
   backend/check/operands.cpp
   backend/check/product_cases.cpp
   backend/check/row_cases.cpp
@@ -8,10 +9,13 @@ add_library(abyssal STATIC
   backend/cpu/attention.cpp
   backend/cpu/cpu_backend.cpp
   backend/cpu/experts.cpp
+  backend/cpu/indexer.cpp
   backend/cpu/instruction_sets.cpp
   backend/cpu/softmax.cpp
+  backend/cpu/top_k.cpp
   backend/devices.cpp
   backend/host/host_backend.cpp
+  backend/host/host_index_cache.cpp
   backend/host/record_layout.cpp
   backend/host/router.cpp
   backend/reference/reference_backend.cpp
@@ -46,6 +50,7 @@ add_library(abyssal STATIC
   model/activations.cpp
   model/decoder.cpp
   model/gqa.cpp
+  model/indexer.cpp
   model/mla.cpp
   model/moe.cpp
   model/rope.cpp

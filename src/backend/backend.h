@@ -59,6 +59,9 @@ struct Queries {
   Tensor first;
   Tensor second;
   float scale = 1;  // Multiplies the scores.
+  // If not empty, what select() gave: each row attends only to those positions. Not for
+  // attend_expanded.
+  IndexTensor selection = {};
 };
 
 // Operations run in the order they are called. They take float32 activations and sum in float32 or
@@ -98,6 +101,11 @@ class Backend {
   virtual void silu_multiply(Tensor gate, Tensor up) = 0;
   // Each head of each row by itself; `weight` is one row. May work in place.
   virtual void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) = 0;
+  // In place. `weight` and `bias` are one row each.
+  virtual void layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) = 0;
+  // The orthonormal Walsh-Hadamard transform of every head, in place. If the width isn't a power of
+  // two, it applies to runs of the largest one that divides it.
+  virtual void hadamard(Tensor x) = 0;
   // Rotates every head in place. A row of `angles` holds its cosines, then its sines.
   virtual void rope(Tensor x, Tensor angles, RopeLayout layout) = 0;
   // out[row, head] = weight[head] x[row, head].
@@ -116,6 +124,15 @@ class Backend {
   // its value is value_up latent.
   virtual void attend_expanded(const Cache& cache, SegmentRange segments, const Queries& queries,
                                const Matrix& key_up, const Matrix& value_up, Tensor out) = 0;
+
+  // Stores the indexer's key for every row of the batch.
+  virtual void write_index_keys(Cache& cache, Tensor keys) = 0;
+  // For each row, the `out.width` positions up to its own with the highest scores, in rising order.
+  // Ties go to the lowest positions, and a row that has fewer leaves the rest of `out` alone. A
+  // key's score is the sum over heads of head_weights[row][head] * max(0, queries[row, head] .
+  // key), where q8 keys round the queries as q8 weights do.
+  virtual void select(const Cache& cache, SegmentRange segments, Tensor queries,
+                      Tensor head_weights, IndexTensor out) = 0;
 
   // Fused operations. Their defaults are made of the plain ones, and are slow: they allocate and
   // read back.

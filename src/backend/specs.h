@@ -13,6 +13,7 @@ struct CacheSpec {
   enum class Record : uint8_t {
     kLatent,    // [latent | rotary key]. The whole is the key, and the latent is also the value.
     kKeyValue,  // [key | value].
+    kIndexKey,  // [key], for the indexer. It is kept in f32, q8, or otherwise fp8.
   };
 
   Record record = Record::kLatent;
@@ -27,6 +28,8 @@ struct CacheSpec {
   int value_offset() const { return latent() ? 0 : first_width; }
   int value_width() const { return latent() ? first_width : second_width; }
 };
+
+constexpr int kMaxIndexHeads = 128;
 
 enum class RopeLayout : uint8_t {
   kInterleaved,  // Pair i is (x[2i], x[2i + 1]).
@@ -54,6 +57,7 @@ struct Limits {
   int experts_per_token = 0;
   int record_width = 0;
   int expanded_width = 0;  // An expanded key and its value together; 0 without MLA.
+  bool indexed = false;
 };
 
 }  // namespace abyssal

@@ -22,20 +22,21 @@ constexpr int kMaxExpertsInAll = 1 << 17;
 
 constexpr std::string_view kCommonDefaults = R"({"rms_norm_eps": 1e-6, "rope_theta": 10000,
   "kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
-  "v_head_dim": 128})";
+  "v_head_dim": 128, "index_head_dim": 128})";
 
 constexpr std::string_view kV3Defaults = R"({"max_position_embeddings": 4096,
   "first_k_dense_replace": 3, "n_routed_experts": 256, "num_experts_per_tok": 8,
   "n_shared_experts": 1, "n_group": 8, "topk_group": 4, "scoring_func": "sigmoid",
   "topk_method": "noaux_tc", "norm_topk_prob": true, "routed_scaling_factor": 2.5})";
 
-enum class Layout : uint8_t { kLatentMoe, kLatentDense, kLlama, kQwen2, kQwen3 };
+enum class Layout : uint8_t { kSparseMoe, kLatentMoe, kLatentDense, kLlama, kQwen2, kQwen3 };
 
 // An absent key means something else in each family. These are transformers' defaults.
 struct Family {
   std::string_view model_type;
   Layout layout;
   std::string_view defaults;
+  std::string_view overrides = "{}";
 };
 
 constexpr std::array kFamilies = {
@@ -43,6 +44,11 @@ constexpr std::array kFamilies = {
       "n_routed_experts": 64, "n_shared_experts": 2, "scoring_func": "softmax",
       "topk_method": "greedy"})"},
     Family{"deepseek_v3", Layout::kLatentMoe, kV3Defaults},
+    Family{"deepseek_v32", Layout::kSparseMoe, kV3Defaults, R"({"max_position_embeddings": 163840,
+      "index_n_heads": 64})"},
+    Family{"glm_moe_dsa", Layout::kSparseMoe, kV3Defaults, R"({"max_position_embeddings": 202752,
+      "rms_norm_eps": 1e-5, "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256,
+      "n_group": 1, "topk_group": 1, "index_n_heads": 32, "indexer_rope_interleave": true})"},
     Family{"kimi_k2", Layout::kLatentMoe, kV3Defaults},
     Family{"glm4_moe_lite", Layout::kLatentMoe, R"({"max_position_embeddings": 202752,
       "rms_norm_eps": 1e-5, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256,
@@ -126,6 +132,38 @@ void read_latent_attention(const Fields& fields, ModelConfig& config) {
   config.rope.width = even_width(fields, "qk_rope_head_dim");
   config.rope.layout =
       fields.flag("rope_interleave", true) ? RopeLayout::kInterleaved : RopeLayout::kHalfSplit;
+}
+
+// By a list, by a pattern of F and S, or at regular steps.
+bool has_own_indexer(const Fields& fields, int layer) {
+  if (fields.has("indexer_types")) {
+    const std::vector<std::string> types = fields.texts("indexer_types");
+    if (layer < std::ssize(types) &&
+        (types[layer] == "full" || (types[layer] == "shared" && layer > 0)))
+      return types[layer] == "full";
+    fields.reject("indexer_types",
+                  "must start with 'full' and say that or 'shared' for every layer");
+  }
+  if (fields.has("index_topk_pattern")) {
+    const std::string pattern = fields.text("index_topk_pattern");
+    if (layer < std::ssize(pattern) &&
+        (pattern[layer] == 'F' || (pattern[layer] == 'S' && layer > 0)))
+      return pattern[layer] == 'F';
+    fields.reject("index_topk_pattern", "must start with F and have an F or an S for every layer");
+  }
+  const int offset = fields.integer("index_skip_topk_offset", 1, kMaxLayers, 2);
+  return std::max(layer - offset + 1, 0) % fields.integer("index_topk_freq", 1, kMaxLayers, 1) == 0;
+}
+
+void read_indexer(const Fields& fields, ModelConfig& config) {
+  if (config.latent()->query_rank == 0) fields.reject("q_lora_rank", "the indexer needs one");
+  IndexerConfig& indexer = config.indexer;
+  indexer.top_k = fields.integer("index_topk", 1, kMaxWidth, 2048);
+  indexer.heads = fields.integer("index_n_heads", 1, kMaxIndexHeads);
+  indexer.width = fields.integer("index_head_dim", config.rope.width, kMaxHeadWidth);
+  if (fields.flag("indexer_rope_interleave")) indexer.rope_layout = RopeLayout::kInterleaved;
+  for (int layer = 0; layer < config.layers(); ++layer)
+    indexer.in_layer.push_back(has_own_indexer(fields, layer));
 }
 
 void read_grouped_attention(const Fields& fields, Layout layout, ModelConfig& config) {
@@ -246,6 +284,7 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
 
   nlohmann::json merged = nlohmann::json::parse(kCommonDefaults);
   merged.update(nlohmann::json::parse(family.defaults));
+  merged.update(nlohmann::json::parse(family.overrides));
   merged.update(given.json());
   const Fields fields(merged, origin, wrapped ? "text_config." : "");
 
@@ -262,13 +301,14 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
   fields.choice("hidden_act", {"silu", "swish"}, 0);
   refuse_flag(fields, "mlp_bias");
 
-  if (family.layout == Layout::kLatentMoe || family.layout == Layout::kLatentDense) {
+  const bool moe = family.layout == Layout::kSparseMoe || family.layout == Layout::kLatentMoe;
+  if (moe || family.layout == Layout::kLatentDense) {
     read_latent_attention(fields, config);
   } else {
     read_grouped_attention(fields, family.layout, config);
   }
-  if (family.layout == Layout::kLatentMoe && fields.has("n_routed_experts"))
-    read_moe(fields, config);
+  if (family.layout == Layout::kSparseMoe) read_indexer(fields, config);
+  if (moe && fields.has("n_routed_experts")) read_moe(fields, config);
   read_rope(fields, config.max_positions, config.rope);
   read_storage(fields, config.storage);
   if (wrapped) config.storage.tensor_prefix = "language_model.";

@@ -49,6 +49,17 @@ struct GroupedAttentionConfig {
   bool qk_norm = false;
 };
 
+// Sparse attention. A layer without an indexer uses the selection of the last one that had.
+struct IndexerConfig {
+  int top_k = 0;  // 0: attention is dense.
+  int heads = 0;
+  int width = 0;
+  RopeLayout rope_layout = RopeLayout::kHalfSplit;
+  std::vector<bool> in_layer;
+
+  bool in(int layer) const { return top_k > 0 && in_layer[layer]; }
+};
+
 struct MoeConfig {
   int experts = 0;
   int experts_per_token = 0;
@@ -79,6 +90,7 @@ struct ModelConfig {
   std::vector<bool> layer_is_moe;
   std::variant<LatentAttentionConfig, GroupedAttentionConfig> attention;
   RopeConfig rope;
+  IndexerConfig indexer;
   MoeConfig moe;
   StorageConfig storage;
   std::vector<Token> stop_tokens;

@@ -57,9 +57,10 @@ class PanelPacker {
   // Packs `rows` rows of what was read, from `first_row`: or so many columns, if it is transposed.
   void pack(int first_row, int rows, std::byte* panel) {
     gather(codes_, first_row, rows, 1, layout_.padded_columns(), panel_codes_);
+    // Elsewhere these reach the logits. Codes have no room for them, and an indexer only ranks.
+    const bool would_hide = has_scales(layout_.format) || spec_.role == Role::kIndexer;
+    if (would_hide && !std::isfinite(max_magnitude(panel_codes_))) reject("holds NaN or infinity");
     if (has_scales(layout_.format)) {
-      // Codes have no room for these, so they would turn into ordinary numbers unnoticed.
-      if (!std::isfinite(max_magnitude(panel_codes_))) reject("holds NaN or infinity");
       if (keeps_codes_) {
         gather(scales_, first_row, rows, layout_.columns_per_scale(), layout_.scales_per_row(),
                panel_scales_);

@@ -14,7 +14,16 @@ namespace {
 struct NamedShape {
   std::string_view name;
   std::string_view config;
+  std::string_view overrides = "{}";
 };
+
+constexpr std::string_view kV3 = R"({"model_type": "deepseek_v3", "num_hidden_layers": 61,
+  "first_k_dense_replace": 3, "hidden_size": 7168, "num_attention_heads": 128,
+  "intermediate_size": 18432, "moe_intermediate_size": 2048, "vocab_size": 129280,
+  "max_position_embeddings": 163840,
+  "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+                   "mscale": 1, "mscale_all_dim": 1},
+  "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
 
 constexpr std::array kShapes = {
     NamedShape{"deepseek-v2-lite", R"({"model_type": "deepseek_v2", "num_hidden_layers": 27,
@@ -23,13 +32,8 @@ constexpr std::array kShapes = {
       "num_experts_per_tok": 6, "vocab_size": 102400, "max_position_embeddings": 163840,
       "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
                        "mscale": 0.707, "mscale_all_dim": 0.707}})"},
-    NamedShape{"deepseek-v3", R"({"model_type": "deepseek_v3", "num_hidden_layers": 61,
-      "first_k_dense_replace": 3, "hidden_size": 7168, "num_attention_heads": 128,
-      "intermediate_size": 18432, "moe_intermediate_size": 2048, "vocab_size": 129280,
-      "max_position_embeddings": 163840,
-      "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
-                       "mscale": 1, "mscale_all_dim": 1},
-      "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})"},
+    NamedShape{"deepseek-v3", kV3},
+    NamedShape{"deepseek-v3.2", kV3, R"({"model_type": "deepseek_v32"})"},
     NamedShape{"glm-4.7-flash", R"({"model_type": "glm4_moe_lite", "num_hidden_layers": 47,
       "first_k_dense_replace": 1, "hidden_size": 2048, "num_attention_heads": 20,
       "intermediate_size": 10240, "moe_intermediate_size": 1536, "vocab_size": 154880,
@@ -51,6 +55,7 @@ std::string shape_config(const Shape& shape) {
          nlohmann::json(shape_names()).dump());
   }
   nlohmann::json config = nlohmann::json::parse(found->config);
+  config.update(nlohmann::json::parse(found->overrides));
   if (shape.layers) {
     const int most = config["num_hidden_layers"];
     require(*shape.layers >= 1 && *shape.layers <= most, "layers must be from 1 to ", most, " for ",

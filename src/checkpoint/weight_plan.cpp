@@ -26,10 +26,12 @@ WeightFormat choose_format(Role role, WeightFormat published, WeightFormat wante
   if (wanted == WeightFormat::kF32) return wanted;
   if (role == Role::kRouter) return published;
   if (published == WeightFormat::kQ4 && has_scales(wanted)) return published;
-  if (wanted == WeightFormat::kFp8 && (role == Role::kEmbedding || role == Role::kHead)) {
+  if (wanted == WeightFormat::kFp8 &&
+      (role == Role::kEmbedding || role == Role::kHead || role == Role::kIndexer)) {
     return published == WeightFormat::kF32 ? WeightFormat::kBf16 : published;
   }
-  if (wanted == WeightFormat::kQ4 && (role == Role::kEmbedding || role == Role::kLatentUp)) {
+  if (wanted == WeightFormat::kQ4 &&
+      (role == Role::kEmbedding || role == Role::kLatentUp || role == Role::kIndexer)) {
     return WeightFormat::kQ8;
   }
   return wanted;

@@ -13,6 +13,7 @@ enum class Role : uint8_t {
   kEmbedding,
   kAttention,
   kLatentUp,  // MLA's per-head W_UK and W_UV.
+  kIndexer,
   kRouter,
   kMlp,  // Dense layers and shared experts.
   kRoutedExpert,

@@ -109,4 +109,31 @@ void pack_panel(const MatrixLayout& layout, const float* __restrict codes,
   }
 }
 
+void pack_row(const MatrixLayout& layout, const float* values, int r, std::byte* panel) {
+  const int columns = layout.padded_columns();
+  if (layout.format == WeightFormat::kF32) {
+    for (int c = 0; c < columns; ++c) store(panel, interleaved(c, r, 1), values[c]);
+    return;
+  }
+  const int group = layout.columns_per_scale();
+  for (int first = 0; first < columns; first += group, panel += block_bytes(layout.format, group)) {
+    const std::span block(values + first, std::min(group, columns - first));
+    if (layout.format == WeightFormat::kFp8) {
+      const float scale = max_magnitude(block) / kFp8Max;
+      const float inverse = inverse_scale(scale);
+      store(panel, r, scale);
+      for (int c = 0; const float value : block)
+        store(panel + kFp8ScaleBytes, interleaved(c++, r, 1), to_fp8(value * inverse));
+    } else {
+      const uint16_t scale = to_f16(max_magnitude(block) / 127);
+      const float inverse = inverse_scale(from_f16(scale));
+      store(panel, r, scale);
+      for (int c = 0; const float value : block) {
+        store<uint8_t>(panel + kBlockScaleBytes, interleaved(c++, r, 4),
+                       std::clamp(round_to_int(value * inverse), -127, 127) + 128);
+      }
+    }
+  }
+}
+
 }  // namespace abyssal

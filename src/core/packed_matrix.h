@@ -52,4 +52,8 @@ struct PackedMatrix {
 void pack_panel(const MatrixLayout& layout, const float* codes, const float* scales,
                 std::byte* panel);
 
+// Rounds the padded columns of one row into lane `r` of an f32, fp8 or q8 panel, scaling each block
+// by its largest value.
+void pack_row(const MatrixLayout& layout, const float* values, int r, std::byte* panel);
+
 }  // namespace abyssal

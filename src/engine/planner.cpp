@@ -114,6 +114,10 @@ ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Bac
   memory.available = available_memory();
   memory.cache_per_token =
       config.layers() * backend.cache_bytes_per_token(cache_spec(config, cache));
+  for (const bool indexed : config.indexer.in_layer) {
+    if (indexed)
+      memory.cache_per_token += backend.cache_bytes_per_token(index_cache_spec(config, cache));
+  }
   int context = bounded("max_context", options.max_context, config.max_positions, kMaxContext);
   plan_context(config, backend, context, info);
   // A tenth of what the weights leave is kept for the rest of the process and the machine.

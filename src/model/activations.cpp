@@ -31,6 +31,12 @@ Activations::Activations(const ModelConfig& config, int rows, void* memory) {
     place(attended, heads * gqa.head_width, rows);
   }
 
+  const IndexerConfig& indexer = config.indexer;
+  place(index_keys, indexer.width, rows);
+  place(index_queries, indexer.heads * indexer.width, rows);
+  place(index_head_weights, indexer.heads, rows);
+  place(selection, indexer.top_k, rows);
+
   place(router_logits, config.moe.experts, rows);
   place(routing.experts, config.moe.experts_per_token, rows);
   place(routing.weights, config.moe.experts_per_token, rows);
@@ -46,25 +52,32 @@ CacheSpec cache_spec(const ModelConfig& config, CacheFormat format) {
   return {CacheSpec::Record::kKeyValue, format, gqa.kv_heads, gqa.head_width, gqa.head_width};
 }
 
+CacheSpec index_cache_spec(const ModelConfig& config, CacheFormat format) {
+  return {CacheSpec::Record::kIndexKey, format, 1, config.indexer.width, 0};
+}
+
 Limits limits_of(const ModelConfig& config, int rows, int context) {
   const auto padded = [](int width) { return round_up(width, kBlockColumns); };
   const MoeConfig& moe = config.moe;
-  Limits limits{.rows = rows,
-                .context = context,
-                .input_width = padded(config.hidden_size),
-                .hidden_width = std::max(
-                    padded(config.dense_width),
-                    moe.experts_per_token * padded(moe.expert_width) + padded(moe.shared_width)),
-                .experts = moe.experts,
-                .experts_per_token = moe.experts_per_token,
-                .record_width = cache_spec(config, CacheFormat::kF32).width()};
+  Limits limits{
+      .rows = rows,
+      .context = context,
+      .input_width = padded(config.hidden_size),
+      .hidden_width =
+          std::max(padded(config.dense_width),
+                   moe.experts_per_token * padded(moe.expert_width) + padded(moe.shared_width)),
+      .experts = moe.experts,
+      .experts_per_token = moe.experts_per_token,
+      .record_width = std::max(cache_spec(config, CacheFormat::kF32).width(), config.indexer.width),
+      .indexed = config.indexer.top_k > 0};
   int head_input = config.rope.width;
   if (const auto* mla = config.latent()) {
     head_input = std::max({mla->latent_rank, mla->content_width, mla->value_width});
     limits.input_width = std::max(limits.input_width, padded(mla->query_rank));
     limits.expanded_width = mla->content_width + config.rope.width + mla->value_width;
   }
-  limits.input_width = std::max(limits.input_width, config.heads * padded(head_input));
+  limits.input_width = std::max({limits.input_width, config.heads * padded(head_input),
+                                 config.indexer.heads * padded(config.indexer.width)});
   return limits;
 }
 

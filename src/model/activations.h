@@ -29,6 +29,11 @@ struct Activations {
   Tensor absorbed;  // Queries, and then attention's result, in the latent space.
   Tensor attended;
 
+  Tensor index_keys;
+  Tensor index_queries;
+  Tensor index_head_weights;
+  IndexTensor selection;
+
   Tensor router_logits;
   Routing routing;
   Tensor shared;  // The shared expert's output, when the routed ones are elsewhere.
@@ -37,6 +42,7 @@ struct Activations {
 };
 
 CacheSpec cache_spec(const ModelConfig& config, CacheFormat format);
+CacheSpec index_cache_spec(const ModelConfig& config, CacheFormat format);
 
 // What a back end must be ready for.
 Limits limits_of(const ModelConfig& config, int rows, int context);

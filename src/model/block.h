@@ -12,10 +12,14 @@ namespace abyssal {
 
 // Consecutive segments whose attention takes the same form.
 struct Run {
+  enum class Form : uint8_t { kAbsorbed, kExpanded, kSparse };
+
   SegmentRange segments;
   int first_row = 0;
   int rows = 0;
-  bool expanded = false;
+  Form form = Form::kAbsorbed;
+
+  Tensor rows_of(Tensor batch) const { return batch.slice_rows(first_row, rows); }
 };
 
 // The prepared batch, as the layers see it.

@@ -30,9 +30,16 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
     layer.cache = backend_.make_cache(cache_spec_, capacity.pages);
     layer.attention_norm = loader.vector("attention_norm");
     layer.mlp_norm = loader.vector("mlp_norm");
+    std::unique_ptr<Indexer> indexer;
+    if (config.indexer.in(index)) {
+      layer.index_cache =
+          backend_.make_cache(index_cache_spec(config, cache_format), capacity.pages);
+      indexer = std::make_unique<Indexer>(config, loader.within("attention.indexer"),
+                                          *layer.index_cache, cache_format);
+    }
     if (config.latent() != nullptr) {
-      layer.attention =
-          std::make_unique<LatentAttention>(config, loader.within("attention"), *layer.cache);
+      layer.attention = std::make_unique<LatentAttention>(config, loader.within("attention"),
+                                                          *layer.cache, std::move(indexer));
     } else {
       layer.attention =
           std::make_unique<GroupedAttention>(config, loader.within("attention"), *layer.cache);
@@ -58,10 +65,9 @@ void Decoder::prepare(const Batch& batch) {
     for (int i = 0; i < segment.rows; ++i) {
       rope_.angles(segment.cached + i, &angles_[(segment.first_row + i) * rotary]);
     }
-    const bool expanded =
-        config_.latent() != nullptr && expansion_is_cheaper(*config_.latent(), segment);
-    if (runs_.empty() || runs_.back().expanded != expanded) {
-      runs_.push_back({{index, 0}, segment.first_row, 0, expanded});
+    const Run::Form form = attention_form(config_, segment);
+    if (runs_.empty() || runs_.back().form != form) {
+      runs_.push_back({{index, 0}, segment.first_row, 0, form});
     }
     runs_.back().segments.count += 1;
     runs_.back().rows += segment.rows;
@@ -110,12 +116,18 @@ Tensor Decoder::logits(int first, int count) {
 
 void Decoder::fill_cache() {
   const int rows = batch_->rows();
-  const Owned<float> memory(backend_, rows, cache_spec_.groups * cache_spec_.width());
-  std::vector<float> values(int64_t{rows} * memory.view().width);
-  fill_random(batch_->segments[0].cached, 1, values.data(), std::ssize(values));
-  upload(backend_, values, memory.view());
+  const auto random = [&](int width) {
+    Owned<float> tensor(backend_, rows, width);
+    std::vector<float> values(int64_t{rows} * width);
+    fill_random(batch_->segments[0].cached, 1, values.data(), std::ssize(values));
+    upload(backend_, values, tensor.view());
+    return tensor;
+  };
+  const Owned<float> memory = random(cache_spec_.groups * cache_spec_.width());
+  const Owned<float> index_keys = random(config_.indexer.width);
   const Tensor records = memory.view().split_heads(cache_spec_.groups);
   for (Layer& layer : layers_) {
+    if (layer.index_cache) backend_.write_index_keys(*layer.index_cache, index_keys.view());
     backend_.write_cache(*layer.cache, records.columns(0, cache_spec_.first_width),
                          records.columns(cache_spec_.first_width, cache_spec_.second_width));
   }

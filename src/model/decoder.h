@@ -42,6 +42,7 @@ class Decoder {
  private:
   struct Layer {
     std::unique_ptr<Cache> cache;
+    std::unique_ptr<Cache> index_cache;
     Owned<float> attention_norm;
     std::unique_ptr<Block> attention;
     Owned<float> mlp_norm;

@@ -14,7 +14,15 @@ bool expansion_is_cheaper(const LatentAttentionConfig& config, const Segment& se
          head_width * config.latent_rank * segment.cached;
 }
 
-LatentAttention::LatentAttention(const ModelConfig& config, const Loader& weights, Cache& cache)
+Run::Form attention_form(const ModelConfig& config, const Segment& segment) {
+  if (config.indexer.top_k > 0 && segment.length() > config.indexer.top_k)
+    return Run::Form::kSparse;
+  const bool expand = config.latent() != nullptr && expansion_is_cheaper(*config.latent(), segment);
+  return expand ? Run::Form::kExpanded : Run::Form::kAbsorbed;
+}
+
+LatentAttention::LatentAttention(const ModelConfig& config, const Loader& weights, Cache& cache,
+                                 std::unique_ptr<Indexer> indexer)
     : config_(*config.latent()),
       heads_(config.heads),
       rotary_width_(config.rope.width),
@@ -22,6 +30,7 @@ LatentAttention::LatentAttention(const ModelConfig& config, const Loader& weight
       scale_(static_cast<float>(config.rope.score_factor /
                                 std::sqrt(config_.content_width + rotary_width_))),
       cache_(cache),
+      indexer_(std::move(indexer)),
       down_(weights.matrix("down")),
       query_norm_(weights.vector_if(config_.query_rank > 0, "query_norm")),
       query_up_(config_.query_rank > 0 ? weights.matrix("query_up") : nullptr),
@@ -47,10 +56,11 @@ void LatentAttention::forward(const Pass& pass, Tensor x, Tensor out) {
   const Queries queries{heads.columns(0, config_.content_width),
                         heads.columns(config_.content_width, rotary_width_), scale_};
   backend.rope(queries.second, pass.angles, rope_layout_);
+  if (indexer_) indexer_->forward(pass, x, projected.columns(0, query_columns));
 
   const Tensor attended = pass.activations.attended.first_rows(x.rows);
   for (const Run& run : pass.runs) {
-    if (run.expanded) {
+    if (run.form == Run::Form::kExpanded) {
       backend.attend_expanded(cache_, run.segments, queries, *key_up_, *value_up_,
                               attended.split_heads(heads_));
     } else {
@@ -72,13 +82,13 @@ Tensor LatentAttention::make_queries(const Pass& pass, Tensor projected) const {
 // latents themselves.
 void LatentAttention::attend_absorbed(const Pass& pass, const Run& run, const Queries& queries,
                                       Tensor out) const {
-  const auto rows_of_run = [&](Tensor tensor) {
-    return tensor.slice_rows(run.first_row, run.rows);
-  };
+  const IndexTensor selection =
+      run.form == Run::Form::kSparse ? pass.activations.selection : IndexTensor();
   const Tensor absorbed = pass.activations.absorbed.first_rows(out.rows).split_heads(heads_);
-  pass.backend.linear(rows_of_run(queries.first), *key_absorb_, rows_of_run(absorbed));
-  pass.backend.attend(cache_, run.segments, {absorbed, queries.second, scale_}, absorbed);
-  pass.backend.linear(rows_of_run(absorbed), *value_up_, rows_of_run(out));
+  pass.backend.linear(run.rows_of(queries.first), *key_absorb_, run.rows_of(absorbed));
+  pass.backend.attend(cache_, run.segments, {absorbed, queries.second, scale_, selection},
+                      absorbed);
+  pass.backend.linear(run.rows_of(absorbed), *value_up_, run.rows_of(out));
 }
 
 }  // namespace abyssal

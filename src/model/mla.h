@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/block.h"
+#include "model/indexer.h"
 
 namespace abyssal {
 
@@ -8,10 +9,15 @@ namespace abyssal {
 // steps are always absorbed.
 bool expansion_is_cheaper(const LatentAttentionConfig& config, const Segment& segment);
 
+// Sparse only once the indexer has something to leave out.
+Run::Form attention_form(const ModelConfig& config, const Segment& segment);
+
 // Multi-head latent attention.
 class LatentAttention final : public Block {
  public:
-  LatentAttention(const ModelConfig& config, const Loader& weights, Cache& cache);
+  // `indexer` may be null.
+  LatentAttention(const ModelConfig& config, const Loader& weights, Cache& cache,
+                  std::unique_ptr<Indexer> indexer);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
 
@@ -25,6 +31,7 @@ class LatentAttention final : public Block {
   RopeLayout rope_layout_;
   float scale_;
   Cache& cache_;
+  std::unique_ptr<Indexer> indexer_;
   std::unique_ptr<Matrix> down_;
   Owned<float> query_norm_;
   std::unique_ptr<Matrix> query_up_;

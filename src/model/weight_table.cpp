@@ -66,13 +66,26 @@ class Scope {
   std::string on_disk_;
 };
 
-void add_latent_attention(const Scope& scope, const ModelConfig& config) {
+// The first two read the same input as attention does.
+void add_indexer(const Scope& scope, const ModelConfig& config) {
+  const IndexerConfig& indexer = config.indexer;
+  scope.add("key", Role::kIndexer, {{"wk.weight", indexer.width, config.hidden_size}});
+  scope.add("head_weights", Role::kIndexer,
+            {{"weights_proj.weight", indexer.heads, config.hidden_size}});
+  scope.vector("key_norm", "k_norm.weight", indexer.width);
+  scope.vector("key_bias", "k_norm.bias", indexer.width);
+  scope.add("query_up", Role::kIndexer,
+            {{"wq_b.weight", indexer.heads * indexer.width, config.latent()->query_rank}});
+}
+
+void add_latent_attention(const Scope& scope, const ModelConfig& config, bool indexed) {
   const auto [query_rank, rank, content, value, epsilon] = *config.latent();
   const int hidden = config.hidden_size;
   const int queries = config.heads * (content + config.rope.width);
   const Part keys{"kv_a_proj_with_mqa.weight", rank + config.rope.width, hidden};
   if (query_rank > 0) {
     scope.add("down", Role::kAttention, {{"q_a_proj.weight", query_rank, hidden}, keys});
+    if (indexed) add_indexer(scope.within("indexer", "indexer"), config);
     scope.vector("query_norm", "q_a_layernorm.weight", query_rank);
     scope.add("query_up", Role::kAttention, {{"q_b_proj.weight", queries, query_rank}});
   } else {
@@ -136,9 +149,10 @@ std::vector<WeightSpec> weight_table(const ModelConfig& config) {
   for (int index = 0; index < config.layers(); ++index) {
     const std::string name = "layers." + std::to_string(index);
     const Scope layer = top.within(name, "model." + name);
-    layer.normed("attention_norm", "input_layernorm.weight", hidden, 1, [&] {
+    const bool indexed = config.indexer.in(index);
+    layer.normed("attention_norm", "input_layernorm.weight", hidden, indexed ? 3 : 1, [&] {
       if (config.latent() != nullptr) {
-        add_latent_attention(layer.within("attention", "self_attn"), config);
+        add_latent_attention(layer.within("attention", "self_attn"), config, indexed);
       } else {
         add_grouped_attention(layer.within("attention", "self_attn"), config);
       }

@@ -14,6 +14,7 @@ add_executable(abyssal_tests
   scheduler_test.cpp
   system_test.cpp
   thread_pool_test.cpp
+  top_k_test.cpp
 )
 target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal GTest::gtest_main)

@@ -4,6 +4,7 @@
 
 #include "backend/check/cases.h"
 #include "backend/devices.h"
+#include "backend/host/host_index_cache.h"
 #include "backend/host/record_layout.h"
 #include "core/random.h"
 
@@ -40,6 +41,32 @@ TEST(Cache, RoundsByAtMostHalfAStep) {
     layout.decode(record.data(), decoded.data());
     for (int i = 0; i < 576; ++i) ASSERT_NEAR(decoded[i], values[i], half_step);
   }
+}
+
+TEST(Cache, IndexKeysSurviveTheirFormat) {
+  std::vector<float> key(128);
+  fill_random(1, 1, key.data(), 128);
+  const std::vector<PageId> pages = {1, 0};
+  const Segment segment{0, 1, 85, pages};
+  for (const auto& [format, half_step] :
+       {std::pair{kF32, 0.0}, {kFp8, 16 / 448.0}, {kQ8, 0.501 / 127}}) {
+    const HostIndexCache cache({CacheSpec::Record::kIndexKey, format, 1, 128, 0}, 2);
+    std::vector<float> decoded(128);
+    cache.write(segment, 85, key.data(), decoded.data());
+    cache.page(segment, 1).unpack_row(0, 21, decoded.data());
+    for (int i = 0; i < 128; ++i) ASSERT_NEAR(decoded[i], key[i], half_step);
+  }
+}
+
+TEST(Cache, HadamardIsSylvestersMatrix) {
+  const std::unique_ptr<Backend> backend = make_backend({});
+  check::Operands make(*backend);
+  std::vector<float> identity(256);
+  for (size_t i = 0; i < 16; ++i) identity[17 * i] = 1;
+  const Tensor x = make.contiguous(16, identity);
+  backend->hadamard(x);
+  for (unsigned i = 0; i < 256; ++i)
+    EXPECT_EQ(x.data[i], std::popcount(i / 16 & i % 16) % 2 == 0 ? 0.25 : -0.25);
 }
 
 TEST(Cache, OffsetsPassFourGibibytes) {

@@ -11,12 +11,13 @@
 
 namespace abyssal {
 
-// A small V3 with a dense and an MoE layer, whose sizes are no multiples of a vector.
-constexpr const char* kTinyConfig = R"({"model_type": "deepseek_v3", "num_hidden_layers": 3,
+// A small V3.2 whose sizes are no multiples of a vector. It turns sparse after 128 tokens.
+constexpr const char* kTinyConfig = R"({"model_type": "deepseek_v32", "num_hidden_layers": 3,
   "first_k_dense_replace": 1, "hidden_size": 72, "num_attention_heads": 5, "q_lora_rank": 40,
   "kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20,
   "intermediate_size": 100, "moe_intermediate_size": 48, "n_routed_experts": 8, "n_group": 2,
-  "topk_group": 1, "num_experts_per_tok": 2, "vocab_size": 101})";
+  "topk_group": 1, "num_experts_per_tok": 2, "vocab_size": 101,
+  "index_topk": 128, "index_n_heads": 6, "index_head_dim": 24, "index_topk_pattern": "FSF"})";
 
 class TemporaryFolder {
  public:

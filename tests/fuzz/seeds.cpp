@@ -15,15 +15,15 @@ std::vector<std::string> tiny_configs() {
       common + R"("first_k_dense_replace": 0, "q_lora_rank": 4, "kv_lora_rank": 6,
     "qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 3, "moe_intermediate_size": 3,
     "n_routed_experts": 2, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 1, )";
-  return {
-      "{" + latent + R"("model_type": "deepseek_v3", "rope_scaling": {"type": "yarn", "factor": 40,
+  return {"{" + latent + R"("model_type": "deepseek_v32", "index_topk": 1, "index_n_heads": 3,
+            "index_head_dim": 4, "index_topk_freq": 2, "rope_scaling": {"type": "yarn", "factor": 40,
             "original_max_position_embeddings": 16, "mscale": 1, "mscale_all_dim": 0.7},
             "quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}})",
-      R"({"model_type": "kimi_k25", "text_config": {)" + latent + R"("model_type": "kimi_k2",
+          R"({"model_type": "kimi_k25", "text_config": {)" + latent + R"("model_type": "kimi_k2",
             "mlp_layer_types": ["sparse"], "quantization_config": {"quant_method": "compressed-tensors",
             "format": "pack-quantized", "config_groups": {"group_0": {"weights": {"type": "int",
             "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": true}}}}}})",
-      "{" + common + R"("model_type": "qwen3", "head_dim": 4, "num_key_value_heads": 1,
+          "{" + common + R"("model_type": "qwen3", "head_dim": 4, "num_key_value_heads": 1,
             "attention_bias": true, "rope_parameters": {"rope_type": "llama3", "rope_theta": 500,
             "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}, "dtype": "float16"})"};
 }

@@ -20,6 +20,7 @@ from variants import VARIANTS
 TRANSFORMERS_RELEASE = "5.17."
 # Rounding moves a router's keys by about 1e-6 of their size, and must not change a choice.
 LEAST_MARGIN = 5e-5
+MASKED = -1e30
 PAGE = 64
 
 
@@ -30,12 +31,14 @@ class ClosestChoice(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        # `torch.topk` picks groups, experts and tokens. The method `.topk` only sums scores.
-        if function is torch.topk:
+        # `torch.topk` picks groups, experts and tokens. The method `.topk` picks the indexer's
+        # tokens, and also the two scores that a group sums, where a swap is harmless.
+        if function is torch.topk or (function is torch.Tensor.topk and args[1] > 2):
             keys, taken = args[0].sort(descending=True).values, result.values.shape[-1]
             if taken < keys.shape[-1]:
                 last, following = keys[..., taken - 1], keys[..., taken]
-                self.margin = min(self.margin, ((last - following) / last.abs()).min().item())
+                gaps = ((last - following) / last.abs())[following > MASKED]
+                self.margin = min([self.margin, *gaps.tolist()])
         return result
 
 

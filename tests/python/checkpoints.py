@@ -20,6 +20,7 @@ from variants import VARIANTS, Variant
 
 # Attention over near-equal scores averages mistakes away, so queries are enlarged.
 QUERY_GAINS = {"q_proj": 2.0, "q_b_proj": 2.0, "q_norm": 2.0}
+NEVER_FP8 = ("embed_tokens", "lm_head", "head", "gate", "eh_proj", "weights_proj")
 ROUTER_BIAS = "e_score_correction_bias"
 
 
@@ -96,6 +97,9 @@ def _layer_shapes(config, layer):
     yield "input_layernorm.weight", (hidden,)
     for name, shape in _mla_shapes(config) if "kv_lora_rank" in config else _gqa_shapes(config):
         yield f"self_attn.{name}", shape
+    if "index_topk" in config and config.get("indexer_types", [])[layer : layer + 1] != ["shared"]:
+        for name, shape in _indexer_shapes(config):
+            yield f"self_attn.indexer.{name}", shape
     yield "post_attention_layernorm.weight", (hidden,)
     if "n_routed_experts" in config and layer >= config["first_k_dense_replace"]:
         yield from _moe_shapes(config)
@@ -125,6 +129,15 @@ def _mla_shapes(config):
     yield "o_proj.weight", (hidden, heads * value)
     if config["model_type"] == "kimi_k2":
         yield "rotary_emb.inv_freq", (rope // 2,)
+
+
+def _indexer_shapes(config):
+    hidden, heads, width = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    yield "wq_b.weight", (heads * width, config["q_lora_rank"])
+    yield "wk.weight", (width, hidden)
+    yield "k_norm.weight", (width,)
+    yield "k_norm.bias", (width,)
+    yield "weights_proj.weight", (heads, hidden)
 
 
 def _gqa_shapes(config):
@@ -172,7 +185,7 @@ def _draw(variant, config, name, shape):
 
     deviation = gain / math.sqrt(shape[1])
     quantization = config.get("quantization_config", {})
-    if quantization.get("quant_method") == "fp8" and "_proj" in module and module != "eh_proj":
+    if quantization.get("quant_method") == "fp8" and module not in NEVER_FP8:
         return _draw_fp8(key, stem, shape, deviation, quantization)
     if quantization.get("quant_method") == "compressed-tensors" and ".experts." in name:
         return _draw_int4(key, stem, shape, deviation)

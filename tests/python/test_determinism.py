@@ -15,6 +15,8 @@ every_format = pytest.mark.parametrize(
     [
         *[(name, *formats) for name in ("long-mla", "long-gqa") for formats in FORMATS],
         ("glm", "q4", "auto"),
+        ("deepseek-v3.2", "q4", "q8"),
+        ("late-sparse", "auto", "auto"),
         ("kimi-k2", "auto", "auto"),
         ("kimi-k2.5", "auto", "auto"),
         ("awkward-mla", "q4", "q8"),

@@ -26,7 +26,9 @@ def short_context(request, tmp_path):
     if request.param == "option":
         return engines.load(checkpoints.build("glm").write(tmp_path), max_context=CONTEXT)
     model = checkpoints.build("glm", max_position_embeddings=CONTEXT)
-    return engines.load(model.write(tmp_path), max_context=None if request.param == "config" else 512)
+    return engines.load(
+        model.write(tmp_path), max_context=None if request.param == "config" else 512
+    )
 
 
 @pytest.mark.parametrize("token", [-1, 96, 2**31 - 1, 2**32 + 5])

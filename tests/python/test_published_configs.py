@@ -30,6 +30,19 @@ def test_size(config, model, parameters, active_billions, weights):
     assert report["memory"]["cache_per_token"] == 70_272
 
 
+@pytest.mark.parametrize(
+    ("model", "layers", "indexers"),
+    [
+        ("deepseek-ai/DeepSeek-V3.2", 61, 61),
+        ("zai-org/GLM-5", 78, 78),
+        ("zai-org/GLM-5.2-FP8", 78, 21),
+    ],
+)
+def test_sparse_models_cache_index_keys(config, model, layers, indexers):
+    report = commands.json_of("info", config(model), "--cache", "fp8")
+    assert report["memory"]["cache_per_token"] == layers * 656 + indexers * 132
+
+
 def test_memory_follows_the_format(config):
     report = commands.json_of("info", config("deepseek-ai/DeepSeek-V3"))
     assert report["cache_formats"]["fp8"]["bytes_per_token"] == 61 * 656
@@ -41,11 +54,8 @@ def test_memory_follows_the_format(config):
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        ("deepseek-ai/DeepSeek-V3.2", "deepseek_v32"),
         ("deepseek-ai/DeepSeek-V4-Flash", "deepseek_v4"),
         ("moonshotai/Kimi-K3", "kimi_"),
-        ("zai-org/GLM-5", "glm_moe_dsa"),
-        ("zai-org/GLM-5.2-FP8", "glm_moe_dsa"),
     ],
 )
 def test_other_architectures_are_refused_by_name(config, model, named):

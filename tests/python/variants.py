@@ -185,6 +185,19 @@ GLM = without(MOE, "rope_theta", "torch_dtype", "moe_layer_freq") | {
     "dtype": "bfloat16",
 }
 
+# Far fewer tokens are kept than there are. With few heads, scores would tie at zero.
+INDEXER = {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 8}
+
+V32 = V3 | INDEXER | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+
+GLM5 = GLM | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    **INDEXER,
+    **heads(4),
+    "indexer_rope_interleave": True,
+}
+
 YOUTU = MLA | {
     "architectures": ["YoutuForCausalLM"],
     "model_type": "youtu",
@@ -258,6 +271,17 @@ VARIANTS = {
     # At 448 rows a head, blocks straddle heads and the border between W_UK and W_UV.
     "glm-fp8": Variant(
         GLM | RAGGED_BLOCKS | heads(3) | {"qk_nope_head_dim": 192, "v_head_dim": 256}
+    ),
+    "deepseek-v3.2": Variant(V32, shards=2, seed=1),
+    "deepseek-v3.2-fp8": Variant(
+        V32 | RAGGED_BLOCKS | REAL_HEAD | heads(2) | {"index_head_dim": 128, "index_topk": 16}
+    ),
+    # Short prompts and early chunks are dense, and must still leave their keys for the indexer.
+    "late-sparse": Variant(V32 | {"index_topk": 48, "first_k_dense_replace": 3}),
+    "glm-5": Variant(GLM5),
+    "glm-5.2": Variant(
+        GLM5 | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
+        seed=1,
     ),
     "youtu": Variant(YOUTU),
     "youtu-20-heads": Variant(YOUTU | heads(20) | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "backend/check/cases.h"
+#include "backend/check/scene.h"
 #include "core/error.h"
 #include "core/format_names.h"
 
@@ -13,52 +14,31 @@ constexpr float kPeakedQueries = 12;
 // A score's rounding error grows with its size, and becomes a relative error of its weight.
 constexpr double kPeakedRounding = 5e-5;
 
-struct Sequence {
-  int cached;
-  int rows;
-};
+Scene make_scene(Backend& backend, Operands& make, const CacheSpec& spec,
+                 const std::vector<Sequence>& sequences) {
+  return {backend, spec, sequences, [&](Cache& cache, int rows, bool poison) {
+            const Tensor records = poison ? make.poisoned(rows, spec.groups, spec.width())
+                                          : make.random(rows, spec.groups, spec.width());
+            backend.write_cache(cache, records.columns(0, spec.first_width),
+                                records.columns(spec.first_width, spec.second_width));
+          }};
+}
 
-// A cache in which each sequence's tokens are random, its pages are out of order, and every other
-// slot is NaN. The back end is left prepared for the sequences' last rows.
-class Scene {
- public:
-  Scene(Backend& backend, Operands& make, const CacheSpec& spec,
-        const std::vector<Sequence>& sequences) {
-    int pages = 0;
-    for (const auto [cached, rows] : sequences) pages += ceil_div(cached + rows, kPageTokens);
-    cache_ = backend.make_cache(spec, pages);
-    for (const auto [cached, rows] : sequences) {
-      std::vector<PageId>& table = tables_.emplace_back(ceil_div(cached + rows, kPageTokens));
-      std::ranges::generate(table, [&] { return --pages; });
-      for (int first = 0; first < cached + rows; first += kPageTokens) {
-        write(backend, spec, table, first, make.poisoned(kPageTokens, spec.groups, spec.width()));
-        write(backend, spec, table, first,
-              make.random(std::min(kPageTokens, cached + rows - first), spec.groups, spec.width()));
+// Positions spread over each row's prefix. Entries that must not be read are far out of range.
+IndexTensor make_selection(Operands& make, const Batch& batch, int top_k) {
+  std::vector<int32_t> positions(int64_t{batch.rows()} * top_k, INT32_MAX);
+  for (const Segment& segment : batch.segments) {
+    for (int64_t index = 0; index < segment.rows; ++index) {
+      const int64_t visible = segment.cached + index + 1;
+      const int64_t count = std::min<int64_t>(visible, top_k);
+      for (int i = 0; i < count; ++i) {
+        positions[(segment.first_row + index) * top_k + i] =
+            static_cast<int32_t>(i * visible / count);
       }
-      batch_.append(std::vector<Token>(rows), cached, table);
     }
-    backend.prepare(batch_);
   }
-
-  const Cache& cache() const { return *cache_; }
-  int rows() const { return batch_.rows(); }
-  // All but the first, whose rows must stay untouched.
-  SegmentRange segments() const { return {1, static_cast<int>(batch_.segments.size()) - 1}; }
-
- private:
-  void write(Backend& backend, const CacheSpec& spec, std::span<const PageId> pages, int first,
-             Tensor records) {
-    Batch batch;
-    batch.append(std::vector<Token>(records.rows), first, pages);
-    backend.prepare(batch);
-    backend.write_cache(*cache_, records.columns(0, spec.first_width),
-                        records.columns(spec.first_width, spec.second_width));
-  }
-
-  std::unique_ptr<Cache> cache_;
-  std::deque<std::vector<PageId>> tables_;
-  Batch batch_;
-};
+  return make.indices(batch.rows(), positions);
+}
 
 Queries make_queries(Operands& make, int rows, int heads, int first_width, int second_width) {
   const Tensor first = make.random(rows, heads, first_width, kPeakedQueries);
@@ -67,12 +47,14 @@ Queries make_queries(Operands& make, int rows, int heads, int first_width, int s
   return {first, second, 1 / std::sqrt(static_cast<float>(first_width + second_width))};
 }
 
-Case attend(const CacheSpec& spec, int heads, const std::vector<Sequence>& sequences) {
+Case attend(const CacheSpec& spec, int heads, const std::vector<Sequence>& sequences,
+            int top_k = 0) {
   return [=](Backend& backend) {
     Operands make(backend);
-    const Scene scene(backend, make, spec, sequences);
-    const Queries queries = make_queries(make, scene.rows(), heads, spec.first_width,
-                                         spec.key_width() - spec.first_width);
+    const Scene scene = make_scene(backend, make, spec, sequences);
+    Queries queries = make_queries(make, scene.rows(), heads, spec.first_width,
+                                   spec.key_width() - spec.first_width);
+    if (top_k > 0) queries.selection = make_selection(make, scene.batch(), top_k);
     const Tensor out =
         spec.latent() ? queries.first : make.poisoned(scene.rows(), heads, spec.value_width());
     backend.attend(scene.cache(), scene.segments(), queries, out);
@@ -84,7 +66,7 @@ Case attend_expanded(const CacheSpec& spec, const MatrixLayout& key_layout, int 
                      const std::vector<Sequence>& sequences) {
   return [=](Backend& backend) {
     Operands make(backend);
-    const Scene scene(backend, make, spec, sequences);
+    const Scene scene = make_scene(backend, make, spec, sequences);
     MatrixLayout value_layout = key_layout;
     value_layout.rows = value_width;
     const auto key_up = make.matrix(key_layout);
@@ -115,6 +97,12 @@ void add_attention_operations(std::vector<Operation>& operations) {
           attend({kLatent, format, 1, 32, 8}, 133, {{0, 1}, {1500, 8}, {5, 9}}),
           attend({kKeyValue, format, 3, 64, 64}, 9, mixed),
           attend({kKeyValue, format, 2, 18, 18}, 2, {{0, 1}, {10, 300}, {2000, 2}})}});
+
+    operations.push_back(
+        {concat("attend sparse ", name_of(format)),
+         kPeakedRounding,
+         {attend({kLatent, format, 1, 512, 64}, 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
+          attend({kLatent, format, 1, 44, 10}, 3, mixed, 65)}});
 
     std::vector<Case> expanded = {
         attend_expanded({kLatent, format, 1, 512, 64}, {WeightFormat::kQ8, 2, 192, 512}, 256,

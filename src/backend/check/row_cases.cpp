@@ -51,6 +51,19 @@ Outcome rms_norm(Backend& backend, Operands& make, const Size& size) {
   return make.outcome(x);
 }
 
+Outcome layer_norm(Backend& backend, Operands& make, const Size& size) {
+  const Tensor x = make.random(size.rows, 1, size.width, 0.1F);
+  const Tensor weight = make.random(1, 1, size.width);
+  backend.layer_norm(x, weight, make.random(1, 1, size.width), 1e-3F);
+  return make.outcome(x);
+}
+
+Outcome hadamard(Backend& backend, Operands& make, const Size& size) {
+  const Tensor x = make.random(size.rows, size.heads, size.width);
+  backend.hadamard(x);
+  return make.outcome(x);
+}
+
 Outcome rope(Backend& backend, Operands& make, const Size& size) {
   const Tensor x = make.random(size.rows, size.heads, size.width);
   const Tensor angles = make.random(size.rows, 1, size.width);
@@ -94,6 +107,8 @@ void add_row_operations(std::vector<Operation>& operations) {
   add_sizes("add", add);
   add_sizes("silu_multiply", silu_multiply, false);
   add_sizes("rms_norm", rms_norm, false);
+  add_sizes("layer_norm", layer_norm);
+  add_sizes("hadamard", hadamard);
   add_sizes("rope", rope);
 
   using enum RouterSpec::Scoring;

@@ -15,6 +15,7 @@ std::vector<Operation> operations() {
   add_row_operations(all);
   add_product_operations(all);
   add_attention_operations(all);
+  add_indexer_operations(all);
   return all;
 }
 
@@ -26,7 +27,8 @@ void reserve(Backend& backend) {
                    .experts = 64,
                    .experts_per_token = 6,
                    .record_width = 576,
-                   .expanded_width = 512});
+                   .expanded_width = 512,
+                   .indexed = true});
 }
 
 double distance(const Outcome& expected, const Outcome& actual) {

@@ -144,19 +144,22 @@ void Attention::attend(const HostCache& cache, std::span<const Segment> segments
   }
 }
 
-// Starts `softmax` and shows it the records at positions [begin, end).
+// Starts `softmax` and shows it the keys [begin, end) of those that the set attends to. Selected
+// keys never outnumber the visible ones, so the causal mask lets them all through.
 void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& softmax, int begin,
                      int end, float* scratch) const {
   const CacheSpec& spec = call.cache.spec();
   const int group = set.first_head / call.heads_per_group();
   const int64_t stride = row_stride(spec.width());
   float* records = carve(scratch, kTileKeys * stride);
+  const int32_t* selected = call.queries.selection.at(set.segment->first_row + set.first_index);
   softmax.start(call.queries, scratch);
   for (int first = begin; first < end; first += kTileKeys) {
     const int count = std::min(kTileKeys, end - first);
     for (int i = 0; i < count; ++i) {
+      const int position = call.sparse() ? selected[first + i] : first + i;
       workers_.floats().widen_record(call.cache.layout(),
-                                     call.cache.record(*set.segment, group, first + i),
+                                     call.cache.record(*set.segment, group, position),
                                      records + i * stride);
     }
     softmax.attend({records, records + spec.value_offset(), stride, spec.key_width(),
@@ -166,7 +169,9 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
 
 void Attention::attend_prompt(const Call& call, const Segment& segment) const {
   const int head_shares = ceil_div(call.heads_per_group(), kPromptQueries);
-  const int rows_per_task = kPromptQueries / ceil_div(call.heads_per_group(), head_shares);
+  // Each sparse row has keys of its own.
+  const int rows_per_task =
+      call.sparse() ? 1 : kPromptQueries / ceil_div(call.heads_per_group(), head_shares);
   const int row_tasks = ceil_div(segment.rows, rows_per_task);
   const int head_tasks = call.cache.spec().groups * head_shares;
   workers_.pool().run(row_tasks * head_tasks, [&](int task, int worker) {
@@ -179,7 +184,7 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
     RunningSoftmax softmax(
         workers_.floats(), set, call.out.width,
         carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width)));
-    scan(call, set, softmax, 0, set.visible(), scratch);
+    scan(call, set, softmax, 0, call.keys(set.visible()), scratch);
     softmax.finish(call.out);
   });
 }
@@ -189,7 +194,7 @@ void Attention::attend_decode(const Call& call, std::span<const Segment> segment
   const auto for_each_row = [&](const auto& body) {
     for (const Segment& segment : segments) {
       for (int i = 0; i < segment.rows && segment.rows <= kMaxDecodeRows; ++i) {
-        body(segment, i, splits_of(segment.cached + i + 1));
+        body(segment, i, splits_of(call.keys(segment.cached + i + 1)));
       }
     }
   };
@@ -223,11 +228,11 @@ void Attention::run_units(const Call& call) {
   workers_.pool().run(units_.back().first_slot + units_.back().slots, [&](int task, int worker) {
     const DecodeUnit& unit =
         *std::prev(std::ranges::upper_bound(units_, task, {}, &DecodeUnit::first_slot));
-    const int step = keys_per_split(unit.set.visible());
+    const int keys = call.keys(unit.set.visible());
+    const int step = keys_per_split(keys);
     const int begin = (task - unit.first_slot) * step;
     RunningSoftmax partial(workers_.floats(), unit.set, call.out.width, slot(task));
-    scan(call, unit.set, partial, begin, std::min(begin + step, unit.set.visible()),
-         workers_.scratch(worker));
+    scan(call, unit.set, partial, begin, std::min(begin + step, keys), workers_.scratch(worker));
   });
   workers_.pool().run(static_cast<int>(units_.size()), [&](int task, int) {
     const DecodeUnit& unit = units_[task];

@@ -30,6 +30,11 @@ class Attention {
     Tensor out;
 
     int heads_per_group() const { return out.heads / cache.spec().groups; }
+    bool sparse() const { return queries.selection.width > 0; }
+    // How many keys a row attends to, of the `visible` up to its own.
+    int keys(int visible) const {
+      return sparse() ? std::min(visible, queries.selection.width) : visible;
+    }
   };
 
   // Heads of one decode row. Its keys are split over tasks, each with a slot for its partial

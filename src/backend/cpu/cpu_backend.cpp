@@ -14,7 +14,7 @@ int64_t worker_floats(const Limits& limits) {
 int64_t CpuBackend::scratch_bytes(const Limits& limits) const {
   return HostBackend::scratch_bytes(limits) + workers_.scratch_bytes(worker_floats(limits)) +
          Inputs::scratch_bytes(limits) + Experts::scratch_bytes(limits) +
-         attention_.scratch_bytes(limits);
+         attention_.scratch_bytes(limits) + Indexer::scratch_bytes(limits);
 }
 
 void CpuBackend::reserve(const Limits& limits) {
@@ -23,6 +23,7 @@ void CpuBackend::reserve(const Limits& limits) {
   inputs_.reserve(limits);
   experts_.reserve(limits);
   attention_.reserve(limits);
+  indexer_.reserve(limits);
 }
 
 void CpuBackend::silu_multiply(Tensor gate, Tensor up) {
@@ -67,6 +68,11 @@ void CpuBackend::attend_expanded(const Cache& cache, SegmentRange range, const Q
   for (const Segment& segment : segments(range)) {
     attention_.attend_expanded(host(cache), segment, queries, host(key_up), host(value_up), out);
   }
+}
+
+void CpuBackend::select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+                        IndexTensor out) {
+  indexer_.select(host_index(cache), segments(range), queries, head_weights, out);
 }
 
 void CpuBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/experts.h"
+#include "backend/cpu/indexer.h"
 #include "backend/host/host_backend.h"
 
 namespace abyssal::cpu {
@@ -22,6 +23,8 @@ class CpuBackend final : public HostBackend {
   void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
   void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
+  void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+              IndexTensor out) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& work) override;
   void finish_experts(const ExpertWork& work, Tensor out) override;
@@ -31,6 +34,7 @@ class CpuBackend final : public HostBackend {
   Inputs inputs_;
   Experts experts_{workers_, inputs_};
   Attention attention_{workers_};
+  Indexer indexer_{workers_, inputs_};
 };
 
 }  // namespace abyssal::cpu

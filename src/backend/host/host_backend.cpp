@@ -1,8 +1,11 @@
 #include "backend/host/host_backend.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "backend/host/host_cache.h"
+#include "backend/host/host_index_cache.h"
 #include "backend/host/router.h"
 #include "core/memory.h"
 
@@ -19,7 +22,8 @@ class HostBuffer final : public Buffer {
 };
 
 int64_t scratch_floats(const Limits& limits) {
-  return round_up(std::max(limits.record_width, router_scratch_floats(limits.experts)), 16);
+  return round_up(std::max(limits.record_width, router_scratch_floats(limits.experts)),
+                  kBlockColumns);
 }
 
 // Pair i is (x[i * step], x[i * step + gap]).
@@ -52,10 +56,14 @@ std::unique_ptr<Matrix> HostBackend::load(const PackedMatrix& matrix) {
 }
 
 std::unique_ptr<Cache> HostBackend::make_cache(const CacheSpec& spec, int pages) {
+  if (spec.record == CacheSpec::Record::kIndexKey)
+    return std::make_unique<HostIndexCache>(spec, pages);
   return std::make_unique<HostCache>(spec, pages);
 }
 
 int64_t HostBackend::cache_bytes_per_token(const CacheSpec& spec) const {
+  if (spec.record == CacheSpec::Record::kIndexKey)
+    return HostIndexCache::page_layout(spec).bytes() / kPageTokens;
   return int64_t{spec.groups} * RecordLayout(spec).bytes;
 }
 
@@ -81,6 +89,36 @@ void HostBackend::add(Tensor x, float factor, Tensor sum) {
   pool_.run_rows(sum.rows, sum.width, [&](int row) {
     std::transform(x.at(row), x.at(row) + x.width, sum.at(row), sum.at(row),
                    [factor](float term, float total) { return total + factor * term; });
+  });
+}
+
+void HostBackend::layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) {
+  pool_.run_rows(x.rows, x.width, [&](int row) {
+    const std::span values(x.at(row), x.width);
+    const double mean = std::accumulate(values.begin(), values.end(), 0.0) / x.width;
+    double squares = 0;
+    for (const float value : values) squares += (value - mean) * (value - mean);
+    const double factor = 1 / std::sqrt(squares / x.width + epsilon);
+    for (int i = 0; i < x.width; ++i)
+      values[i] = static_cast<float>((values[i] - mean) * factor * weight.data[i] + bias.data[i]);
+  });
+}
+
+void HostBackend::hadamard(Tensor x) {
+  const int size = x.width & -x.width;
+  const float factor = 1 / std::sqrt(static_cast<float>(size));
+  pool_.run_rows(x.rows * x.heads, 4 * x.width, [&](int index) {
+    const std::span values(x.at(index / x.heads, index % x.heads), x.width);
+    for (float& value : values) value *= factor;
+    for (int half = 1; half < size; half *= 2) {
+      for (int first = 0; first < x.width; first += 2 * half) {
+        for (int i = first; i < first + half; ++i) {
+          const float sum = values[i] + values[i + half];
+          values[i + half] = values[i] - values[i + half];
+          values[i] = sum;
+        }
+      }
+    }
   });
 }
 
@@ -115,6 +153,22 @@ void HostBackend::write_cache(Cache& cache, Tensor first, Tensor second) {
         std::copy_n(second.at(row, group), second.width,
                     std::copy_n(first.at(row, group), first.width, values));
         records.layout().encode(values, records.record(segment, group, segment.cached + index));
+      }
+    });
+  }
+}
+
+void HostBackend::write_index_keys(Cache& cache, Tensor keys) {
+  // Neighbouring tokens share cache lines, so a task takes a whole page.
+  for (const Segment& segment : batch_->segments) {
+    const int first_page = segment.cached / kPageTokens;
+    pool_.run(ceil_div(segment.length(), kPageTokens) - first_page, [&](int task, int worker) {
+      const int begin = (first_page + task) * kPageTokens;
+      for (int position = std::max(begin, segment.cached);
+           position < std::min(begin + kPageTokens, segment.length()); ++position) {
+        host_index(cache).write(segment, position,
+                                keys.at(segment.first_row + position - segment.cached),
+                                scratch(worker));
       }
     });
   }

@@ -40,9 +40,12 @@ class HostBackend : public Backend {
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
   void gather_rows(Tensor x, IndexTensor rows, Tensor out) override;
   void add(Tensor x, float factor, Tensor sum) override;
+  void layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) override;
+  void hadamard(Tensor x) override;
   void rope(Tensor x, Tensor angles, RopeLayout layout) override;
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override;
   void write_cache(Cache& cache, Tensor first, Tensor second) override;
+  void write_index_keys(Cache& cache, Tensor keys) override;
 
  protected:
   ThreadPool& pool() { return pool_; }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "backend/host/host_cache.h"
+#include "backend/host/host_index_cache.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
@@ -68,12 +70,19 @@ void attend_head(const Segment& segment, int head, const Queries& queries, Tenso
                  Tensor second_keys, Tensor values, Tensor out) {
   for (int index = 0; index < segment.rows; ++index) {
     const int row = segment.first_row + index;
-    const int visible = segment.cached + index + 1;
+    std::vector<int32_t> positions(segment.cached + index + 1);
+    std::iota(positions.begin(), positions.end(), 0);
+    if (queries.selection.width > 0) {
+      positions.resize(std::min<size_t>(positions.size(), queries.selection.width));
+      std::copy_n(queries.selection.at(row), positions.size(), positions.begin());
+    }
+    const auto visible = static_cast<int>(positions.size());
     std::vector<double> weights(visible);
     for (int key = 0; key < visible; ++key) {
-      weights[key] = queries.scale *
-                     (dot(queries.first.at(row, head), first_keys.at(key), first_keys.width) +
-                      dot(queries.second.at(row, head), second_keys.at(key), second_keys.width));
+      weights[key] =
+          queries.scale *
+          (dot(queries.first.at(row, head), first_keys.at(positions[key]), first_keys.width) +
+           dot(queries.second.at(row, head), second_keys.at(positions[key]), second_keys.width));
     }
     const double largest = *std::max_element(weights.begin(), weights.end());
     double total = 0;
@@ -81,7 +90,7 @@ void attend_head(const Segment& segment, int head, const Queries& queries, Tenso
     for (int key = 0; key < visible; ++key) {
       const double weight = std::exp(weights[key] - largest);
       total += weight;
-      for (int i = 0; i < values.width; ++i) sums[i] += weight * values.at(key)[i];
+      for (int i = 0; i < values.width; ++i) sums[i] += weight * values.at(positions[key])[i];
     }
     for (int i = 0; i < values.width; ++i) {
       out.at(row, head)[i] = static_cast<float>(sums[i] / total);
@@ -151,6 +160,39 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
       multiply(alone, latents, 0, host(key_up), head, keys.view(), 0);
       multiply(alone, latents, 0, host(value_up), head, values.view(), 0);
       attend_head(segment, head, queries, keys.view(), rotary_keys, values.view(), out);
+    });
+  }
+}
+
+void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor queries,
+                              Tensor head_weights, IndexTensor out) {
+  for (const Segment& segment : segments(range)) {
+    pool().run(segment.rows, [&](int index, int) {
+      const int row = segment.first_row + index;
+      const int visible = segment.cached + index + 1;
+      const Tensor heads{queries.at(row), queries.heads, 1, queries.width, queries.head_stride};
+      ThreadPool alone(1);
+      Table products(heads.rows, kPageTokens);
+      std::vector<float> scores(visible);
+      for (int position = 0; position < visible; ++position) {
+        if (position % kPageTokens == 0) {
+          multiply(alone, heads, 0, host_index(cache).page(segment, position / kPageTokens), 0,
+                   products.view(), 0);
+        }
+        double score = 0;
+        for (int head = 0; head < heads.rows; ++head) {
+          score += double{head_weights.at(row)[head]} *
+                   std::max(products.view().at(head)[position % kPageTokens], 0.0F);
+        }
+        scores[position] = std::isnan(score) ? INFINITY : static_cast<float>(score);
+      }
+
+      std::vector<int32_t> order(visible);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, [&](int a, int b) { return scores[a] > scores[b]; });
+      order.resize(std::min(visible, out.width));
+      std::ranges::sort(order);
+      std::ranges::copy(order, out.at(row));
     });
   }
 }

@@ -18,6 +18,8 @@ class ReferenceBackend final : public HostBackend {
   void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
   void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
+  void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+              IndexTensor out) override;
 };
 
 }  // namespace abyssal

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cpu/kernel_table.h"
 #include "backend/cpu/kernels/vector.h"
 
 namespace abyssal::cpu {
@@ -41,6 +42,20 @@ void silu_multiply(float* gate, const float* up, int count) {
     const F result = x / (1 + exp<Isa>(lesser(-x, splat<F>(60.0F)))) * read_part<F>(up + i, bytes);
     __builtin_memcpy(gate + i, &result, bytes);
   });
+}
+
+template <typename Isa>
+void sum_rectified(const float* products, const float* weights, int heads, float* out) {
+  using F = typename Isa::F;
+  F sums[kTileKeys / Isa::kLanes] = {};
+  for (int head = 0; head < heads; ++head) {
+    ABYSSAL_UNROLL
+    for (F& sum : sums) {
+      sum = Isa::fma(greater(read<F>(products), F{}), splat<F>(weights[head]), sum);
+      products += Isa::kLanes;
+    }
+  }
+  __builtin_memcpy(out, sums, sizeof sums);
 }
 
 }  // namespace abyssal::cpu

@@ -26,6 +26,7 @@ constexpr FloatKernels kFloatKernels = {
     .multiply_f32 = multiply<Isa, FloatFormat<Isa, WeightFormat::kF32>>,
     .widen_record = widen_record<Isa>,
     .attend = attend<Isa>,
+    .sum_rectified = sum_rectified<Isa>,
     .rms_norm = rms_norm<Isa>,
     .silu_multiply = silu_multiply<Isa>,
     .peak_loop = float_peak_loop<Isa>,
