@@ -73,7 +73,7 @@ void multiply_blocked(const Product& product) {
   constexpr int kInputs = Format::kUnpackedInputs;
   const int chunk = Format::chunk_columns(product);
   const int64_t chunk_bytes = Format::offset(product, chunk);
-  const int64_t lines_per_pass = chunk_bytes * kInputs / (product.input_count * kCacheLine) + 1;
+  const int64_t lines_per_pass = chunk_bytes * kInputs / product.input_count / kCacheLine + 1;
 
   for (int column = 0; column < product.columns; column += chunk) {
     const int end = lesser(column + chunk, product.columns);
@@ -101,7 +101,7 @@ void multiply_blocked(const Product& product) {
 
 template <typename Isa, typename Format>
 void multiply(const Product& product) {
-  const size_t width =
+  const int width =
       (product.panel_count + kPanelGroup - 1) / kPanelGroup * kPanelGroup * kPanelRows;
   for (int input = 0; input < product.input_count; ++input) {
     __builtin_memset(product.out + input * product.out_stride, 0, width * sizeof(float));
