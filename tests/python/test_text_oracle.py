@@ -87,7 +87,9 @@ def test_published_templates_render_as_in_transformers(tmp_path, published_data)
 
 
 def test_a_trained_model_answers_in_q4(trained):
-    reply = trained.chat([user("What is the capital of France?")], max_tokens=200)
+    # Without the second sentence, stopping and going on are nearly tied.
+    question = "What is the capital of France? Answer in one sentence."
+    reply = trained.chat([user(question)], max_tokens=200)
     assert "Paris" in reply.text
     assert reply.finish_reason == "stop"
 
