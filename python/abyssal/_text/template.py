@@ -1,12 +1,13 @@
 """A model's chat template: where it is kept, and what it is given."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from abyssal._arguments import items, text, wrong
+from abyssal._arguments import flag, items, text, wrong
 from abyssal._errors import Error
 from abyssal._files import read_json_object, read_model_text
+from abyssal._text import v32_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
 from abyssal._text.renderer import Renderer, RenderError
 
@@ -15,11 +16,10 @@ _END_MARK = "ABYSSAL_END_OF_OPEN_MESSAGE"
 
 
 class ChatTemplate:
-    def __init__(self, path: Path, sources: dict[str, str], tokens: dict[str, str]) -> None:
-        self._path = path
-        self._sources = sources
-        self._tokens = tokens
-        self._renderer = Renderer()
+    def __init__(self, origin: Path, write: Callable[[dict[str, Any]], str]) -> None:
+        """`write` makes a prompt of a template's variables."""
+        self._origin = origin
+        self._write = write
 
     def render(
         self, messages: object, continue_final_message: bool = False, arguments: object = None
@@ -31,7 +31,6 @@ class ChatTemplate:
         if not isinstance(arguments, Mapping):
             raise wrong("template_args", "a dict", arguments)
         variables = {
-            **self._tokens,
             "tools": None,
             "documents": None,
             "add_generation_prompt": not continue_final_message,
@@ -39,23 +38,48 @@ class ChatTemplate:
             "messages": conversation,
         }
         if not continue_final_message:
-            return self._render(variables)
+            return self._write(variables)
 
         final = conversation[-1]
         final["content"] = text("the content to continue", final.get("content")) + _END_MARK + " "
-        prompt, mark, rest = self._render(variables).rpartition(_END_MARK)
+        prompt, mark, rest = self._write(variables).rpartition(_END_MARK)
         if not mark:
-            raise Error(f"{self._path}: the chat template drops the message to continue")
+            raise Error(f"{self._origin}: the chat template drops the message to continue")
         trims_messages = not rest.startswith(" ")
         return prompt.rstrip() if trims_messages else prompt
 
-    def _render(self, variables: dict[str, Any]) -> str:
+
+class _Jinja:
+    def __init__(self, path: Path, sources: dict[str, str], tokens: dict[str, str]) -> None:
+        self._path = path
+        self._sources = sources
+        self._tokens = tokens
+        self._renderer = Renderer()
+
+    def __call__(self, variables: dict[str, Any]) -> str:
         uses_tools = variables["tools"] is not None and "tool_use" in self._sources
         source = self._sources["tool_use" if uses_tools else "default"]
         try:
-            return self._renderer.render(source, variables)
+            return self._renderer.render(source, self._tokens | variables)
         except RenderError as error:
             raise Error(f"{self._path}: the chat template failed: {error}") from error
+
+
+class _V32:
+    def __init__(self, path: Path) -> None:
+        self._defaults = read_json_object(path).get("chat_template_kwargs") or {}
+        if not isinstance(self._defaults, dict):
+            raise Error(f"{path}: chat_template_kwargs must be an object")
+
+    def __call__(self, variables: dict[str, Any]) -> str:
+        # Clients know the switch by either name.
+        switches = (
+            flag(name, given[name])
+            for given in (variables, self._defaults)
+            for name in ("thinking", "enable_thinking")
+            if given.get(name) is not None
+        )
+        return v32_format.render(variables["messages"], variables["tools"], next(switches, False))
 
 
 def load_chat_template(folder: Path) -> ChatTemplate | None:
@@ -66,8 +90,19 @@ def load_chat_template(folder: Path) -> ChatTemplate | None:
         is_json = path.suffix == ".json"
         entry = read_json_object(path).get("chat_template") if is_json else read_model_text(path)
         if entry:
-            return ChatTemplate(path, _by_name(path, entry), read_tokenizer_config(folder).named)
+            tokens = read_tokenizer_config(folder).named
+            return ChatTemplate(path, _Jinja(path, _by_name(path, entry), tokens))
+    if _is_v32(folder):
+        return ChatTemplate(folder, _V32(folder / CONFIG_FILE))
     return None
+
+
+def _is_v32(folder: Path) -> bool:
+    # With another vocabulary, as in a model of random weights, the format's tags would mean nothing.
+    return (
+        read_json_object(folder / "config.json").get("model_type") == "deepseek_v32"
+        and read_tokenizer_config(folder).named.get("bos_token") == v32_format.BOS
+    )
 
 
 def _by_name(path: Path, entry: object) -> dict[str, str]:
