@@ -4,6 +4,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/engine.cpp
   bindings/module.cpp
+  bindings/ops.cpp
   bindings/structs.cpp
   bindings/tools.cpp
 )

@@ -41,20 +41,35 @@ add_library(abyssal STATIC
   core/packed_matrix.cpp
   core/system.cpp
   core/thread_pool.cpp
+  engine/draft_tuner.cpp
   engine/engine.cpp
+  engine/generation.cpp
   engine/model_files.cpp
+  engine/mtp_drafter.cpp
   engine/planner.cpp
   engine/runner.cpp
   engine/sampler.cpp
   engine/scheduler.cpp
+  engine/stepper.cpp
   model/activations.cpp
   model/decoder.cpp
   model/gqa.cpp
   model/indexer.cpp
+  model/layer.cpp
   model/mla.cpp
   model/moe.cpp
+  model/mtp.cpp
   model/rope.cpp
   model/weight_table.cpp
+  model/workspace.cpp
+  ops/argument.cpp
+  ops/flash_mla.cpp
+  ops/foreign_keys.cpp
+  ops/lightning_indexer.cpp
+  ops/mqa_logits.cpp
+  ops/operators.cpp
+  ops/scoring.cpp
+  tools/attention_timing.cpp
   tools/benchmark.cpp
   tools/ceilings.cpp
   tools/convert.cpp
@@ -71,7 +86,7 @@ set_source_files_properties(engine/planner.cpp PROPERTIES
 # Code that runs once a load or once a layer gains nothing from more, and builds in half the time.
 get_target_property(cold_sources abyssal SOURCES)
 list(FILTER cold_sources INCLUDE REGEX
-     "^(backend/check/|model/|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
+     "^(backend/check/|model/|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
 set_source_files_properties(${cold_sources} engine/model_files.cpp engine/planner.cpp PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 

@@ -8,5 +8,6 @@
 #include "abyssal/error.h"
 #include "abyssal/evaluate.h"
 #include "abyssal/info.h"
+#include "abyssal/ops.h"
 #include "abyssal/options.h"
 #include "abyssal/request.h"

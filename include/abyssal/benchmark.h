@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "abyssal/info.h"
 #include "abyssal/options.h"
@@ -38,6 +39,25 @@ class Benchmark {
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };
+
+/// One layer's attention over the cache, in one decode step of one sequence.
+struct AttentionTiming {
+  int depth = 0;
+  int next_n = 0;              ///< Query tokens.
+  double indexer_seconds = 0;  ///< With the top-k.
+  double sparse_seconds = 0;   ///< Attention over the selected records, without the indexer.
+  double dense_seconds = 0;    ///< Attention over all records.
+  int64_t indexer_multiply_adds = 0;
+};
+
+/// Times every pair of a depth and a `next_n` (1 to 8), as the median of `repeats` runs after one
+/// to warm up. The model must have sparse attention. Only its config is read: records and queries
+/// are random.
+std::vector<AttentionTiming> time_attention(const ModelSource& model,
+                                            const std::vector<int>& depths,
+                                            const std::vector<int>& next_n, int repeats,
+                                            const Options& options = {},
+                                            const Progress& progress = {});
 
 /// What the hardware can do with the threads and the instruction set of `Options`.
 struct Ceilings {

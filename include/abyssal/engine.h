@@ -38,6 +38,10 @@ class Engine {
   /// Queued requests are kept, though they may have to recompute their cache.
   std::vector<float> logits(std::span<const Token> tokens, const Progress& progress = {});
 
+  /// Row-major [info().draft_tokens, vocab_size]: the draft layer's logits for the tokens that
+  /// would follow these, where each row takes the likeliest token of the one before as given.
+  std::vector<float> draft_logits(std::span<const Token> tokens, const Progress& progress = {});
+
   struct Impl;  ///< Private to the library.
 
  private:

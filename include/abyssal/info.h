@@ -20,7 +20,7 @@ struct Architecture {
   int experts_per_token = 0;
   int vocab_size = 0;
   int max_positions = 0;
-  int64_t parameters = 0;
+  int64_t parameters = 0;         ///< Without the draft layer.
   int64_t active_parameters = 0;  ///< Those that one token multiplies with, output head included.
 };
 
@@ -50,6 +50,7 @@ struct ModelInfo {
   MemoryPlan memory;
   std::vector<Token> stop_token_ids;
   Sampling default_sampling;
+  int draft_tokens = 0;  ///< The most in one step. With 0, no draft layer is loaded.
 };
 
 /// What loading would give, from the config alone: the shards need not exist, and the model need

@@ -33,6 +33,9 @@ struct Options {
   /// allows.
   std::optional<int> max_context;
   std::optional<int> max_sequences;  ///< Requests that run at once; more wait. Unset: 16.
+  /// Tokens that the model's draft layer guesses ahead in each step, from 0 to 3. No output depends
+  /// on it. Unset: as many as prove fastest, if there is a draft layer and memory for it.
+  std::optional<int> draft_tokens = {};
 };
 
 }  // namespace abyssal

@@ -50,19 +50,28 @@ struct Logprobs {
   std::vector<TokenLogprob> best;  ///< Likeliest first.
 };
 
-/// What one step did for one request.
+/// One token of one request. With drafting, a step can give a request several, in order.
 struct Event {
   RequestId request = 0;
   std::optional<Token> token;
   std::optional<Logprobs> logprobs;
   FinishReason finish_reason = FinishReason::kNone;
   std::string error;  ///< The cause of `FinishReason::kError`.
+  int draft = 0;      ///< If a draft stood for this token: its place in the step, from 1.
+  bool draft_accepted = false;
+};
+
+/// A draft is checked only if those before it in its step were accepted.
+struct DraftCount {
+  int checked = 0;
+  int accepted = 0;
 };
 
 struct Completion {
   std::vector<Token> token_ids;    ///< The new tokens, with the stop id if one ended them.
   std::vector<Logprobs> logprobs;  ///< One for each token, if asked for.
   FinishReason finish_reason = FinishReason::kNone;
+  std::vector<DraftCount> drafts = {};  ///< By place in the step.
 };
 
 }  // namespace abyssal

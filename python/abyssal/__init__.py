@@ -1,9 +1,19 @@
 """An inference engine for the DeepSeek family of language models."""
 
-from abyssal._completion import Completion, Logprobs, Stream
+import importlib
+import types
+
+from abyssal._completion import Completion, DraftCount, Logprobs, Stream
 from abyssal._core import version as _version
 from abyssal._errors import Error
 from abyssal._llm import LLM
 
-__all__ = ["LLM", "Completion", "Error", "Logprobs", "Stream", "__version__"]
+__all__ = ["LLM", "Completion", "DraftCount", "Error", "Logprobs", "Stream", "__version__"]
 __version__ = _version()
+
+
+def __getattr__(name: str) -> types.ModuleType:
+    # Only `abyssal.ops` needs PyTorch, so it is imported when it is first used.
+    if name != "ops":
+        raise AttributeError(f"module 'abyssal' has no attribute {name!r}")
+    return importlib.import_module("abyssal.ops")

@@ -21,6 +21,14 @@ class Logprobs:
 
 
 @dataclass
+class DraftCount:
+    """A draft is checked only if those before it in its step were accepted."""
+
+    checked: int = 0
+    accepted: int = 0
+
+
+@dataclass
 class Completion:
     prompt_token_ids: list[int]
     token_ids: list[int] = field(default_factory=list)
@@ -31,6 +39,8 @@ class Completion:
     """None until the request has run to its end."""
     logprobs: list[Logprobs] = field(default_factory=list)
     """One for each token, if they were asked for."""
+    drafts: list[DraftCount] = field(default_factory=list, compare=False)
+    """For the first draft of each step, the second and the third, as far as there were any."""
 
 
 class Stream(Iterator[str]):
@@ -65,6 +75,8 @@ class Stream(Iterator[str]):
                 piece = self._detokenizer.push(event.token)
         if event.logprobs is not None:
             self.completion.logprobs.append(_to_logprobs(event.logprobs))
+        if event.draft:
+            _count_draft(self.completion.drafts, event)
         if reason is not _core.FinishReason.NONE:
             piece += self._detokenizer.flush()
             stopped = reason is _core.FinishReason.STOP
@@ -86,6 +98,13 @@ def run_to_end(stream: Stream) -> Completion:
     for _ in stream:
         pass
     return stream.completion
+
+
+def _count_draft(counts: list[DraftCount], event: _core.Event) -> None:
+    if event.draft > len(counts):
+        counts.append(DraftCount())
+    counts[event.draft - 1].checked += 1
+    counts[event.draft - 1].accepted += event.draft_accepted
 
 
 def _to_logprobs(logprobs: _core.Logprobs) -> Logprobs:

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ class Options:
     prefill_chunk: int | None
     max_context: int | None
     max_sequences: int | None
+    draft_tokens: int | None
     def __copy__(self) -> Options: ...
 
 class Sampling:
@@ -62,6 +63,8 @@ class Event:
     logprobs: Final[Logprobs | None]
     finish_reason: Final[FinishReason]
     error: Final[str]
+    draft: Final[int]
+    draft_accepted: Final[bool]
 
 class Architecture:
     model_type: Final[str]
@@ -96,6 +99,7 @@ class ModelInfo:
     prefill_chunk: Final[int]
     max_context: Final[int]
     max_sequences: Final[int]
+    draft_tokens: Final[int]
     memory: Final[MemoryPlan]
     stop_token_ids: Final[list[int]]
     default_sampling: Final[Sampling]
@@ -109,6 +113,7 @@ class Engine:
     def step_into(self, events: list[Event]) -> None: ...
     def cancel(self, request: int) -> None: ...
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
+    def draft_logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
 
 class Comparison:
     reference_perplexity: Final[float]
@@ -130,6 +135,14 @@ class Benchmark:
     def load(model: _Source, options: Options, progress: _Progress = None) -> Benchmark: ...
     def tokens_per_second(self, phase: Phase, tokens: int, depth: int, batch: int) -> float: ...
 
+class AttentionTiming:
+    depth: Final[int]
+    next_n: Final[int]
+    indexer_seconds: Final[float]
+    sparse_seconds: Final[float]
+    dense_seconds: Final[float]
+    indexer_multiply_adds: Final[int]
+
 class Ceilings:
     read_bytes_per_second: Final[float]
     f32_multiply_adds_per_second: Final[float]
@@ -143,6 +156,40 @@ class CheckResult:
     tolerance: Final[float]
     passed: Final[bool]
 
+class DType(enum.Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    float8_e4m3fn = 3
+    int32 = 4
+    int8 = 5
+    uint8 = 6
+
+class Array:
+    def __init__(
+        self, address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int], /
+    ) -> None: ...
+    def to_torch(self) -> Any: ...
+
+class Operators:
+    """Each method takes the arguments of include/abyssal/ops.h, with any options spread out."""
+
+    def __init__(self, options: Options, /) -> None: ...
+    def flash_mla_with_kvcache(self, *arguments: object) -> list[Array]: ...
+    def flash_mla_sparse_fwd(self, *arguments: object) -> list[Array]: ...
+    def fp8_mqa_logits(self, *arguments: object) -> Array: ...
+    def fp8_paged_mqa_logits(self, *arguments: object) -> Array: ...
+    def lightning_indexer(self, *arguments: object) -> list[Array]: ...
+
+def get_paged_mqa_logits_metadata(context_lens: Array, block_kv: int, num_sms: int, /) -> Array: ...
+def time_attention(
+    model: _Source,
+    depths: Sequence[int],
+    next_n: Sequence[int],
+    repeats: int,
+    options: Options,
+    progress: _Progress = None,
+) -> list[AttentionTiming]: ...
 def describe(model: _Source, options: Options) -> ModelInfo: ...
 def shape_names() -> list[str]: ...
 def version() -> str: ...

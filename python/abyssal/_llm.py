@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack
 from abyssal import _arguments, _core
 from abyssal._completion import Completion, Stream, run_to_end
 from abyssal._errors import Error
-from abyssal._loading import load_engine, locate_to_run, model_folder
+from abyssal._loading import DEMO_FOLDER, load_engine, locate_to_run, model_folder
 from abyssal._options import make_options
 from abyssal._request import Sampling, make_request
 from abyssal._shared_engine import SharedEngine
@@ -36,12 +36,14 @@ class LLM:
     `max_tokens=None` goes on until the model stops or the context is full.
 
     Args:
-        model: A checkpoint folder, a file in one, a converted folder or a hub name.
+        model: A checkpoint folder, a file in one, a converted folder, a hub name, or "demo" for the
+            small demonstration model in this package, which is the default.
         weights: "auto" (as published), "f32", "bf16", "fp8", "q8" or "q4".
         cache: "auto", "f32", "bf16", "fp8" or "q8".
         device: "cpu".
         threads: By default, the physical cores that this process may use.
-        draft_tokens: "auto" or 0. Drafting is not available, so they mean the same.
+        draft_tokens: How many tokens the model's draft layer guesses ahead, from 0 to 3, or "auto"
+            for as many as prove fastest. It changes speed, and never a token.
         prefill_chunk: Prompt tokens in one step.
         max_context: Tokens of cache, which running requests share. By default the model's limit,
             or what memory allows.
@@ -50,7 +52,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] = DEMO_FOLDER,
         weights: str = "auto",
         cache: str = "auto",
         device: str = "cpu",
@@ -93,6 +95,13 @@ class LLM:
     def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
         """An array of shape [tokens, vocabulary], whose row i predicts token i + 1."""
         return self._engine.logits(_arguments.token_ids("token_ids", token_ids))
+
+    def draft_logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
+        """The draft layer's logits for the tokens after these, of shape [drafts, vocabulary].
+
+        Each row takes the likeliest token of the one before as given.
+        """
+        return self._engine.draft_logits(_arguments.token_ids("token_ids", token_ids))
 
     def generate(
         self,

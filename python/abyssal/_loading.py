@@ -12,6 +12,9 @@ from abyssal._options import with_formats
 from abyssal._progress import progress_bar
 from abyssal._units import format_bytes
 
+DEMO_NAME = "demo"
+DEMO_FOLDER = Path(__file__).with_name("_demo")
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -47,6 +50,8 @@ def _locate(model: object, before_weights: Callable[[Path], object] | None) -> P
     path = os.path.expanduser(name)
     if os.path.exists(path):
         return Path(path)
+    if model == DEMO_NAME:
+        return DEMO_FOLDER
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
         raise Error(f"{name!r} is not a file, a folder or a hub name (which reads OWNER/MODEL)")
 

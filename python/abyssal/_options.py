@@ -4,7 +4,6 @@ import copy
 
 from abyssal import _core
 from abyssal._arguments import integer, optional, text, wrong
-from abyssal._errors import Error
 
 # From the most precise to the least.
 WEIGHT_FORMATS = ("f32", "bf16", "fp8", "q8", "q4")
@@ -22,12 +21,12 @@ def make_options(
     max_context: object = None,
     max_sequences: object = None,
 ) -> _core.Options:
-    _check_draft_tokens(draft_tokens)
     options = _core.Options()
     options.weights = text("weights", weights)
     options.cache = text("cache", cache)
     options.device = text("device", device)
     options.threads = optional(integer, "threads", threads)
+    options.draft_tokens = _draft_count(draft_tokens)
     options.prefill_chunk = optional(integer, "prefill_chunk", prefill_chunk)
     options.max_context = optional(integer, "max_context", max_context)
     options.max_sequences = optional(integer, "max_sequences", max_sequences)
@@ -43,10 +42,9 @@ def with_formats(
     return changed
 
 
-def _check_draft_tokens(value: object) -> None:
-    if isinstance(value, str) and value == "auto":
-        return
-    if isinstance(value, str) or integer("draft_tokens", value) < 0:
+def _draft_count(value: object) -> int | None:
+    if not isinstance(value, str):
+        return integer("draft_tokens", value)
+    if value != "auto":
         raise wrong("draft_tokens", '"auto" or a count', value)
-    if value != 0:
-        raise Error(f'draft_tokens is {value}, but drafting is not available: use "auto" or 0')
+    return None

@@ -66,6 +66,10 @@ class SharedEngine:
         with self._turn():
             return self._engine.logits(tokens)
 
+    def draft_logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        with self._turn():
+            return self._engine.draft_logits(tokens)
+
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         with contextlib.ExitStack() as held:

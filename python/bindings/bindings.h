@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -41,6 +42,7 @@ inline nb::str lenient_str(std::string_view text) {
 
 void bind_structs(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_ops(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 }  // namespace abyssal::python

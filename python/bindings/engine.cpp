@@ -27,19 +27,21 @@ void step_into(Engine& engine, nb::list events) {
   for (Event& event : produced) events.append(std::move(event));
 }
 
+template <auto kMethod>
 Matrix logits(Engine& engine, const std::vector<Token>& tokens) {
   using Values = std::vector<float>;
   auto values = std::make_unique<Values>();
   {
     const nb::gil_scoped_release released;
     const ProgressCallback silent;
-    *values = engine.logits(tokens, interruptible(silent));
+    *values = (engine.*kMethod)(tokens, interruptible(silent));
   }
   const nb::capsule owner(values.get(), [](void* owned) noexcept {
     std::default_delete<Values>()(static_cast<Values*>(owned));
   });
   const auto vocab_size = static_cast<size_t>(engine.info().architecture.vocab_size);
-  return Matrix(values.release()->data(), {tokens.size(), vocab_size}, owner);
+  const size_t rows = values->size() / vocab_size;
+  return Matrix(values.release()->data(), {rows, vocab_size}, owner);
 }
 
 }  // namespace
@@ -52,7 +54,8 @@ void bind_engine(nb::module_& module) {
       .def("submit", &Engine::submit, "request"_a)
       .def("step_into", &step_into, "events"_a)
       .def("cancel", &Engine::cancel, "request"_a)
-      .def("logits", &logits, "tokens"_a);
+      .def("logits", &logits<&Engine::logits>, "tokens"_a)
+      .def("draft_logits", &logits<&Engine::draft_logits>, "tokens"_a);
 
   module.def("describe", &describe, "model"_a, "options"_a, WithoutGil());
   module.def("shape_names", &shape_names);

@@ -30,5 +30,6 @@ NB_MODULE(_core, module) {  // NOLINT: the macro fixes the signature.
   nanobind::register_exception_translator(abyssal::python::translate);
   abyssal::python::bind_structs(module);
   abyssal::python::bind_engine(module);
+  abyssal::python::bind_ops(module);
   abyssal::python::bind_tools(module);
 }

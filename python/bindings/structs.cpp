@@ -19,7 +19,8 @@ void bind_options(nb::module_& module) {
       .def_rw("threads", &Options::threads)
       .def_rw("prefill_chunk", &Options::prefill_chunk)
       .def_rw("max_context", &Options::max_context)
-      .def_rw("max_sequences", &Options::max_sequences);
+      .def_rw("max_sequences", &Options::max_sequences)
+      .def_rw("draft_tokens", &Options::draft_tokens);
 }
 
 void bind_request(nb::module_& module) {
@@ -63,6 +64,8 @@ void bind_event(nb::module_& module) {
       .def_ro("token", &Event::token)
       .def_ro("logprobs", &Event::logprobs)
       .def_ro("finish_reason", &Event::finish_reason)
+      .def_ro("draft", &Event::draft)
+      .def_ro("draft_accepted", &Event::draft_accepted)
       .def_prop_ro("error", [](const Event& event) { return lenient_str(event.error); });
 }
 
@@ -100,6 +103,7 @@ void bind_info(nb::module_& module) {
       .def_ro("prefill_chunk", &ModelInfo::prefill_chunk)
       .def_ro("max_context", &ModelInfo::max_context)
       .def_ro("max_sequences", &ModelInfo::max_sequences)
+      .def_ro("draft_tokens", &ModelInfo::draft_tokens)
       .def_ro("memory", &ModelInfo::memory)
       .def_ro("stop_token_ids", &ModelInfo::stop_token_ids)
       .def_ro("default_sampling", &ModelInfo::default_sampling);

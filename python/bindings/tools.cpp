@@ -62,6 +62,23 @@ void bind_benchmark(nb::module_& module) {
           },
           "phase"_a, "tokens"_a, "depth"_a, "batch"_a, WithoutGil());
 
+  nb::class_<AttentionTiming>(module, "AttentionTiming")
+      .def_ro("depth", &AttentionTiming::depth)
+      .def_ro("next_n", &AttentionTiming::next_n)
+      .def_ro("indexer_seconds", &AttentionTiming::indexer_seconds)
+      .def_ro("sparse_seconds", &AttentionTiming::sparse_seconds)
+      .def_ro("dense_seconds", &AttentionTiming::dense_seconds)
+      .def_ro("indexer_multiply_adds", &AttentionTiming::indexer_multiply_adds);
+
+  module.def(
+      "time_attention",
+      [](const ModelSource& model, const std::vector<int>& depths, const std::vector<int>& next_n,
+         int repeats, const Options& options, const ProgressCallback& progress) {
+        return time_attention(model, depths, next_n, repeats, options, interruptible(progress));
+      },
+      "model"_a, "depths"_a, "next_n"_a, "repeats"_a, "options"_a, "progress"_a = nb::none(),
+      WithoutGil());
+
   nb::class_<Ceilings>(module, "Ceilings")
       .def_ro("read_bytes_per_second", &Ceilings::read_bytes_per_second)
       .def_ro("f32_multiply_adds_per_second", &Ceilings::f32_multiply_adds_per_second)

@@ -62,6 +62,9 @@ struct Queries {
   // If not empty, what select() gave: each row attends only to those positions. Not for
   // attend_expanded.
   IndexTensor selection = {};
+  // If not empty, attend() writes here, [rows, heads, 2], each query's largest score and the
+  // logarithm of its softmax's denominator.
+  Tensor statistics = {};
 };
 
 // Operations run in the order they are called. They take float32 activations and sum in float32 or

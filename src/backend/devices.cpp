@@ -36,7 +36,7 @@ std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
        ", but this CPU can run only: ", names);
 }
 
-std::unique_ptr<Backend> make_backend(const cpu::KernelTable* kernels, int threads) {
+std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int threads) {
   if (kernels == nullptr) return std::make_unique<ReferenceBackend>(threads);
   return std::make_unique<cpu::CpuBackend>(*kernels, threads);
 }

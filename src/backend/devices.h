@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "abyssal/options.h"
-#include "backend/backend.h"
 #include "backend/cpu/kernel_table.h"
+#include "backend/host/host_backend.h"
 
 namespace abyssal {
 
@@ -16,7 +16,7 @@ int choose_threads(const Options& options);
 // forced. Null stands for the scalar reference.
 std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options);
 
-std::unique_ptr<Backend> make_backend(const cpu::KernelTable* kernels, int threads);
+std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int threads);
 std::unique_ptr<Backend> make_backend(const Options& options);
 
 }  // namespace abyssal

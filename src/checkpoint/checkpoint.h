@@ -11,7 +11,7 @@
 namespace abyssal {
 
 // A published folder of safetensors. A shard is opened when a tensor in it is first asked for, so
-// whatever the model doesn't use, such as a draft layer, is never looked at. Values are read and
+// whatever the model doesn't use, such as a vision tower, is never looked at. Values are read and
 // not mapped, which keeps the source out of the process's memory.
 class Checkpoint final : public WeightSource {
  public:

@@ -309,6 +309,9 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
   }
   if (family.layout == Layout::kSparseMoe) read_indexer(fields, config);
   if (moe && fields.has("n_routed_experts")) read_moe(fields, config);
+  // No published model has more than one draft layer, and any others would go unused.
+  const nlohmann::json& draft_layers = merged["num_nextn_predict_layers"];
+  config.draft_layer = config.moe.experts > 0 && draft_layers.is_number() && draft_layers > 0;
   read_rope(fields, config.max_positions, config.rope);
   read_storage(fields, config.storage);
   if (wrapped) config.storage.tensor_prefix = "language_model.";

@@ -56,8 +56,6 @@ struct IndexerConfig {
   int width = 0;
   RopeLayout rope_layout = RopeLayout::kHalfSplit;
   std::vector<bool> in_layer;
-
-  bool in(int layer) const { return top_k > 0 && in_layer[layer]; }
 };
 
 struct MoeConfig {
@@ -88,6 +86,7 @@ struct ModelConfig {
   float norm_epsilon = 0;
   bool tied_head = false;
   std::vector<bool> layer_is_moe;
+  bool draft_layer = false;  // Its number is layers(), and it has experts and its own indexer.
   std::variant<LatentAttentionConfig, GroupedAttentionConfig> attention;
   RopeConfig rope;
   IndexerConfig indexer;
@@ -97,6 +96,10 @@ struct ModelConfig {
   Sampling sampling;
 
   int layers() const { return static_cast<int>(layer_is_moe.size()); }
+  bool is_moe(int layer) const { return layer == layers() || layer_is_moe[layer]; }
+  bool is_indexed(int layer) const {
+    return indexer.top_k > 0 && (layer == layers() || indexer.in_layer[layer]);
+  }
   const auto* latent() const { return std::get_if<LatentAttentionConfig>(&attention); }
   const auto* grouped() const { return std::get_if<GroupedAttentionConfig>(&attention); }
 };

@@ -6,7 +6,8 @@
 namespace abyssal {
 namespace {
 
-// It covers the panel layout, and the names and stacking order in the table of weights.
+// It covers the panel layout, and the names and stacking order in the table of weights. A file may
+// lack the draft layer.
 constexpr const char* kFormatVersion = "1";
 
 // Such as "q4", or "fp8/128" with the scale group.

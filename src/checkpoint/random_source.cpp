@@ -48,7 +48,8 @@ class RandomReader final : public TensorReader {
 }  // namespace
 
 Encoding RandomSource::encoding_for(Role role) const {
-  const bool projection = role != Role::kEmbedding && role != Role::kHead && role != Role::kRouter;
+  const bool projection = role != Role::kEmbedding && role != Role::kHead &&
+                          role != Role::kRouter && role != Role::kDraftJoin;
   if (projection && storage_.fp8_block_rows > 0) {
     return {WeightFormat::kFp8, storage_.fp8_block_rows, storage_.fp8_block_columns};
   }

@@ -48,7 +48,7 @@ std::vector<std::string> shape_names() {
   return names;
 }
 
-std::string shape_config(const Shape& shape) {
+std::string shape_config(const Shape& shape, bool draft_layer) {
   const auto* const found = std::ranges::find(kShapes, shape.name, &NamedShape::name);
   if (found == kShapes.end()) {
     fail("there is no shape ", quote(shape.name), "; choose from ",
@@ -56,6 +56,7 @@ std::string shape_config(const Shape& shape) {
   }
   nlohmann::json config = nlohmann::json::parse(found->config);
   config.update(nlohmann::json::parse(found->overrides));
+  if (draft_layer) config["num_nextn_predict_layers"] = 1;
   if (shape.layers) {
     const int most = config["num_hidden_layers"];
     require(*shape.layers >= 1 && *shape.layers <= most, "layers must be from 1 to ", most, " for ",

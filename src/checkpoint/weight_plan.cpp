@@ -26,12 +26,12 @@ WeightFormat choose_format(Role role, WeightFormat published, WeightFormat wante
   if (wanted == WeightFormat::kF32) return wanted;
   if (role == Role::kRouter) return published;
   if (published == WeightFormat::kQ4 && has_scales(wanted)) return published;
-  if (wanted == WeightFormat::kFp8 &&
-      (role == Role::kEmbedding || role == Role::kHead || role == Role::kIndexer)) {
+  if (wanted == WeightFormat::kFp8 && (role == Role::kEmbedding || role == Role::kHead ||
+                                       role == Role::kIndexer || role == Role::kDraftJoin)) {
     return published == WeightFormat::kF32 ? WeightFormat::kBf16 : published;
   }
-  if (wanted == WeightFormat::kQ4 &&
-      (role == Role::kEmbedding || role == Role::kLatentUp || role == Role::kIndexer)) {
+  if (wanted == WeightFormat::kQ4 && (role == Role::kEmbedding || role == Role::kLatentUp ||
+                                      role == Role::kIndexer || role == Role::kDraftJoin)) {
     return WeightFormat::kQ8;
   }
   return wanted;

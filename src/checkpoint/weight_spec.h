@@ -18,6 +18,7 @@ enum class Role : uint8_t {
   kMlp,  // Dense layers and shared experts.
   kRoutedExpert,
   kHead,
+  kDraftJoin,  // The draft layer's product of a token and a state.
 };
 
 // A tensor on disk.
@@ -42,7 +43,8 @@ struct WeightSpec {
   int columns = 0;
   std::vector<Part> parts;  // Stacked by rows, they are the source.
   HeadSlice slice;
-  bool copy = false;  // Repeats another weight's values in another order.
+  bool draft = false;  // Of the draft layer, whose weights come last.
+  bool copy = false;   // Repeats another weight's values in another order.
 
   // On a norm and on the matrices that alone read its output: those matrices. See balance.h.
   std::vector<Part> balanced;

@@ -8,7 +8,7 @@ namespace abyssal {
 namespace {
 
 constexpr std::array<std::string_view, 6> kWeightNames = {"q4", "q8", "fp8", "bf16", "f16", "f32"};
-constexpr std::array<std::string_view, 4> kCacheNames = {"q8", "fp8", "bf16", "f32"};
+constexpr std::array<std::string_view, 5> kCacheNames = {"q8", "fp8", "bf16", "f16", "f32"};
 
 template <typename Format>
 std::optional<Format> find(std::span<const std::string_view> names, std::string_view name) {

@@ -7,6 +7,7 @@
 #include "checkpoint/small_file.h"
 #include "core/error.h"
 #include "core/format_names.h"
+#include "engine/drafter.h"
 #include "model/weight_table.h"
 
 namespace abyssal {
@@ -25,28 +26,57 @@ std::optional<WeightFormat> wanted_format(const std::string& option) {
 
 }  // namespace
 
-ModelFiles::ModelFiles(const ModelSource& model, const std::string& weights_option, Need need) {
-  const std::optional<WeightFormat> wanted = wanted_format(weights_option);
+ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need need)
+    : wanted_(wanted_format(options.weights)) {
+  const int drafts = options.draft_tokens.value_or(0);
+  require(drafts >= 0 && drafts <= kMaxDrafts, "draft_tokens must be from 0 to ", kMaxDrafts,
+          ", not ", drafts);
   if (const auto* shape = std::get_if<Shape>(&model)) {
-    config_text = shape_config(*shape);
+    config_text = shape_config(*shape, drafts > 0);
     config = parse_config(config_text, shape->name);
   } else {
     read_configs(std::get<fs::path>(model));
   }
+  require(drafts == 0 || config.draft_layer, "draft_tokens is ", drafts,
+          ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
 
   if (folder && is_present(*folder / kConvertedFile)) {
     converted = std::make_unique<Safetensors>(*folder / kConvertedFile);
-    plan = read_converted_plan(*converted, weight_table(config));
-    require(!wanted || weights_option == plan.label, converted->file().name(), " was converted to ",
-            plan.label, " weights; for ", weights_option, ", use the original model");
-    return;
-  }
-  if (folder && need == Need::kWeights) {
+  } else if (folder && need == Need::kWeights) {
     source = std::make_unique<Checkpoint>(*folder, config.storage);
   } else {
     source = std::make_unique<RandomSource>(config);
   }
-  plan = plan_weights(weight_table(config), *source, wanted);
+  if (config.draft_layer && options.draft_tokens != 0) {
+    plan_with_draft_layer(drafts > 0);
+  } else {
+    drop_draft_layer();
+  }
+  if (converted) {
+    require(!wanted_ || options.weights == plan.label, converted->file().name(),
+            " was converted to ", plan.label, " weights; for ", options.weights,
+            ", use the original model");
+  }
+}
+
+void ModelFiles::make_plan() {
+  plan = converted ? read_converted_plan(*converted, weight_table(config))
+                   : plan_weights(weight_table(config), *source, wanted_);
+}
+
+void ModelFiles::drop_draft_layer() {
+  config.draft_layer = false;
+  make_plan();
+}
+
+// Many configs declare one that their files lack: transformers drops it when it saves a model.
+void ModelFiles::plan_with_draft_layer(bool required) {
+  try {
+    make_plan();
+  } catch (const Error& error) {
+    drop_draft_layer();  // Throws if the fault lies elsewhere.
+    require(!required, "drafting needs the draft layer, but ", error.what());
+  }
 }
 
 void ModelFiles::read_configs(const fs::path& path) {

@@ -15,7 +15,9 @@ namespace abyssal {
 struct ModelFiles {
   enum class Need : uint8_t { kConfig, kWeights };
 
-  ModelFiles(const ModelSource& model, const std::string& weights_option, Need need);
+  ModelFiles(const ModelSource& model, const Options& options, Need need);
+
+  void drop_draft_layer();
 
   std::optional<std::filesystem::path> folder;  // A shape has none.
   std::string config_text;
@@ -27,6 +29,10 @@ struct ModelFiles {
 
  private:
   void read_configs(const std::filesystem::path& path);
+  void plan_with_draft_layer(bool required);
+  void make_plan();
+
+  std::optional<WeightFormat> wanted_;
 };
 
 }  // namespace abyssal

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/format_names.h"
 #include "core/system.h"
+#include "engine/drafter.h"
 #include "model/weight_table.h"
 
 namespace abyssal {
@@ -26,12 +27,14 @@ CacheFormat choose_cache(const std::string& option, const WeightPlan& plan) {
   if (option == "auto")
     return plan.label == "f32" || plan.label == "f16" ? CacheFormat::kF32 : CacheFormat::kBf16;
   const std::optional<CacheFormat> format = cache_format_named(option);
-  require(format.has_value(), "cache must be auto, f32, bf16, fp8 or q8, not ", quote(option));
+  require(format && format != CacheFormat::kF16, "cache must be auto, f32, bf16, fp8 or q8, not ",
+          quote(option));
   return *format;
 }
 
 // How much of a weight one token's decode step multiplies with.
 double share_read(const WeightSpec& spec, const ModelConfig& config) {
+  if (spec.draft) return 0;
   if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
   if (spec.role == Role::kRoutedExpert)
     return 1.0 * config.moe.experts_per_token / config.moe.experts;
@@ -55,7 +58,8 @@ void describe_weights(const ModelFiles& files, ModelInfo& info) {
   double bytes_read = 0;
   for (const PlannedWeight& weight : files.plan.weights) {
     const double share = share_read(weight.spec, config);
-    if (!weight.spec.copy) info.architecture.parameters += weight.spec.elements();
+    if (!weight.spec.copy && !weight.spec.draft)
+      info.architecture.parameters += weight.spec.elements();
     active += share * static_cast<double>(weight.spec.elements());
     bytes_read += share * static_cast<double>(weight.bytes());
   }
@@ -90,14 +94,7 @@ std::string suggest_weights(const ModelFiles& files, int64_t room) {
   return "";
 }
 
-}  // namespace
-
-Capacity capacity_of(const ModelInfo& info) {
-  const int pages = ceil_div(info.max_context, kPageTokens);
-  return {std::min(info.prefill_chunk + info.max_sequences, pages * kPageTokens), pages};
-}
-
-ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Backend& backend) {
+ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const Backend& backend) {
   const ModelConfig& config = files.config;
   const CacheFormat cache = choose_cache(options.cache, files.plan);
   ModelInfo info;
@@ -107,15 +104,15 @@ ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Bac
   info.threads = choose_threads(options);
   info.prefill_chunk = bounded("prefill_chunk", options.prefill_chunk, 512, kMaxContext);
   info.max_sequences = bounded("max_sequences", options.max_sequences, 16, 4096);
+  info.draft_tokens = config.draft_layer ? options.draft_tokens.value_or(kMaxDrafts) : 0;
   info.stop_token_ids = config.stop_tokens;
   info.default_sampling = config.sampling;
 
   MemoryPlan& memory = info.memory;
   memory.available = available_memory();
-  memory.cache_per_token =
-      config.layers() * backend.cache_bytes_per_token(cache_spec(config, cache));
-  for (const bool indexed : config.indexer.in_layer) {
-    if (indexed)
+  for (int layer = 0; layer < config.layers() + (config.draft_layer ? 1 : 0); ++layer) {
+    memory.cache_per_token += backend.cache_bytes_per_token(cache_spec(config, cache));
+    if (config.is_indexed(layer))
       memory.cache_per_token += backend.cache_bytes_per_token(index_cache_spec(config, cache));
   }
   int context = bounded("max_context", options.max_context, config.max_positions, kMaxContext);
@@ -127,6 +124,22 @@ ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Bac
     plan_context(config, backend, context, info);
   }
   return info;
+}
+
+}  // namespace
+
+Capacity capacity_of(const ModelInfo& info) {
+  const int pages = ceil_div(info.max_context, kPageTokens);
+  const int decode_rows = info.max_sequences * (1 + info.draft_tokens);
+  return {std::min(info.prefill_chunk + decode_rows, pages * kPageTokens), pages};
+}
+
+ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& backend) {
+  ModelInfo info = plan_as_given(files, options, backend);
+  if (info.memory.total <= info.memory.available || options.draft_tokens || info.draft_tokens == 0)
+    return info;
+  files.drop_draft_layer();
+  return plan_as_given(files, options, backend);
 }
 
 void require_fit(const ModelFiles& files, const ModelInfo& info) {
@@ -146,8 +159,8 @@ void require_fit(const ModelFiles& files, const ModelInfo& info) {
 }
 
 ModelInfo describe(const ModelSource& model, const Options& options) {
-  return plan_engine(ModelFiles(model, options.weights, ModelFiles::Need::kConfig), options,
-                     *make_backend(options));
+  ModelFiles files(model, options, ModelFiles::Need::kConfig);
+  return plan_engine(files, options, *make_backend(options));
 }
 
 std::string version() { return ABYSSAL_VERSION; }

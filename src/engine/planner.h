@@ -8,7 +8,8 @@
 
 namespace abyssal {
 
-ModelInfo plan_engine(const ModelFiles& files, const Options& options, const Backend& backend);
+// Drops a draft layer that wasn't asked for if the model doesn't fit with it.
+ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& backend);
 
 // If the plan doesn't fit, throws an error that names an option with which it would.
 void require_fit(const ModelFiles& files, const ModelInfo& info);

@@ -2,6 +2,7 @@
 
 #include "backend/devices.h"
 #include "core/format_names.h"
+#include "engine/mtp_drafter.h"
 #include "engine/planner.h"
 
 namespace abyssal {
@@ -16,29 +17,22 @@ WeightStore load_weights(const ModelFiles& files, const ModelInfo& info, const P
 }  // namespace
 
 Runner::Runner(const ModelSource& model, const Options& options, const Progress& progress)
-    : Runner(ModelFiles(model, options.weights, ModelFiles::Need::kWeights), options, progress) {}
+    : Runner(ModelFiles(model, options, ModelFiles::Need::kWeights), options, progress) {}
 
-Runner::Runner(const ModelFiles& files, const Options& options, const Progress& progress)
+Runner::Runner(ModelFiles files, const Options& options, const Progress& progress)
     : backend_(make_backend(options)),
       info_(plan_engine(files, options, *backend_)),
       weights_(load_weights(files, info_, progress)),
       decoder_(files.config, weights_, {*backend_, {}}, cache_format_named(info_.cache).value(),
-               capacity_of(info_)),
-      logits_(files.config.vocab_size) {}
+               capacity_of(info_)) {
+  if (decoder_.draft_layer() != nullptr) drafter_ = std::make_unique<MtpDrafter>(decoder_);
+}
 
 int Runner::pages() const { return capacity_of(info_).pages; }
 
-void Runner::run(const Batch& batch, const LogitsSink& sink) {
+void Runner::run(const Batch& batch, const Decoder::LogitsSink& sink) {
   decoder_.prepare(batch);
-  decoder_.forward();
-  const auto outputs = static_cast<int>(batch.output_rows.size());
-  for (int first = 0; first < outputs; first += kLogitRows) {
-    const Tensor logits = decoder_.logits(first, std::min(kLogitRows, outputs - first));
-    for (int row = 0; row < logits.rows; ++row) {
-      backend_->download(logits.at(row), std::as_writable_bytes(std::span(logits_)));
-      sink(first + row, logits_);
-    }
-  }
+  decoder_.read_logits(decoder_.forward(), sink);
 }
 
 void Runner::fill_cache(const Batch& batch) {

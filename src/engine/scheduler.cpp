@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/numbers.h"
 
@@ -13,10 +14,30 @@ Scheduler::Scheduler(int pages, int chunk, int max_sequences)
 }
 
 void Scheduler::add(RequestId id, std::vector<Token> prompt) {
-  sequences_.push_back({id, std::move(prompt), 0, {}});
+  sequences_.push_back({id, std::move(prompt), 0, 0, {}});
 }
 
-void Scheduler::append(RequestId id, Token token) { find(id)->tokens.push_back(token); }
+void Scheduler::append(RequestId id, Token token, int accepted) {
+  Sequence& sequence = *find(id);
+  sequence.cached -= std::exchange(sequence.drafts, 0) - accepted;
+  sequence.tokens.resize(sequence.cached);
+  sequence.tokens.push_back(token);
+}
+
+int Scheduler::make_room_for_drafts(RequestId id, int wanted) {
+  Sequence& sequence = *find(id);
+  const auto room = [&] {
+    return static_cast<int>(std::ssize(sequence.pages) * kPageTokens - std::ssize(sequence.tokens));
+  };
+  if (wanted > 0 && room() < wanted && !free_pages_.empty()) take_page(sequence);
+  return std::clamp(room(), 0, wanted);
+}
+
+void Scheduler::add_drafts(RequestId id, std::span<const Token> drafts) {
+  Sequence& sequence = *find(id);
+  sequence.tokens.insert(sequence.tokens.end(), drafts.begin(), drafts.end());
+  sequence.drafts = static_cast<int>(drafts.size());
+}
 
 void Scheduler::remove(RequestId id) {
   const auto sequence = find(id);
@@ -28,10 +49,16 @@ std::list<Scheduler::Sequence>::iterator Scheduler::find(RequestId id) {
   return std::ranges::find(sequences_, id, &Sequence::id);
 }
 
+void Scheduler::take_page(Sequence& sequence) {
+  sequence.pages.push_back(free_pages_.back());
+  free_pages_.pop_back();
+}
+
 void Scheduler::release(Sequence& sequence) {
   free_pages_.insert(free_pages_.end(), sequence.pages.rbegin(), sequence.pages.rend());
   sequence.pages.clear();
   sequence.cached = 0;
+  sequence.tokens.resize(sequence.tokens.size() - std::exchange(sequence.drafts, 0));
 }
 
 void Scheduler::preempt_all() {
@@ -41,8 +68,8 @@ void Scheduler::preempt_all() {
 // Takes pages for all the sequence's tokens. One that is already running may take them from a
 // younger one; a new one waits.
 bool Scheduler::claim_pages(Sequence& sequence) {
-  const size_t needed = ceil_div(sequence.tokens.size(), kPageTokens) - sequence.pages.size();
-  while (free_pages_.size() < needed) {
+  const size_t needed = ceil_div(sequence.tokens.size(), kPageTokens);
+  while (sequence.pages.size() + free_pages_.size() < needed) {
     if (sequence.pages.empty()) return false;
     const auto waiting =
         std::ranges::find_if(sequences_, [](const Sequence& s) { return s.pages.empty(); });
@@ -50,10 +77,7 @@ bool Scheduler::claim_pages(Sequence& sequence) {
     if (&youngest == &sequence) return false;
     release(youngest);
   }
-  for (size_t i = 0; i < needed; ++i) {
-    sequence.pages.push_back(free_pages_.back());
-    free_pages_.pop_back();
-  }
+  while (sequence.pages.size() < needed) take_page(sequence);
   return true;
 }
 
@@ -63,18 +87,18 @@ Scheduler::Step Scheduler::schedule() {
   for (int running = 0; Sequence & sequence : sequences_) {
     if (++running > max_sequences_ || !claim_pages(sequence)) break;
     const int pending = static_cast<int>(sequence.tokens.size()) - sequence.cached;
-    const int rows = std::min(pending, chunk_);
-    if (rows > 1) {
+    const int outputs = 1 + sequence.drafts;
+    const int rows = std::min(pending, std::max(chunk_, outputs));
+    if (rows > outputs) {
       if (rows > prompt_budget) continue;
       prompt_budget -= rows;
     }
     step.batch.append(std::span(sequence.tokens).subspan(sequence.cached, rows), sequence.cached,
                       sequence.pages);
     sequence.cached += rows;
-    if (rows == pending) {
-      step.batch.output_rows.push_back(step.batch.rows() - 1);
-      step.outputs.push_back(sequence.id);
-    }
+    step.requests.push_back(sequence.id);
+    for (int i = outputs; i > 0 && rows == pending; --i)
+      step.batch.output_rows.push_back(step.batch.rows() - i);
   }
   return step;
 }

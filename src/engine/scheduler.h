@@ -16,17 +16,25 @@ namespace abyssal {
 class Scheduler {
  public:
   struct Step {
-    Batch batch;                     // Its page tables last until the scheduler next changes.
-    std::vector<RequestId> outputs;  // Whose next token each of the batch's output rows predicts.
+    Batch batch;                      // Its page tables last until the scheduler next changes.
+    std::vector<RequestId> requests;  // Of each segment.
   };
 
   Scheduler(int pages, int chunk, int max_sequences);
 
   // A sequence must never outgrow the whole pool.
   void add(RequestId id, std::vector<Token> prompt);
-  void append(RequestId id, Token token);
+  // Keeps the first `accepted` drafts, forgets the others and their cache entries, and adds
+  // `token`.
+  void append(RequestId id, Token token, int accepted = 0);
   void remove(RequestId id);
-  std::span<const Token> tokens(RequestId id) { return find(id)->tokens; }
+  // How many of the `wanted` have a place. Drafts take only free pages.
+  int make_room_for_drafts(RequestId id, int wanted);
+  // The next step has an output row for each.
+  void add_drafts(RequestId id, std::span<const Token> drafts);
+
+  std::span<const Token> tokens(RequestId id) { return find(id)->tokens; }  // With the drafts.
+  std::span<const PageId> pages(RequestId id) { return find(id)->pages; }
 
   bool empty() const { return sequences_.empty(); }
   int free_pages() const { return static_cast<int>(free_pages_.size()); }
@@ -40,12 +48,14 @@ class Scheduler {
   struct Sequence {
     RequestId id;
     std::vector<Token> tokens;
+    int drafts = 0;  // At the end of the tokens.
     int cached = 0;
     std::vector<PageId> pages;
   };
 
   std::list<Sequence>::iterator find(RequestId id);
   bool claim_pages(Sequence& sequence);
+  void take_page(Sequence& sequence);
   void release(Sequence& sequence);
 
   int chunk_;

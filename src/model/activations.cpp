@@ -41,6 +41,10 @@ Activations::Activations(const ModelConfig& config, int rows, void* memory) {
   place(routing.experts, config.moe.experts_per_token, rows);
   place(routing.weights, config.moe.experts_per_token, rows);
   place(shared, config.moe.shared_width > 0 ? config.hidden_size : 0, rows);
+  const int drafted_rows = config.draft_layer ? rows : 0;
+  place(states, config.hidden_size, drafted_rows);
+  place(state_rows, 1, drafted_rows);
+  place(joined, 2 * config.hidden_size, drafted_rows);
   place(logits, config.vocab_size, std::min(rows, kLogitRows));
 }
 
@@ -62,7 +66,7 @@ Limits limits_of(const ModelConfig& config, int rows, int context) {
   Limits limits{
       .rows = rows,
       .context = context,
-      .input_width = padded(config.hidden_size),
+      .input_width = padded(config.hidden_size * (config.draft_layer ? 2 : 1)),
       .hidden_width =
           std::max(padded(config.dense_width),
                    moe.experts_per_token * padded(moe.expert_width) + padded(moe.shared_width)),

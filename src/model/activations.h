@@ -20,7 +20,7 @@ struct Activations {
   Tensor angles;
 
   Tensor stream;  // The residual stream.
-  Tensor kept;    // Its output rows, which alone pass through the last MLP.
+  Tensor kept;    // The states of its output rows.
   Tensor normed;
   Tensor branch;  // What attention or an MLP adds to the stream.
 
@@ -37,6 +37,10 @@ struct Activations {
   Tensor router_logits;
   Routing routing;
   Tensor shared;  // The shared expert's output, when the routed ones are elsewhere.
+
+  Tensor states;  // Of every row, for the draft layer.
+  IndexTensor state_rows;
+  Tensor joined;  // [embedding | state].
 
   Tensor logits;
 };

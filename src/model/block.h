@@ -38,12 +38,19 @@ class Block {
   virtual void forward(const Pass& pass, Tensor x, Tensor out) = 0;
 };
 
+class AttentionBlock : public Block {
+ public:
+  // The part of forward() that writes the caches.
+  virtual void remember(const Pass& pass, Tensor x) = 0;
+};
+
 // Hands the weights under one prefix of the table to one back end.
 class Loader {
  public:
   Loader(const WeightStore& store, Backend& backend, std::string prefix = "")
       : store_(store), backend_(backend), prefix_(std::move(prefix)) {}
 
+  Backend& backend() const { return backend_; }
   Loader within(const std::string& name) const { return {store_, backend_, prefix_ + name + "."}; }
   Loader onto(Backend& backend) const { return {store_, backend, prefix_}; }
 

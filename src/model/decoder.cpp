@@ -1,136 +1,91 @@
 #include "model/decoder.h"
 
-#include "core/error.h"
 #include "core/random.h"
-#include "model/gqa.h"
-#include "model/mla.h"
-#include "model/moe.h"
 
 namespace abyssal {
 
 Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Placement& placement,
                  CacheFormat cache_format, const Capacity& capacity)
-    : config_(config),
-      backend_(placement.main),
-      cache_spec_(cache_spec(config, cache_format)),
-      rope_(config.rope),
-      memory_(backend_.allocate(Activations(config, capacity.rows, nullptr).bytes)),
-      activations_(config, capacity.rows, memory_->data()),
-      layers_(config.layers()) {
+    : workspace_(config, placement.main, capacity.rows), host_logits_(config.vocab_size) {
   const Limits limits = limits_of(config, capacity.rows, capacity.pages * kPageTokens);
-  backend_.reserve(limits);
+  placement.main.reserve(limits);
   for (const auto& [layer, backend] : placement.routed_experts) backend->reserve(limits);
 
-  const Loader top(weights, backend_);
+  const auto plan = [&](int index) {
+    Backend* experts = config.is_moe(index) ? &placement.experts_of(index) : nullptr;
+    return LayerPlan{config.is_indexed(index), experts, cache_format, capacity.pages};
+  };
+  const Loader top(weights, placement.main);
   embedding_ = top.matrix("embedding");
+  for (int index = 0; index < config.layers(); ++index)
+    layers_.emplace_back(config, top.within("layers." + std::to_string(index)), plan(index));
   norm_ = top.vector("norm");
   if (!config.tied_head) head_ = top.matrix("head");
-  for (int index = 0; Layer & layer : layers_) {
-    const Loader loader = top.within("layers." + std::to_string(index));
-    layer.cache = backend_.make_cache(cache_spec_, capacity.pages);
-    layer.attention_norm = loader.vector("attention_norm");
-    layer.mlp_norm = loader.vector("mlp_norm");
-    std::unique_ptr<Indexer> indexer;
-    if (config.indexer.in(index)) {
-      layer.index_cache =
-          backend_.make_cache(index_cache_spec(config, cache_format), capacity.pages);
-      indexer = std::make_unique<Indexer>(config, loader.within("attention.indexer"),
-                                          *layer.index_cache, cache_format);
-    }
-    if (config.latent() != nullptr) {
-      layer.attention = std::make_unique<LatentAttention>(config, loader.within("attention"),
-                                                          *layer.cache, std::move(indexer));
-    } else {
-      layer.attention =
-          std::make_unique<GroupedAttention>(config, loader.within("attention"), *layer.cache);
-    }
-    if (config.layer_is_moe[index]) {
-      layer.mlp = std::make_unique<MixtureOfExperts>(config.moe, loader.within("mlp"),
-                                                     placement.experts_of(index));
-    } else {
-      layer.mlp = std::make_unique<DenseMlp>(loader.within("mlp"));
-    }
-    ++index;
+  if (config.draft_layer) {
+    draft_layer_ = std::make_unique<DraftLayer>(workspace_, *embedding_, top.within("draft"),
+                                                plan(config.layers()));
   }
 }
 
-void Decoder::prepare(const Batch& batch) {
-  require(batch.rows() <= activations_.stream.rows, "internal error: a batch of ", batch.rows(),
-          " rows is over the capacity");
-  batch_ = &batch;
-  const int64_t rotary = config_.rope.width;
-  angles_.resize(batch.rows() * rotary);
-  runs_.clear();
-  for (int index = 0; const Segment& segment : batch.segments) {
-    for (int i = 0; i < segment.rows; ++i) {
-      rope_.angles(segment.cached + i, &angles_[(segment.first_row + i) * rotary]);
-    }
-    const Run::Form form = attention_form(config_, segment);
-    if (runs_.empty() || runs_.back().form != form) {
-      runs_.push_back({{index, 0}, segment.first_row, 0, form});
-    }
-    runs_.back().segments.count += 1;
-    runs_.back().rows += segment.rows;
-    ++index;
-  }
-  upload(backend_, batch.tokens, activations_.tokens);
-  upload(backend_, batch.output_rows, activations_.output_rows);
-  upload(backend_, angles_, activations_.angles);
-  backend_.prepare(batch);
-}
-
-void Decoder::forward() {
-  const Tensor stream = activations_.stream.first_rows(batch_->rows());
-  backend_.embed(*embedding_, activations_.tokens, stream);
-  for (Layer& layer : layers_) {
-    add_block(*layer.attention, layer.attention_norm, stream);
-    if (&layer != &layers_.back()) add_block(*layer.mlp, layer.mlp_norm, stream);
+Tensor Decoder::forward() {
+  const Pass pass = workspace_.pass();
+  const Batch& batch = workspace_.batch();
+  Backend& backend = pass.backend;
+  const Activations& activations = pass.activations;
+  const Tensor stream = activations.stream.first_rows(batch.rows());
+  backend.embed(*embedding_, activations.tokens, stream);
+  for (const Layer& layer : layers_) {
+    layer.add_attention(pass, stream);
+    if (&layer != &layers_.back()) layer.add_mlp(pass, stream);
   }
 
-  // The last MLP feeds no cache, so it matters only to rows that need logits.
-  const Tensor kept = activations_.kept.first_rows(static_cast<int>(batch_->output_rows.size()));
-  if (kept.rows == 0) return;
-  backend_.gather_rows(stream, activations_.output_rows, kept);
-  add_block(*layers_.back().mlp, layers_.back().mlp_norm, kept);
-  backend_.rms_norm(kept, norm_.view(), config_.norm_epsilon, kept);
+  const auto finish = [&](Tensor rows, Tensor states) {
+    layers_.back().add_mlp(pass, rows);
+    backend.rms_norm(rows, norm_.view(), workspace_.config().norm_epsilon, states);
+  };
+  const Tensor kept = activations.kept.first_rows(static_cast<int>(batch.output_rows.size()));
+  if (draft_layer_) {
+    finish(stream, activations.states.first_rows(stream.rows));
+    backend.gather_rows(activations.states, activations.output_rows, kept);
+  } else if (kept.rows > 0) {
+    // The last MLP then feeds no cache, so it matters only to rows that need logits.
+    backend.gather_rows(stream, activations.output_rows, kept);
+    finish(kept, kept);
+  }
+  return kept;
 }
 
-void Decoder::add_block(Block& block, const Owned<float>& norm, Tensor stream) {
-  const Pass pass{backend_,
-                  activations_,
-                  {0, static_cast<int>(batch_->segments.size())},
-                  runs_,
-                  activations_.angles};
-  const Tensor normed = activations_.normed.first_rows(stream.rows);
-  const Tensor branch = activations_.branch.first_rows(stream.rows);
-  backend_.rms_norm(stream, norm.view(), config_.norm_epsilon, normed);
-  block.forward(pass, normed, branch);
-  backend_.add(branch, 1, stream);
-}
-
-Tensor Decoder::logits(int first, int count) {
-  const Tensor logits = activations_.logits.first_rows(count);
-  backend_.linear(activations_.kept.slice_rows(first, count), head_ ? *head_ : *embedding_, logits);
+Tensor Decoder::logits(Tensor states) {
+  const Tensor logits = workspace_.activations().logits.first_rows(states.rows);
+  workspace_.backend().linear(states, head_ ? *head_ : *embedding_, logits);
   return logits;
 }
 
+void Decoder::read_logits(Tensor states, const LogitsSink& sink) {
+  for (int first = 0; first < states.rows; first += kLogitRows) {
+    const Tensor rows = logits(states.slice_rows(first, std::min(kLogitRows, states.rows - first)));
+    for (int row = 0; row < rows.rows; ++row) {
+      workspace_.backend().download(rows.at(row), std::as_writable_bytes(std::span(host_logits_)));
+      sink(first + row, host_logits_);
+    }
+  }
+}
+
 void Decoder::fill_cache() {
-  const int rows = batch_->rows();
+  Backend& backend = workspace_.backend();
+  const Batch& batch = workspace_.batch();
   const auto random = [&](int width) {
-    Owned<float> tensor(backend_, rows, width);
-    std::vector<float> values(int64_t{rows} * width);
-    fill_random(batch_->segments[0].cached, 1, values.data(), std::ssize(values));
-    upload(backend_, values, tensor.view());
+    Owned<float> tensor(backend, batch.rows(), width);
+    std::vector<float> values(int64_t{batch.rows()} * width);
+    fill_random(batch.segments[0].cached, 1, values.data(), std::ssize(values));
+    upload(backend, values, tensor.view());
     return tensor;
   };
-  const Owned<float> memory = random(cache_spec_.groups * cache_spec_.width());
-  const Owned<float> index_keys = random(config_.indexer.width);
-  const Tensor records = memory.view().split_heads(cache_spec_.groups);
-  for (Layer& layer : layers_) {
-    if (layer.index_cache) backend_.write_index_keys(*layer.index_cache, index_keys.view());
-    backend_.write_cache(*layer.cache, records.columns(0, cache_spec_.first_width),
-                         records.columns(cache_spec_.first_width, cache_spec_.second_width));
-  }
+  const CacheSpec spec = cache_spec(workspace_.config(), CacheFormat::kF32);
+  const Owned<float> records = random(spec.groups * spec.width());
+  const Owned<float> index_keys = random(workspace_.config().indexer.width);
+  for (const Layer& layer : layers_)
+    layer.fill_cache(backend, records.view().split_heads(spec.groups), index_keys.view());
 }
 
 }  // namespace abyssal

@@ -2,8 +2,7 @@
 
 #include <map>
 
-#include "model/block.h"
-#include "model/rope.h"
+#include "model/mtp.h"
 
 namespace abyssal {
 
@@ -26,46 +25,35 @@ struct Capacity {
 // The whole model, from tokens to logits. The weights and back ends must outlive it.
 class Decoder {
  public:
+  // Given an index into some states, and that row's logits.
+  using LogitsSink = std::function<void(int row, std::span<const float> logits)>;
+
   Decoder(const ModelConfig& config, const WeightStore& weights, const Placement& placement,
           CacheFormat cache_format, const Capacity& capacity);
+  Decoder(Decoder&&) = delete;
 
   // Puts all that varies from step to step into fixed buffers. The batch must outlive forward().
-  void prepare(const Batch& batch);
-  // Allocates nothing and reads nothing back.
-  void forward();
-  // Of up to kLogitRows of the batch's output rows; valid until the next call.
-  Tensor logits(int first, int count);
+  void prepare(const Batch& batch) { workspace_.prepare(batch); }
+  // Returns the states of the batch's output rows. Allocates nothing and reads nothing back.
+  Tensor forward();
+  // Of up to kLogitRows states; valid until the next call.
+  Tensor logits(Tensor states);
+  // Brings the logits of any number of states to the host.
+  void read_logits(Tensor states, const LogitsSink& sink);
+
+  DraftLayer* draft_layer() const { return draft_layer_.get(); }  // May be null.
 
   // Caches random records for the prepared batch, as a benchmark's stand-in for a long prompt.
   void fill_cache();
 
  private:
-  struct Layer {
-    std::unique_ptr<Cache> cache;
-    std::unique_ptr<Cache> index_cache;
-    Owned<float> attention_norm;
-    std::unique_ptr<Block> attention;
-    Owned<float> mlp_norm;
-    std::unique_ptr<Block> mlp;
-  };
-
-  void add_block(Block& block, const Owned<float>& norm, Tensor stream);
-
-  ModelConfig config_;
-  Backend& backend_;
-  CacheSpec cache_spec_;
-  Rope rope_;
-  std::unique_ptr<Buffer> memory_;
-  Activations activations_;
-
+  Workspace workspace_;
   std::unique_ptr<Matrix> embedding_;
   std::vector<Layer> layers_;
   Owned<float> norm_;
   std::unique_ptr<Matrix> head_;
-
-  const Batch* batch_ = nullptr;
-  std::vector<Run> runs_;
-  std::vector<float> angles_;
+  std::unique_ptr<DraftLayer> draft_layer_;
+  std::vector<float> host_logits_;
 };
 
 }  // namespace abyssal

@@ -5,13 +5,16 @@
 namespace abyssal {
 
 // Grouped-query attention, as in Llama and Qwen.
-class GroupedAttention final : public Block {
+class GroupedAttention final : public AttentionBlock {
  public:
   GroupedAttention(const ModelConfig& config, const Loader& weights, Cache& cache);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
+  void remember(const Pass& pass, Tensor x) override;
 
  private:
+  Tensor heads_of(Tensor qkv, int first, int count) const;
+
   GroupedAttentionConfig config_;
   int heads_;
   float norm_epsilon_;

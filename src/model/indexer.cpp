@@ -25,15 +25,18 @@ void Indexer::rotate(Backend& backend, Tensor heads, Tensor angles) const {
   if (rounded_) backend.hadamard(heads);
 }
 
-void Indexer::forward(const Pass& pass, Tensor x, Tensor query_latent) {
+void Indexer::remember(const Pass& pass, Tensor x) {
   Backend& backend = pass.backend;
-  const Activations& activations = pass.activations;
-  const Tensor keys = activations.index_keys.first_rows(x.rows);
+  const Tensor keys = pass.activations.index_keys.first_rows(x.rows);
   backend.linear(x, *key_, keys);
   backend.layer_norm(keys, key_norm_.view(), key_bias_.view(), kNormEpsilon);
   rotate(backend, keys, pass.angles);
   backend.write_index_keys(cache_, keys);
+}
 
+void Indexer::select(const Pass& pass, Tensor x, Tensor query_latent) {
+  Backend& backend = pass.backend;
+  const Activations& activations = pass.activations;
   // The paper also divides the head weights by sqrt(heads * width), which changes no ranking.
   const Tensor queries = activations.index_queries.first_rows(x.rows);
   const Tensor head_weights = activations.index_head_weights.first_rows(x.rows);

@@ -9,9 +9,11 @@ class Indexer {
  public:
   Indexer(const ModelConfig& config, const Loader& weights, Cache& cache, CacheFormat format);
 
-  // Caches every row's key, and fills `activations.selection` for the sparse runs. There it stays
-  // for any later layers that have no indexer of their own.
-  void forward(const Pass& pass, Tensor x, Tensor query_latent);
+  // Caches every row's key.
+  void remember(const Pass& pass, Tensor x);
+  // Fills `activations.selection` for the sparse runs. There it stays for any later layers that
+  // have no indexer of their own.
+  void select(const Pass& pass, Tensor x, Tensor query_latent);
 
  private:
   void rotate(Backend& backend, Tensor heads, Tensor angles) const;

@@ -40,7 +40,7 @@ LatentAttention::LatentAttention(const ModelConfig& config, const Loader& weight
       value_up_(weights.matrix("value_up")),
       output_(weights.matrix("output")) {}
 
-void LatentAttention::forward(const Pass& pass, Tensor x, Tensor out) {
+void LatentAttention::remember(const Pass& pass, Tensor x) {
   Backend& backend = pass.backend;
   const Tensor projected = pass.activations.projected.first_rows(x.rows);
   backend.linear(x, *down_, projected);
@@ -51,12 +51,21 @@ void LatentAttention::forward(const Pass& pass, Tensor x, Tensor out) {
   backend.rms_norm(latent, latent_norm_.view(), config_.norm_epsilon, latent);
   backend.rope(rotary_key, pass.angles, rope_layout_);
   backend.write_cache(cache_, latent, rotary_key);
+  if (indexer_) indexer_->remember(pass, x);
+}
 
-  const Tensor heads = make_queries(pass, projected.columns(0, query_columns)).split_heads(heads_);
+void LatentAttention::forward(const Pass& pass, Tensor x, Tensor out) {
+  remember(pass, x);
+  Backend& backend = pass.backend;
+  const Tensor projected = pass.activations.projected.first_rows(x.rows);
+  const Tensor query_part =
+      projected.columns(0, projected.width - config_.latent_rank - rotary_width_);
+
+  const Tensor heads = make_queries(pass, query_part).split_heads(heads_);
   const Queries queries{heads.columns(0, config_.content_width),
                         heads.columns(config_.content_width, rotary_width_), scale_};
   backend.rope(queries.second, pass.angles, rope_layout_);
-  if (indexer_) indexer_->forward(pass, x, projected.columns(0, query_columns));
+  if (indexer_) indexer_->select(pass, x, query_part);
 
   const Tensor attended = pass.activations.attended.first_rows(x.rows);
   for (const Run& run : pass.runs) {

@@ -13,13 +13,14 @@ bool expansion_is_cheaper(const LatentAttentionConfig& config, const Segment& se
 Run::Form attention_form(const ModelConfig& config, const Segment& segment);
 
 // Multi-head latent attention.
-class LatentAttention final : public Block {
+class LatentAttention final : public AttentionBlock {
  public:
   // `indexer` may be null.
   LatentAttention(const ModelConfig& config, const Loader& weights, Cache& cache,
                   std::unique_ptr<Indexer> indexer);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
+  void remember(const Pass& pass, Tensor x) override;
 
  private:
   Tensor make_queries(const Pass& pass, Tensor projected) const;

@@ -1,5 +1,6 @@
 #include "model/weight_table.h"
 
+#include <span>
 #include <utility>
 
 namespace abyssal {
@@ -138,6 +139,37 @@ void add_moe(const Scope& scope, const MoeConfig& moe, int hidden) {
   }
 }
 
+void add_layer(const Scope& layer, const ModelConfig& config, int index) {
+  const int hidden = config.hidden_size;
+  const bool indexed = config.is_indexed(index);
+  layer.normed("attention_norm", "input_layernorm.weight", hidden, indexed ? 3 : 1, [&] {
+    if (config.latent() != nullptr) {
+      add_latent_attention(layer.within("attention", "self_attn"), config, indexed);
+    } else {
+      add_grouped_attention(layer.within("attention", "self_attn"), config);
+    }
+  });
+  const Scope mlp = layer.within("mlp", "mlp");
+  const std::string mlp_norm = "post_attention_layernorm.weight";
+  if (config.is_moe(index)) {
+    layer.vector("mlp_norm", mlp_norm, hidden);
+    add_moe(mlp, config.moe, hidden);
+  } else {
+    layer.normed("mlp_norm", mlp_norm, hidden, 2,
+                 [&] { add_mlp(mlp, Role::kMlp, hidden, config.dense_width); });
+  }
+}
+
+// Some checkpoints repeat the embedding and the head here. The model's own are used.
+void add_draft_layer(const Scope& layer, const ModelConfig& config) {
+  const int hidden = config.hidden_size;
+  layer.vector("embedding_norm", "enorm.weight", hidden);
+  layer.vector("state_norm", "hnorm.weight", hidden);
+  layer.add("join", Role::kDraftJoin, {{"eh_proj.weight", hidden, 2 * hidden}});
+  add_layer(layer, config, config.layers());
+  layer.vector("norm", "shared_head.norm.weight", hidden);
+}
+
 }  // namespace
 
 std::vector<WeightSpec> weight_table(const ModelConfig& config) {
@@ -148,28 +180,16 @@ std::vector<WeightSpec> weight_table(const ModelConfig& config) {
           {{"model.embed_tokens.weight", config.vocab_size, hidden}});
   for (int index = 0; index < config.layers(); ++index) {
     const std::string name = "layers." + std::to_string(index);
-    const Scope layer = top.within(name, "model." + name);
-    const bool indexed = config.indexer.in(index);
-    layer.normed("attention_norm", "input_layernorm.weight", hidden, indexed ? 3 : 1, [&] {
-      if (config.latent() != nullptr) {
-        add_latent_attention(layer.within("attention", "self_attn"), config, indexed);
-      } else {
-        add_grouped_attention(layer.within("attention", "self_attn"), config);
-      }
-    });
-    const Scope mlp = layer.within("mlp", "mlp");
-    const std::string mlp_norm = "post_attention_layernorm.weight";
-    if (config.layer_is_moe[index]) {
-      layer.vector("mlp_norm", mlp_norm, hidden);
-      add_moe(mlp, config.moe, hidden);
-    } else {
-      layer.normed("mlp_norm", mlp_norm, hidden, 2,
-                   [&] { add_mlp(mlp, Role::kMlp, hidden, config.dense_width); });
-    }
+    add_layer(top.within(name, "model." + name), config, index);
   }
   top.vector("norm", "model.norm.weight", hidden);
   if (!config.tied_head)
     top.add("head", Role::kHead, {{"lm_head.weight", config.vocab_size, hidden}});
+  if (config.draft_layer) {
+    const size_t first = table.size();
+    add_draft_layer(top.within("draft", "model.layers." + std::to_string(config.layers())), config);
+    for (WeightSpec& spec : std::span(table).subspan(first)) spec.draft = true;
+  }
   return table;
 }
 

@@ -4,14 +4,26 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "core/stopwatch.h"
 #include "engine/runner.h"
-#include "tools/stopwatch.h"
 
 namespace abyssal {
 
+namespace {
+
+// Random tokens can't be guessed.
+Options without_drafts(Options options) {
+  require(options.draft_tokens.value_or(0) == 0,
+          "the benchmark samples nothing, so it can't draft: time generation instead");
+  options.draft_tokens = 0;
+  return options;
+}
+
+}  // namespace
+
 struct Benchmark::Impl {
   Impl(const ModelSource& model, const Options& options, const Progress& progress)
-      : runner(model, options, progress) {}
+      : runner(model, without_drafts(options), progress) {}
 
   std::vector<Token> random_tokens(int count) {
     std::vector<Token> tokens(count);

@@ -6,9 +6,9 @@
 #include "backend/devices.h"
 #include "core/error.h"
 #include "core/memory.h"
+#include "core/stopwatch.h"
 #include "core/system.h"
 #include "core/thread_pool.h"
-#include "tools/stopwatch.h"
 
 namespace abyssal {
 namespace {

@@ -4,9 +4,11 @@ add_executable(abyssal_tests
   allocation_counter.cpp
   cache_test.cpp
   decoder_test.cpp
+  draft_tuner_test.cpp
   engine_test.cpp
   numbers_test.cpp
   operations_test.cpp
+  ops_test.cpp
   quantize_test.cpp
   rope_test.cpp
   router_test.cpp

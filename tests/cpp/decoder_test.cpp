@@ -38,9 +38,7 @@ class TinyModel {
 
   check::Outcome run(Backend& backend, Decoder& decoder, const Batch& batch) const {
     decoder.prepare(batch);
-    decoder.forward();
-    return {download(backend, decoder.logits(0, static_cast<int>(batch.output_rows.size()))),
-            config_.vocab_size};
+    return {download(backend, decoder.logits(decoder.forward())), config_.vocab_size};
   }
 
   check::Outcome run(Backend& backend, Decoder& decoder, int begin, int end, int outputs) const {
@@ -111,8 +109,7 @@ TEST(Decoder, ForwardNeverAllocates) {
     batch.segments[1].cached = 100;
     decoder.prepare(batch);
     const int64_t before = allocation_count();
-    decoder.forward();
-    decoder.logits(0, 4);
+    decoder.logits(decoder.forward());
     EXPECT_EQ(allocation_count(), before);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
 #include <random>
 
@@ -28,7 +29,7 @@ TEST(Scheduler, DecodesBesideWholeChunks) {
   const Scheduler::Step step = scheduler.schedule();
   EXPECT_EQ(rows_of(step), (Rows{4, 3}));
   EXPECT_EQ(step.batch.output_rows, (Rows{3, 6}));
-  EXPECT_EQ(step.outputs, (std::vector<RequestId>{1, 2}));
+  EXPECT_EQ(step.requests, (std::vector<RequestId>{1, 2}));
 }
 
 // Plays the cache: every token is its request's id, and each step must find its own in its pages.
@@ -50,7 +51,7 @@ TEST(Scheduler, ACrowdedPoolFinishesEveryoneAndMixesNothing) {
   while (!scheduler.empty()) {
     const Scheduler::Step step = scheduler.schedule();
     ASSERT_GT(step.batch.rows(), 0);
-    ASSERT_LE(step.batch.rows(), kChunk + kSequences);
+    ASSERT_LE(step.batch.rows(), kChunk + 4 * kSequences);
     for (const Segment& segment : step.batch.segments) {
       starts += segment.cached == 0 ? 1 : 0;
       const Token id = step.batch.tokens[segment.first_row];
@@ -61,9 +62,24 @@ TEST(Scheduler, ACrowdedPoolFinishesEveryoneAndMixesNothing) {
         ASSERT_EQ(slot, std::pair(id, position));
       }
     }
-    for (const RequestId id : step.outputs) {
-      scheduler.append(id, static_cast<Token>(id));
-      if (scheduler.tokens(id).size() == final_size[id]) scheduler.remove(id);
+    for (size_t i = 0; i < step.requests.size(); ++i) {
+      const RequestId id = step.requests[i];
+      const Segment& segment = step.batch.segments[i];
+      const auto outputs = std::ranges::count_if(step.batch.output_rows, [&](int row) {
+        return row >= segment.first_row && row < segment.first_row + segment.rows;
+      });
+      if (outputs == 0) continue;
+      const auto accepted = static_cast<int>(generator() % outputs);
+      scheduler.append(id, static_cast<Token>(id), accepted);
+      ASSERT_EQ(scheduler.tokens(id).size(), segment.length() - outputs + accepted + 2);
+      const auto left = static_cast<int>(final_size[id] - scheduler.tokens(id).size());
+      if (left == 0) {
+        scheduler.remove(id);
+      } else {
+        const int drafts = scheduler.make_room_for_drafts(
+            id, std::min(static_cast<int>(generator() % 4), left - 1));
+        scheduler.add_drafts(id, std::vector(drafts, static_cast<Token>(id)));
+      }
     }
   }
   EXPECT_GT(starts, 60) << "nobody was preempted";

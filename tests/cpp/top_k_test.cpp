@@ -20,8 +20,7 @@ void expect_a_full_sorts_choice(const std::vector<float>& scores) {
     std::vector<int32_t> expected(order.begin(), order.begin() + static_cast<int>(k));
     std::ranges::sort(expected);
     std::vector<int32_t> chosen(k);
-    std::vector<float> overwritten = scores;
-    top_k(overwritten, chosen);
+    top_k(scores, chosen);
     EXPECT_EQ(chosen, expected) << "k = " << k;
   }
 }

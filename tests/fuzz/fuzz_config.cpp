@@ -24,8 +24,11 @@ void run_random_model(const ModelConfig& config, const Options& options,
   batch.append(std::vector<Token>(1), 11, pages);
   batch.output_rows = {10, 11};
   decoder.prepare(batch);
-  decoder.forward();
-  decoder.logits(0, 2);
+  decoder.logits(decoder.forward());
+  if (DraftLayer* layer = decoder.draft_layer()) {
+    layer->prepare(batch, std::vector<int32_t>(batch.rows()));
+    layer->forward();
+  }
 }
 
 void try_config(const std::string& text) {
@@ -33,8 +36,10 @@ void try_config(const std::string& text) {
   std::ofstream(scratch_folder() / "generation_config.json", std::ios::binary) << text;
   Options options;
   options.threads = 1;
-  if (describe(scratch_folder(), options).memory.weights < 1 << 20) {
-    run_random_model(parse_config(text, "input"), options,
+  if (const ModelInfo info = describe(scratch_folder(), options); info.memory.weights < 1 << 20) {
+    ModelConfig config = parse_config(text, "input");
+    config.draft_layer = info.draft_tokens > 0;
+    run_random_model(config, options,
                      text.size() % 2 == 0 ? std::optional(WeightFormat::kQ4) : std::nullopt);
   }
   ++accepted();

@@ -10,6 +10,11 @@ FOLDER = Path(__file__).resolve().parents[1] / "golden"
 EXACT = 1e-4  # What exact mode promises at every position.
 GENERATED = 24  # A golden sequence ends with this many greedy tokens, which decoding must repeat.
 
+DRAFTS_FILE = FOLDER / "drafts.npz"
+DRAFTING_VARIANTS = ("deepseek-v3", "glm", "deepseek-v3.2", "deepseek-v3.2-fp8", "glm-5", "glm-5.2")
+# The shortest, one whose drafts turn sparse, one whose drafts cross into a new page, and a long one.
+DRAFTED_LENGTHS = (2, 8, 64, 75)
+
 
 class Golden(NamedTuple):
     tokens: list[int]
@@ -28,6 +33,12 @@ def load(name):
     with np.load(FOLDER / f"{name}.npz") as file:
         digest = str(file["weights_digest"])
         return Golden(file["tokens"].tolist(), file["positions"], file["logits"], digest)
+
+
+def load_drafts(name):
+    """Tokens, and the logits [lengths, drafts, vocabulary] after that many of them."""
+    with np.load(DRAFTS_FILE) as file:
+        return file[f"{name} tokens"].tolist(), file[f"{name} logits"]
 
 
 def relative_errors(actual, expected):

@@ -63,18 +63,13 @@ def test_a_message_may_quote_bytes_that_are_not_utf8(tmp_path):
             ("max_sequences", -(2**40)),
             ("draft_tokens", "many"),
             ("draft_tokens", -1),
+            ("draft_tokens", 4),
         ]
     ),
 )
 def test_a_bad_option(folder, name, value):
     with pytest.raises(abyssal.Error, match=name):
         abyssal.LLM(folder, **{name: value})
-
-
-def test_drafting_can_only_be_off(folder, llm):
-    assert abyssal.LLM(folder, draft_tokens=0).generate("a", 4) == llm.generate("a", 4)
-    with pytest.raises(abyssal.Error, match="drafting is not available"):
-        abyssal.LLM(folder, draft_tokens=2)
 
 
 @pytest.mark.parametrize(

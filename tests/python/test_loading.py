@@ -85,7 +85,7 @@ def test_each_tensor_has_its_own_type(tmp_path, weights):
     assert golden.load("deepseek-v3-fp8").errors(llm).max() < golden.EXACT
 
 
-def test_a_draft_layer_is_never_read(tmp_path):
+def test_a_malformed_draft_layer_is_left_out(tmp_path):
     model = checkpoints.build("deepseek-v3")
     for name in model.tensors:
         if name.startswith("model.layers.3."):

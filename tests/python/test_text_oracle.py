@@ -7,9 +7,10 @@ import pytest
 import abyssal
 import commands
 import texts
-from abyssal._cli.flags import DEFAULT_MODEL
 from abyssal._text.template import load_chat_template
 from texts import SAMPLES, assistant, user
+
+TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 pytestmark = pytest.mark.oracle
 
@@ -40,7 +41,7 @@ def assert_same_ids(llm, oracle):
 
 @pytest.fixture(scope="module")
 def trained():
-    return abyssal.LLM(DEFAULT_MODEL, weights="q4")
+    return abyssal.LLM(TRAINED_MODEL, weights="q4")
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])
@@ -51,13 +52,13 @@ def test_ids_of_a_deepseek_style_tokenizer(tmp_path, adds_bos, add_bos_token):
 
 
 def test_ids_of_a_hub_model(trained):
-    assert_same_ids(trained, oracle_for(DEFAULT_MODEL))
+    assert_same_ids(trained, oracle_for(TRAINED_MODEL))
 
 
 def test_rules_that_the_declared_class_would_drop_are_kept(trained):
     import transformers
 
-    as_published = transformers.TokenizersBackend.from_pretrained(DEFAULT_MODEL)
+    as_published = transformers.TokenizersBackend.from_pretrained(TRAINED_MODEL)
     text = "x = [\n    1,\n  22]"
     assert trained.tokenize(text) == as_published(text).input_ids
 

@@ -10,7 +10,7 @@ from abyssal import _core
 from abyssal._arguments import integer
 from abyssal._cli import flags
 from abyssal._cli.output import fields_of, print_facts, print_json, print_table
-from abyssal._loading import locate_to_run
+from abyssal._loading import locate_config, locate_to_run
 from abyssal._progress import progress_bar
 from abyssal._units import format_bytes
 
@@ -39,6 +39,12 @@ def bench(
     batch: Annotated[str, Option(help="Sequences that run together.")] = "1",
     repeats: Annotated[int, Option("--repetitions", "-r", min=1, help="Timed runs.")] = 3,
     ceilings: Annotated[bool, Option("--ceilings", help="Measure the hardware instead.")] = False,
+    attention: Annotated[
+        str | None,
+        Option(
+            metavar="NEXT_N", help="Time one layer's attention instead, for such as 1,4 queries."
+        ),
+    ] = None,
     engine: flags.EngineFlags,
     json: flags.Json = False,
 ) -> None:
@@ -52,6 +58,16 @@ def bench(
         if model is not None or shape != flags.ShapeFlags():
             raise flags.UsageError("--ceilings takes no model")
         _print_ceilings(_core.measure_ceilings(options), json)
+        return
+
+    if attention is not None:
+        source = shape.source(model, locate_config)
+        depths, queries = _counts("-d", depth, least=0), _counts("--attention", attention, least=1)
+        with progress_bar("Measuring") as report:
+            timings = _core.time_attention(
+                source, depths, queries, integer("-r", repeats), options, report
+            )
+        _print_attention(timings, json)
         return
 
     workloads = _workloads(prefill, decode, depth, batch)
@@ -140,6 +156,20 @@ def _print_results(info: _core.ModelInfo, results: list[dict[str, Any]]) -> None
         for result in results
     ]
     print_table((*columns, "tokens/s"), rows)
+
+
+def _print_attention(timings: list[_core.AttentionTiming], json: bool) -> None:
+    if json:
+        print_json([fields_of(timing) for timing in timings])
+        return
+    rows = []
+    for timing in timings:
+        seconds = (timing.indexer_seconds, timing.sparse_seconds, timing.dense_seconds)
+        gain = timing.dense_seconds / (timing.indexer_seconds + timing.sparse_seconds)
+        rows.append(
+            (timing.depth, timing.next_n, *(f"{1e3 * each:.2f}" for each in seconds), f"{gain:.1f}")
+        )
+    print_table(("depth", "next_n", "indexer ms", "sparse ms", "dense ms", "gain"), rows, labels=0)
 
 
 def _print_ceilings(ceilings: _core.Ceilings, json: bool) -> None:

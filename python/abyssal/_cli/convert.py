@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from abyssal import _core
 from abyssal._cli import flags
@@ -20,6 +20,9 @@ def convert(
     weights: flags.Weights = "auto",
     shape: flags.ShapeFlags,
     threads: flags.Threads = None,
+    draft_tokens: Annotated[
+        int | None, Option(help="0 leaves the draft layer out; more gives a --shape one.")
+    ] = None,
 ) -> None:
     """Quantise a model once, into a folder that loads by mapping.
 
@@ -28,7 +31,11 @@ def convert(
     *models, out = paths
     if len(models) != (shape.shape is None) or not out:
         raise flags.UsageError("give MODEL and OUT, or --shape and OUT")
-    options = make_options(weights=weights, threads=threads)
+    options = make_options(
+        weights=weights,
+        threads=threads,
+        draft_tokens="auto" if draft_tokens is None else draft_tokens,
+    )
     model = models[0] if models else None
     source = shape.source(model, lambda name: locate_to_convert(name, options))
 

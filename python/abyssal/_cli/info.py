@@ -89,6 +89,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Attention": f"{model['attention'].upper()}, {model['heads']} heads, "
         f"up to {model['max_positions']} tokens",
         "Experts": experts if model["moe_layers"] else "none",
+        "Drafting": f"up to {report['draft_tokens']} tokens" if report["draft_tokens"] else "none",
         "Sampling": sampling or "greedy",
         "Kernels": f"{report['kernels']}, {report['threads']} threads",
         "Weights": f"{size['weights']}, {report['weights']}"

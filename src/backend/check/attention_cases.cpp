@@ -87,8 +87,8 @@ void add_attention_operations(std::vector<Operation>& operations) {
   // boundaries.
   const std::vector<Sequence> mixed = {{3, 2},   {0, 1},   {63, 1}, {64, 1},
                                        {700, 1}, {126, 4}, {0, 70}, {119, 9}};
-  for (const CacheFormat format :
-       {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kFp8, CacheFormat::kQ8}) {
+  for (const CacheFormat format : {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kF16,
+                                   CacheFormat::kFp8, CacheFormat::kQ8}) {
     operations.push_back(
         {concat("attend ", name_of(format)),
          kPeakedRounding,

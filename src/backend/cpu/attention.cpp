@@ -185,7 +185,7 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
         workers_.floats(), set, call.out.width,
         carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width)));
     scan(call, set, softmax, 0, call.keys(set.visible()), scratch);
-    softmax.finish(call.out);
+    softmax.finish(call.out, call.queries.statistics);
   });
 }
 
@@ -238,7 +238,7 @@ void Attention::run_units(const Call& call) {
     const DecodeUnit& unit = units_[task];
     const RunningSoftmax whole(workers_.floats(), unit.set, call.out.width, slot(unit.first_slot));
     for (int i = 1; i < unit.slots; ++i) whole.merge(slot(unit.first_slot + i));
-    whole.finish(call.out);
+    whole.finish(call.out, call.queries.statistics);
   });
   units_.clear();
 }

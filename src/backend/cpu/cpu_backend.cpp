@@ -6,7 +6,8 @@ namespace abyssal::cpu {
 namespace {
 
 int64_t worker_floats(const Limits& limits) {
-  return std::max(Experts::worker_floats(), Attention::worker_floats(limits));
+  return std::max(
+      {Experts::worker_floats(), Attention::worker_floats(limits), Indexer::worker_floats(limits)});
 }
 
 }  // namespace
@@ -73,6 +74,10 @@ void CpuBackend::attend_expanded(const Cache& cache, SegmentRange range, const Q
 void CpuBackend::select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
                         IndexTensor out) {
   indexer_.select(host_index(cache), segments(range), queries, head_weights, out);
+}
+
+void CpuBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) {
+  indexer_.score(run, queries, head_weights, out);
 }
 
 void CpuBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {

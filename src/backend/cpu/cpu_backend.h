@@ -25,6 +25,7 @@ class CpuBackend final : public HostBackend {
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
   void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
+  void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& work) override;
   void finish_experts(const ExpertWork& work, Tensor out) override;

@@ -10,17 +10,22 @@ namespace abyssal::cpu {
 namespace {
 
 constexpr int kRowsAtOnce = 32;
+constexpr int kProductFloats = kTileInputs * kTileKeys;
 
-static_assert(kMaxIndexHeads <= kTileInputs && kPageTokens == kTileKeys);
+static_assert(kPageTokens == kTileKeys);
 
 }  // namespace
 
-int64_t Indexer::stride_for(const Limits& limits) {
+int Indexer::stride_for(const Limits& limits) {
   return limits.indexed ? round_up(limits.context, kPageTokens) : 0;
 }
 
 int64_t Indexer::scratch_bytes(const Limits& limits) {
-  return kRowsAtOnce * stride_for(limits) * int64_t{sizeof(float)};
+  return int64_t{stride_for(limits)} * kRowsAtOnce * sizeof(float);
+}
+
+int64_t Indexer::worker_floats(const Limits& limits) {
+  return kProductFloats + kTileKeys * round_up(limits.record_width, kBlockColumns);
 }
 
 void Indexer::reserve(const Limits& limits) {
@@ -28,9 +33,8 @@ void Indexer::reserve(const Limits& limits) {
   scores_ = Mapping(scratch_bytes(limits));
 }
 
-void Indexer::select(const HostIndexCache& keys, std::span<const Segment> segments, Tensor queries,
+void Indexer::select(const IndexKeys& keys, std::span<const Segment> segments, Tensor queries,
                      Tensor head_weights, IndexTensor out) {
-  inputs_.stage(workers_, queries, is_integer(keys.layout().format));
   for (const Segment& segment : segments) {
     // Rows that see no more than they may keep need no scores.
     const int unscored = std::clamp(out.width - segment.cached, 0, segment.rows);
@@ -42,39 +46,49 @@ void Indexer::select(const HostIndexCache& keys, std::span<const Segment> segmen
     for (int first = unscored; first < segment.rows; first += kRowsAtOnce) {
       const int rows = std::min(kRowsAtOnce, segment.rows - first);
       const int first_row = segment.first_row + first;
-      const int pages = ceil_div(segment.cached + first + rows, kPageTokens);
-      const int tasks = std::min(pages, 4 * kTasksPerThread * workers_.count());
-      workers_.pool().run(tasks, [&](int task, int worker) {
-        const Share share(pages, tasks, task);
-        for (int page = share.begin; page < share.begin + share.size; ++page) {
-          score_page(keys.page(segment, page), page, first_row,
-                     head_weights.slice_rows(first_row, rows), worker);
-        }
-      });
+      const Tensor scores = Tensor::contiguous(scores_.as<float>(), rows, stride_);
+      score({keys, segment.pages, segment.cached + first + rows},
+            queries.slice_rows(first_row, rows), head_weights.slice_rows(first_row, rows), scores);
       workers_.pool().run(rows, [&](int i, int) {
         const int visible = segment.cached + first + i + 1;
-        top_k({scores(i), scores(i) + visible},
+        top_k({scores.at(i), scores.at(i) + visible},
               {out.at(first_row + i), out.at(first_row + i) + out.width});
       });
     }
   }
 }
 
-void Indexer::score_page(const PackedMatrix& keys, int page, int first_row, Tensor head_weights,
+void Indexer::score(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) {
+  inputs_.stage(workers_, queries, is_integer(run.keys.layout().format));
+  const int tasks = std::min(run.tiles(), 4 * kTasksPerThread * workers_.count());
+  workers_.pool().run(tasks, [&](int task, int worker) {
+    auto* scratch = reinterpret_cast<std::byte*>(workers_.scratch(worker) + kProductFloats);
+    const Share share(run.tiles(), tasks, task);
+    for (int index = share.begin; index < share.begin + share.size; ++index) {
+      score_tile(run.tile(index, scratch), head_weights, out.columns(index * kTileKeys, kTileKeys),
+                 worker);
+    }
+  });
+}
+
+// The product's inputs are all heads of all rows. A row's heads are summed in order wherever the
+// cuts fall, so its scores don't depend on the other rows.
+void Indexer::score_tile(const PackedMatrix& keys, Tensor head_weights, Tensor out,
                          int worker) const {
   const int heads = head_weights.width;
-  const auto input = [&](int i) {
-    return inputs_.for_weights(keys, first_row + i / heads, i % heads);
-  };
+  const auto input = [&](int i) { return inputs_.for_weights(keys, i / heads, i % heads); };
   float* products = workers_.scratch(worker);
-  for (int first = 0, rows = 0; first < head_weights.rows; first += rows) {
-    rows = std::min(kTileInputs / heads, head_weights.rows - first);
-    workers_.multiply(worker, keys, 0, {first * heads, rows * heads, 0, keys.layout.panels()},
-                      input, products, kPageTokens);
-    for (int i = 0; i < rows; ++i) {
-      workers_.floats().sum_rectified(products + int64_t{i} * heads * kPageTokens,
-                                      head_weights.at(first + i), heads,
-                                      scores(first + i) + int64_t{page} * kPageTokens);
+  for (int first = 0, inputs = out.rows * heads; first < inputs; first += kTileInputs) {
+    const int end = std::min(first + kTileInputs, inputs);
+    workers_.multiply(worker, keys, 0, {first, end - first, 0, keys.layout.panels()}, input,
+                      products, kTileKeys);
+    for (int i = first, count = 0; i < end; i += count) {
+      const int row = i / heads;
+      const int head = i % heads;
+      count = std::min(heads - head, end - i);
+      if (head == 0) std::fill_n(out.at(row), kTileKeys, 0.0F);
+      workers_.floats().add_rectified(products + int64_t{i - first} * kTileKeys,
+                                      head_weights.at(row) + head, count, out.at(row));
     }
   }
 }

@@ -12,21 +12,20 @@ class Indexer {
   Indexer(const Workers& workers, Inputs& inputs) : workers_(workers), inputs_(inputs) {}
 
   static int64_t scratch_bytes(const Limits& limits);
+  static int64_t worker_floats(const Limits& limits);
   void reserve(const Limits& limits);
 
-  void select(const HostIndexCache& keys, std::span<const Segment> segments, Tensor queries,
+  void score(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out);
+  void select(const IndexKeys& keys, std::span<const Segment> segments, Tensor queries,
               Tensor head_weights, IndexTensor out);
 
  private:
-  static int64_t stride_for(const Limits& limits);
-  float* scores(int index) const { return scores_.as<float>() + index * stride_; }
-  // `head_weights` has just the rows to score, of which the first is `first_row` of the batch.
-  void score_page(const PackedMatrix& keys, int page, int first_row, Tensor head_weights,
-                  int worker) const;
+  static int stride_for(const Limits& limits);
+  void score_tile(const PackedMatrix& keys, Tensor head_weights, Tensor out, int worker) const;
 
   const Workers& workers_;
   Inputs& inputs_;
-  int64_t stride_ = 0;
+  int stride_ = 0;
   Mapping scores_;
 };
 

@@ -75,9 +75,9 @@ struct FloatKernels {
   // May read and write up to one vector too many.
   void (*widen_record)(const RecordLayout& layout, const std::byte* record, float* out);
   void (*attend)(const QueryBlock& block, const KeyTile& tile);
-  // out[key] = the sum over heads of weights[head] * max(0, products[head][key]), for kTileKeys
+  // out[key] += the sum over heads of weights[head] * max(0, products[head][key]), for kTileKeys
   // keys.
-  void (*sum_rectified)(const float* products, const float* weights, int heads, float* out);
+  void (*add_rectified)(const float* products, const float* weights, int heads, float* out);
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
   void (*silu_multiply)(float* gate, const float* up, int count);
   int64_t (*peak_loop)(int64_t iterations);

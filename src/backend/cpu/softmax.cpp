@@ -86,14 +86,18 @@ void RunningSoftmax::merge(float* other_state) const {
   }
 }
 
-void RunningSoftmax::finish(Tensor out) const {
+void RunningSoftmax::finish(Tensor out, Tensor statistics) const {
   for (int query = 0; query < set_.size(); ++query) {
     const int lane = query % block_lanes();
     const QueryBlock block = block_at(query - lane, state_);
     const float factor = 1 / block.total[lane];
-    float* values = out.at(set_.segment->first_row + set_.first_index + query / set_.heads,
-                           set_.first_head + query % set_.heads);
+    const int row = set_.segment->first_row + set_.first_index + query / set_.heads;
+    const int head = set_.first_head + query % set_.heads;
+    float* values = out.at(row, head);
     for (int i = 0; i < value_width_; ++i) values[i] = block.sums[i * block.lanes + lane] * factor;
+    if (statistics.width == 0) continue;
+    statistics.at(row, head)[0] = block.largest[lane];
+    statistics.at(row, head)[1] = block.largest[lane] + std::log(block.total[lane]);
   }
 }
 

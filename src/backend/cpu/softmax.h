@@ -32,7 +32,7 @@ class RunningSoftmax {
   void attend(const KeyTile& tile) const;
   // Takes in the state of the same queries over other keys.
   void merge(float* other_state) const;
-  void finish(Tensor out) const;
+  void finish(Tensor out, Tensor statistics = {}) const;
 
  private:
   int block_lanes() const { return 2 * kernels_.lanes; }

@@ -2,6 +2,7 @@
 // there is no list of candidates to overflow when scores crowd together.
 #include "backend/cpu/top_k.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/numbers.h"
@@ -20,17 +21,13 @@ uint32_t rank_of(float score) {
 
 }  // namespace
 
-void top_k(std::span<float> scores, std::span<int32_t> out) {
-  auto* const ranks = reinterpret_cast<std::byte*>(scores.data());
-  const auto count = static_cast<int>(scores.size());
-  for (int i = 0; i < count; ++i) store(ranks, i, rank_of(scores[i]));
-
+void top_k(std::span<const float> scores, std::span<int32_t> out) {
   uint64_t least = 0;        // The digits found so far.
   size_t ties = out.size();  // How many to take of those that start with them.
   for (int shift = 2 * kDigitBits; shift >= 0; shift -= kDigitBits) {
     std::array<uint32_t, kDigits> counts{};
-    for (int i = 0; i < count; ++i) {
-      const uint32_t leading = load<uint32_t>(ranks, i) >> shift;
+    for (const float score : scores) {
+      const uint32_t leading = rank_of(score) >> shift;
       if (leading >> kDigitBits == least) ++counts[leading % kDigits];
     }
     uint32_t digit = kDigits - 1;
@@ -39,12 +36,18 @@ void top_k(std::span<float> scores, std::span<int32_t> out) {
   }
 
   int32_t* next = out.data();
-  for (int i = 0; i < count; ++i) {
-    const auto rank = load<uint32_t>(ranks, i);
+  for (int i = 0; i < std::ssize(scores); ++i) {
+    const uint32_t rank = rank_of(scores[i]);
     if (rank < least || (rank == least && ties == 0)) continue;
     ties -= rank == least ? 1 : 0;
     *next++ = i;
   }
+}
+
+void sort_best_first(std::span<const float> scores, std::span<int32_t> positions) {
+  std::ranges::sort(positions, {}, [&](int32_t position) {
+    return uint64_t{~rank_of(scores[position])} << 32 | static_cast<uint32_t>(position);
+  });
 }
 
 }  // namespace abyssal::cpu

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/host/host_index_cache.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
@@ -47,9 +48,13 @@ class HostBackend : public Backend {
   void write_cache(Cache& cache, Tensor first, Tensor second) override;
   void write_index_keys(Cache& cache, Tensor keys) override;
 
- protected:
+  // The scores by which select() ranks, of every row for all keys of the run. `out` is as wide as
+  // the run rounded up to 64, and its last columns may get anything.
+  virtual void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) = 0;
+
   ThreadPool& pool() { return pool_; }
 
+ protected:
   std::span<const Segment> segments(SegmentRange range) const {
     return std::span(batch_->segments).subspan(range.first, range.count);
   }

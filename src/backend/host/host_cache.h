@@ -6,21 +6,36 @@
 
 namespace abyssal {
 
-// Records laid out [page][group][token].
+// Where records lie. Strides are in bytes.
+struct RecordGrid {
+  std::byte* data = nullptr;
+  int page_tokens = kPageTokens;
+  int64_t page_stride = 0;
+  int64_t group_stride = 0;
+  int64_t token_stride = 0;
+};
+
 class HostCache final : public Cache {
  public:
-  HostCache(const CacheSpec& spec, int pages)
-      : spec_(spec),
-        layout_(spec),
-        memory_(int64_t{pages} * spec.groups * kPageTokens * layout_.bytes + kOverread) {}
+  // Laid out [page][group][token].
+  HostCache(const CacheSpec& spec, int pages) : spec_(spec), layout_(spec) {
+    const int64_t group_bytes = int64_t{kPageTokens} * layout_.bytes;
+    memory_ = Mapping(group_bytes * spec.groups * pages + kOverread);
+    grid_ = {memory_.data(), kPageTokens, group_bytes * spec.groups, group_bytes, layout_.bytes};
+  }
+
+  // A view of someone else's records. Both parts of one must be whole vectors wide.
+  HostCache(const CacheSpec& spec, const RecordGrid& grid)
+      : spec_(spec), layout_(spec), grid_(grid) {}
 
   const CacheSpec& spec() const { return spec_; }
   const RecordLayout& layout() const { return layout_; }
 
   std::byte* record(const Segment& segment, int group, int position) const {
-    const int64_t page = segment.pages[position / kPageTokens];
-    const int64_t index = (page * spec_.groups + group) * kPageTokens + position % kPageTokens;
-    return memory_.data() + index * layout_.bytes;
+    const int index = grid_.page_tokens == kPageTokens ? position / kPageTokens  // Only a shift.
+                                                       : position / grid_.page_tokens;
+    return grid_.data + segment.pages[index] * grid_.page_stride + group * grid_.group_stride +
+           (position - index * grid_.page_tokens) * grid_.token_stride;
   }
 
  private:
@@ -29,6 +44,7 @@ class HostCache final : public Cache {
   CacheSpec spec_;
   RecordLayout layout_;
   Mapping memory_;
+  RecordGrid grid_;
 };
 
 inline const HostCache& host(const Cache& cache) { return static_cast<const HostCache&>(cache); }

@@ -14,9 +14,10 @@ MatrixLayout HostIndexCache::page_layout(const CacheSpec& spec) {
 void HostIndexCache::write(const Segment& segment, int position, const float* key,
                            float* scratch) const {
   const int row = position % kPageTokens;
-  std::fill(std::copy_n(key, layout_.columns, scratch), scratch + layout_.padded_columns(), 0.0F);
-  pack_row(layout_, scratch, row % kPanelRows,
-           bytes_of(segment, position / kPageTokens) + row / kPanelRows * layout_.panel_bytes());
+  std::fill(std::copy_n(key, layout().columns, scratch), scratch + layout().padded_columns(), 0.0F);
+  pack_row(
+      layout(), scratch, row % kPanelRows,
+      bytes_of(segment.pages[position / kPageTokens]) + row / kPanelRows * layout().panel_bytes());
 }
 
 }  // namespace abyssal

@@ -5,32 +5,55 @@
 
 namespace abyssal {
 
-// The indexer's keys. Each page is a packed matrix with a row for each token, so scoring is an
-// ordinary product with the keys in the vector lanes. In FP8, a key of 128 takes DeepSeek's 132
-// bytes.
-class HostIndexCache final : public Cache {
+// The indexer's keys, 64 at a time as a packed matrix with a row for each token. Scoring is then an
+// ordinary product with the keys in the vector lanes.
+class IndexKeys : public Cache {
+ public:
+  explicit IndexKeys(const MatrixLayout& layout) : layout_(layout) {}
+
+  const MatrixLayout& layout() const { return layout_; }
+
+  // The keys from position `first` on, which is a multiple of 64. Rows from `count` on hold
+  // anything. The result may lie in `scratch`, which has room for it.
+  virtual PackedMatrix tile(std::span<const PageId> pages, int first, int count,
+                            std::byte* scratch) const = 0;
+
+ private:
+  MatrixLayout layout_;
+};
+
+// The first `count` keys of a sequence.
+struct KeyRun {
+  const IndexKeys& keys;
+  std::span<const PageId> pages;
+  int count;
+
+  int tiles() const { return ceil_div(count, kPageTokens); }
+  PackedMatrix tile(int index, std::byte* scratch) const {
+    const int first = index * kPageTokens;
+    return keys.tile(pages, first, std::min(kPageTokens, count - first), scratch);
+  }
+};
+
+// The engine's own, whose pages are such tiles. In FP8, a key of 128 takes DeepSeek's 132 bytes.
+class HostIndexCache final : public IndexKeys {
  public:
   static MatrixLayout page_layout(const CacheSpec& spec);
 
   HostIndexCache(const CacheSpec& spec, int pages)
-      : layout_(page_layout(spec)), memory_(pages * layout_.bytes()) {}
+      : IndexKeys(page_layout(spec)), memory_(pages * layout().bytes()) {}
 
-  const MatrixLayout& layout() const { return layout_; }
-
-  // The keys at positions from index * kPageTokens on. Rows not yet written hold anything.
-  PackedMatrix page(const Segment& segment, int index) const {
-    return {layout_, bytes_of(segment, index)};
+  PackedMatrix tile(std::span<const PageId> pages, int first, int /*count*/,
+                    std::byte* /*scratch*/) const override {
+    return {layout(), bytes_of(pages[first / kPageTokens])};
   }
 
   // `scratch` has room for a key padded to 32.
   void write(const Segment& segment, int position, const float* key, float* scratch) const;
 
  private:
-  std::byte* bytes_of(const Segment& segment, int index) const {
-    return memory_.data() + segment.pages[index] * layout_.bytes();
-  }
+  std::byte* bytes_of(PageId page) const { return memory_.data() + page * layout().bytes(); }
 
-  MatrixLayout layout_;
   Mapping memory_;
 };
 

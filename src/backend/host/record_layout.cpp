@@ -5,7 +5,7 @@
 namespace abyssal {
 
 RecordLayout::RecordLayout(const CacheSpec& spec) : format(spec.format), coded(spec.width()) {
-  if (format == CacheFormat::kF32 || format == CacheFormat::kBf16) {
+  if (format != CacheFormat::kFp8 && format != CacheFormat::kQ8) {
     bytes = coded * (format == CacheFormat::kF32 ? 4 : 2);
     return;
   }
@@ -22,6 +22,8 @@ void RecordLayout::encode(const float* values, std::byte* record) const {
     std::memcpy(record, values, bytes);
   } else if (format == CacheFormat::kBf16) {
     for (int i = 0, end = coded; i < end; ++i) store(record, i, to_bf16(values[i]));
+  } else if (format == CacheFormat::kF16) {
+    for (int i = 0, end = coded; i < end; ++i) store(record, i, to_f16(values[i]));
   } else {
     const bool fp8 = format == CacheFormat::kFp8;
     for (int first = 0; first < coded; first += scale_group) {
@@ -44,6 +46,8 @@ void RecordLayout::decode(const std::byte* record, float* values) const {
       values[i] = load<float>(record, i);
     } else if (format == CacheFormat::kBf16) {
       values[i] = from_bf16(load<uint16_t>(record, i));
+    } else if (format == CacheFormat::kF16) {
+      values[i] = from_f16(load<uint16_t>(record, i));
     } else {
       const float code = format == CacheFormat::kFp8 ? from_fp8(load<uint8_t>(record, i))
                                                      : static_cast<float>(load<int8_t>(record, i));

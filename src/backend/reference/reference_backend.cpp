@@ -57,44 +57,62 @@ void multiply(ThreadPool& pool, Tensor x, int x_head, const PackedMatrix& weight
   });
 }
 
-Table read_records(const HostCache& cache, const Segment& segment, int group) {
-  Table records(segment.length(), cache.spec().width());
-  for (int position = 0; position < segment.length(); ++position) {
-    cache.layout().decode(cache.record(segment, group, position), records.view().at(position));
+std::vector<int32_t> attended_positions(const Segment& segment, int index, IndexTensor selection) {
+  std::vector<int32_t> positions(segment.cached + index + 1);
+  std::iota(positions.begin(), positions.end(), 0);
+  if (selection.width > 0) {
+    positions.resize(std::min<size_t>(positions.size(), selection.width));
+    std::copy_n(selection.at(segment.first_row + index), positions.size(), positions.begin());
   }
+  return positions;
+}
+
+Table read_records(const HostCache& cache, const Segment& segment, int group,
+                   const std::vector<int32_t>& positions) {
+  Table records(static_cast<int>(positions.size()), cache.spec().width());
+  for (int i = 0; const int32_t position : positions)
+    cache.layout().decode(cache.record(segment, group, position), records.view().at(i++));
   return records;
 }
 
-// One head of one segment. Keys come in the same two parts as the queries.
-void attend_head(const Segment& segment, int head, const Queries& queries, Tensor first_keys,
-                 Tensor second_keys, Tensor values, Tensor out) {
-  for (int index = 0; index < segment.rows; ++index) {
-    const int row = segment.first_row + index;
-    std::vector<int32_t> positions(segment.cached + index + 1);
-    std::iota(positions.begin(), positions.end(), 0);
-    if (queries.selection.width > 0) {
-      positions.resize(std::min<size_t>(positions.size(), queries.selection.width));
-      std::copy_n(queries.selection.at(row), positions.size(), positions.begin());
+// Over all rows of `values`. Keys come in the same two parts as the queries.
+void attend_query(int row, int head, const Queries& queries, Tensor first_keys, Tensor second_keys,
+                  Tensor values, Tensor out) {
+  std::vector<double> scores(values.rows);
+  for (int key = 0; key < values.rows; ++key) {
+    scores[key] =
+        queries.scale * (dot(queries.first.at(row, head), first_keys.at(key), first_keys.width) +
+                         dot(queries.second.at(row, head), second_keys.at(key), second_keys.width));
+  }
+  const double largest = *std::max_element(scores.begin(), scores.end());
+  double total = 0;
+  std::vector<double> sums(values.width);
+  for (int key = 0; key < values.rows; ++key) {
+    const double weight = std::exp(scores[key] - largest);
+    total += weight;
+    for (int i = 0; i < values.width; ++i) sums[i] += weight * values.at(key)[i];
+  }
+  for (int i = 0; i < values.width; ++i) out.at(row, head)[i] = static_cast<float>(sums[i] / total);
+  if (queries.statistics.width == 0) return;
+  queries.statistics.at(row, head)[0] = static_cast<float>(largest);
+  queries.statistics.at(row, head)[1] = static_cast<float>(largest + std::log(total));
+}
+
+void score_row(const KeyRun& run, Tensor queries, Tensor head_weights, int row, float* out) {
+  const Tensor heads{queries.at(row), queries.heads, 1, queries.width, queries.head_stride};
+  ThreadPool alone(1);
+  Table products(heads.rows, kPageTokens);
+  std::vector<std::byte> scratch(run.keys.layout().bytes());
+  for (int position = 0; position < run.count; ++position) {
+    if (position % kPageTokens == 0)
+      multiply(alone, heads, 0, run.tile(position / kPageTokens, scratch.data()), 0,
+               products.view(), 0);
+    double score = 0;
+    for (int head = 0; head < heads.rows; ++head) {
+      score += double{head_weights.at(row)[head]} *
+               std::max(products.view().at(head)[position % kPageTokens], 0.0F);
     }
-    const auto visible = static_cast<int>(positions.size());
-    std::vector<double> weights(visible);
-    for (int key = 0; key < visible; ++key) {
-      weights[key] =
-          queries.scale *
-          (dot(queries.first.at(row, head), first_keys.at(positions[key]), first_keys.width) +
-           dot(queries.second.at(row, head), second_keys.at(positions[key]), second_keys.width));
-    }
-    const double largest = *std::max_element(weights.begin(), weights.end());
-    double total = 0;
-    std::vector<double> sums(values.width);
-    for (int key = 0; key < visible; ++key) {
-      const double weight = std::exp(weights[key] - largest);
-      total += weight;
-      for (int i = 0; i < values.width; ++i) sums[i] += weight * values.at(positions[key])[i];
-    }
-    for (int i = 0; i < values.width; ++i) {
-      out.at(row, head)[i] = static_cast<float>(sums[i] / total);
-    }
+    out[position] = static_cast<float>(score);
   }
 }
 
@@ -132,15 +150,19 @@ void ReferenceBackend::attend(const Cache& cache, SegmentRange range, const Quer
   const CacheSpec& spec = host(cache).spec();
   const int heads_per_group = out.heads / spec.groups;
   for (const Segment& segment : segments(range)) {
-    for (int group = 0; group < spec.groups; ++group) {
-      Table table = read_records(host(cache), segment, group);
-      const Tensor records = table.view();
-      pool().run(heads_per_group, [&](int member, int) {
-        attend_head(segment, group * heads_per_group + member, queries,
-                    records.columns(0, queries.first.width),
-                    records.columns(queries.first.width, queries.second.width),
-                    records.columns(spec.value_offset(), spec.value_width()), out);
-      });
+    for (int index = 0; index < segment.rows; ++index) {
+      const int row = segment.first_row + index;
+      const std::vector<int32_t> positions = attended_positions(segment, index, queries.selection);
+      for (int group = 0; group < spec.groups; ++group) {
+        Table table = read_records(host(cache), segment, group, positions);
+        const Tensor records = table.view();
+        pool().run(heads_per_group, [&](int member, int) {
+          attend_query(row, group * heads_per_group + member, queries,
+                       records.columns(0, queries.first.width),
+                       records.columns(queries.first.width, queries.second.width),
+                       records.columns(spec.value_offset(), spec.value_width()), out);
+        });
+      }
     }
   }
 }
@@ -150,7 +172,8 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
                                        const Matrix& value_up, Tensor out) {
   const CacheSpec& spec = host(cache).spec();
   for (const Segment& segment : segments(range)) {
-    Table records = read_records(host(cache), segment, 0);
+    Table records =
+        read_records(host(cache), segment, 0, attended_positions(segment, segment.rows - 1, {}));
     const Tensor latents = records.view().columns(0, spec.first_width);
     const Tensor rotary_keys = records.view().columns(spec.first_width, spec.second_width);
     pool().run(out.heads, [&](int head, int) {
@@ -159,9 +182,18 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
       ThreadPool alone(1);
       multiply(alone, latents, 0, host(key_up), head, keys.view(), 0);
       multiply(alone, latents, 0, host(value_up), head, values.view(), 0);
-      attend_head(segment, head, queries, keys.view(), rotary_keys, values.view(), out);
+      for (int index = 0; index < segment.rows; ++index) {
+        attend_query(segment.first_row + index, head, queries, keys.view(), rotary_keys,
+                     values.view().first_rows(segment.cached + index + 1), out);
+      }
     });
   }
+}
+
+void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights,
+                                  Tensor out) {
+  pool().run(queries.rows,
+             [&](int row, int) { score_row(run, queries, head_weights, row, out.at(row)); });
 }
 
 void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor queries,
@@ -170,22 +202,11 @@ void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor que
     pool().run(segment.rows, [&](int index, int) {
       const int row = segment.first_row + index;
       const int visible = segment.cached + index + 1;
-      const Tensor heads{queries.at(row), queries.heads, 1, queries.width, queries.head_stride};
-      ThreadPool alone(1);
-      Table products(heads.rows, kPageTokens);
       std::vector<float> scores(visible);
-      for (int position = 0; position < visible; ++position) {
-        if (position % kPageTokens == 0) {
-          multiply(alone, heads, 0, host_index(cache).page(segment, position / kPageTokens), 0,
-                   products.view(), 0);
-        }
-        double score = 0;
-        for (int head = 0; head < heads.rows; ++head) {
-          score += double{head_weights.at(row)[head]} *
-                   std::max(products.view().at(head)[position % kPageTokens], 0.0F);
-        }
-        scores[position] = std::isnan(score) ? INFINITY : static_cast<float>(score);
-      }
+      score_row({host_index(cache), segment.pages, visible}, queries, head_weights, row,
+                scores.data());
+      std::ranges::replace_if(
+          scores, [](float score) { return std::isnan(score); }, INFINITY);
 
       std::vector<int32_t> order(visible);
       std::iota(order.begin(), order.end(), 0);

@@ -20,6 +20,7 @@ class ReferenceBackend final : public HostBackend {
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
   void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
+  void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
 };
 
 }  // namespace abyssal

@@ -20,6 +20,8 @@ void widen_record(const RecordLayout& layout, const std::byte* record, float* ou
     __builtin_memcpy(out, record, coded * sizeof(float));
   } else if (layout.format == CacheFormat::kBf16) {
     widen_bf16(record, coded, out);
+  } else if (layout.format == CacheFormat::kF16) {
+    for (int64_t i = 0; i < coded; i += Isa::kLanes) write(out + i, Isa::widen_f16(record + 2 * i));
   } else {
     const bool fp8 = layout.format == CacheFormat::kFp8;
     const std::byte* scales = record + layout.scales_offset;

@@ -45,9 +45,10 @@ void silu_multiply(float* gate, const float* up, int count) {
 }
 
 template <typename Isa>
-void sum_rectified(const float* products, const float* weights, int heads, float* out) {
+void add_rectified(const float* products, const float* weights, int heads, float* out) {
   using F = typename Isa::F;
-  F sums[kTileKeys / Isa::kLanes] = {};
+  F sums[kTileKeys / Isa::kLanes];
+  __builtin_memcpy(sums, out, sizeof sums);
   for (int head = 0; head < heads; ++head) {
     ABYSSAL_UNROLL
     for (F& sum : sums) {

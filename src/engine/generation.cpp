@@ -1,0 +1,87 @@
+#include "engine/generation.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/numbers.h"
+
+namespace abyssal {
+namespace {
+
+constexpr int kMaxLogprobs = 100;
+
+void check_ids(std::span<const Token> tokens, const ModelInfo& info) {
+  const int vocab = info.architecture.vocab_size;
+  for (const Token token : tokens) {
+    require(token >= 0 && token < vocab, "token id ", token, " is outside the vocabulary of 0 to ",
+            vocab - 1);
+  }
+}
+
+// The cache can be larger than the model's limit, for batches.
+size_t longest_sequence(const ModelInfo& info) {
+  return std::min(info.max_context, info.architecture.max_positions);
+}
+
+}  // namespace
+
+void check_prompt(std::span<const Token> tokens, const ModelInfo& info, size_t spare) {
+  const bool by_option = info.max_context < info.architecture.max_positions;
+  require(!tokens.empty(), "the prompt is empty");
+  require(tokens.size() + spare <= longest_sequence(info), "the prompt has ", tokens.size(),
+          spare > 0 ? " tokens, which leaves no room in a" : " tokens, more than the",
+          " context of ", longest_sequence(info),
+          by_option ? " (max_context)" : " (the config's max_position_embeddings)");
+  check_ids(tokens, info);
+}
+
+Generation::Generation(const Request& request, const ModelInfo& info)
+    : sampler_(request.sampling, info.default_sampling),
+      prompt_size_(request.prompt.size()),
+      stop_tokens_(request.stop_token_ids),
+      logprobs_(request.logprobs) {
+  check_prompt(request.prompt, info, 1);
+  check_ids(stop_tokens_, info);
+  const int max_tokens = request.max_tokens.value_or(info.max_context);
+  require(max_tokens >= 1, "max_tokens must be at least 1, not ", max_tokens);
+  const int logprobs = logprobs_.value_or(0);
+  require(logprobs >= 0 && logprobs <= kMaxLogprobs, "logprobs must be from 0 to ", kMaxLogprobs,
+          ", not ", logprobs);
+
+  final_size_ = std::min(prompt_size_ + max_tokens, longest_sequence(info));
+  if (!request.ignore_eos)
+    stop_tokens_.insert(stop_tokens_.end(), info.stop_token_ids.begin(), info.stop_token_ids.end());
+  std::ranges::sort(stop_tokens_);
+}
+
+Event Generation::next_event(RequestId id, std::span<const Token> tokens,
+                             std::span<const float> logits) const {
+  Event event;
+  event.request = id;
+  if (!std::isfinite(max_magnitude(logits))) {
+    event.finish_reason = FinishReason::kError;
+    event.error = kNotFinite;
+    return event;
+  }
+  const Token token = sampler_.sample(logits, tokens, prompt_size_);
+  event.token = token;
+  if (logprobs_) {
+    const double log_total = log_sum_exp(logits);
+    event.logprobs = {{token, static_cast<float>(logits[token] - log_total)},
+                      best_logprobs(logits, log_total, *logprobs_)};
+  }
+  if (std::ranges::binary_search(stop_tokens_, token)) {
+    event.finish_reason = FinishReason::kStop;
+  } else if (tokens.size() + 1 == final_size_) {
+    event.finish_reason = FinishReason::kLength;
+  }
+  return event;
+}
+
+Token Generation::choose_draft(std::span<const Token> tokens, std::span<const float> logits) const {
+  // Any token will do for a guess, so a damaged drafter fails no request.
+  return std::isfinite(max_magnitude(logits)) ? sampler_.sample(logits, tokens, prompt_size_) : 0;
+}
+
+}  // namespace abyssal

@@ -1,0 +1,37 @@
+// What a request asks for, and what each row of logits makes of it.
+#pragma once
+
+#include "abyssal/info.h"
+#include "engine/sampler.h"
+
+namespace abyssal {
+
+constexpr const char* kNotFinite =
+    "the model's logits are NaN or infinite, so its weights are probably damaged";
+
+// Throws unless the tokens are in the vocabulary, and `spare` more would fit in the context.
+void check_prompt(std::span<const Token> tokens, const ModelInfo& info, size_t spare);
+
+// What a request needs once its tokens are with the scheduler.
+class Generation {
+ public:
+  // Throws if the request can't be served.
+  Generation(const Request& request, const ModelInfo& info);
+
+  // `tokens` is the prompt and then what has been generated.
+  Event next_event(RequestId id, std::span<const Token> tokens,
+                   std::span<const float> logits) const;
+  // With the random number that next_event() will use there, so that equal logits give a hit.
+  Token choose_draft(std::span<const Token> tokens, std::span<const float> logits) const;
+
+  int tokens_left(size_t size) const { return static_cast<int>(final_size_ - size); }
+
+ private:
+  Sampler sampler_;
+  size_t prompt_size_;
+  size_t final_size_ = 0;
+  std::vector<Token> stop_tokens_;  // Sorted.
+  std::optional<int> logprobs_;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,48 @@
+#include "engine/mtp_drafter.h"
+
+#include <utility>
+
+namespace abyssal {
+
+void MtpDrafter::remember(std::span<const DraftJob> jobs) {
+  Batch batch;
+  std::vector<int32_t> state_rows;
+  for (const DraftJob& job : jobs) {
+    const Segment& stood = job.stood;
+    const int rows = job.wanted > 0 ? stood.rows - 1 : stood.rows;  // Drafting caches the last.
+    if (rows == 0) continue;
+    batch.append(job.tokens.subspan(stood.cached + 1, rows), stood.cached, stood.pages);
+    for (int i = 0; i < rows; ++i) state_rows.push_back(stood.first_row + i);
+  }
+  if (batch.rows() == 0) return;
+  layer_.prepare(batch, state_rows);
+  layer_.remember();
+}
+
+void MtpDrafter::follow(std::span<DraftJob> jobs, const Choose& choose) {
+  remember(jobs);
+
+  std::vector<int32_t> state_row_of(jobs.size());
+  for (size_t i = 0; i < jobs.size(); ++i)
+    state_row_of[i] = jobs[i].stood.first_row + jobs[i].stood.rows - 1;
+  for (int place = 0;; ++place) {
+    Batch batch;
+    std::vector<int32_t> state_rows;
+    std::vector<size_t> job_of;
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      const DraftJob& job = jobs[i];
+      if (place >= job.wanted) continue;
+      state_rows.push_back(std::exchange(state_row_of[i], batch.rows()));
+      job_of.push_back(i);
+      const Token latest = place == 0 ? job.tokens.back() : job.drafts.back();
+      batch.append({&latest, 1}, job.stood.length() - 1 + place, job.stood.pages);
+    }
+    if (batch.rows() == 0) return;
+    layer_.prepare(batch, state_rows);
+    decoder_.read_logits(layer_.forward(), [&](int row, std::span<const float> logits) {
+      jobs[job_of[row]].drafts.push_back(choose(job_of[row], logits));
+    });
+  }
+}
+
+}  // namespace abyssal

@@ -1,0 +1,48 @@
+#include "model/mtp.h"
+
+namespace abyssal {
+
+DraftLayer::DraftLayer(Workspace& workspace, const Matrix& embedding, const Loader& weights,
+                       const LayerPlan& plan)
+    : workspace_(workspace),
+      embedding_(embedding),
+      embedding_norm_(weights.vector("embedding_norm")),
+      state_norm_(weights.vector("state_norm")),
+      join_(weights.matrix("join")),
+      layer_(workspace.config(), weights, plan),
+      norm_(weights.vector("norm")) {}
+
+void DraftLayer::prepare(const Batch& batch, const std::vector<int32_t>& state_rows) {
+  workspace_.prepare(batch);
+  upload(workspace_.backend(), state_rows, workspace_.activations().state_rows);
+}
+
+Tensor DraftLayer::join() {
+  Backend& backend = workspace_.backend();
+  const Activations& activations = workspace_.activations();
+  const float epsilon = workspace_.config().norm_epsilon;
+  const Tensor stream = activations.stream.first_rows(workspace_.batch().rows());
+  const Tensor joined = activations.joined.first_rows(stream.rows);
+  const Tensor embedded = joined.columns(0, stream.width);
+  const Tensor states = joined.columns(stream.width, stream.width);
+  backend.embed(embedding_, activations.tokens, embedded);
+  backend.gather_rows(activations.states, activations.state_rows, states);
+  backend.rms_norm(embedded, embedding_norm_.view(), epsilon, embedded);
+  backend.rms_norm(states, state_norm_.view(), epsilon, states);
+  backend.linear(joined, *join_, stream);
+  return stream;
+}
+
+void DraftLayer::remember() { layer_.remember(workspace_.pass(), join()); }
+
+Tensor DraftLayer::forward() {
+  const Pass pass = workspace_.pass();
+  const Tensor stream = join();
+  layer_.add_attention(pass, stream);
+  layer_.add_mlp(pass, stream);
+  const Tensor states = pass.activations.states.first_rows(stream.rows);
+  pass.backend.rms_norm(stream, norm_.view(), workspace_.config().norm_epsilon, states);
+  return states;
+}
+
+}  // namespace abyssal

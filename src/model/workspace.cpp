@@ -1,0 +1,45 @@
+#include "model/workspace.h"
+
+#include "core/error.h"
+#include "model/mla.h"
+
+namespace abyssal {
+
+Workspace::Workspace(const ModelConfig& config, Backend& backend, int rows)
+    : config_(config),
+      backend_(backend),
+      rope_(config.rope),
+      memory_(backend.allocate(Activations(config, rows, nullptr).bytes)),
+      activations_(config, rows, memory_->data()) {}
+
+void Workspace::prepare(const Batch& batch) {
+  require(batch.rows() <= activations_.stream.rows, "internal error: a batch of ", batch.rows(),
+          " rows is over the capacity");
+  batch_ = &batch;
+  const int64_t rotary = config_.rope.width;
+  angles_.resize(batch.rows() * rotary);
+  runs_.clear();
+  for (int index = 0; const Segment& segment : batch.segments) {
+    for (int i = 0; i < segment.rows; ++i) {
+      rope_.angles(segment.cached + i, &angles_[(segment.first_row + i) * rotary]);
+    }
+    const Run::Form form = attention_form(config_, segment);
+    if (runs_.empty() || runs_.back().form != form) {
+      runs_.push_back({{index, 0}, segment.first_row, 0, form});
+    }
+    runs_.back().segments.count += 1;
+    runs_.back().rows += segment.rows;
+    ++index;
+  }
+  upload(backend_, batch.tokens, activations_.tokens);
+  upload(backend_, batch.output_rows, activations_.output_rows);
+  upload(backend_, angles_, activations_.angles);
+  backend_.prepare(batch);
+}
+
+Pass Workspace::pass() const {
+  const SegmentRange segments{0, static_cast<int>(batch_->segments.size())};
+  return {backend_, activations_, segments, runs_, activations_.angles};
+}
+
+}  // namespace abyssal

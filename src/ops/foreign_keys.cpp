@@ -1,0 +1,74 @@
+#include "ops/foreign_keys.h"
+
+namespace abyssal::ops {
+namespace {
+
+using Rows = std::array<const std::byte*, kPanelRows>;
+
+WeightFormat format_of(DType dtype) {
+  if (dtype == DType::kBFloat16) return WeightFormat::kBf16;
+  return dtype == DType::kFloat16 ? WeightFormat::kF16 : WeightFormat::kFp8;
+}
+
+// out[unit][row] = rows[row][unit].
+template <typename Unit>
+void transpose(const Rows& rows, int units, std::byte* out) {
+  for (int unit = 0; unit < units; ++unit) {
+    for (int row = 0; row < kPanelRows; ++row)
+      store(out, unit * kPanelRows + row, load<Unit>(rows[row], unit));
+  }
+}
+
+// The same for bytes, 16 by 16: zipping each row with the one 8 below, four times, transposes.
+void transpose_bytes(const Rows& rows, int bytes, std::byte* out) {
+  using Line = uint8_t __attribute__((vector_size(kPanelRows)));
+  for (int block = 0; block < bytes / kPanelRows; ++block) {
+    std::array<Line, kPanelRows> lines;
+    for (int row = 0; row < kPanelRows; ++row) lines[row] = load<Line>(rows[row], block);
+    for (int round = 0; round < 4; ++round) {
+      const auto before = lines;
+      for (size_t i = 0; i < 8; ++i) {
+        lines[2 * i] = __builtin_shufflevector(before[i], before[i + 8], 0, 16, 1, 17, 2, 18, 3, 19,
+                                               4, 20, 5, 21, 6, 22, 7, 23);
+        lines[2 * i + 1] = __builtin_shufflevector(before[i], before[i + 8], 8, 24, 9, 25, 10, 26,
+                                                   11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+      }
+    }
+    store(out, block, lines);
+  }
+}
+
+}  // namespace
+
+ForeignKeys::ForeignKeys(DType dtype, int width, int page_tokens, TokenGrid keys, TokenGrid scales)
+    : IndexKeys({format_of(dtype), 1, kPageTokens, width}),
+      page_tokens_(page_tokens),
+      keys_(keys),
+      scales_(scales) {}
+
+PackedMatrix ForeignKeys::tile(std::span<const PageId> pages, int first, int count,
+                               std::byte* scratch) const {
+  const auto locate = [&](const TokenGrid& grid, int index) {
+    const int position = first + std::min(index, count - 1);  // Spare lanes repeat the last key.
+    return grid.data + pages[position / page_tokens_] * grid.page_stride +
+           position % page_tokens_ * grid.token_stride;
+  };
+  const MatrixLayout& shape = layout();
+  for (int panel = 0; panel < shape.panels(); ++panel) {
+    Rows rows;
+    for (int row = 0; row < kPanelRows; ++row) rows[row] = locate(keys_, panel * kPanelRows + row);
+    std::byte* out = scratch + panel * shape.panel_bytes();
+    if (shape.format == WeightFormat::kFp8) {
+      for (int row = 0; row < kPanelRows; ++row)
+        store(out, row, load<float>(locate(scales_, panel * kPanelRows + row)));
+      transpose_bytes(rows, shape.columns, out + kFp8ScaleBytes);
+    } else if (shape.format == WeightFormat::kBf16) {
+      transpose<uint32_t>(rows, shape.columns / 2, out);
+    } else {
+      transpose<uint16_t>(rows, shape.columns, out);
+    }
+  }
+  return {shape, scratch};
+}
+
+}  // namespace abyssal::ops

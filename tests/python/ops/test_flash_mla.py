@@ -1,0 +1,242 @@
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from oracles import assert_close, attend, fp8_rows, ints, paged, stacked
+
+import engines
+from abyssal import ops
+
+# The published inputs make the softmax almost flat. With the larger ones, a few keys dominate.
+SIZES = pytest.mark.parametrize("size", [0.1, 2.0], ids=["flat", "peaked"])
+LSE_BOUNDS = (1e-6, 8.01 / 65536)
+
+
+def random(size, *shape, dtype=torch.bfloat16):
+    return (size * torch.randn(shape)).to(dtype)
+
+
+def decode(q, k_cache, block_table=None, cache_seqlens=None, head_dim_v=512, **keywords):
+    schedule, splits = ops.get_mla_metadata(cache_seqlens, q.shape[1], 1)
+    return ops.flash_mla_with_kvcache(
+        q, k_cache, block_table, cache_seqlens, head_dim_v, schedule, splits, **keywords
+    )
+
+
+def assert_decoded(actual, q, keys_of, scale, absolute, sink=None):
+    batch, s_q = q.shape[:2]
+    rows = (attend(q[b, i], keys_of(b, i), scale, sink) for b in range(batch) for i in range(s_q))
+    out, _, lse = (part.unflatten(0, (batch, s_q)) for part in stacked(rows))
+    assert (actual[0].dtype, actual[1].dtype) == (q.dtype, torch.float32)
+    assert_close(actual[0], out, absolute, 2.01 / 128, 5e-6)
+    assert_close(actual[1], lse.transpose(1, 2), *LSE_BOUNDS)
+
+
+@pytest.mark.usefixtures("isa")
+@SIZES
+@pytest.mark.parametrize(
+    ("h_q", "h_kv", "s_q", "causal", "dtype", "width"),
+    [
+        (1, 1, 1, False, torch.bfloat16, 576),
+        (3, 3, 2, True, torch.float16, 576),
+        (9, 3, 4, False, torch.bfloat16, 512),
+        (63, 1, 3, True, torch.bfloat16, 576),
+        (126, 2, 1, True, torch.float16, 576),
+        (128, 8, 2, True, torch.bfloat16, 576),
+        (16, 1, 8, True, torch.bfloat16, 576),
+        (2, 1, 70, True, torch.bfloat16, 576),
+    ],
+)
+def test_dense_decode(size, h_q, h_kv, s_q, causal, dtype, width):
+    lengths = [20, 0, 140, 1, 64, 4096 if h_q * s_q < 40 else 333]
+    sequences = [random(size, length, h_kv, width, dtype=dtype) for length in lengths]
+    q = random(size, len(lengths), s_q, h_q, width, dtype=dtype)
+    actual = decode(q, *paged(sequences, 64), ints(lengths), causal=causal)
+
+    def keys_of(b, i):
+        return sequences[b][: max(lengths[b] - s_q + i + 1, 0)] if causal else sequences[b]
+
+    assert_decoded(actual, q, keys_of, width**-0.5, 8e-4)
+
+
+def test_dense_decode_over_fp8_rows():
+    sequences = [random(1, length, 1, 576) for length in (70, 5)]
+    cache, table = paged(sequences, 16)
+    q = random(1, 2, 2, 5, 576)
+    actual = decode(q, fp8_rows(cache)[0], table, ints([70, 5]), is_fp8_kvcache=True)
+    assert_decoded(actual, q, lambda b, _: fp8_rows(sequences[b])[1], 576**-0.5, 8e-4)
+
+
+@pytest.mark.usefixtures("isa")
+@SIZES
+@pytest.mark.parametrize(
+    ("h_q", "s_q", "page_size", "topk", "extras"),
+    [
+        (128, 2, 64, 256, False),
+        (64, 1, 2, 64, True),
+        (5, 8, 61, 77, True),
+        (20, 3, 69, 2048, False),
+    ],
+)
+def test_sparse_decode(size, h_q, s_q, page_size, topk, extras):
+    batch, pages = 3, math.ceil(3000 / page_size)
+    indices = torch.randint(pages * page_size, (batch, s_q, topk), dtype=torch.int32)
+    indices[torch.rand(indices.shape) < 0.3] = -1
+    indices[1, 0] = -1
+    lengths = ints([topk, 9, 0]) if extras else None
+    sink = torch.randn(h_q).index_put((ints([0, 1]),), torch.tensor([math.inf, -math.inf]))
+    records = torch.full((pages * page_size, 1, 576), math.nan)
+    used = indices[indices >= 0].unique()
+    records[used] = random(size, len(used), 1, 576).float()
+    rows, values = fp8_rows(records)
+    padded = torch.full((pages, page_size + 1, 1, 656), 0xFF, dtype=torch.uint8)
+    cache = padded[:, :page_size].copy_(rows.view(pages, page_size, 1, 656))
+    q = random(size, batch, s_q, h_q, 576)
+    keywords = {"attn_sink": sink, "topk_length": lengths} if extras else {}
+    actual = decode(q, cache, softmax_scale=0.05, is_fp8_kvcache=True, indices=indices, **keywords)
+
+    def keys_of(b, i):
+        listed = indices[b, i, : lengths[b] if extras else topk]
+        return values[listed[listed >= 0]]
+
+    assert_decoded(actual, q, keys_of, 0.05, 1e-3, sink if extras else None)
+
+
+@pytest.mark.usefixtures("isa")
+@SIZES
+@pytest.mark.parametrize(
+    ("s_q", "h_q", "s_kv", "topk", "width", "extras"),
+    [(35, 128, 600, 128, 576, False), (70, 3, 50, 99, 512, True), (2, 64, 8192, 2048, 576, False)],
+)
+def test_sparse_prefill(size, s_q, h_q, s_kv, topk, width, extras):
+    q, kv = random(size, s_q, h_q, width), random(size, s_kv, 1, width)
+    indices = torch.randint(-20, s_kv + 20, (s_q, 1, topk), dtype=torch.int32)
+    indices[1] = 2147483647
+    kv[~torch.isin(torch.arange(s_kv), indices)] = math.nan
+    sink = torch.randn(h_q) if extras else None
+    lengths = torch.randint(topk + 1, (s_q,), dtype=torch.int32) if extras else None
+    out, max_logits, lse = ops.flash_mla_sparse_fwd(q, kv, indices, 0.04, 512, sink, lengths)
+
+    def keys_of(i):
+        listed = indices[i, 0, : lengths[i] if extras else topk]
+        return kv[listed[(listed >= 0) & (listed < s_kv)]]
+
+    expected = stacked(attend(q[i], keys_of(i), 0.04, sink) for i in range(s_q))
+    assert_close(out, expected[0], 8e-4, 3.01 / 128, 7e-6)
+    assert_close(max_logits, expected[1], 1e-6, 2.01 / 65536)
+    assert_close(lse, expected[2], 1e-6, 2.01 / 65536)
+
+
+def dense_arguments():
+    cache, table = paged([random(1, 100, 1, 576), random(1, 3, 1, 576)], 64)
+    q = random(1, 2, 2, 4, 576)
+    return {"q": q, "k_cache": cache, "block_table": table, "cache_seqlens": ints([100, 3])}
+
+
+def test_a_cache_is_read_where_it_lies():
+    arguments = dense_arguments()
+    page = arguments["k_cache"][arguments["block_table"][0, 0]]
+    terabytes = page.expand(2**25, -1, -1, -1)
+    table = ints([[2**25 - 1], [0]])
+    actual = decode(arguments["q"], terabytes, table, ints([64, 3]))
+    assert_decoded(actual, arguments["q"], lambda b, _: page[: (64, 3)[b]], 576**-0.5, 8e-4)
+
+
+def test_strides_and_threads_change_no_bit():
+    arguments = dense_arguments()
+    expected, _ = decode(**arguments)
+    arguments["q"] = arguments["q"].permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0)
+    arguments["cache_seqlens"] = ints([100, -1, 3])[::2]
+
+    def on_threads(count):
+        torch.set_num_threads(count)
+        return decode(**arguments)[0]
+
+    before = torch.get_num_threads()
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(out, expected) for out in pool.map(on_threads, [1, 2, 3] * 4))
+    torch.set_num_threads(before)
+
+
+def test_an_empty_batch_gives_empty_results():
+    arguments = dense_arguments()
+    empty = {name: value if name == "k_cache" else value[:0] for name, value in arguments.items()}
+    assert [part.shape for part in decode(**empty)] == [(0, 2, 4, 512), (0, 4, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("q", lambda q: q[0]),
+        ("q", lambda q: q.float()),
+        ("q", lambda q: q[..., :500]),
+        ("q", lambda q: q[:, :, :0]),
+        ("q", lambda q: q.to("meta")),
+        ("k_cache", lambda cache: cache.half()),
+        ("k_cache", lambda cache: cache.expand(-1, -1, 3, -1)),
+        ("k_cache", lambda cache: cache[..., :1].expand_as(cache)),
+        ("k_cache", lambda cache: fp8_rows(cache)[0]),
+        ("k_cache", lambda cache: cache.tolist()),
+        ("block_table", lambda _: None),
+        ("block_table", lambda table: table.long()),
+        ("block_table", lambda table: table[:1]),
+        ("block_table", lambda table: table + 4),
+        ("block_table", lambda table: -table - 1),
+        ("cache_seqlens", lambda _: ints([100])),
+        ("cache_seqlens", lambda _: ints([100, -1])),
+        ("cache_seqlens", lambda _: ints([193, 3])),
+        ("head_dim_v", lambda _: 576),
+        ("softmax_scale", lambda _: math.nan),
+        ("attn_sink", lambda _: torch.zeros(4)),
+        ("indices", lambda _: ints([[[0]] * 2] * 2)),
+        ("extra_k_cache", lambda _: torch.zeros(1)),
+    ],
+)
+def test_a_wrong_dense_argument_is_named(name, spoil):
+    arguments = dense_arguments()
+    arguments[name] = spoil(arguments.get(name))
+    assert name in engines.refusal(decode, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("indices", ints([[[0, 128]]])),
+        ("indices", ints([[[-2, 0]]])),
+        ("indices", ints([[0, 1]])),
+        ("k_cache", torch.zeros(2, 64, 1, 584, dtype=torch.uint8)),
+        ("topk_length", ints([3])),
+        ("attn_sink", torch.zeros(5)),
+        ("causal", True),
+    ],
+)
+def test_a_wrong_sparse_argument_is_named(name, value):
+    arguments = {
+        "q": random(1, 1, 1, 4, 576),
+        "k_cache": torch.zeros(2, 64, 1, 656, dtype=torch.uint8),
+        "indices": ints([[[0, 127]]]),
+        "is_fp8_kvcache": True,
+    }
+    assert not decode(**arguments)[0].any()
+    assert name in engines.refusal(decode, **arguments | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("kv", torch.zeros(9, 2, 576, dtype=torch.bfloat16)),
+        ("indices", ints([[[0]]])),
+        ("d_v", 128),
+        ("topk_length", ints([1, -1])),
+    ],
+)
+def test_a_wrong_prefill_argument_is_named(name, value):
+    arguments = {
+        "q": random(1, 2, 4, 576),
+        "kv": random(1, 9, 1, 576),
+        "indices": ints([[[0]]] * 2),
+    }
+    assert name in engines.refusal(
+        ops.flash_mla_sparse_fwd, sm_scale=1, **arguments | {name: value}
+    )
