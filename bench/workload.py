@@ -34,6 +34,7 @@ class Ceilings:
     read_bytes_per_second: float
     f32_multiply_adds_per_second: float
     int8_multiply_adds_per_second: float
+    q8_multiply_adds_per_second: float
 
     def tokens_per_second(self, workload: Workload, layers: int, bytes_per_token: int) -> float:
         """One over a token's least time, with attention at the float32 peak.

@@ -74,6 +74,8 @@ add_library(abyssal STATIC
   tools/ceilings.cpp
   tools/convert.cpp
   tools/evaluate.cpp
+  tools/profiler.cpp
+  tools/speed_limit.cpp
 )
 add_library(abyssal::abyssal ALIAS abyssal)
 
@@ -86,7 +88,7 @@ set_source_files_properties(engine/planner.cpp PROPERTIES
 # Code that runs once a load or once a layer gains nothing from more, and builds in half the time.
 get_target_property(cold_sources abyssal SOURCES)
 list(FILTER cold_sources INCLUDE REGEX
-     "^(backend/check/|model/|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
+     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
 set_source_files_properties(${cold_sources} engine/model_files.cpp engine/planner.cpp PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 

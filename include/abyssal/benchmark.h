@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "abyssal/info.h"
@@ -16,6 +17,33 @@ struct Workload {
   int tokens = 0;  ///< For each sequence.
   int depth = 0;   ///< Tokens that each sequence has cached beforehand.
   int batch = 1;   ///< Sequences.
+};
+
+/// What the hardware can do with the threads and the instruction set of `Options`.
+struct Ceilings {
+  double read_bytes_per_second = 0;          ///< Several far-apart streams a thread, from RAM.
+  double f32_multiply_adds_per_second = 0;   ///< In registers.
+  double int8_multiply_adds_per_second = 0;  ///< In registers, 4-bit by 8-bit, scaled every 32.
+  double q8_multiply_adds_per_second = 0;    ///< In registers, 8-bit by 8-bit, unscaled.
+};
+
+/// Takes a few seconds and 1 GiB.
+Ceilings measure_ceilings(const Options& options = {});
+
+/// The tokens a second that the ceilings allow, from the model's config alone. Decoding reads every
+/// active weight, a prompt multiplies at the peak of its weights' format, and both then attend at
+/// the float32 peak.
+double speed_limit(const ModelSource& model, const Options& options, const Workload& workload,
+                   const Ceilings& ceilings);
+
+/// All calls of one operation in a run.
+struct OperationProfile {
+  std::string operation;  ///< Such as "attend" or "linear q4 2048x2048".
+  int64_t calls = 0;
+  double seconds = 0;
+  int64_t bytes = 0;  ///< Of the weights or records that it needs, or else of its input.
+  int64_t multiply_adds = 0;
+  double least_seconds = 0;  ///< For each call, by the bandwidth or by the arithmetic.
 };
 
 /// Times forward passes over random tokens, as llama-bench does: logits are computed for the last
@@ -34,6 +62,8 @@ class Benchmark {
 
   /// One run, counted over all its sequences.
   double tokens_per_second(const Workload& workload);
+  /// One run, by operation, the slowest first.
+  std::vector<OperationProfile> profile(const Workload& workload, const Ceilings& ceilings);
 
  private:
   struct Impl;
@@ -58,15 +88,5 @@ std::vector<AttentionTiming> time_attention(const ModelSource& model,
                                             const std::vector<int>& next_n, int repeats,
                                             const Options& options = {},
                                             const Progress& progress = {});
-
-/// What the hardware can do with the threads and the instruction set of `Options`.
-struct Ceilings {
-  double read_bytes_per_second = 0;          ///< Several far-apart streams a thread, from RAM.
-  double f32_multiply_adds_per_second = 0;   ///< In registers.
-  double int8_multiply_adds_per_second = 0;  ///< In registers, 4-bit by 8-bit, scaled every 32.
-};
-
-/// Takes about two seconds and 1 GiB.
-Ceilings measure_ceilings(const Options& options = {});
 
 }  // namespace abyssal

@@ -1,6 +1,6 @@
 """An inference engine for the DeepSeek family of language models."""
 
-import importlib
+import importlib.util
 import types
 
 from abyssal._completion import Completion, DraftCount, Logprobs, Stream
@@ -16,4 +16,6 @@ def __getattr__(name: str) -> types.ModuleType:
     # Only `abyssal.ops` needs PyTorch, so it is imported when it is first used.
     if name != "ops":
         raise AttributeError(f"module 'abyssal' has no attribute {name!r}")
+    if importlib.util.find_spec("torch") is None:
+        raise AttributeError("abyssal.ops needs PyTorch, which is not installed")
     return importlib.import_module("abyssal.ops")

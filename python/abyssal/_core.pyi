@@ -129,11 +129,23 @@ class Phase(enum.Enum):
     PREFILL = 0
     DECODE = 1
 
+class Workload:
+    def __init__(self, phase: Phase, tokens: int, depth: int, batch: int, /) -> None: ...
+
+class OperationProfile:
+    operation: Final[str]
+    calls: Final[int]
+    seconds: Final[float]
+    bytes: Final[int]
+    multiply_adds: Final[int]
+    least_seconds: Final[float]
+
 class Benchmark:
     info: Final[ModelInfo]
     @staticmethod
     def load(model: _Source, options: Options, progress: _Progress = None) -> Benchmark: ...
-    def tokens_per_second(self, phase: Phase, tokens: int, depth: int, batch: int) -> float: ...
+    def tokens_per_second(self, workload: Workload, /) -> float: ...
+    def profile(self, workload: Workload, ceilings: Ceilings, /) -> list[OperationProfile]: ...
 
 class AttentionTiming:
     depth: Final[int]
@@ -147,6 +159,7 @@ class Ceilings:
     read_bytes_per_second: Final[float]
     f32_multiply_adds_per_second: Final[float]
     int8_multiply_adds_per_second: Final[float]
+    q8_multiply_adds_per_second: Final[float]
 
 class CheckResult:
     kernels: Final[str]
@@ -202,5 +215,8 @@ def evaluate(
     reference: Engine | None = None,
     progress: _Progress = None,
 ) -> Evaluation: ...
+def speed_limit(
+    model: _Source, options: Options, workload: Workload, ceilings: Ceilings, /
+) -> float: ...
 def measure_ceilings(options: Options) -> Ceilings: ...
 def check_device(options: Options, progress: _Progress = None) -> list[CheckResult]: ...

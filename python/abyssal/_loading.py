@@ -48,10 +48,10 @@ def _locate(model: object, before_weights: Callable[[Path], object] | None) -> P
     if not isinstance(name, str) or not name:
         raise wrong("model", "a path or a hub name", model)
     path = os.path.expanduser(name)
+    if model == DEMO_NAME and not Path(path, "config.json").exists():
+        return DEMO_FOLDER
     if os.path.exists(path):
         return Path(path)
-    if model == DEMO_NAME:
-        return DEMO_FOLDER
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
         raise Error(f"{name!r} is not a file, a folder or a hub name (which reads OWNER/MODEL)")
 

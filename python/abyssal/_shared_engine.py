@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -11,17 +10,11 @@ from typing import TYPE_CHECKING
 
 from abyssal import _core
 from abyssal._errors import Error
+from abyssal._fair_lock import FairLock
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-
-def _wait_for_steps(turnstile: threading.Lock, lock: threading.Lock) -> None:
-    """At exit, parks daemon threads in Python: one that came back from C++ later would abort."""
-    if any(thread.daemon for thread in threading.enumerate()):
-        turnstile.acquire()
-        lock.acquire()
 
 
 class SharedEngine:
@@ -30,12 +23,10 @@ class SharedEngine:
     def __init__(self, engine: _core.Engine) -> None:
         self.info = engine.info
         self._engine = engine
-        self._lock = threading.Lock()
-        self._turnstile = threading.Lock()
+        self._lock = FairLock()
         self._unrouted: list[_core.Event] = []
         self._inboxes: dict[int, deque[_core.Event]] = {}
         self._cancelled: deque[int] = deque()
-        weakref.finalize(self, _wait_for_steps, self._turnstile, self._lock)
 
     def submit(self, request: _core.Request) -> Job:
         inbox: deque[_core.Event] = deque()
@@ -72,11 +63,7 @@ class SharedEngine:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        with contextlib.ExitStack() as held:
-            # Locks are not fair. A waiter blocks the turnstile, so that a thread which steps in a
-            # loop cannot take the lock straight back.
-            with self._turnstile:
-                held.enter_context(self._lock)
+        with self._lock.turn():
             while self._cancelled:
                 request_id = self._cancelled.popleft()
                 self._engine.cancel(request_id)

@@ -2,14 +2,16 @@
 
 The names, signatures and layouts are those of FlashMLA, DeepGEMM and Ascend's lightning indexer, so
 a caller changes only the import. docs/operators.md gives the shapes. Tensors are read where they
-lie, with `torch.get_num_threads()` threads. A wrong argument raises an `abyssal.Error` that names it.
+lie, by `torch.get_num_threads()` threads. A wrong argument raises an `abyssal.Error` naming it.
 """
 
 from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ from torch import Tensor
 from abyssal import _core
 from abyssal._arguments import flag, integer, number, optional, text, wrong
 from abyssal._errors import Error
+from abyssal._fair_lock import FairLock
 from abyssal._options import make_options
 
 __all__ = [
@@ -31,6 +34,8 @@ __all__ = [
     "lightning_indexer",
     "npu_lightning_indexer",
 ]
+
+_Result = TypeVar("_Result")
 
 _UNLIMITED = 2**63 - 1
 _per_thread = threading.local()
@@ -75,7 +80,8 @@ def flash_mla_with_kvcache(
     ):
         if extra is not None:
             raise Error(f"{name} must be None: DeepSeek V4's second cache is not supported")
-    out, lse = _operators().flash_mla_with_kvcache(
+    out, lse = _call(
+        _core.Operators.flash_mla_with_kvcache,
         _array("q", q),
         _array("k_cache", k_cache),
         optional(_array, "block_table", block_table),
@@ -104,7 +110,8 @@ def flash_mla_sparse_fwd(
 
     Returns out [s_q, h_q, 512], then max_logits and lse [s_q, h_q], as natural logarithms.
     """
-    out, max_logits, lse = _operators().flash_mla_sparse_fwd(
+    out, max_logits, lse = _call(
+        _core.Operators.flash_mla_sparse_fwd,
         _array("q", q),
         _array("kv", kv),
         _array("indices", indices),
@@ -128,7 +135,8 @@ def fp8_mqa_logits(
     """The indexer's scores [queries, keys], each query for its own range of the keys."""
     if not isinstance(kv, tuple | list) or len(kv) != 2:
         raise wrong("kv", "a pair of the keys and their scales", type(kv))
-    logits = _operators().fp8_mqa_logits(
+    logits = _call(
+        _core.Operators.fp8_mqa_logits,
         _array("q", q),
         (_array("kv[0]", kv[0]), _array("kv[1]", kv[1])),
         _array("weights", weights),
@@ -142,7 +150,7 @@ def fp8_mqa_logits(
 
 def get_num_sms() -> int:
     """The threads, for callers that size a schedule by it."""
-    return torch.get_num_threads()
+    return int(torch.get_num_threads())
 
 
 def get_paged_mqa_logits_metadata(
@@ -173,7 +181,8 @@ def fp8_paged_mqa_logits(
     `context_lens` is [batch], or [batch, next_n] with a limit for each query. `indices` is a hint
     that changes no result.
     """
-    logits = _operators().fp8_paged_mqa_logits(
+    logits = _call(
+        _core.Operators.fp8_paged_mqa_logits,
         _array("q", q),
         _array("kv_cache", kv_cache),
         _array("weights", weights),
@@ -209,7 +218,8 @@ def lightning_indexer(
     for name, window in (("pre_tokens", pre_tokens), ("next_tokens", next_tokens)):
         if window != _UNLIMITED:
             raise wrong(name, "its default, 2**63 - 1", window)
-    indices, values = _operators().lightning_indexer(
+    indices, values = _call(
+        _core.Operators.lightning_indexer,
         _array("query", query),
         _array("key", key),
         _array("weights", weights),
@@ -228,14 +238,15 @@ def lightning_indexer(
 npu_lightning_indexer = lightning_indexer
 
 
-def _operators() -> _core.Operators:
-    """Each calling thread has its own, since one serves one caller at a time."""
+def _call(method: Callable[..., _Result], *arguments: object) -> _Result:
+    """Each calling thread has its own `Operators`, since one serves one caller at a time."""
     setting = (torch.get_num_threads(), os.environ.get("ABYSSAL_ISA"))
     if getattr(_per_thread, "setting", None) != setting:
         _per_thread.operators = _core.Operators(make_options(threads=setting[0]))
+        _per_thread.lock = FairLock()
         _per_thread.setting = setting
-    operators: _core.Operators = _per_thread.operators
-    return operators
+    with _per_thread.lock.turn():
+        return method(_per_thread.operators, *arguments)
 
 
 def _array(name: str, tensor: object) -> _core.Array:

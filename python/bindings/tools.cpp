@@ -46,6 +46,16 @@ void bind_benchmark(nb::module_& module) {
       .value("PREFILL", Phase::kPrefill)
       .value("DECODE", Phase::kDecode);
 
+  nb::class_<Workload>(module, "Workload").def(nb::init<Phase, int, int, int>());
+
+  nb::class_<OperationProfile>(module, "OperationProfile")
+      .def_ro("operation", &OperationProfile::operation)
+      .def_ro("calls", &OperationProfile::calls)
+      .def_ro("seconds", &OperationProfile::seconds)
+      .def_ro("bytes", &OperationProfile::bytes)
+      .def_ro("multiply_adds", &OperationProfile::multiply_adds)
+      .def_ro("least_seconds", &OperationProfile::least_seconds);
+
   nb::class_<Benchmark>(module, "Benchmark")
       .def_static(
           "load",
@@ -54,13 +64,8 @@ void bind_benchmark(nb::module_& module) {
           },
           "model"_a, "options"_a, "progress"_a = nb::none(), WithoutGil())
       .def_prop_ro("info", &Benchmark::info)
-      .def(
-          "tokens_per_second",
-          [](Benchmark& benchmark, Phase phase, int tokens, int depth, int batch) {
-            return benchmark.tokens_per_second(
-                {.phase = phase, .tokens = tokens, .depth = depth, .batch = batch});
-          },
-          "phase"_a, "tokens"_a, "depth"_a, "batch"_a, WithoutGil());
+      .def("tokens_per_second", &Benchmark::tokens_per_second, WithoutGil())
+      .def("profile", &Benchmark::profile, WithoutGil());
 
   nb::class_<AttentionTiming>(module, "AttentionTiming")
       .def_ro("depth", &AttentionTiming::depth)
@@ -82,8 +87,10 @@ void bind_benchmark(nb::module_& module) {
   nb::class_<Ceilings>(module, "Ceilings")
       .def_ro("read_bytes_per_second", &Ceilings::read_bytes_per_second)
       .def_ro("f32_multiply_adds_per_second", &Ceilings::f32_multiply_adds_per_second)
-      .def_ro("int8_multiply_adds_per_second", &Ceilings::int8_multiply_adds_per_second);
+      .def_ro("int8_multiply_adds_per_second", &Ceilings::int8_multiply_adds_per_second)
+      .def_ro("q8_multiply_adds_per_second", &Ceilings::q8_multiply_adds_per_second);
 
+  module.def("speed_limit", &speed_limit, WithoutGil());
   module.def("measure_ceilings", &measure_ceilings, "options"_a, WithoutGil());
 }
 

@@ -111,10 +111,7 @@ class PanelPacker {
   std::vector<float> panel_scales_;
 };
 
-}  // namespace
-
-void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool,
-                 std::byte* out) {
+void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, std::byte* out) {
   const WeightSpec& spec = weight.spec;
   Readers readers;
   for (const Part& part : spec.parts) readers.push_back(source.open(part, spec.role));
@@ -154,6 +151,18 @@ void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& 
       packers[worker].read(head_start(index / panels) + panel * kPanelRows, rows_in(panel));
       packers[worker].pack(0, rows_in(panel), out + index * layout.panel_bytes());
     });
+  }
+}
+
+}  // namespace
+
+void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool,
+                 std::byte* out) {
+  try {
+    pack(weight, source, pool, out);
+  } catch (const Error& error) {
+    if (!weight.spec.draft) throw;
+    fail(error.what(), "; draft_tokens=0 does without the draft layer");
   }
 }
 

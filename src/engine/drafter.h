@@ -11,7 +11,7 @@ namespace abyssal {
 constexpr int kMaxDrafts = 3;
 static_assert(1 + kMaxDrafts <= kMaxDecodeRows, "drafts must not change a bit of the logits");
 
-// One sequence of the step that has just run.
+// One segment of the step that has just run.
 struct DraftJob {
   Segment stood;  // Its rows, less those of rejected drafts. The pages have room for `wanted`.
   std::span<const Token> tokens;  // All that are known, which is one more than stood.length().

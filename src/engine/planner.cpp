@@ -32,15 +32,6 @@ CacheFormat choose_cache(const std::string& option, const WeightPlan& plan) {
   return *format;
 }
 
-// How much of a weight one token's decode step multiplies with.
-double share_read(const WeightSpec& spec, const ModelConfig& config) {
-  if (spec.draft) return 0;
-  if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
-  if (spec.role == Role::kRoutedExpert)
-    return 1.0 * config.moe.experts_per_token / config.moe.experts;
-  return spec.name.ends_with(".key_up") ? 0 : 1;  // Decoding uses its transposed copy.
-}
-
 void describe_weights(const ModelFiles& files, ModelInfo& info) {
   const ModelConfig& config = files.config;
   info.architecture = {.model_type = config.model_type,
@@ -94,6 +85,11 @@ std::string suggest_weights(const ModelFiles& files, int64_t room) {
   return "";
 }
 
+// A tenth of what the weights leave is kept for the rest of the process and the machine.
+bool fits_easily(const MemoryPlan& memory) {
+  return memory.total <= memory.available - (memory.available - memory.weights) / 10;
+}
+
 ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const Backend& backend) {
   const ModelConfig& config = files.config;
   const CacheFormat cache = choose_cache(options.cache, files.plan);
@@ -117,9 +113,7 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
   }
   int context = bounded("max_context", options.max_context, config.max_positions, kMaxContext);
   plan_context(config, backend, context, info);
-  // A tenth of what the weights leave is kept for the rest of the process and the machine.
-  const int64_t budget = memory.available - (memory.available - memory.weights) / 10;
-  while (!options.max_context && memory.total > budget && context > kLeastAutomaticContext) {
+  while (!options.max_context && !fits_easily(memory) && context > kLeastAutomaticContext) {
     context = std::max(context * 7 / 8 / kPageTokens * kPageTokens, kLeastAutomaticContext);
     plan_context(config, backend, context, info);
   }
@@ -127,6 +121,14 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
 }
 
 }  // namespace
+
+double share_read(const WeightSpec& spec, const ModelConfig& config) {
+  if (spec.draft) return 0;
+  if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
+  if (spec.role == Role::kRoutedExpert)
+    return 1.0 * config.moe.experts_per_token / config.moe.experts;
+  return spec.name.ends_with(".key_up") ? 0 : 1;  // Decoding uses its transposed copy.
+}
 
 Capacity capacity_of(const ModelInfo& info) {
   const int pages = ceil_div(info.max_context, kPageTokens);
@@ -136,7 +138,9 @@ Capacity capacity_of(const ModelInfo& info) {
 
 ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& backend) {
   ModelInfo info = plan_as_given(files, options, backend);
-  if (info.memory.total <= info.memory.available || options.draft_tokens || info.draft_tokens == 0)
+  const bool whole_context =
+      info.max_context == options.max_context.value_or(files.config.max_positions);
+  if (options.draft_tokens || info.draft_tokens == 0 || (whole_context && fits_easily(info.memory)))
     return info;
   files.drop_draft_layer();
   return plan_as_given(files, options, backend);

@@ -8,11 +8,14 @@
 
 namespace abyssal {
 
-// Drops a draft layer that wasn't asked for if the model doesn't fit with it.
+// Drops a draft layer that wasn't asked for if there is no room for it beside the whole context.
 ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& backend);
 
 // If the plan doesn't fit, throws an error that names an option with which it would.
 void require_fit(const ModelFiles& files, const ModelInfo& info);
+
+// How much of a weight one token's decode step multiplies with.
+double share_read(const WeightSpec& spec, const ModelConfig& config);
 
 Capacity capacity_of(const ModelInfo& info);
 

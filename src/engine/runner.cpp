@@ -17,10 +17,16 @@ WeightStore load_weights(const ModelFiles& files, const ModelInfo& info, const P
 }  // namespace
 
 Runner::Runner(const ModelSource& model, const Options& options, const Progress& progress)
-    : Runner(ModelFiles(model, options, ModelFiles::Need::kWeights), options, progress) {}
+    : Runner(model, options, make_backend(options), progress) {}
 
-Runner::Runner(ModelFiles files, const Options& options, const Progress& progress)
-    : backend_(make_backend(options)),
+Runner::Runner(const ModelSource& model, const Options& options, std::unique_ptr<Backend> backend,
+               const Progress& progress)
+    : Runner(ModelFiles(model, options, ModelFiles::Need::kWeights), options, std::move(backend),
+             progress) {}
+
+Runner::Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend> backend,
+               const Progress& progress)
+    : backend_(std::move(backend)),
       info_(plan_engine(files, options, *backend_)),
       weights_(load_weights(files, info_, progress)),
       decoder_(files.config, weights_, {*backend_, {}}, cache_format_named(info_.cache).value(),

@@ -11,8 +11,11 @@ namespace abyssal {
 class Runner {
  public:
   Runner(const ModelSource& model, const Options& options, const Progress& progress);
+  Runner(const ModelSource& model, const Options& options, std::unique_ptr<Backend> backend,
+         const Progress& progress);
 
   const ModelInfo& info() const { return info_; }
+  Backend& backend() const { return *backend_; }
   int pages() const;
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
 
@@ -21,7 +24,8 @@ class Runner {
   void fill_cache(const Batch& batch);
 
  private:
-  Runner(ModelFiles files, const Options& options, const Progress& progress);
+  Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend> backend,
+         const Progress& progress);
 
   std::unique_ptr<Backend> backend_;
   ModelInfo info_;

@@ -14,7 +14,8 @@ Scheduler::Scheduler(int pages, int chunk, int max_sequences)
 }
 
 void Scheduler::add(RequestId id, std::vector<Token> prompt) {
-  sequences_.push_back({id, std::move(prompt), 0, 0, {}});
+  const auto size = static_cast<int>(prompt.size());
+  sequences_.push_back({id, std::move(prompt), size, 0, 0, {}});
 }
 
 void Scheduler::append(RequestId id, Token token, int accepted) {
@@ -88,15 +89,20 @@ Scheduler::Step Scheduler::schedule() {
     if (++running > max_sequences_ || !claim_pages(sequence)) break;
     const int pending = static_cast<int>(sequence.tokens.size()) - sequence.cached;
     const int outputs = 1 + sequence.drafts;
-    const int rows = std::min(pending, std::max(chunk_, outputs));
+    const bool in_prompt = sequence.cached < sequence.prompt_size;
+    const int rows = in_prompt ? std::min(sequence.prompt_size - sequence.cached, chunk_)
+                               : std::min(pending, std::max(chunk_, outputs));
     if (rows > outputs) {
       if (rows > prompt_budget) continue;
       prompt_budget -= rows;
     }
-    step.batch.append(std::span(sequence.tokens).subspan(sequence.cached, rows), sequence.cached,
-                      sequence.pages);
-    sequence.cached += rows;
-    step.requests.push_back(sequence.id);
+    for (const int end = sequence.cached + rows; sequence.cached < end;) {
+      const int count = in_prompt ? rows : std::min(end - sequence.cached, kMaxDecodeRows);
+      step.batch.append(std::span(sequence.tokens).subspan(sequence.cached, count), sequence.cached,
+                        sequence.pages);
+      step.requests.push_back(sequence.id);
+      sequence.cached += count;
+    }
     for (int i = outputs; i > 0 && rows == pending; --i)
       step.batch.output_rows.push_back(step.batch.rows() - i);
   }

@@ -12,7 +12,8 @@ namespace abyssal {
 //
 // Sequences are served in order of arrival. A prompt's chunks always end at multiples of the chunk
 // size, so its rounding doesn't depend on its batch mates. When pages run out, the youngest
-// sequence gives its own up and is recomputed later.
+// sequence gives its own up and is recomputed later, to the same bits: its prompt in the same
+// chunks, and what it had generated in segments short enough to count as decode steps.
 class Scheduler {
  public:
   struct Step {
@@ -48,6 +49,7 @@ class Scheduler {
   struct Sequence {
     RequestId id;
     std::vector<Token> tokens;
+    int prompt_size = 0;
     int drafts = 0;  // At the end of the tokens.
     int cached = 0;
     std::vector<PageId> pages;

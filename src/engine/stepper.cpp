@@ -110,11 +110,12 @@ void Stepper::draft(const Scheduler::Step& step) {
       const int useful = generations_.at(id).tokens_left(tokens.size()) - 1;
       wanted = scheduler_.make_room_for_drafts(id, std::min(count, useful));
     }
-    stood.pages = scheduler_.pages(id);
     jobs.push_back({stood, tokens.first(stood.length() + 1), wanted});
     ids.push_back(id);
   }
 
+  // Only now, since a sequence may have several segments and its last may have taken a page.
+  for (size_t job = 0; job < jobs.size(); ++job) jobs[job].stood.pages = scheduler_.pages(ids[job]);
   runner_.drafter()->follow(jobs, [&](size_t job, std::span<const float> logits) {
     std::vector<Token> tokens(jobs[job].tokens.begin(), jobs[job].tokens.end());
     tokens.insert(tokens.end(), jobs[job].drafts.begin(), jobs[job].drafts.end());

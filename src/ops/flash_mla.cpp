@@ -70,6 +70,7 @@ void add_row(Batch& batch, int row, const Keys& keys, bool may_join) {
     if (last.pages.data() == keys.pages.data() && last.first_row + last.rows == row &&
         last.length() + 1 == keys.count) {
       last.rows += 1;
+      last.pages = keys.pages;
       return;
     }
   }

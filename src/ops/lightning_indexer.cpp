@@ -30,6 +30,9 @@ std::vector<Extent> from_running_totals(const char* name, const std::optional<Ar
     const int end = totals.bounded(first, tokens, "running totals, up to the tokens given", i);
     extents.push_back({first, end - first});
   }
+  const int last = extents.empty() ? 0 : extents.back().first + extents.back().count;
+  require(last == tokens, name, " must be running totals that end at the ", tokens,
+          " tokens given, not at ", last);
   return extents;
 }
 

@@ -2,10 +2,12 @@
 
 #include <numeric>
 
+#include "backend/devices.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "core/stopwatch.h"
 #include "engine/runner.h"
+#include "tools/profiler.h"
 
 namespace abyssal {
 
@@ -23,7 +25,8 @@ Options without_drafts(Options options) {
 
 struct Benchmark::Impl {
   Impl(const ModelSource& model, const Options& options, const Progress& progress)
-      : runner(model, without_drafts(options), progress) {}
+      : runner(model, without_drafts(options), std::make_unique<Profiler>(make_backend(options)),
+               progress) {}
 
   std::vector<Token> random_tokens(int count) {
     std::vector<Token> tokens(count);
@@ -44,6 +47,10 @@ struct Benchmark::Impl {
     }
   }
 
+  Profiler& profiler() const { return static_cast<Profiler&>(runner.backend()); }
+  // Fills the cache, calls ready(), and returns how long the workload then takes.
+  double seconds_for(const Workload& workload, const std::function<void()>& ready);
+
   Runner runner;
   uint64_t draws = 0;
 };
@@ -56,25 +63,24 @@ Benchmark::~Benchmark() = default;
 
 const ModelInfo& Benchmark::info() const { return impl_->runner.info(); }
 
-double Benchmark::tokens_per_second(const Workload& workload) {
-  Runner& runner = impl_->runner;
+double Benchmark::Impl::seconds_for(const Workload& workload, const std::function<void()>& ready) {
+  const ModelInfo& info = runner.info();
   require(workload.tokens >= 1 && workload.depth >= 0,
           "a workload needs at least 1 token, and a depth of 0 or more");
-  require(workload.batch >= 1 && workload.batch <= info().max_sequences,
-          "batch must be from 1 to max_sequences (", info().max_sequences, "), not ",
-          workload.batch);
+  require(workload.batch >= 1 && workload.batch <= info.max_sequences,
+          "batch must be from 1 to max_sequences (", info.max_sequences, "), not ", workload.batch);
   const int64_t pages_each = ceil_div(int64_t{workload.depth} + workload.tokens, kPageTokens);
   const int64_t context = workload.batch * pages_each * kPageTokens;
-  require(context <= info().max_context, "the workload needs a max_context of ", context, ", not ",
-          info().max_context);
+  require(context <= info.max_context, "the workload needs a max_context of ", context, ", not ",
+          info.max_context);
 
   std::vector<PageId> pages(workload.batch * pages_each);
   std::iota(pages.begin(), pages.end(), 0);
   std::vector<std::span<const PageId>> sequences(workload.batch);
   for (int i = 0; i < workload.batch; ++i) {
     sequences[i] = std::span(pages).subspan(i * pages_each, pages_each);
-    impl_->for_each_chunk(sequences[i], 0, workload.depth,
-                          [&](const Batch& batch) { runner.fill_cache(batch); });
+    for_each_chunk(sequences[i], 0, workload.depth,
+                   [&](const Batch& batch) { runner.fill_cache(batch); });
   }
 
   const int end = workload.depth + workload.tokens;
@@ -82,21 +88,31 @@ double Benchmark::tokens_per_second(const Workload& workload) {
     runner.run(batch, [](int, std::span<const float>) {});
   };
   const auto prefill = [&] {
-    for (const auto sequence : sequences) impl_->for_each_chunk(sequence, workload.depth, end, run);
+    for (const auto sequence : sequences) for_each_chunk(sequence, workload.depth, end, run);
   };
   const auto decode = [&] {
     for (int position = workload.depth; position < end; ++position) {
       Batch batch;
       for (const auto sequence : sequences) {
         batch.output_rows.push_back(batch.rows());
-        batch.append(impl_->random_tokens(1), position, sequence);
+        batch.append(random_tokens(1), position, sequence);
       }
       run(batch);
     }
   };
-  const double seconds =
-      workload.phase == Phase::kPrefill ? seconds_taken(prefill) : seconds_taken(decode);
+  ready();
+  return workload.phase == Phase::kPrefill ? seconds_taken(prefill) : seconds_taken(decode);
+}
+
+double Benchmark::tokens_per_second(const Workload& workload) {
+  const double seconds = impl_->seconds_for(workload, [] {});
   return workload.batch * workload.tokens / seconds;
+}
+
+std::vector<OperationProfile> Benchmark::profile(const Workload& workload,
+                                                 const Ceilings& ceilings) {
+  impl_->seconds_for(workload, [&] { impl_->profiler().start(ceilings); });
+  return impl_->profiler().stop();
 }
 
 }  // namespace abyssal

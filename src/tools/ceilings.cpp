@@ -48,7 +48,8 @@ Ceilings measure_ceilings(const Options& options) {
                       return share;
                     }),
           best_rate(pool, [&](int) { return kernels->floats->peak_loop(8'000'000); }),
-          best_rate(pool, [&](int) { return kernels->integers->peak_loop(800'000); })};
+          best_rate(pool, [&](int) { return kernels->integers->peak_loop(800'000); }),
+          best_rate(pool, [&](int) { return kernels->integers->byte_peak_loop(2'000'000); })};
 }
 
 }  // namespace abyssal

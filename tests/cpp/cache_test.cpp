@@ -53,7 +53,7 @@ TEST(Cache, IndexKeysSurviveTheirFormat) {
     const HostIndexCache cache({CacheSpec::Record::kIndexKey, format, 1, 128, 0}, 2);
     std::vector<float> decoded(128);
     cache.write(segment, 85, key.data(), decoded.data());
-    cache.page(segment, 1).unpack_row(0, 21, decoded.data());
+    cache.tile(segment.pages, 64, 22, nullptr).unpack_row(0, 21, decoded.data());
     for (int i = 0; i < 128; ++i) ASSERT_NEAR(decoded[i], key[i], half_step);
   }
 }

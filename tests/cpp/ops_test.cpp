@@ -1,5 +1,5 @@
 // The operators through their C++ API, on buffers of the exact size, for the sanitizers to watch.
-// tests/python/ops holds them to the published tolerances.
+// tests/python/with_torch holds them to the published tolerances.
 #include <cmath>
 #include <deque>
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import abyssal
 import checkpoints
 import engines
+import texts
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +24,17 @@ def checkpoint(tmp_path_factory):
         return checkpoints.build(name).write(tmp_path_factory.mktemp(name))
 
     return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A random model with a tokenizer and a chat template."""
+    return texts.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return abyssal.LLM(folder)
 
 
 @pytest.fixture(scope="session")

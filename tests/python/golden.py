@@ -12,7 +12,7 @@ GENERATED = 24  # A golden sequence ends with this many greedy tokens, which dec
 
 DRAFTS_FILE = FOLDER / "drafts.npz"
 DRAFTING_VARIANTS = ("deepseek-v3", "glm", "deepseek-v3.2", "deepseek-v3.2-fp8", "glm-5", "glm-5.2")
-# The shortest, one whose drafts turn sparse, one whose drafts cross into a new page, and a long one.
+# The shortest, one whose drafts turn sparse, one whose drafts start a new page, and a long one.
 DRAFTED_LENGTHS = (2, 8, 64, 75)
 
 

@@ -19,16 +19,6 @@ from texts import assistant, user
 SHORT = ("--max-tokens", 12, "--ignore-eos")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return texts.write_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def llm(folder):
-    return abyssal.LLM(folder)
-
-
 def reply(llm, *messages, **keywords):
     return llm.chat(messages, 12, ignore_eos=True, **keywords)
 
@@ -163,7 +153,7 @@ def test_ctrl_c_is_quiet(talking):
         (("--token-ids", str(2**40)), 1, "--token-ids"),
         (("-p", "a", "--temperature", "nan"), 1, "temperature"),
         (("-p", "a", "--weights", "q3"), 1, "q3"),
-        (("-p", "a", "--draft-tokens", "2"), 1, "drafting"),
+        (("-p", "a", "--draft-tokens", "4"), 1, "draft_tokens"),
         (("-p", os.fsdecode(b"caf\xe9")), 1, "not valid Unicode"),
         (("-p", "a" * 200, "--max-context", "64"), 1, "context"),
     ],

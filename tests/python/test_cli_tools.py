@@ -10,18 +10,12 @@ import numpy as np
 import pytest
 
 import abyssal
-import texts
 from abyssal import _core, _progress
 from abyssal._cli.main import main
 from abyssal._options import make_options
 from commands import json_of, output_of, refusal_of
 
 TEXT = "the thin thing\nis in the café\n" * 4
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return texts.write_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -179,3 +173,16 @@ def test_ctrl_c_during_a_conversion_stops_it(folder, tmp_path):
 )
 def test_bad_input_gives_one_line(arguments, status, cause):
     assert cause in refusal_of(*arguments, status=status)
+
+
+def test_bench_times_attention_for_every_depth_and_count_of_queries(checkpoint):
+    timings = json_of("bench", checkpoint("deepseek-v3.2"), "--attention", "1,4", "-d", "6,100")
+    # 24 heads of 32 score each key, for the rows that see more than the top 8.
+    assert [(t["depth"], t["next_n"], t["indexer_multiply_adds"] / 768) for t in timings] == [
+        (6, 1, 0),
+        (6, 4, 9 + 10),
+        (100, 1, 101),
+        (100, 4, 101 + 102 + 103 + 104),
+    ]
+    assert "next_n" in refusal_of("bench", checkpoint("deepseek-v3.2"), "--attention", 9)
+    assert "no sparse attention" in refusal_of("bench", checkpoint("deepseek-v3"), "--attention", 1)

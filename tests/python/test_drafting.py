@@ -1,6 +1,7 @@
 """Multi-token prediction on random models. test_demo_model.py has it on a trained one."""
 
 import collections
+import json
 import math
 
 import numpy as np
@@ -113,15 +114,35 @@ def test_stops_and_lengths_cut_through_accepted_drafts(checkpoint, drafts):
         assert stopped.finish_reason == "stop"
 
 
-@pytest.mark.parametrize("chunk", [1, 16])
-def test_drafting_goes_on_after_pages_ran_out(checkpoint, chunk):
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2"])
+@pytest.mark.parametrize("chunk", [1, 20, None])
+def test_running_out_of_pages_changes_no_bit(checkpoint, name, chunk):
     def generate(**options):
-        llm = engines.exact(checkpoint("deepseek-v3"), prefill_chunk=chunk, **options)
-        return llm.generate(PROMPTS, 100, HOT, ignore_eos=True, seed=3)
+        llm = engines.load(checkpoint(name), weights="q4", prefill_chunk=chunk, **options)
+        return llm.generate(PROMPTS, 100, HOT, ignore_eos=True, seed=3, logprobs=2)
 
+    roomy = generate(draft_tokens=0)
+    assert generate(draft_tokens=0, max_context=256) == roomy
     crowded = generate(draft_tokens=3, max_context=256)
-    assert crowded == generate(draft_tokens=0)
-    assert all(completion.drafts[0].accepted > 10 for completion in crowded)
+    assert crowded == roomy
+    assert all(each.drafts[0].accepted > 10 for each in crowded)
+
+
+def test_an_unasked_draft_layer_never_costs_context(tmp_path):
+    model = checkpoints.build("deepseek-v3", max_position_embeddings=2**24)
+    model.config |= {"kv_lora_rank": 2048, "num_hidden_layers": 500}  # Its cache takes 34 TB.
+    (tmp_path / "config.json").write_text(json.dumps(model.config))
+    assert commands.json_of("info", tmp_path)["draft_tokens"] == 0
+    assert commands.json_of("info", tmp_path, "--draft-tokens", 2)["draft_tokens"] == 2
+    assert commands.json_of("info", tmp_path, "--max-context", 64)["draft_tokens"] == 3
+
+
+def test_a_damaged_draft_layer_can_be_done_without(tmp_path):
+    model = checkpoints.build("deepseek-v3")
+    name = "model.layers.3.eh_proj.weight"
+    model.tensors[name] = encode(model.tensors[name].floats() * np.nan, "F32")
+    assert "draft_tokens=0" in engines.refusal(engines.load, model.write(tmp_path), weights="q4")
+    assert engines.load(tmp_path, weights="q4", draft_tokens=0).generate(PROMPTS[:1], 1)
 
 
 def test_a_declared_draft_layer_may_be_missing(tmp_path):

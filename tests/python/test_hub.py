@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 
 import pytest
 
-import texts
 from commands import json_of, refusal_of
 
 NAME = "owner/model"
@@ -72,11 +71,6 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return texts.write_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

@@ -16,11 +16,6 @@ ENDLESS = {"max_tokens": None, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return texts.write_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
 def llm(folder):
     return abyssal.LLM(folder, weights="f32", cache="f32", threads=1)
 

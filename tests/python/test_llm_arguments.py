@@ -9,16 +9,6 @@ import abyssal
 import texts
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return texts.write_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def llm(folder):
-    return abyssal.LLM(folder)
-
-
 def numbered(cases):
     """Huge integers and surrogates can't be printed in the name of a test."""
     return [pytest.param(*case, id=str(index)) for index, case in enumerate(cases)]

@@ -54,6 +54,7 @@ def test_only_v32_without_a_template_gets_the_format(template_with):
         ({}, {"thinking": True}, "<think>"),
         ({}, {"enable_thinking": True}, "<think>"),
         ({"thinking": True}, {}, "<think>"),
+        ({"thinking": True}, {"thinking_mode": "chat"}, "</think>"),
         ({"thinking": True}, {"enable_thinking": False}, "</think>"),
     ],
 )
@@ -113,6 +114,16 @@ def test_results_take_the_order_of_their_calls(template_with):
 def test_a_message_can_be_continued(template_with):
     rendered = template_with().render([user("U"), assistant("Well, ")], continue_final_message=True)
     assert rendered == f"{BOS}{USER}U{ASSISTANT}</think>Well, "
+
+
+def test_reasoning_can_be_continued(template_with):
+    rendered = template_with().render([user("U"), assistant("<think>So")], True, {"thinking": True})
+    assert rendered == f"{BOS}{USER}U{ASSISTANT}<think>So"
+
+
+def test_content_is_left_whole_when_its_reasoning_is_given_apart(template_with):
+    reply = assistant("the </think> tag") | {"reasoning_content": ""}
+    assert template_with().render([user("U"), reply]).endswith(f"</think>the </think> tag{EOS}")
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from typer import Option
 
 from abyssal import _core
 from abyssal._arguments import integer
-from abyssal._cli import flags
-from abyssal._cli.output import fields_of, print_facts, print_json, print_table
+from abyssal._cli import bench_tables, flags
+from abyssal._cli.output import fields_of, print_json
+from abyssal._errors import Error
 from abyssal._loading import locate_config, locate_to_run
 from abyssal._progress import progress_bar
-from abyssal._units import format_bytes
 
 _PAGE_TOKENS = 64
 
@@ -39,6 +39,7 @@ def bench(
     batch: Annotated[str, Option(help="Sequences that run together.")] = "1",
     repeats: Annotated[int, Option("--repetitions", "-r", min=1, help="Timed runs.")] = 3,
     ceilings: Annotated[bool, Option("--ceilings", help="Measure the hardware instead.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Also time each operation.")] = False,
     attention: Annotated[
         str | None,
         Option(
@@ -57,7 +58,7 @@ def bench(
     if ceilings:
         if model is not None or shape != flags.ShapeFlags():
             raise flags.UsageError("--ceilings takes no model")
-        _print_ceilings(_core.measure_ceilings(options), json)
+        bench_tables.print_ceilings(_core.measure_ceilings(options), json)
         return
 
     if attention is not None:
@@ -67,7 +68,7 @@ def bench(
             timings = _core.time_attention(
                 source, depths, queries, integer("-r", repeats), options, report
             )
-        _print_attention(timings, json)
+        bench_tables.print_attention(timings, json)
         return
 
     workloads = _workloads(prefill, decode, depth, batch)
@@ -77,14 +78,37 @@ def bench(
     if options.max_sequences is None:
         options.max_sequences = max(workload.batch for workload in workloads)
     source = shape.source(model, lambda name: locate_to_run(name, options))
+    _core.describe(source, options)  # A mistake should not wait for the ceilings.
+    limits = _ceilings(options, required=profile)
     with progress_bar("Loading", in_bytes=True) as report:
         benchmark = _core.Benchmark.load(source, options, report)
 
     results = _measure(benchmark, workloads, repeats)
+    for workload, result in zip(workloads, results, strict=True):
+        work = _core.Workload(*workload)
+        result["ceiling_share"] = limits and (
+            result["tokens_per_second"] / _core.speed_limit(source, options, work, limits)
+        )
+        if profile and limits:
+            with _ended_by_ctrl_c():
+                result["profile"] = [
+                    fields_of(each) | {"ceiling_share": each.least_seconds / each.seconds}
+                    for each in benchmark.profile(work, limits)
+                ]
     if json:
         print_json(results)
     else:
-        _print_results(benchmark.info, results)
+        bench_tables.print_results(benchmark.info, results)
+
+
+def _ceilings(options: _core.Options, required: bool) -> _core.Ceilings | None:
+    """There are none for the scalar kernels, nor without the memory to measure them in."""
+    try:
+        return _core.measure_ceilings(options)
+    except Error:
+        if required:
+            raise
+        return None
 
 
 def _workloads(prefill: str, decode: str, depth: str, batch: str) -> list[_Workload]:
@@ -120,7 +144,7 @@ def _measure(
             rates = []
             for run in range(runs):
                 with _ended_by_ctrl_c():
-                    rates.append(benchmark.tokens_per_second(*workload))
+                    rates.append(benchmark.tokens_per_second(_core.Workload(*workload)))
                 if report:
                     report(index * runs + run + 1, len(workloads) * runs)
             results.append(
@@ -142,44 +166,3 @@ def _ended_by_ctrl_c() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-
-
-def _print_results(info: _core.ModelInfo, results: list[dict[str, Any]]) -> None:
-    print(
-        f"{info.architecture.layers} layers, {info.weights} weights "
-        f"({format_bytes(info.memory.weights_read_per_token)} read per token), {info.cache} cache, "
-        f"{info.kernels}, {info.threads} threads\n"
-    )
-    columns = ("phase", "tokens", "depth", "batch")
-    rows = [
-        (*(result[column] for column in columns), f"{result['tokens_per_second']:.2f}")
-        for result in results
-    ]
-    print_table((*columns, "tokens/s"), rows)
-
-
-def _print_attention(timings: list[_core.AttentionTiming], json: bool) -> None:
-    if json:
-        print_json([fields_of(timing) for timing in timings])
-        return
-    rows = []
-    for timing in timings:
-        seconds = (timing.indexer_seconds, timing.sparse_seconds, timing.dense_seconds)
-        gain = timing.dense_seconds / (timing.indexer_seconds + timing.sparse_seconds)
-        rows.append(
-            (timing.depth, timing.next_n, *(f"{1e3 * each:.2f}" for each in seconds), f"{gain:.1f}")
-        )
-    print_table(("depth", "next_n", "indexer ms", "sparse ms", "dense ms", "gain"), rows, labels=0)
-
-
-def _print_ceilings(ceilings: _core.Ceilings, json: bool) -> None:
-    if json:
-        print_json(fields_of(ceilings))
-        return
-    print_facts(
-        {
-            "Memory": f"{ceilings.read_bytes_per_second / 1e9:.1f} GB/s",
-            "Float32": f"{ceilings.f32_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
-            "Int8": f"{ceilings.int8_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
-        }
-    )

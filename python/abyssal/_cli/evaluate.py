@@ -40,6 +40,7 @@ def evaluate(
         raise flags.UsageError("--reference does not go with --reference-weights none")
     content = read_text(Path(text))
     options = engine.options()
+    options.draft_tokens = 0  # Nothing is generated.
     if options.max_context is None:
         options.max_context = window
     path = locate_to_run(model, options)

@@ -77,6 +77,9 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
     size = {name: format_bytes(count) for name, count in report["memory"].items()}
     defaults = report["default_sampling"].items()
     sampling = ", ".join(f"{name} {value}" for name, value in defaults if value)
+    drafting = f"up to {report['draft_tokens']} tokens" + (
+        "" if report["converted"] else ", if the shards hold the draft layer"
+    )
     experts = (
         f"{model['experts_per_token']} of {model['routed_experts']} for each token, "
         f"in {model['moe_layers']} layers"
@@ -89,7 +92,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Attention": f"{model['attention'].upper()}, {model['heads']} heads, "
         f"up to {model['max_positions']} tokens",
         "Experts": experts if model["moe_layers"] else "none",
-        "Drafting": f"up to {report['draft_tokens']} tokens" if report["draft_tokens"] else "none",
+        "Drafting": drafting if report["draft_tokens"] else "none",
         "Sampling": sampling or "greedy",
         "Kernels": f"{report['kernels']}, {report['threads']} threads",
         "Weights": f"{size['weights']}, {report['weights']}"

@@ -72,7 +72,10 @@ class _V32:
             raise Error(f"{path}: chat_template_kwargs must be an object")
 
     def __call__(self, variables: dict[str, Any]) -> str:
-        # Clients know the switch by either name.
+        if (mode := variables.get("thinking_mode")) is not None:  # DeepSeek's own name for it.
+            if mode not in ("thinking", "chat"):
+                raise wrong("thinking_mode", '"thinking" or "chat"', mode)
+            variables["thinking"] = mode == "thinking"
         switches = (
             flag(name, given[name])
             for given in (variables, self._defaults)
@@ -98,7 +101,7 @@ def load_chat_template(folder: Path) -> ChatTemplate | None:
 
 
 def _is_v32(folder: Path) -> bool:
-    # With another vocabulary, as in a model of random weights, the format's tags would mean nothing.
+    # With another vocabulary, as in a model of random weights, the tags would mean nothing.
     return (
         read_json_object(folder / "config.json").get("model_type") == "deepseek_v32"
         and read_tokenizer_config(folder).named.get("bos_token") == v32_format.BOS

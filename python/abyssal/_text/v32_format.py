@@ -91,11 +91,13 @@ def _tools(tools: object) -> str:
 
 def _reply(name: str, message: Message, reasons: bool) -> str:
     reply = _content(name, message)
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    if reasoning is None:  # A reply may come back whole, as the model wrote it.
+    reasoning, closing = message.get("reasoning_content", message.get("reasoning")), END_THINK
+    if reasoning is None and reply.startswith(THINK) and END_THINK not in reply:
+        reasoning, closing, reply = reply, "", ""  # It is unfinished, and may be continued.
+    elif reasoning is None:  # A reply may come back whole, as the model wrote it.
         reasoning, _, reply = reply.rpartition(END_THINK)
     if reasons:
-        reply = text(f"the reasoning of {name}", reasoning).removeprefix(THINK) + END_THINK + reply
+        reply = text(f"the reasoning of {name}", reasoning).removeprefix(THINK) + closing + reply
     if calls := message.get("tool_calls"):
         listed = items(f"the tool_calls of {name}", calls, "a list of calls")
         invocations = "".join(_invocation(f"a tool call of {name}", call) for call in listed)

@@ -64,6 +64,7 @@ struct IntegerKernels {
   void (*multiply_q4)(const Product& product);
   void (*multiply_q8)(const Product& product);
   int64_t (*peak_loop)(int64_t iterations);  // Returns the multiply-adds done, all in registers.
+  int64_t (*byte_peak_loop)(int64_t iterations);
 };
 
 struct FloatKernels {

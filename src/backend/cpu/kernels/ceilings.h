@@ -52,6 +52,26 @@ int64_t integer_peak_loop(int64_t iterations) {
   return iterations * kChains * Isa::kLanes * kBlockColumns;
 }
 
+// The least arithmetic that sums products of two whole bytes, with no scaling. Without a fused dot
+// product, each pair of them fills 16 bits and must be widened at once.
+template <typename Isa>
+int64_t byte_peak_loop(int64_t iterations) {
+  using I = typename Isa::I;
+  constexpr int kChains = 12;
+  I sums[kChains] = {};
+  I operand{};
+  for (int64_t i = 0; i < iterations; ++i) {
+    ABYSSAL_UNROLL
+    for (I& sum : sums) {
+      Isa::pin(operand);
+      sum = Isa::kNarrowSums ? sum + Isa::widen_sums(Isa::dot(I{}, operand, operand), 1)
+                             : Isa::dot(sum, operand, operand);
+      Isa::pin(sum);
+    }
+  }
+  return iterations * kChains * Isa::kLanes * 4;
+}
+
 template <typename Isa>
 void read_loop(const std::byte* memory, int64_t bytes) {
   using I = typename Isa::I;

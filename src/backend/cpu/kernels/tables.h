@@ -15,6 +15,7 @@ constexpr IntegerKernels kIntegerKernels = {
     .multiply_q4 = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ4>>,
     .multiply_q8 = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ8>>,
     .peak_loop = integer_peak_loop<Isa>,
+    .byte_peak_loop = byte_peak_loop<Isa>,
 };
 
 template <typename Isa>

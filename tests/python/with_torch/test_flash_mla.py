@@ -1,12 +1,15 @@
 import math
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from oracles import assert_close, attend, fp8_rows, ints, paged, stacked
 
 import engines
-from abyssal import ops
+from abyssal import _core, ops
 
 # The published inputs make the softmax almost flat. With the larger ones, a few keys dominate.
 SIZES = pytest.mark.parametrize("size", [0.1, 2.0], ids=["flat", "peaked"])
@@ -157,6 +160,27 @@ def test_strides_and_threads_change_no_bit():
     with ThreadPoolExecutor(3) as pool:
         assert all(torch.equal(out, expected) for out in pool.map(on_threads, [1, 2, 3] * 4))
     torch.set_num_threads(before)
+
+
+DAEMON = """
+import threading, torch
+from abyssal import ops
+q, started = torch.zeros(8, 64, 576).bfloat16(), threading.Event()
+arguments = (q, q.view(-1, 1, 576), torch.zeros(8, 1, 512, dtype=torch.int32), 1.0)
+def attend():
+    while True:
+        ops.flash_mla_sparse_fwd(*arguments)
+        started.set()
+threading.Thread(target=attend, daemon=True).start()
+started.wait()
+"""
+
+
+def test_a_process_can_end_while_a_daemon_thread_attends():
+    find_abyssal = f"import site; site.addsitedir({str(Path(_core.__file__).parents[1])!r})"
+    command = [sys.executable, "-c", find_abyssal + DAEMON]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert process.returncode == 0, process.stderr
 
 
 def test_an_empty_batch_gives_empty_results():

@@ -155,7 +155,7 @@ def test_lightning_indexer(layout_query, layout_key, dtype, heads, mode):
 
 @pytest.mark.usefixtures("isa")
 def test_the_top_k_is_exact_on_32768_nearly_equal_scores():
-    """They are 1 plus up to 4095 units in the last place, and each value comes about eight times."""
+    """They are 1 plus up to 4095 units in the last place, and each comes about eight times."""
     steps = torch.randint(4096, (32768,))
     key = torch.zeros(1, 32768, 1, 128, dtype=torch.bfloat16)
     key[0, :, 0, :3] = torch.stack(
@@ -216,6 +216,7 @@ def test_a_wrong_paged_argument_is_named(name, spoil):
         ("weights", lambda weights: weights[:, 1:]),
         ("actual_seq_lengths_query", lambda _: ints([3, 2])),
         ("actual_seq_lengths_query", lambda _: ints([3, 6])),
+        ("actual_seq_lengths_query", lambda _: ints([2, 3])),
         ("actual_seq_lengths_query", lambda _: None),
         ("actual_seq_lengths_key", lambda _: ints([0, 50, 59])),
         ("actual_seq_lengths_key", lambda _: ints([50, 200])),
