@@ -44,6 +44,7 @@ add_library(abyssal STATIC
   engine/draft_tuner.cpp
   engine/engine.cpp
   engine/generation.cpp
+  engine/logit_passes.cpp
   engine/model_files.cpp
   engine/mtp_drafter.cpp
   engine/planner.cpp
@@ -98,6 +99,7 @@ if(ABYSSAL_X86)
     backend/cpu/x86/avx2.cpp
     backend/cpu/x86/avx512.cpp
     backend/cpu/x86/avx512_vnni.cpp
+    backend/cpu/x86/avx_vnni.cpp
   )
   target_include_directories(abyssal_kernels PRIVATE .)
   set_source_files_properties(backend/cpu/x86/avx2.cpp PROPERTIES
@@ -106,5 +108,7 @@ if(ABYSSAL_X86)
                               COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS}")
   set_source_files_properties(backend/cpu/x86/avx512_vnni.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512vnni")
+  set_source_files_properties(backend/cpu/x86/avx_vnni.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-mavxvnni")
   target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_kernels>)
 endif()

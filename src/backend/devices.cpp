@@ -1,7 +1,9 @@
 #include "backend/devices.h"
 
+#include <algorithm>
 #include <cstdlib>
 
+#include "backend/check/suite.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/instruction_sets.h"
 #include "backend/reference/reference_backend.h"
@@ -36,13 +38,29 @@ std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
        ", but this CPU can run only: ", names);
 }
 
+const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tables) {
+  const auto found =
+      std::find_if(tables.rbegin(), tables.rend(), [](const cpu::KernelTable* table) {
+        return table->trust == cpu::Trust::kRunOnHardware ||
+               check::passes_quick_cases(*make_backend(table, 1));
+      });
+  return found == tables.rend() ? nullptr : *found;
+}
+
+const cpu::KernelTable* choose_kernels(const Options& options) {
+  const std::vector<const cpu::KernelTable*> allowed = allowed_kernels(options);
+  if (allowed.size() == 1) return allowed[0];
+  static const cpu::KernelTable* const best = best_sound(allowed);  // A fact about the processor.
+  return best;
+}
+
 std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int threads) {
   if (kernels == nullptr) return std::make_unique<ReferenceBackend>(threads);
   return std::make_unique<cpu::CpuBackend>(*kernels, threads);
 }
 
 std::unique_ptr<Backend> make_backend(const Options& options) {
-  return make_backend(allowed_kernels(options).back(), choose_threads(options));
+  return make_backend(choose_kernels(options), choose_threads(options));
 }
 
 }  // namespace abyssal

@@ -16,6 +16,12 @@ int choose_threads(const Options& options);
 // forced. Null stands for the scalar reference.
 std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options);
 
+// The best of them that is trusted or passes a quick test against the reference, or else null.
+const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tables);
+
+// The forced kernels, or the best that are sound.
+const cpu::KernelTable* choose_kernels(const Options& options);
+
 std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int threads);
 std::unique_ptr<Backend> make_backend(const Options& options);
 

@@ -11,33 +11,36 @@ namespace {
 // about once in kMemorySteps.
 constexpr double kHopedAcceptance = 0.8;
 constexpr double kHopeWeight = 2;
-constexpr double kMemorySteps = 64;
+constexpr double kMemorySteps = 128;
+constexpr double kMemoryVerdicts = 24;
 // One step in so many takes a draft more or less than the best, to keep their costs fresh.
 constexpr int kProbePeriod = 32;
 
 }  // namespace
 
-DraftTuner::Costs& DraftTuner::costs_for(int sequences) {
-  const size_t doublings = std::bit_width(static_cast<unsigned>(sequences) / 2);
-  return costs_[std::min(doublings, costs_.size() - 1)];
+std::optional<double> DraftTuner::CostRatio::median() const {
+  if (count_ < recent_.size()) return std::nullopt;
+  auto sorted = recent_;
+  std::ranges::sort(sorted);
+  return sorted[sorted.size() / 2];
 }
 
-int DraftTuner::best(const Costs& costs) const {
-  int best = 0;
-  double best_rate = 0;
-  double tokens = 1;
+DraftTuner::CostRatio& DraftTuner::cost_ratio(int sequences, int place) {
+  const size_t doublings = std::bit_width(static_cast<unsigned>(sequences) / 2);
+  return cost_ratios_[std::min(doublings, cost_ratios_.size() - 1)][place];
+}
+
+// Whether the draft at that place adds more to a step's tokens than to its time.
+std::optional<bool> DraftTuner::pays(int sequences, int place) {
+  const std::optional<double> ratio = cost_ratio(sequences, place).median();
+  if (!ratio) return std::nullopt;
+  double without = 0;
   double reach = 1;  // The chance that all drafts so far stand.
-  for (int drafts = 0;; ++drafts) {
-    if (costs.seconds[drafts] == 0) return best == std::max(drafts - 1, 0) ? drafts : best;
-    if (const double rate = tokens / costs.seconds[drafts]; rate > best_rate) {
-      best = drafts;
-      best_rate = rate;
-    }
-    if (drafts == kMaxDrafts) return best;
-    const auto [accepted, checked] = verdicts_[drafts];
+  for (const auto [accepted, checked] : std::span(verdicts_).first(place + 1)) {
+    without += reach;
     reach *= (accepted + kHopeWeight * kHopedAcceptance) / (checked + kHopeWeight);
-    tokens += reach;
   }
+  return (without + reach) / without > *ratio;
 }
 
 int DraftTuner::choose(int sequences) {
@@ -45,32 +48,27 @@ int DraftTuner::choose(int sequences) {
     verdicts.accepted *= 1 - 1 / kMemorySteps;
     verdicts.checked *= 1 - 1 / kMemorySteps;
   }
-  const int drafts = best(costs_for(sequences));
-  if (++steps_ % kProbePeriod != 0) return drafts;
-  return std::clamp(drafts + (steps_ / kProbePeriod % 2 == 1 ? 1 : -1), 0, kMaxDrafts);
+  if (++steps_ % kProbePeriod == 0)
+    return std::clamp(drafts_ + (steps_ / kProbePeriod % 2 == 1 ? 1 : -1), 0, kMaxDrafts);
+  // It moves only from a count that it has timed, since that is what makes a sample. Where it
+  // has too few, it goes back and forth.
+  if (last_.drafts != drafts_ || last_.sequences == 0) return drafts_;
+  if (drafts_ > 0 && !pays(sequences, drafts_ - 1).value_or(false)) return --drafts_;
+  return drafts_ < kMaxDrafts && pays(sequences, drafts_).value_or(true) ? ++drafts_ : drafts_;
 }
 
 void DraftTuner::record_cost(int sequences, int drafts, double seconds) {
-  Costs& costs = costs_for(sequences);
-  double& cost = costs.seconds[drafts];
-  const double measured = std::max(seconds / sequences, 1e-9);
-  if (cost == 0) {
-    cost = measured;
-  } else if (drafts == costs.last_recorded) {
-    // The context has grown or the machine is busier, which holds for every number of drafts.
-    const double drift = std::pow(std::clamp(measured / cost, 0.25, 4.0), 0.25);
-    for (double& each : costs.seconds) each *= drift;
-  } else {
-    // A disturbance only ever slows a step, so a quick one is believed sooner.
-    cost = measured < cost ? std::lerp(cost, measured, 0.75)
-                           : std::lerp(cost, std::min(measured, 1.5 * cost), 0.5);
+  if (sequences == last_.sequences && std::abs(drafts - last_.drafts) == 1) {
+    cost_ratio(sequences, std::min(drafts, last_.drafts))
+        .add(drafts > last_.drafts ? seconds / last_.seconds : last_.seconds / seconds);
   }
-  costs.last_recorded = drafts;
+  last_ = {sequences, drafts, seconds};
 }
 
 void DraftTuner::record_verdict(int place, bool accepted) {
-  verdicts_[place].accepted += accepted ? 1 : 0;
-  verdicts_[place].checked += 1;
+  Verdicts& verdicts = verdicts_[place];
+  verdicts.accepted += (accepted ? 1 : 0) - verdicts.accepted / kMemoryVerdicts;
+  verdicts.checked += 1 - verdicts.checked / kMemoryVerdicts;
 }
 
 }  // namespace abyssal

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "engine/drafter.h"
 
@@ -18,10 +19,16 @@ class DraftTuner {
   void record_verdict(int place, bool accepted);
 
  private:
-  // Of one sequence's step by its number of drafts, or 0 until measured.
-  struct Costs {
-    std::array<double, kMaxDrafts + 1> seconds{};
-    int last_recorded = -1;
+  // How many times longer a step takes with one draft more. It is measured between neighbouring
+  // steps, so neither a growing context nor a busier machine distorts it.
+  class CostRatio {
+   public:
+    void add(double sample) { recent_[count_++ % recent_.size()] = sample; }
+    std::optional<double> median() const;  // None until there are enough samples.
+
+   private:
+    std::array<double, 5> recent_{};
+    size_t count_ = 0;
   };
 
   struct Verdicts {
@@ -29,11 +36,20 @@ class DraftTuner {
     double checked = 0;
   };
 
-  Costs& costs_for(int sequences);
-  int best(const Costs& costs) const;
+  struct Step {
+    int sequences = 0;
+    int drafts = 0;
+    double seconds = 0;
+  };
 
-  std::array<Costs, 8> costs_;  // For 1, 2 to 3, 4 to 7 sequences, and so on.
+  CostRatio& cost_ratio(int sequences, int place);
+  std::optional<bool> pays(int sequences, int place);
+
+  // By place, for 1, 2 to 3, 4 to 7 sequences, and so on.
+  std::array<std::array<CostRatio, kMaxDrafts>, 8> cost_ratios_;
   std::array<Verdicts, kMaxDrafts> verdicts_;
+  Step last_;
+  int drafts_ = 0;
   int64_t steps_ = 0;
 };
 

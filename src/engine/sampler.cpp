@@ -7,13 +7,10 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "engine/logit_passes.h"
 
 namespace abyssal {
 namespace {
-
-// Tokens this far below the best, in nats, are left out: a million of them together would be drawn
-// once in ten million times.
-constexpr double kNegligible = 30;
 
 struct Candidate {
   Token token;
@@ -37,9 +34,8 @@ void keep_best(std::vector<Candidate>& candidates, int count) {
   candidates.resize(count);
 }
 
-// Keeps the fewest tokens that hold `share` of the weight, sorting little more than those.
-void keep_nucleus(std::vector<Candidate>& candidates, double share) {
-  double missing = share * total_weight(candidates);
+// Keeps the fewest tokens that hold the `missing` weight, sorting little more than those.
+void keep_nucleus(std::vector<Candidate>& candidates, double missing) {
   const auto begin = candidates.begin();
   for (int64_t kept = 0, sorted = 0; kept < std::ssize(candidates);) {
     if (kept == sorted) {
@@ -67,10 +63,8 @@ uint64_t fresh_seed() {
 }  // namespace
 
 double log_sum_exp(std::span<const float> logits) {
-  const float largest = *std::max_element(logits.begin(), logits.end());
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - largest);
-  return largest + std::log(total);
+  const float largest = std::ranges::max(block_peaks(logits));
+  return largest + std::log(total_from(softmax_weights(logits, largest, 1), 0));
 }
 
 std::vector<TokenLogprob> best_logprobs(std::span<const float> logits, double log_total,
@@ -125,24 +119,49 @@ std::vector<float> Sampler::penalize(std::span<const float> logits, std::span<co
 }
 
 Token Sampler::draw(std::span<const float> logits, uint64_t position) const {
-  const auto best = std::max_element(logits.begin(), logits.end());
-  if (temperature_ == 0) return static_cast<Token>(best - logits.begin());
-
-  std::vector<Candidate> candidates;
-  const double least = *best - kNegligible * temperature_;
-  for (Token token = 0; token < std::ssize(logits); ++token) {
-    if (logits[token] >= least) candidates.push_back({token, logits[token], 0});
+  std::vector<float> peaks = block_peaks(logits);
+  const auto peak = std::ranges::max_element(peaks);
+  const float best = *peak;
+  if (temperature_ == 0) {
+    const auto block = logits.begin() + (peak - peaks.begin()) * kLogitBlock;
+    return static_cast<Token>(std::find(block, logits.end(), best) - logits.begin());
   }
-  if (top_k_ > 0) keep_best(candidates, top_k_);
-  for (Candidate& candidate : candidates)
-    candidate.weight = std::exp((candidate.logit - *best) / temperature_);
-  if (top_p_ < 1) keep_nucleus(candidates, top_p_);
-  std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < min_p_; });
 
-  double point = random_unit(seed_, position) * total_weight(candidates);
+  const double point = random_unit(seed_, position);
+  const std::vector<float> weights = softmax_weights(logits, best, temperature_);
+  std::vector<Candidate> candidates;
+  const auto gather = [&](const auto& wanted) {
+    for (Token token = 0; token < std::ssize(logits); ++token) {
+      if (wanted(token) && weights[token] > 0)
+        candidates.push_back({token, logits[token], weights[token]});
+    }
+  };
+  if (top_k_ > 0) {
+    // There are k tokens as good as the kth best block's peak, so none below it can count.
+    float least = std::numeric_limits<float>::lowest();
+    if (top_k_ < std::ssize(peaks)) {
+      std::ranges::nth_element(peaks, peaks.begin() + top_k_, std::greater());
+      least = peaks[top_k_];
+    }
+    gather([&](Token token) { return logits[token] >= least; });
+    keep_best(candidates, top_k_);
+    if (top_p_ < 1) keep_nucleus(candidates, top_p_ * total_weight(candidates));
+  } else if (top_p_ < 1) {
+    // All tokens this light weigh less together than what the nucleus leaves out.
+    const double total = total_from(weights, 0);
+    const auto least =
+        static_cast<float>((1 - top_p_) * total / static_cast<double>(2 * weights.size()));
+    gather([&](Token token) { return weights[token] >= least; });
+    keep_nucleus(candidates, top_p_ * total);
+  } else {
+    return find_by_weight(weights, min_p_, point);
+  }
+
+  std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < min_p_; });
+  double left = point * total_weight(candidates);
   for (const Candidate& candidate : candidates) {
-    point -= candidate.weight;
-    if (point < 0) return candidate.token;
+    left -= candidate.weight;
+    if (left < 0) return candidate.token;
   }
   return candidates.back().token;
 }

@@ -89,15 +89,15 @@ Scheduler::Step Scheduler::schedule() {
     if (++running > max_sequences_ || !claim_pages(sequence)) break;
     const int pending = static_cast<int>(sequence.tokens.size()) - sequence.cached;
     const int outputs = 1 + sequence.drafts;
-    const bool in_prompt = sequence.cached < sequence.prompt_size;
-    const int rows = in_prompt ? std::min(sequence.prompt_size - sequence.cached, chunk_)
-                               : std::min(pending, std::max(chunk_, outputs));
+    const int rows = std::min(pending, std::max(chunk_, outputs));
     if (rows > outputs) {
       if (rows > prompt_budget) continue;
       prompt_budget -= rows;
     }
     for (const int end = sequence.cached + rows; sequence.cached < end;) {
-      const int count = in_prompt ? rows : std::min(end - sequence.cached, kMaxDecodeRows);
+      const int prompt_left = sequence.prompt_size - sequence.cached;
+      const int count =
+          std::min(end - sequence.cached, prompt_left > 0 ? prompt_left : kMaxDecodeRows);
       step.batch.append(std::span(sequence.tokens).subspan(sequence.cached, count), sequence.cached,
                         sequence.pages);
       step.requests.push_back(sequence.id);

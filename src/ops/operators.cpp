@@ -8,7 +8,7 @@
 namespace abyssal::ops {
 
 Operators::Impl::Impl(const Options& options)
-    : backend(make_backend(allowed_kernels(options).back(), choose_threads(options))) {}
+    : backend(make_backend(choose_kernels(options), choose_threads(options))) {}
 
 void Operators::Impl::reserve(int keys) {
   constexpr int kWidestRecord = 576;

@@ -30,7 +30,7 @@ double best_rate(ThreadPool& pool, const Work& work) {
 }  // namespace
 
 Ceilings measure_ceilings(const Options& options) {
-  const cpu::KernelTable* kernels = allowed_kernels(options).back();
+  const cpu::KernelTable* kernels = choose_kernels(options);
   require(kernels != nullptr, "ceilings need vector kernels, and the scalar reference is in use");
   const int threads = choose_threads(options);
   ThreadPool pool(threads);

@@ -23,8 +23,8 @@ target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal GTest::gtest_main)
 target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
 if(ABYSSAL_X86)
-  target_sources(abyssal_tests PRIVATE stand_in/avx512.cpp)
-  set_source_files_properties(stand_in/avx512.cpp PROPERTIES
+  target_sources(abyssal_tests PRIVATE stand_in/kernels.cpp)
+  set_source_files_properties(stand_in/kernels.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-Wno-psabi")
   add_test(NAME kernels_share_no_code
            COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:abyssal_kernels>"

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/check/cases.h"
+#include "backend/cpu/tiling.h"
 #include "backend/devices.h"
 #include "backend/reference/reference_backend.h"
 #include "stand_in/tables.h"
@@ -87,6 +88,40 @@ TEST(Operations, IntegerSumsDoNotOverflow) {
       for (unsigned row = 0; row < 16; ++row) {
         EXPECT_EQ(*out.at(row), code * 127 * 8 * (4 - 2 * std::popcount(row))) << backend->name();
       }
+    }
+  }
+}
+
+TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
+  const std::vector<const cpu::KernelTable*> tables = cpu::tables_under_test();
+  for (const cpu::KernelTable* table : tables) {
+    EXPECT_EQ(best_sound({{tables[0], table}}), table) << table->name;
+    const auto choice_beside = [&](const auto& spoil) {
+      cpu::IntegerKernels integers = *table->integers;
+      cpu::FloatKernels floats = *table->floats;
+      spoil(integers, floats);
+      const cpu::KernelTable faulty{"faulty", &integers, &floats};
+      return best_sound({{tables[0], &faulty}});
+    };
+    EXPECT_EQ(
+        choice_beside([](auto& integers, auto&) { integers.multiply_q8 = integers.multiply_q4; }),
+        tables[0]);
+    EXPECT_EQ(choice_beside([](auto&, auto& floats) {
+                floats.attend = [](const cpu::QueryBlock&, const cpu::KeyTile&) {};
+              }),
+              tables[0]);
+    EXPECT_EQ(choice_beside([](auto&, auto& floats) {
+                floats.rms_norm = [](const float*, const float*, int, float, float*) {};
+              }),
+              tables[0]);
+  }
+}
+
+TEST(Operations, V3sProductsHaveATileForEachOf128Threads) {
+  for (const int outputs : {2112, 7168, 18432, 24576, 129280}) {
+    for (const int inputs : {1, 4, 16, 64, 512}) {
+      const cpu::Tiling tiling(inputs, outputs / kPanelRows, 128 * cpu::kTasksPerThread, 128);
+      EXPECT_GE(tiling.tiles(), 128) << inputs << " by " << outputs;
     }
   }
 }

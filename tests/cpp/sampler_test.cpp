@@ -1,7 +1,11 @@
 #include "engine/sampler.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
 
+#include "core/random.h"
 #include "support.h"
 
 namespace abyssal {
@@ -63,6 +67,47 @@ TEST(Sampler, NucleusLargerThanTheFirstSort) {
   Shares first_half(200);
   std::fill_n(first_half.begin(), 100, 1);
   expect_draws(sampling, Shares(200, 1), first_half);
+}
+
+// The plainest way to draw, for a sampler that takes short cuts through a large vocabulary.
+Token draw_by_sorting(const std::vector<float>& logits, int top_k, double top_p, double min_p,
+                      double point) {
+  std::vector<Token> tokens(logits.size());
+  std::iota(tokens.begin(), tokens.end(), 0);
+  const double best = std::ranges::max(logits);
+  const auto weight = [&](Token token) { return std::exp(logits[token] - best); };
+  const auto reaching = [&](double share) {
+    double left =
+        share * std::transform_reduce(tokens.begin(), tokens.end(), 0.0, std::plus(), weight);
+    return std::ranges::find_if(tokens, [&](Token token) { return (left -= weight(token)) < 0; });
+  };
+  if (top_k > 0 || top_p < 1) std::ranges::stable_sort(tokens, std::greater(), weight);
+  if (top_k > 0) tokens.resize(top_k);
+  if (top_p < 1) tokens.erase(reaching(top_p) + 1, tokens.end());
+  std::erase_if(tokens, [&](Token token) { return weight(token) < min_p; });
+  return *reaching(point);
+}
+
+TEST(Sampler, ALargeVocabularyWithTiesDrawsAsAFullSortWould) {
+  std::vector<float> logits(3001);
+  const std::vector<Token> history(1);
+  for (uint64_t seed = 0; seed < 240; ++seed) {
+    fill_random(seed, 9, logits.data(), std::ssize(logits));
+    for (float& logit : logits) logit = std::round(logit * logit * logit / 8) / 8 - 20;
+    Sampling sampling = at(1);
+    const int top_k = std::array{0, 0, 1, 7, 500}[seed % 5];
+    const float top_p = std::array{1.0F, 0.5F, 0.99F}[seed % 3];
+    const float min_p = std::array{0.0F, 0.05F}[seed % 2];
+    sampling.top_k = top_k;
+    sampling.top_p = top_p;
+    sampling.min_p = min_p;
+    sampling.seed = seed;
+    EXPECT_EQ(Sampler(sampling, {}).sample(logits, history, 1),
+              draw_by_sorting(logits, top_k, top_p, min_p, random_unit(seed, 1)))
+        << seed;
+    EXPECT_EQ(Sampler(at(0), {}).sample(logits, history, 1),
+              std::ranges::max_element(logits) - logits.begin());
+  }
 }
 
 TEST(Sampler, Penalties) {

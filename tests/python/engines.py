@@ -16,6 +16,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 INSTRUCTION_SETS = {
     "scalar": set(),
     "avx2": _AVX2,
+    "avx-vnni": _AVX2 | {"avx_vnni"},
     "avx512": _AVX512,
     "avx512-vnni": _AVX512 | {"avx512_vnni"},
 }

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import abyssal
+import checkpoints
 from abyssal import _core, _progress
 from abyssal._cli.main import main
 from abyssal._options import make_options
@@ -186,3 +187,47 @@ def test_bench_times_attention_for_every_depth_and_count_of_queries(checkpoint):
     ]
     assert "next_n" in refusal_of("bench", checkpoint("deepseek-v3.2"), "--attention", 9)
     assert "no sparse attention" in refusal_of("bench", checkpoint("deepseek-v3"), "--attention", 1)
+
+
+def test_a_profile_counts_what_the_shapes_imply(checkpoint):
+    model = checkpoints.build("deepseek-v3").config
+    hidden, heads = model["hidden_size"], model["num_attention_heads"]
+    sizes = ("-p", 0, "-n", 2, "-d", 10, "-r", 1, "--weights", "f32", "--profile")
+    [result] = json_of("bench", checkpoint("deepseek-v3"), *sizes)
+    profile = {each["operation"]: each for each in result["profile"]}
+    head = profile[f"linear f32 {model['vocab_size']}x{hidden}"]
+    weights = model["vocab_size"] * hidden
+    assert (head["calls"], head["bytes"], head["multiply_adds"]) == (2, 8 * weights, 2 * weights)
+    pair = 2 * model["kv_lora_rank"] + model["qk_rope_head_dim"]
+    assert profile["attend"]["multiply_adds"] == 3 * heads * (11 + 12) * pair
+    experts = model["num_experts_per_tok"] + model["n_shared_experts"]
+    down = 2 * 2 * experts * hidden * model["moe_intermediate_size"]  # Two tokens, two layers.
+    assert profile["experts, down"]["multiply_adds"] == down
+    assert "experts, down" in output_of("bench", checkpoint("deepseek-v3"), *sizes)
+
+
+def test_the_speed_limit_follows_from_the_shape_and_the_ceilings():
+    """For 8 layers of V2-Lite, in which a token multiplies with 663 M weights outside the head."""
+    options, shape = make_options(weights="q4"), _core.Shape("deepseek-v2-lite", 8)
+    ceilings = _core.measure_ceilings(options)
+    reads = 1 / ceilings.read_bytes_per_second
+    floats = 1 / ceilings.f32_multiply_adds_per_second
+    integers = 1 / ceilings.int8_multiply_adds_per_second
+    one_token = _core.describe(shape, options).memory.weights_read_per_token
+    more_experts = 7 * (34.9 - 6) * 3 * 2048 * 1408 * 4.5 / 8
+    for phase, tokens, depth, batch, seconds in [
+        ("DECODE", 1, 0, 1, one_token * reads),
+        ("DECODE", 1, 8192, 1, one_token * reads + 1141e6 * floats),
+        ("DECODE", 1, 0, 8, (one_token + more_experts) / 8 * reads),
+        ("PREFILL", 512, 0, 1, 663e6 * integers + 10.5e6 * floats),
+        ("PREFILL", 512, 8192, 1, (663e6 + 268e6) * integers + 346e6 * floats),
+    ]:
+        workload = _core.Workload(_core.Phase[phase], tokens, depth, batch)
+        limit = _core.speed_limit(shape, options, workload, ceilings)
+        assert limit == pytest.approx(1 / seconds, rel=0.005)
+
+
+def test_the_scalar_kernels_have_no_ceiling(folder):
+    sizes, scalar = ("-p", 2, "-n", 0, "-r", 1), {"ABYSSAL_ISA": "scalar"}
+    assert json_of("bench", folder, *sizes, env=scalar)[0]["ceiling_share"] is None
+    assert "vector kernels" in refusal_of("bench", folder, *sizes, "--profile", env=scalar)

@@ -96,7 +96,10 @@ void add_attention_operations(std::vector<Operation>& operations) {
           attend({kLatent, format, 1, 44, 10}, 3, mixed),
           attend({kLatent, format, 1, 32, 8}, 133, {{0, 1}, {1500, 8}, {5, 9}}),
           attend({kKeyValue, format, 3, 64, 64}, 9, mixed),
-          attend({kKeyValue, format, 2, 18, 18}, 2, {{0, 1}, {10, 300}, {2000, 2}})}});
+          attend({kKeyValue, format, 2, 18, 18}, 2, {{0, 1}, {10, 300}, {2000, 2}}),
+          attend({kLatent, format, 1, 160, 8}, 3, {{0, 1}, {70, 1}, {2, 12}})},
+         false,
+         {5}});
 
     operations.push_back(
         {concat("attend sparse ", name_of(format)),

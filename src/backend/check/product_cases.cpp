@@ -79,13 +79,19 @@ void add_product_operations(std::vector<Operation>& operations) {
       products.push_back(linear({format, 1, 32, 256}, rows, 1e6));  // Sums far past FP16's range.
       if (format == kFp8) products.push_back(linear({format, 2, 20, 37, rows == 2 ? 1 : 8}, rows));
     }
-    operations.push_back({concat("linear ", name_of(format)), kRounding, std::move(products)});
+    operations.push_back({concat("linear ", name_of(format)),
+                          kRounding,
+                          std::move(products),
+                          false,
+                          {0, 1, 2, 3, 19}});
 
     const double tolerance = is_integer(format) ? kRequantized : kRounding;
     operations.push_back(
         {concat("mlp ", name_of(format)),
          tolerance,
-         {mlp(format, 1, 96, 1376), mlp(format, 5, 50, 177), mlp(format, 140, 64, 160)}});
+         {mlp(format, 1, 96, 1376), mlp(format, 5, 50, 177), mlp(format, 140, 64, 160)},
+         false,
+         format == kQ4 ? std::vector<size_t>{1} : std::vector<size_t>{}});
     operations.push_back({concat("experts ", name_of(format)),
                           tolerance,
                           {experts(format, format, 1), experts(format, kBf16, 9),

@@ -94,7 +94,8 @@ Outcome route(Backend& backend, const RouterSpec& spec, bool biased) {
 
 void add_row_operations(std::vector<Operation>& operations) {
   const auto add_sizes = [&](const char* name, RowCase problem, bool common_to_hosts = true) {
-    Operation& operation = operations.emplace_back(Operation{name, kRounding, {}, common_to_hosts});
+    Operation& operation =
+        operations.emplace_back(Operation{name, kRounding, {}, common_to_hosts, {1}});
     for (const Size size : {Size{1, 1, 6}, Size{3, 5, 64}, Size{37, 2, 1046}}) {
       operation.cases.emplace_back([=](Backend& backend) {
         Operands make(backend);

@@ -71,6 +71,19 @@ std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> b
   return results;
 }
 
+bool passes_quick_cases(Backend& backend) {
+  ReferenceBackend reference(1);
+  reserve(reference);
+  reserve(backend);
+  for (const Operation& operation : operations()) {
+    for (const size_t index : operation.quick_cases) {
+      const Case& problem = operation.cases.at(index);
+      if (!(distance(problem(reference), problem(backend)) <= operation.tolerance)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace check
 
 std::vector<CheckResult> check_device(const Options& options, const Progress& progress) {

@@ -26,6 +26,7 @@ struct Operation {
   // The reference and the CPU back end run the same code for it, so comparing them would show
   // nothing.
   bool common_to_hosts = false;
+  std::vector<size_t> quick_cases = {};  // Small ones that together reach every kernel.
 };
 
 std::vector<Operation> operations();
@@ -39,5 +40,8 @@ double distance(const Outcome& expected, const Outcome& actual);
 // One result for each back end that has its own code for the operation.
 std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> backends,
                              int threads);
+
+// Runs the quick cases, which takes some hundredths of a second.
+bool passes_quick_cases(Backend& backend);
 
 }  // namespace abyssal::check

@@ -13,6 +13,8 @@ namespace {
 constexpr int kDecodeQueries = 32;
 constexpr int kPromptQueries = 128;
 constexpr int kExpandedQueries = 512;
+constexpr int kRecordsAhead = 3;
+constexpr int kMergedColumns = 16;  // The fewest in a task: a cache line of each result.
 
 static_assert(kTileKeys <= kTileInputs);
 
@@ -153,14 +155,17 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
   const int64_t stride = row_stride(spec.width());
   float* records = carve(scratch, kTileKeys * stride);
   const int32_t* selected = call.queries.selection.at(set.segment->first_row + set.first_index);
+  const auto record = [&](int key) {
+    return call.cache.record(*set.segment, group, call.sparse() ? selected[key] : key);
+  };
   softmax.start(call.queries, scratch);
   for (int first = begin; first < end; first += kTileKeys) {
     const int count = std::min(kTileKeys, end - first);
     for (int i = 0; i < count; ++i) {
-      const int position = call.sparse() ? selected[first + i] : first + i;
-      workers_.floats().widen_record(call.cache.layout(),
-                                     call.cache.record(*set.segment, group, position),
-                                     records + i * stride);
+      // The processor can't guess the next page, still less the next selected record.
+      const std::byte* upcoming = record(std::min(first + i + kRecordsAhead, end - 1));
+      for (int at = 0; at < call.cache.layout().bytes; at += 64) __builtin_prefetch(upcoming + at);
+      workers_.floats().widen_record(call.cache.layout(), record(first + i), records + i * stride);
     }
     softmax.attend({records, records + spec.value_offset(), stride, spec.key_width(),
                     spec.value_width(), first, count});
@@ -185,7 +190,7 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
         workers_.floats(), set, call.out.width,
         carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width)));
     scan(call, set, softmax, 0, call.keys(set.visible()), scratch);
-    softmax.finish(call.out, call.queries.statistics);
+    softmax.finish({1, 0, 0, call.out.width}, call.out, call.queries.statistics);
   });
 }
 
@@ -234,11 +239,16 @@ void Attention::run_units(const Call& call) {
     RunningSoftmax partial(workers_.floats(), unit.set, call.out.width, slot(task));
     scan(call, unit.set, partial, begin, std::min(begin + step, keys), workers_.scratch(worker));
   });
-  workers_.pool().run(static_cast<int>(units_.size()), [&](int task, int) {
-    const DecodeUnit& unit = units_[task];
-    const RunningSoftmax whole(workers_.floats(), unit.set, call.out.width, slot(unit.first_slot));
-    for (int i = 1; i < unit.slots; ++i) whole.merge(slot(unit.first_slot + i));
-    whole.finish(call.out, call.queries.statistics);
+  const auto units = static_cast<int>(units_.size());
+  const int lines = ceil_div(call.out.width, kMergedColumns);
+  const int shares = std::min(ceil_div(workers_.count(), units), lines);
+  workers_.pool().run(units * shares, [&](int task, int) {
+    const DecodeUnit& unit = units_[task / shares];
+    const Share share(lines, shares, task % shares);
+    const int end = std::min((share.begin + share.size) * kMergedColumns, call.out.width);
+    RunningSoftmax(workers_.floats(), unit.set, call.out.width, slot(unit.first_slot))
+        .finish({unit.slots, slot_floats_, share.begin * kMergedColumns, end}, call.out,
+                call.queries.statistics);
   });
   units_.clear();
 }
@@ -263,7 +273,7 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
       softmax.attend(expander.expand(segment, set.first_head, first,
                                      std::min(kTileKeys, set.visible() - first)));
     }
-    softmax.finish(out);
+    softmax.finish({1, 0, 0, out.width}, out);
   });
 }
 

@@ -124,9 +124,10 @@ void Experts::combine(Tensor out) {
   // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
   // expert fewer rows to a pass over its weights.
   const int wanted = workers_.count() * kTasksPerThread;
-  const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(), wanted);
-  const int row_shares =
-      std::min(ceil_div(2 * workers_.count(), columns.tiles()), ceil_div(out.rows, 32));
+  const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(), wanted,
+                       out.rows <= Tiling::kFewInputs ? workers_.count() : 1);
+  const int row_shares = std::min(ceil_div(2 * workers_.count(), columns.tiles()),
+                                  ceil_div(out.rows, Tiling::kFewInputs));
 
   workers_.pool().run(columns.tiles() * row_shares, [&](int task, int worker) {
     Tile tile = columns.tile(task / row_shares);

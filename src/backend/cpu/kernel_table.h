@@ -85,10 +85,13 @@ struct FloatKernels {
   void (*read_loop)(const std::byte* memory, int64_t bytes);
 };
 
+enum class Trust : uint8_t { kEmulatedOnly, kRunOnHardware };
+
 struct KernelTable {
   const char* name;
   const IntegerKernels* integers;
   const FloatKernels* floats;
+  Trust trust = Trust::kEmulatedOnly;  // Then it must pass a test at start-up.
 };
 
 }  // namespace abyssal::cpu

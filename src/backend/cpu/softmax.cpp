@@ -9,6 +9,15 @@ namespace {
 
 constexpr int kStateRows = 3;  // visible, largest and total, ahead of the sums.
 
+// The first terms are the sums themselves.
+void add_weighted(const float* terms, const float* weights, int lanes, bool first, float* sums) {
+  if (first) {
+    for (int lane = 0; lane < lanes; ++lane) sums[lane] *= weights[lane];
+  } else {
+    for (int lane = 0; lane < lanes; ++lane) sums[lane] += terms[lane] * weights[lane];
+  }
+}
+
 }  // namespace
 
 int64_t RunningSoftmax::query_floats(int queries, int key_width) {
@@ -63,41 +72,41 @@ void RunningSoftmax::attend(const KeyTile& tile) const {
   }
 }
 
-void RunningSoftmax::merge(float* other_state) const {
+void RunningSoftmax::finish(const Parts& parts, Tensor out, Tensor statistics) const {
   for (int first = 0; first < set_.size(); first += block_lanes()) {
-    const QueryBlock ours = block_at(first, state_);
-    const QueryBlock theirs = block_at(first, other_state);
-    float our_share[2 * kMaxVectorLanes];
-    float their_share[2 * kMaxVectorLanes];
-    for (int lane = 0; lane < ours.lanes; ++lane) {
-      const float largest = std::max(ours.largest[lane], theirs.largest[lane]);
-      our_share[lane] = std::exp(ours.largest[lane] - largest);
-      their_share[lane] = std::exp(theirs.largest[lane] - largest);
-      ours.largest[lane] = largest;
+    const auto part = [&](int i) { return block_at(first, state_ + i * parts.state_stride); };
+    const int lanes = part(0).lanes;
+    float largest[2 * kMaxVectorLanes];
+    float total[2 * kMaxVectorLanes] = {};
+    std::copy_n(part(0).largest, lanes, largest);
+    for (int i = 1; i < parts.states; ++i) {
+      for (int lane = 0; lane < lanes; ++lane)
+        largest[lane] = std::max(largest[lane], part(i).largest[lane]);
     }
-    // The totals lie just before the sums, and merge by the same rule.
-    for (int64_t row = 0; row <= value_width_; ++row) {
-      float* sums = ours.total + row * ours.lanes;
-      const float* terms = theirs.total + row * ours.lanes;
-      for (int lane = 0; lane < ours.lanes; ++lane) {
-        sums[lane] = sums[lane] * our_share[lane] + terms[lane] * their_share[lane];
-      }
-    }
-  }
-}
 
-void RunningSoftmax::finish(Tensor out, Tensor statistics) const {
-  for (int query = 0; query < set_.size(); ++query) {
-    const int lane = query % block_lanes();
-    const QueryBlock block = block_at(query - lane, state_);
-    const float factor = 1 / block.total[lane];
-    const int row = set_.segment->first_row + set_.first_index + query / set_.heads;
-    const int head = set_.first_head + query % set_.heads;
-    float* values = out.at(row, head);
-    for (int i = 0; i < value_width_; ++i) values[i] = block.sums[i * block.lanes + lane] * factor;
-    if (statistics.width == 0) continue;
-    statistics.at(row, head)[0] = block.largest[lane];
-    statistics.at(row, head)[1] = block.largest[lane] + std::log(block.total[lane]);
+    float* const sums = part(0).sums;
+    for (int i = 0; i < parts.states; ++i) {
+      const QueryBlock block = part(i);
+      float weights[2 * kMaxVectorLanes];
+      for (int lane = 0; lane < lanes; ++lane) {
+        weights[lane] = std::exp(block.largest[lane] - largest[lane]);
+        total[lane] += weights[lane] * block.total[lane];
+      }
+      if (parts.states == 1) break;
+      for (int at = parts.first_column * lanes; at < parts.end_column * lanes; at += lanes)
+        add_weighted(block.sums + at, weights, lanes, i == 0, sums + at);
+    }
+
+    for (int lane = 0; lane < std::min(lanes, set_.size() - first); ++lane) {
+      const int row = set_.segment->first_row + set_.first_index + (first + lane) / set_.heads;
+      const int head = set_.first_head + (first + lane) % set_.heads;
+      const float factor = 1 / total[lane];
+      for (int i = parts.first_column; i < parts.end_column; ++i)
+        out.at(row, head)[i] = sums[i * lanes + lane] * factor;
+      if (statistics.width == 0 || parts.first_column > 0) continue;
+      statistics.at(row, head)[0] = largest[lane];
+      statistics.at(row, head)[1] = largest[lane] + std::log(total[lane]);
+    }
   }
 }
 

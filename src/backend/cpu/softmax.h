@@ -30,9 +30,17 @@ class RunningSoftmax {
   // `scratch` holds the queries until the last call of attend().
   void start(const Queries& queries, float* scratch);
   void attend(const KeyTile& tile) const;
-  // Takes in the state of the same queries over other keys.
-  void merge(float* other_state) const;
-  void finish(Tensor out, Tensor statistics = {}) const;
+
+  // Some columns of `states` states of the same queries over different keys, this being the first.
+  struct Parts {
+    int states;
+    int64_t state_stride;
+    int first_column;
+    int end_column;
+  };
+
+  // Overwrites those columns of this state. Threads may finish different columns at once.
+  void finish(const Parts& parts, Tensor out, Tensor statistics = {}) const;
 
  private:
   int block_lanes() const { return 2 * kernels_.lanes; }

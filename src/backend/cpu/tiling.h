@@ -20,12 +20,20 @@ struct Share {
   int size;
 };
 
-// Cuts [inputs] x [panels] into about `wanted` tiles, or more if they would be too big.
+// Cuts [inputs] x [panels] into about `wanted` tiles, or more if they would be too big. Tiles take
+// whole groups of panels, unless that would leave some of the `threads` without one.
 class Tiling {
  public:
+  static constexpr int kFewInputs = 16;
+
   Tiling() = default;
-  Tiling(int inputs, int panels, int wanted)
+  Tiling(int inputs, int panels, int wanted, int threads = 1)
       : inputs_(inputs), panels_(panels), input_shares_(ceil_div(inputs, kTileInputs)) {
+    // With many inputs, arithmetic sets the pace, and a kernel does as much for one panel as for
+    // four.
+    const int most_shares = ceil_div(inputs, kFewInputs);
+    input_shares_ = std::clamp(ceil_div(threads, groups()), input_shares_, most_shares);
+    while (inputs <= kFewInputs && group_ > 1 && groups() < threads) group_ /= 2;
     const int widest = kTileOutputs / (ceil_div(inputs, input_shares_) * kPanelRows * kPanelGroup);
     panel_shares_ =
         std::clamp(ceil_div(wanted, input_shares_), ceil_div(groups(), widest), groups());
@@ -36,16 +44,17 @@ class Tiling {
   Tile tile(int index) const {
     const Share inputs(inputs_, input_shares_, index % input_shares_);
     const Share groups(this->groups(), panel_shares_, index / input_shares_);
-    const int first_panel = groups.begin * kPanelGroup;
+    const int first_panel = groups.begin * group_;
     return {inputs.begin, inputs.size, first_panel,
-            std::min(groups.size * kPanelGroup, panels_ - first_panel)};
+            std::min(groups.size * group_, panels_ - first_panel)};
   }
 
  private:
-  int groups() const { return ceil_div(panels_, kPanelGroup); }
+  int groups() const { return ceil_div(panels_, group_); }
 
   int inputs_ = 0;
   int panels_ = 0;
+  int group_ = kPanelGroup;
   int input_shares_ = 0;
   int panel_shares_ = 0;
 };

@@ -11,7 +11,7 @@ RecordLayout::RecordLayout(const CacheSpec& spec) : format(spec.format), coded(s
   }
   tail = spec.latent() ? spec.second_width : 0;
   coded -= tail;
-  scale_group = format == CacheFormat::kFp8 ? 128 : 32;
+  scale_group = format == CacheFormat::kFp8 ? kMaxScaleGroup : kBlockColumns;
   scales_offset = coded;
   tail_offset = scales_offset + ceil_div(coded, scale_group) * 4;
   bytes = tail_offset + tail * 2;

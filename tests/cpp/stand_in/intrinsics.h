@@ -1,10 +1,11 @@
-// Exact stand-ins, made of AVX2 halves or plain loops, for the 512-bit intrinsics that the kernels
-// use. Everything else in them is compiler vector code, which builds at any width.
+// Exact stand-ins, made of AVX2 halves or plain loops, for the 512-bit and VNNI intrinsics that the
+// kernels use. Everything else in them is compiler vector code, which builds at any width.
 #pragma once
 
 #include <immintrin.h>
 
 #include <cstdint>
+#include <type_traits>
 
 namespace stand_in {
 
@@ -26,6 +27,8 @@ static inline Result by_halves(Operation operation, Operands... operands) {
 using Floats = float __attribute__((vector_size(32)));
 using Integers = long long __attribute__((vector_size(32)));
 using Integers128 = long long __attribute__((vector_size(16)));
+using Words = int32_t __attribute__((vector_size(32)));
+using WideWords = int32_t __attribute__((vector_size(64)));
 using WideFloats = float __attribute__((vector_size(64)));
 using WideIntegers = long long __attribute__((vector_size(64)));
 
@@ -64,15 +67,15 @@ static inline WideIntegers madd_epi16(WideIntegers a, WideIntegers b) {
 }
 
 // Unlike maddubs it never saturates, so each of the four byte positions is widened first.
-static inline WideIntegers dpbusd_epi32(WideIntegers sums, WideIntegers unsigned_bytes,
-                                        WideIntegers signed_bytes) {
-  using Lanes = int32_t __attribute__((vector_size(64)));
+template <typename Vector>
+static inline Vector dpbusd_epi32(Vector sums, Vector unsigned_bytes, Vector signed_bytes) {
+  using Lanes = std::conditional_t<sizeof(Vector) == 64, WideWords, Words>;
   auto totals = Lanes(sums);
   for (int shift = 0; shift < 32; shift += 8) {
     totals += (Lanes(unsigned_bytes) >> shift & 255) *
               (((Lanes(signed_bytes) >> shift & 255) ^ 128) - 128);
   }
-  return WideIntegers(totals);
+  return Vector(totals);
 }
 
 }  // namespace stand_in
@@ -86,4 +89,5 @@ static inline WideIntegers dpbusd_epi32(WideIntegers sums, WideIntegers unsigned
 #define _mm512_maddubs_epi16 stand_in::maddubs_epi16
 #define _mm512_madd_epi16 stand_in::madd_epi16
 #define _mm512_dpbusd_epi32 stand_in::dpbusd_epi32
+#define _mm256_dpbusd_avx_epi32 stand_in::dpbusd_epi32
 // NOLINTEND(bugprone-reserved-identifier)

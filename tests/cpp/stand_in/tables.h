@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
+#include <string>
 #include <vector>
 
 #include "backend/cpu/instruction_sets.h"
 
 namespace abyssal::cpu {
 
+extern const KernelTable kAvxVnniStandIn;
 extern const KernelTable kAvx512StandIn;
 extern const KernelTable kAvx512VnniStandIn;
 
@@ -13,8 +16,13 @@ extern const KernelTable kAvx512VnniStandIn;
 inline std::vector<const KernelTable*> tables_under_test() {
   std::vector<const KernelTable*> tables = supported_tables();
 #ifdef __x86_64__
-  if (tables.size() == 1) tables.push_back(&kAvx512StandIn);
-  if (tables.size() == 2) tables.push_back(&kAvx512VnniStandIn);
+  if (tables.empty()) return tables;
+  for (const KernelTable* stand_in : {&kAvxVnniStandIn, &kAvx512StandIn, &kAvx512VnniStandIn}) {
+    const auto is_real = [&](const KernelTable* table) {
+      return std::string(table->name) + " stand-in" == stand_in->name;
+    };
+    if (std::ranges::none_of(tables, is_real)) tables.push_back(stand_in);
+  }
 #endif
   return tables;
 }

@@ -8,33 +8,46 @@
 
 namespace abyssal::cpu {
 
+// The 8-bit part of a record. Whole groups are unrolled, and nothing is decided inside one.
+template <typename Isa, int kGroup, bool kFp8>
+ABYSSAL_INLINE void widen_scaled(const std::byte* codes, const std::byte* scales, int count,
+                                 float* out) {
+  using F = typename Isa::F;
+  for (int64_t first = 0; first < count; first += kGroup, scales += sizeof(float)) {
+    const F scale = splat<F>(read<float>(scales) * (kFp8 ? kFp8Widening : 1));
+    const auto widen = [&](int64_t i) {
+      write(out + i, scale * (kFp8 ? Isa::widen_fp8(codes + i)
+                                   : __builtin_convertvector(Isa::widen_i8(codes + i), F)));
+    };
+    if (first + kGroup <= count) {
+      ABYSSAL_UNROLL
+      for (int i = 0; i < kGroup; i += Isa::kLanes) widen(first + i);
+    } else {
+      for (int64_t i = first; i < count; i += Isa::kLanes) widen(i);
+    }
+  }
+}
+
 template <typename Isa>
 void widen_record(const RecordLayout& layout, const std::byte* record, float* out) {
-  using F = typename Isa::F;
   const auto widen_bf16 = [](const std::byte* codes, int count, float* values) {
     for (int64_t i = 0; i < count; i += Isa::kLanes)
       write(values + i, Isa::widen_u16(codes + 2 * i) << 16);
   };
   const int coded = layout.coded;
+  const std::byte* scales = record + layout.scales_offset;
   if (layout.format == CacheFormat::kF32) {
     __builtin_memcpy(out, record, coded * sizeof(float));
   } else if (layout.format == CacheFormat::kBf16) {
     widen_bf16(record, coded, out);
   } else if (layout.format == CacheFormat::kF16) {
     for (int64_t i = 0; i < coded; i += Isa::kLanes) write(out + i, Isa::widen_f16(record + 2 * i));
+  } else if (layout.format == CacheFormat::kFp8) {
+    widen_scaled<Isa, kMaxScaleGroup, true>(record, scales, coded, out);
   } else {
-    const bool fp8 = layout.format == CacheFormat::kFp8;
-    const std::byte* scales = record + layout.scales_offset;
-    for (int first = 0, group = layout.scale_group; first < coded; first += group, scales += 4) {
-      const F scale = splat<F>(read<float>(scales) * (fp8 ? kFp8Widening : 1));
-      for (int i = first; i < lesser(first + group, coded); i += Isa::kLanes) {
-        const F codes = fp8 ? Isa::widen_fp8(record + i)
-                            : __builtin_convertvector(Isa::widen_i8(record + i), F);
-        write(out + i, codes * scale);
-      }
-    }
-    widen_bf16(record + layout.tail_offset, layout.tail, out + coded);
+    widen_scaled<Isa, kBlockColumns, false>(record, scales, coded, out);
   }
+  widen_bf16(record + layout.tail_offset, layout.tail, out + coded);
 }
 
 template <typename Isa, int kVectors>

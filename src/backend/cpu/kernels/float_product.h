@@ -13,8 +13,8 @@ struct FloatTiles {
 
   static constexpr int kVectors = 4;
   static constexpr int kRunColumns = 64;
-  static constexpr int kStreamedInputs = 2;
-  static constexpr int kStreamedPasses = 2;  // Beyond these, unpacking once is quicker.
+  static constexpr int kStreamedSums = Isa::kRegisters / 2;
+
   static constexpr int kUnpackedVectors = kVectors;
   static constexpr int kUnpackedInputs = Isa::kRegisters * 3 / 4 / kVectors;
   using Tile = PanelTile<Isa, kVectors>;
@@ -38,19 +38,20 @@ struct FloatTiles {
     ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
       return data->values[even + odd][v];
     }
+    ABYSSAL_INLINE void order_rows(F (&/*sums*/)[kVectors]) const {}
 
     const Unpacked* data;
   };
 
-  template <int kInputs, typename Run>
+  template <int kInputs, int kCount, typename Run>
   ABYSSAL_INLINE static void add_column(const Run& run, int64_t even, int odd,
                                         const float* const (&x)[kInputs],
-                                        F (&sums)[kInputs][kVectors]) {
+                                        F (&sums)[kInputs][kCount]) {
     F inputs[kInputs];
     ABYSSAL_UNROLL
     for (int t = 0; t < kInputs; ++t) inputs[t] = splat<F>(x[t][even + odd]);
     ABYSSAL_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < kCount; ++v) {
       F values = run.values(even, odd, v);
       Isa::pin(values);
       ABYSSAL_UNROLL
@@ -58,20 +59,20 @@ struct FloatTiles {
     }
   }
 
-  template <int kInputs, typename Weights>
-  static void accumulate(const Weights weights, const Tile tile, const Product& product,
-                         int first_input, int begin, int end) {
+  template <int kInputs, int kCount, typename Weights>
+  static void accumulate(const Weights weights, const PanelTile<Isa, kCount> tile,
+                         const Product& product, int first_input, int begin, int end) {
     const int64_t stride = product.out_stride;
     for (const int step = chunk_columns(product); begin < end; begin += step) {
       const auto run = weights.run(product, begin);
       const int count = lesser(step, end - begin);
       const float* x[kInputs];
-      F sums[kInputs][kVectors];
+      F sums[kInputs][kCount];
       ABYSSAL_UNROLL
       for (int t = 0; t < kInputs; ++t) {
         x[t] = static_cast<const float*>(product.inputs[first_input + t]) + begin;
         ABYSSAL_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[t][v] = F{};
+        for (int v = 0; v < kCount; ++v) sums[t][v] = F{};
       }
       // Columns go in pairs, because BF16 keeps two in a lane.
       for (int64_t even = 0; even + 1 < count; even += 2) {
@@ -81,7 +82,9 @@ struct FloatTiles {
       }
       if (count % 2 == 1) add_column<kInputs>(run, count - 1, 0, x, sums);
       ABYSSAL_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
+      for (int t = 0; t < kInputs; ++t) run.order_rows(sums[t]);
+      ABYSSAL_UNROLL
+      for (int v = 0; v < kCount; ++v) {
         const F scales = run.scales(v);
         ABYSSAL_UNROLL
         for (int t = 0; t < kInputs; ++t) {
@@ -102,6 +105,7 @@ struct FloatFormat : FloatTiles<Isa> {
   using Unpacked = typename Base::UnpackedRun;
 
   static constexpr bool kFp8 = kFormat == WeightFormat::kFp8;
+  static constexpr int kMostStreamedInputs = kFp8 ? 4 : 8;  // Beyond, unpacking once is quicker.
   static constexpr int kElementBytes = kFp8 ? 1 : kFormat == WeightFormat::kF32 ? 4 : 2;
   static constexpr int64_t kColumnBytes = int64_t{kElementBytes} * kPanelRows;
 
@@ -110,6 +114,9 @@ struct FloatFormat : FloatTiles<Isa> {
     return column * kColumnBytes + scales_before * kFp8ScaleBytes;
   }
 
+  // Where a panel takes two vectors, FP8 is quicker to widen as its even rows and its odd rows.
+  // Only the sums need be put back in order.
+  template <int kCount, bool kByParity = false>
   struct PackedRun {
     ABYSSAL_INLINE void fetch_ahead(int64_t column) const {
       ABYSSAL_UNROLL
@@ -124,7 +131,10 @@ struct FloatFormat : FloatTiles<Isa> {
 
     // Column even + odd of the run.
     ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
-      if constexpr (kFormat == WeightFormat::kBf16) {
+      if constexpr (kByParity) {
+        return Isa::widen_alternate_fp8(
+            tile.weights(v, values_offset + (even + odd) * kColumnBytes, 0), v % 2);
+      } else if constexpr (kFormat == WeightFormat::kBf16) {
         const I pairs = read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
         return F(odd == 1 ? pairs & ~0xFFFF : pairs << 16);
       }
@@ -134,25 +144,30 @@ struct FloatFormat : FloatTiles<Isa> {
       return kFormat == WeightFormat::kF16 ? Isa::widen_f16(codes) : read<F>(codes);
     }
 
-    Tile tile;
+    ABYSSAL_INLINE void order_rows(F (&sums)[kCount]) const {
+      if constexpr (kByParity) {
+        ABYSSAL_UNROLL
+        for (int v = 0; v < kCount; v += 2) Isa::interleave(sums[v], sums[v + 1]);
+      }
+    }
+
+    PanelTile<Isa, kCount> tile;
     int64_t values_offset;
     int64_t scales_offset;
   };
 
-  template <int kCount>
+  template <int kCount, bool kByParity = kFp8&& Isa::kLanes * 2 == kPanelRows>
   struct Packed {
-    static_assert(kCount == Base::kVectors);
-
-    ABYSSAL_INLINE PackedRun run(const Product& product, int column) const {
+    ABYSSAL_INLINE PackedRun<kCount, kByParity> run(const Product& product, int column) const {
       return {tile, offset(product, column),
               offset(product, column & -product.scale_group) - kFp8ScaleBytes};
     }
 
-    Tile tile;
+    PanelTile<Isa, kCount> tile;
   };
 
   static Unpacked unpack(const Tile& tile, const Product& product, int begin, int end) {
-    const PackedRun run = Packed<Base::kVectors>{tile}.run(product, begin);
+    const auto run = Packed<Base::kVectors, false>{tile}.run(product, begin);
     auto* const out = reinterpret_cast<typename Base::Unpacked*>(product.scratch);
     for (int v = 0; v < Base::kVectors; ++v) out->scales[v] = run.scales(v);
     for (int even = 0; even < end - begin; even += 2) {

@@ -52,8 +52,8 @@ struct IntegerFormat {
   static constexpr int kBlockBytes = kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
   static constexpr int kPlanes = !kQ4 && Isa::kNarrowSums ? 2 : 1;
   static constexpr int kSums = Isa::kRegisters / 2;
-  static constexpr int kStreamedInputs = kSums / (kStreamedVectors * kPlanes);
-  static constexpr int kStreamedPasses = 4;  // Beyond these, unpacking once is quicker.
+  static constexpr int kStreamedSums = kSums / kPlanes;
+  static constexpr int kMostStreamedInputs = 16 / kPlanes;  // Beyond, unpacking once is quicker.
   static constexpr int kUnpackedVectors = 4 / kPlanes;
   static constexpr int kUnpackedInputs = kSums / 4;
 

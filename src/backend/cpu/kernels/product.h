@@ -48,18 +48,20 @@ struct PanelTile {
 
 // Few inputs, so memory sets the pace: unpack the weights straight into registers, in streams
 // that lie far apart and each run on from one panel into the next.
-template <typename Isa, typename Format>
+template <typename Isa, typename Format, int kVectors>
 void multiply_streaming(const Product& product) {
-  using Tile = PanelTile<Isa, kStreamedVectors>;
+  using Tile = PanelTile<Isa, kVectors>;
   const int steps = (product.panel_count + Tile::kPanels - 1) / Tile::kPanels;
-  constexpr int kInputs = Format::kStreamedInputs;
+  constexpr int kInputs = Format::kStreamedSums / kVectors;
+  const int passes = (product.input_count + kInputs - 1) / kInputs;
   for (int step = 0; step < steps; ++step) {
     const Tile tile(product, step, steps);
-    const typename Format::template Packed<kStreamedVectors> weights{tile};
-    for (int input = 0; input < product.input_count; input += kInputs) {
-      with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
+    const typename Format::template Packed<kVectors> weights{tile};
+    for (int pass = 0, input = 0; pass < passes; ++pass) {
+      with_constant<kInputs>((product.input_count - input) / (passes - pass), [&](auto inputs) {
         Format::template accumulate<inputs.value>(weights, tile, product, input, 0,
                                                   product.columns);
+        input += inputs.value;
       });
     }
   }
@@ -106,8 +108,12 @@ void multiply(const Product& product) {
   for (int input = 0; input < product.input_count; ++input) {
     __builtin_memset(product.out + input * product.out_stride, 0, width * sizeof(float));
   }
-  if (product.input_count <= Format::kStreamedInputs * Format::kStreamedPasses) {
-    multiply_streaming<Isa, Format>(product);
+  // Where registers are few, more inputs share each unpacking if they take fewer rows at a time.
+  constexpr int kFewerVectors = Isa::kRegisters > 16 ? kStreamedVectors : kStreamedVectors / 2;
+  if (product.input_count <= Format::kStreamedSums / kStreamedVectors && product.panel_count > 1) {
+    multiply_streaming<Isa, Format, kStreamedVectors>(product);
+  } else if (product.input_count <= Format::kMostStreamedInputs) {
+    multiply_streaming<Isa, Format, kFewerVectors>(product);
   } else {
     multiply_blocked<Isa, Format>(product);
   }

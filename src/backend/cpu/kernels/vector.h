@@ -4,6 +4,7 @@
 //   kRegisters               how many of them there are
 //   fma(a, b, c)             a * b + c, rounded once
 //   widen_f16, widen_fp8     kLanes codes from memory as floats; FP8 comes out divided by 256
+//   widen_alternate_fp8, interleave   with 8 lanes only: see FloatFormat::PackedRun
 //   widen_u16, widen_i8      kLanes integers from memory as int32s
 //   dot(sums, u8, i8)        adds each lane's four byte products to `sums`
 //   kNarrowSums              whether a lane of `sums` is two int16s and not one int32

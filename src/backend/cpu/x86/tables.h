@@ -5,9 +5,12 @@
 namespace abyssal::cpu {
 
 extern const KernelTable kAvx2Table;
+extern const KernelTable kAvxVnniTable;
 extern const KernelTable kAvx512Table;
 extern const KernelTable kAvx512VnniTable;
 
-extern const FloatKernels kAvx512Floats;  // In both AVX-512 tables.
+// Each is in the table with VNNI too.
+extern const FloatKernels kAvx2Floats;
+extern const FloatKernels kAvx512Floats;
 
 }  // namespace abyssal::cpu

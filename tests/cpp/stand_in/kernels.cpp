@@ -1,8 +1,10 @@
-// The AVX-512 kernels from their own source, built to run on any processor with AVX2.
+// The newer kernels from their own source, built to run on any processor with AVX2.
 #include "stand_in/intrinsics.h"
 
 #include "backend/cpu/kernels/tables.h"
+#include "backend/cpu/x86/avx2.h"
 #include "backend/cpu/x86/avx512.h"
+#include "backend/cpu/x86/tables.h"
 #include "stand_in/tables.h"
 
 namespace abyssal::cpu {
@@ -13,6 +15,8 @@ using VnniIsa = Avx512Vnni<ThisFile>;
 
 }  // namespace
 
+const KernelTable kAvxVnniStandIn = {"avx-vnni stand-in", &kIntegerKernels<AvxVnni<ThisFile>>,
+                                     &kAvx2Floats};
 const KernelTable kAvx512StandIn = {"avx512 stand-in", &kIntegerKernels<Isa>, &kFloatKernels<Isa>};
 const KernelTable kAvx512VnniStandIn = {"avx512-vnni stand-in", &kIntegerKernels<VnniIsa>,
                                         &kFloatKernels<Isa>};
