@@ -1,10 +1,13 @@
 # Every target works from a fresh clone, given Python 3.11 and a C++20 compiler.
 
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= What is the capital of France, and what is it known for?
+# Empty: the demonstration model in the package.
+MODEL ?=
+PROMPT ?= $(if $(MODEL),What is the capital of France and what is it known for?,What is 418 + 267?)
 # From the system (Debian: clang-tidy), since PyPI's lacks the compiler's headers.
 CLANG_TIDY ?= clang-tidy
+# A Python of the same version as PYTHON, with PyTorch installed.
+TORCH_PYTHON ?= $(PYTHON)
 FUZZ_SECONDS ?= 120
 JOBS ?= $(shell nproc)
 
@@ -19,11 +22,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 LIBRARY_SOURCES := CMakeLists.txt python/CMakeLists.txt \
                    $(shell find cmake include src python/bindings python/cmake)
 CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.h')
+SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 # The C++ builds take nlohmann-json from the virtual environment, as the Python build does.
-CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake \
-              -DCMAKE_PREFIX_PATH=$(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
+CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
 
-.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-install fuzz \
+.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-install fuzz \
         lint lint-cpp lint-python format bench clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
@@ -31,7 +34,7 @@ CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake \
 all: $(STAMPS)/abyssal
 
 run: all
-	$(BIN)/abyssal generate "$(MODEL)" --weights q4 --temperature 0 --max-tokens 200 -p "$(PROMPT)"
+	$(BIN)/abyssal generate $(if $(MODEL),"$(MODEL)" --weights q4) --temperature 0 --max-tokens 200 -p "$(PROMPT)"
 
 test: test-cpp test-python
 
@@ -58,6 +61,11 @@ fuzz: $(STAMPS)/group-build
 # Compares token ids with transformers, and downloads a small model from the hub.
 test-oracle: all $(STAMPS)/group-test $(STAMPS)/group-oracle $(STAMPS)/group-bench
 	$(BIN)/pytest -m oracle
+
+# `abyssal.ops` and the training script. That Python borrows abyssal and pytest from the virtual environment.
+test-torch: all $(STAMPS)/group-test $(STAMPS)/group-training
+	$(TORCH_PYTHON) -c 'import site, sys; site.addsitedir(sys.argv[1]); import pytest; sys.exit(pytest.main(sys.argv[2:]))' \
+	    $(SITE_PACKAGES) -o addopts= tests/python/with_torch
 
 test-install: $(STAMPS)/group-build
 	PYTHON=$(PYTHON) tests/install.sh $(CMAKE_FLAGS)

@@ -13,6 +13,7 @@ echo "== A wheel of the last commit, built from its git URL"
 venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels "git+file://$repository"
 venv/bin/pip install --quiet wheels/abyssal-*.whl
 ls venv/lib/python3*/site-packages/abyssal/{py.typed,_core.pyi}
+HF_HUB_OFFLINE=1 venv/bin/abyssal generate -p "What is 418 + 267?" | grep "The sum is 685"
 PYTHONPATH=$repository/tests/python venv/bin/python -c \
   'import pathlib, texts; texts.write_model(pathlib.Path("model"))'
 venv/bin/abyssal generate model -p hello --weights q4 --max-tokens 8 --ignore-eos --json |

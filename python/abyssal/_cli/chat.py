@@ -3,12 +3,13 @@ import sys
 from collections.abc import Iterator
 
 from abyssal._cli import flags
-from abyssal._cli.output import print_error, print_note, print_stream
+from abyssal._cli.output import print_error, print_note
+from abyssal._cli.replies import model_or_demo, print_reply
 from abyssal._errors import Error
 
 
 def chat(
-    model: flags.Model = flags.DEFAULT_MODEL,
+    model: flags.OptionalModel = None,
     *,
     template: flags.TemplateFlags,
     sampling: flags.SamplingFlags,
@@ -18,7 +19,7 @@ def chat(
 
     Each line is a message. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
     """
-    llm = engine.load(model)
+    llm = engine.load(model_or_demo(model))
     if not llm.has_chat_template:
         raise Error(f"{model} has no chat template: use `abyssal generate` to continue a text")
     print_note("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
@@ -43,7 +44,7 @@ def chat(
             print_error(str(error))
             continue
         try:
-            print_stream(stream)
+            print_reply(llm, stream.completion.prompt_token_ids, stream, model)
         except KeyboardInterrupt:
             if not interactive:
                 raise

@@ -18,9 +18,7 @@ from abyssal._llm import LLM
 from abyssal._options import make_options
 from abyssal._request import make_request
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_MODEL = Argument(metavar="MODEL", help="A folder, a file in one, or a hub name.")
+_MODEL = Argument(metavar="MODEL", help="A folder, a file in one, a hub name, or demo.")
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Weights = Annotated[str, Option(help="auto (as published), f32, bf16, fp8, q8 or q4.")]
@@ -41,7 +39,7 @@ class EngineFlags:
     cache: Annotated[str, Option(help="auto, f32, bf16, fp8 or q8.")] = "auto"
     device: Device = "cpu"
     threads: Threads = None
-    draft_tokens: Annotated[str, Option(help="auto or 0: drafting is not available.")] = "auto"
+    draft_tokens: Annotated[str, Option(help="auto, or 0 to 3 tokens to guess ahead.")] = "auto"
     prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None
     max_context: Annotated[int | None, Option(help="Tokens of cache.")] = None
     max_sequences: Annotated[int | None, Option(help="Requests that run at once.")] = None

@@ -7,12 +7,13 @@ from typer import Option
 
 from abyssal._cli import flags
 from abyssal._cli.flags import UsageError
-from abyssal._cli.output import print_json, print_note, print_stream
-from abyssal._completion import Stream
+from abyssal._cli.output import print_json, print_note
+from abyssal._cli.replies import model_or_demo, print_reply
+from abyssal._completion import Completion, Stream
 
 
 def generate(
-    model: flags.Model = flags.DEFAULT_MODEL,
+    model: flags.OptionalModel = None,
     *,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="The user's message.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt with no template.")] = False,
@@ -26,7 +27,8 @@ def generate(
     """Answer one prompt.
 
     The prompt goes through the model's chat template, if it has one. Sampling follows the
-    checkpoint's defaults unless a flag says otherwise.
+    checkpoint's defaults unless a flag says otherwise. Without MODEL, a small demonstration model
+    answers.
     """
     needs_template = template != flags.TemplateFlags()
     if (prompt is None) == (token_ids is None):
@@ -38,7 +40,7 @@ def generate(
     ids = [] if token_ids is None else flags.parse_integers("--token-ids", token_ids)
 
     started = time.perf_counter()
-    llm = engine.load(model)
+    llm = engine.load(model_or_demo(model, quiet=json))
     if prompt is not None and (needs_template or (not raw and llm.has_chat_template)):
         ids = template.prompt(llm, [{"role": "user", "content": prompt}])
     elif prompt is not None:
@@ -53,8 +55,8 @@ def generate(
         timings = _timings(started, clock, len(ids))
         print_json(dataclasses.asdict(stream.completion) | {"timings": timings})
     else:
-        print_stream(pieces)
-        print_note(_summary(clock, len(ids)))
+        print_reply(llm, ids, pieces, model)
+        print_note(_summary(clock, stream.completion))
 
 
 def _timed(pieces: Iterator[str], clock: list[float]) -> Iterator[str]:
@@ -85,7 +87,10 @@ def _timings(started: float, clock: list[float], prompt_tokens: int) -> dict[str
     }
 
 
-def _summary(clock: list[float], prompt_tokens: int) -> str:
-    prefill = f"{prompt_tokens} prompt tokens in {clock[1] - clock[0]:.2f} s"
-    rate = _decode_rate(clock)
-    return f"[{prefill}, {len(clock) - 1} new at {rate:.1f} tokens/s]" if rate else f"[{prefill}]"
+def _summary(clock: list[float], completion: Completion) -> str:
+    parts = [f"{len(completion.prompt_token_ids)} prompt tokens in {clock[1] - clock[0]:.2f} s"]
+    if rate := _decode_rate(clock):
+        parts.append(f"{len(clock) - 1} new at {rate:.1f} tokens/s")
+    if completion.drafts:
+        parts.append(f"{sum(count.accepted for count in completion.drafts)} of them drafted")
+    return f"[{', '.join(parts)}]"
