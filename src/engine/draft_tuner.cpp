@@ -10,11 +10,12 @@ namespace {
 // Verdicts fade, and the estimate returns to this hope. So drafts that failed get another try,
 // about once in kMemorySteps.
 constexpr double kHopedAcceptance = 0.8;
-constexpr double kHopeWeight = 2;
+constexpr double kHopeWeight = 1;
 constexpr double kMemorySteps = 128;
 constexpr double kMemoryVerdicts = 24;
 // One step in so many takes a draft more or less than the best, to keep their costs fresh.
 constexpr int kProbePeriod = 32;
+constexpr double kLeastCostRatio = 1.03;  // Noise can make a draft seem free.
 
 }  // namespace
 
@@ -40,7 +41,7 @@ std::optional<bool> DraftTuner::pays(int sequences, int place) {
     without += reach;
     reach *= (accepted + kHopeWeight * kHopedAcceptance) / (checked + kHopeWeight);
   }
-  return (without + reach) / without > *ratio;
+  return (without + reach) / without > std::max(*ratio, kLeastCostRatio);
 }
 
 int DraftTuner::choose(int sequences) {
