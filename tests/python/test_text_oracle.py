@@ -95,6 +95,8 @@ def test_a_trained_model_answers_in_q4(trained):
     assert reply.finish_reason == "stop"
 
 
-def test_the_default_model_needs_no_network_once_cached(trained):
+def test_a_hub_model_needs_no_network_once_cached(trained):
     question = "What is the capital of France?"
-    assert "Paris" in commands.output_of("generate", "-p", question, "--weights", "q4", "-n", 20)
+    assert "Paris" in commands.output_of(
+        "generate", TRAINED_MODEL, "-p", question, "--weights", "q4", "-n", 20
+    )
