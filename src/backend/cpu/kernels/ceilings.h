@@ -81,7 +81,7 @@ void read_loop(const std::byte* memory, int64_t bytes) {
     ABYSSAL_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
       const std::byte* line = memory + stream * stream_bytes + at;
-      __builtin_prefetch(line + kPrefetchAhead);
+      prefetch(line + kPrefetchAhead);
       I first = read<I>(line);
       Isa::pin(first);
     }

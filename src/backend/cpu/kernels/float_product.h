@@ -105,7 +105,7 @@ struct FloatFormat : FloatTiles<Isa> {
   using Unpacked = typename Base::UnpackedRun;
 
   static constexpr bool kFp8 = kFormat == WeightFormat::kFp8;
-  static constexpr int kMostStreamedInputs = kFp8 ? 4 : 8;  // Beyond, unpacking once is quicker.
+  static constexpr int kMostStreamedInputs = kFp8 ? 8 : 64;  // Beyond, unpacking once is quicker.
   static constexpr int kElementBytes = kFp8 ? 1 : kFormat == WeightFormat::kF32 ? 4 : 2;
   static constexpr int64_t kColumnBytes = int64_t{kElementBytes} * kPanelRows;
 
@@ -121,7 +121,9 @@ struct FloatFormat : FloatTiles<Isa> {
     ABYSSAL_INLINE void fetch_ahead(int64_t column) const {
       ABYSSAL_UNROLL
       for (const std::byte* panel : tile.panels) {
-        prefetch<2 * kColumnBytes>(panel + values_offset + column * kColumnBytes + kPrefetchAhead);
+        ABYSSAL_UNROLL
+        for (int at = 0; at < 2 * kColumnBytes; at += kCacheLine)
+          prefetch(panel + lookahead.at(values_offset + column * kColumnBytes) + at);
       }
     }
 
@@ -152,6 +154,7 @@ struct FloatFormat : FloatTiles<Isa> {
     }
 
     PanelTile<Isa, kCount> tile;
+    Lookahead lookahead;
     int64_t values_offset;
     int64_t scales_offset;
   };
@@ -159,11 +162,12 @@ struct FloatFormat : FloatTiles<Isa> {
   template <int kCount, bool kByParity = kFp8&& Isa::kLanes * 2 == kPanelRows>
   struct Packed {
     ABYSSAL_INLINE PackedRun<kCount, kByParity> run(const Product& product, int column) const {
-      return {tile, offset(product, column),
+      return {tile, lookahead, offset(product, column),
               offset(product, column & -product.scale_group) - kFp8ScaleBytes};
     }
 
     PanelTile<Isa, kCount> tile;
+    Lookahead lookahead = {};
   };
 
   static Unpacked unpack(const Tile& tile, const Product& product, int begin, int end) {

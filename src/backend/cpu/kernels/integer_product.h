@@ -53,7 +53,8 @@ struct IntegerFormat {
   static constexpr int kPlanes = !kQ4 && Isa::kNarrowSums ? 2 : 1;
   static constexpr int kSums = Isa::kRegisters / 2;
   static constexpr int kStreamedSums = kSums / kPlanes;
-  static constexpr int kMostStreamedInputs = 16 / kPlanes;  // Beyond, unpacking once is quicker.
+  // Beyond, unpacking once is quicker.
+  static constexpr int kMostStreamedInputs = Isa::kNarrowSums ? 16 / kPlanes : 64;
   static constexpr int kUnpackedVectors = 4 / kPlanes;
   static constexpr int kUnpackedInputs = kSums / 4;
 
@@ -67,10 +68,14 @@ struct IntegerFormat {
   struct Packed {
     static constexpr int kVectors = kCount;
 
-    ABYSSAL_INLINE void fetch_ahead(int64_t block) const {
+    // A block's lines are spread over its quads, as a burst of them would stall the core.
+    ABYSSAL_INLINE void fetch_ahead(int64_t block, int quad) const {
+      constexpr int kPanels = PanelTile<Isa, kCount>::kPanels;
+      constexpr int kFetches = (kBlockBytes + kCacheLine - 1) / kCacheLine * kPanels;
       ABYSSAL_UNROLL
-      for (const std::byte* panel : tile.panels) {
-        prefetch<kBlockBytes>(panel + block * kBlockBytes + kPrefetchAhead);
+      for (int i = quad * kFetches / kQuads; i < (quad + 1) * kFetches / kQuads; ++i) {
+        prefetch(tile.panels[i % kPanels] + lookahead.at(block * kBlockBytes) +
+                 i / kPanels * kCacheLine);
       }
     }
 
@@ -89,6 +94,7 @@ struct IntegerFormat {
     }
 
     PanelTile<Isa, kCount> tile;
+    Lookahead lookahead = {};
   };
 
   struct UnpackedBlock {
@@ -100,7 +106,7 @@ struct IntegerFormat {
   struct Unpacked {
     static constexpr int kVectors = kUnpackedVectors;
 
-    ABYSSAL_INLINE void fetch_ahead(int64_t /*block*/) const {}
+    ABYSSAL_INLINE void fetch_ahead(int64_t /*block*/, int /*quad*/) const {}
     ABYSSAL_INLINE F scales(int64_t block, int v) const { return blocks[block].scales[v]; }
     ABYSSAL_INLINE I codes(int64_t block, int quad, int v, int plane) const {
       return blocks[block].codes[quad][v][plane];
@@ -143,6 +149,7 @@ struct IntegerFormat {
     }
     ABYSSAL_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
+      weights.fetch_ahead(block, quad);
       I inputs[kInputs];
       ABYSSAL_UNROLL
       for (int t = 0; t < kInputs; ++t) {
@@ -172,7 +179,6 @@ struct IntegerFormat {
              begin / kBlockColumns;
     }
     for (int64_t block = 0; block * kBlockColumns < end - begin; ++block) {
-      weights.fetch_ahead(block);
       I sums[kInputs][Weights::kVectors * kPlanes];
       sum_block<kInputs>(weights, block, x, sums);
       ABYSSAL_UNROLL

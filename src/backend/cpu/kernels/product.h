@@ -17,6 +17,22 @@ namespace abyssal::cpu {
 constexpr int kStreamedVectors = 4;
 constexpr int kPrefetchAhead = 1024;
 
+// What a pass fetches while it reads some offset of a panel. A single pass runs a little ahead of
+// itself. Several passes each fetch a share of the next panel, so that memory is never idle.
+struct Lookahead {
+  static constexpr int kPaceBits = 12;
+
+  ABYSSAL_INLINE static Lookahead of_pass(int pass, int passes, int64_t panel_bytes) {
+    if (passes == 1) return {};
+    return {panel_bytes + panel_bytes * pass / passes, (1 << kPaceBits) / passes};
+  }
+
+  ABYSSAL_INLINE int64_t at(int64_t offset) const { return start + (offset * pace >> kPaceBits); }
+
+  int64_t start = kPrefetchAhead;
+  int64_t pace = 1 << kPaceBits;
+};
+
 // The panels that a tile covers. A narrow instruction set takes a panel in two vectors.
 template <typename Isa, int kVectors>
 struct PanelTile {
@@ -56,8 +72,10 @@ void multiply_streaming(const Product& product) {
   const int passes = (product.input_count + kInputs - 1) / kInputs;
   for (int step = 0; step < steps; ++step) {
     const Tile tile(product, step, steps);
-    const typename Format::template Packed<kVectors> weights{tile};
+
     for (int pass = 0, input = 0; pass < passes; ++pass) {
+      const typename Format::template Packed<kVectors> weights{
+          tile, Lookahead::of_pass(pass, passes, product.panel_bytes)};
       with_constant<kInputs>((product.input_count - input) / (passes - pass), [&](auto inputs) {
         Format::template accumulate<inputs.value>(weights, tile, product, input, 0,
                                                   product.columns);
@@ -90,8 +108,7 @@ void multiply_blocked(const Product& product) {
 
       for (int input = 0; input < product.input_count; input += kInputs) {
         for (int i = 0; i < lines_per_pass && fetched < fetch_end; ++i, fetched += kCacheLine) {
-          for (const std::byte* upcoming : next.panels)
-            __builtin_prefetch(upcoming + fetched, 0, 2);
+          for (const std::byte* upcoming : next.panels) prefetch(upcoming + fetched);
         }
         with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
           Format::template accumulate<inputs.value>(weights, tile, product, input, column, end);

@@ -55,11 +55,8 @@ ABYSSAL_INLINE T greater(T a, T b) {
   return b > a ? b : a;
 }
 
-template <int kBytes>
-ABYSSAL_INLINE void prefetch(const std::byte* memory) {
-  ABYSSAL_UNROLL
-  for (int at = 0; at < kBytes; at += kCacheLine) __builtin_prefetch(memory + at);
-}
+// Into the second-level cache, which can have more lines under way than the first.
+ABYSSAL_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
 
 template <int kValue>
 struct Constant {
