@@ -8,6 +8,7 @@ add_library(abyssal STATIC
   backend/check/suite.cpp
   backend/cpu/attention.cpp
   backend/cpu/cpu_backend.cpp
+  backend/cpu/expander.cpp
   backend/cpu/experts.cpp
   backend/cpu/indexer.cpp
   backend/cpu/instruction_sets.cpp
@@ -96,8 +97,10 @@ set_source_files_properties(${cold_sources} engine/model_files.cpp engine/planne
 # One file for each instruction set, which alone is compiled with that set's flags.
 if(ABYSSAL_X86)
   add_library(abyssal_kernels OBJECT
+    backend/cpu/x86/amx.cpp
     backend/cpu/x86/avx2.cpp
     backend/cpu/x86/avx512.cpp
+    backend/cpu/x86/avx512_bf16.cpp
     backend/cpu/x86/avx512_vnni.cpp
     backend/cpu/x86/avx_vnni.cpp
   )
@@ -106,7 +109,9 @@ if(ABYSSAL_X86)
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS}")
   set_source_files_properties(backend/cpu/x86/avx512.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS}")
-  set_source_files_properties(backend/cpu/x86/avx512_vnni.cpp PROPERTIES
+  set_source_files_properties(backend/cpu/x86/avx512_bf16.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512bf16")
+  set_source_files_properties(backend/cpu/x86/avx512_vnni.cpp backend/cpu/x86/amx.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512vnni")
   set_source_files_properties(backend/cpu/x86/avx_vnni.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-mavxvnni")

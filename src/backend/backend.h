@@ -75,6 +75,8 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::string name() const = 0;
+  // Whether products with FP8 and BF16 weights round their inputs to BF16.
+  virtual bool rounds_to_bf16() const { return false; }
 
   // Memory. Not for use inside a forward pass.
 

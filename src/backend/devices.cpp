@@ -41,6 +41,7 @@ std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
 const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tables) {
   const auto found =
       std::find_if(tables.rbegin(), tables.rend(), [](const cpu::KernelTable* table) {
+        if (table->rounds_to_bf16()) return false;
         return table->trust == cpu::Trust::kRunOnHardware ||
                check::passes_quick_cases(*make_backend(table, 1));
       });

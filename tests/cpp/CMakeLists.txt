@@ -6,6 +6,7 @@ add_executable(abyssal_tests
   decoder_test.cpp
   draft_tuner_test.cpp
   engine_test.cpp
+  integer_attention_test.cpp
   numbers_test.cpp
   operations_test.cpp
   ops_test.cpp

@@ -95,7 +95,9 @@ TEST(Operations, IntegerSumsDoNotOverflow) {
 TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
   const std::vector<const cpu::KernelTable*> tables = cpu::tables_under_test();
   for (const cpu::KernelTable* table : tables) {
-    EXPECT_EQ(best_sound({{tables[0], table}}), table) << table->name;
+    // Nothing loses precision unasked.
+    EXPECT_EQ(best_sound({{tables[0], table}}), table->rounds_to_bf16() ? tables[0] : table)
+        << table->name;
     const auto choice_beside = [&](const auto& spoil) {
       cpu::IntegerKernels integers = *table->integers;
       cpu::FloatKernels floats = *table->floats;
@@ -110,6 +112,18 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
                 floats.attend = [](const cpu::QueryBlock&, const cpu::KeyTile&) {};
               }),
               tables[0]);
+    EXPECT_EQ(choice_beside([](auto& integers, auto&) {
+                integers.attend_records = [](const cpu::QueryBlock&, const cpu::RecordTile&) {};
+              }),
+              tables[0]);
+    EXPECT_EQ(choice_beside([](auto& integers, auto&) {
+                integers.pack_tile = [](const cpu::KeyTile&, const cpu::IntegerTile&) {};
+              }),
+              tables[0]);
+    const cpu::SpecialProducts wrong_tiles{16, false, {nullptr, table->integers->multiply_q4}};
+    const cpu::KernelTable wrong_unit{"faulty", table->integers, table->floats,
+                                      cpu::Trust::kEmulatedOnly, &wrong_tiles};
+    EXPECT_EQ(best_sound({{tables[0], &wrong_unit}}), tables[0]);
     EXPECT_EQ(choice_beside([](auto&, auto& floats) {
                 floats.rms_norm = [](const float*, const float*, int, float, float*) {};
               }),

@@ -19,6 +19,7 @@ INSTRUCTION_SETS = {
     "avx-vnni": _AVX2 | {"avx_vnni"},
     "avx512": _AVX512,
     "avx512-vnni": _AVX512 | {"avx512_vnni"},
+    "amx": _AVX512 | {"avx512_vnni", "amx_tile", "amx_int8"},
 }
 
 

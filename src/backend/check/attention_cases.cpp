@@ -13,6 +13,10 @@ namespace {
 constexpr float kPeakedQueries = 12;
 // A score's rounding error grows with its size, and becomes a relative error of its weight.
 constexpr double kPeakedRounding = 5e-5;
+// Queries and keys in 14 bits each move such a score by a deviation of about 4 / (2 * 8191)
+// = 2.4e-4, and the worst row by some four of those. The q8 cache's own rounding is 64 times as
+// coarse.
+constexpr double kIntegerRounding = 1.5e-3;
 
 Scene make_scene(Backend& backend, Operands& make, const CacheSpec& spec,
                  const std::vector<Sequence>& sequences) {
@@ -89,13 +93,14 @@ void add_attention_operations(std::vector<Operation>& operations) {
                                        {700, 1}, {126, 4}, {0, 70}, {119, 9}};
   for (const CacheFormat format : {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kF16,
                                    CacheFormat::kFp8, CacheFormat::kQ8}) {
+    const int ragged = format == CacheFormat::kQ8 ? 8 : 0;  // Keeps a q8 cache on the float kernel.
     operations.push_back(
         {concat("attend ", name_of(format)),
          kPeakedRounding,
-         {attend({kLatent, format, 1, 512, 64}, 20, {{0, 1}, {300, 1}, {60, 10}}),
+         {attend({kLatent, format, 1, 512, 64 - ragged}, 20, {{0, 1}, {300, 1}, {60, 10}}),
           attend({kLatent, format, 1, 44, 10}, 3, mixed),
           attend({kLatent, format, 1, 32, 8}, 133, {{0, 1}, {1500, 8}, {5, 9}}),
-          attend({kKeyValue, format, 3, 64, 64}, 9, mixed),
+          attend({kKeyValue, format, 3, 64, 64 - ragged}, 9, mixed),
           attend({kKeyValue, format, 2, 18, 18}, 2, {{0, 1}, {10, 300}, {2000, 2}}),
           attend({kLatent, format, 1, 160, 8}, 3, {{0, 1}, {70, 1}, {2, 12}})},
          false,
@@ -104,12 +109,12 @@ void add_attention_operations(std::vector<Operation>& operations) {
     operations.push_back(
         {concat("attend sparse ", name_of(format)),
          kPeakedRounding,
-         {attend({kLatent, format, 1, 512, 64}, 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
+         {attend({kLatent, format, 1, 512, 64 - ragged}, 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
           attend({kLatent, format, 1, 44, 10}, 3, mixed, 65)}});
 
     std::vector<Case> expanded = {
-        attend_expanded({kLatent, format, 1, 512, 64}, {WeightFormat::kQ8, 2, 192, 512}, 256,
-                        {{0, 1}, {50, 20}}),
+        attend_expanded({kLatent, format, 1, 512, 64 - ragged}, {WeightFormat::kQ8, 2, 192, 512},
+                        256, {{0, 1}, {50, 20}}),
         attend_expanded({kLatent, format, 1, 32, 8}, {WeightFormat::kF32, 1, 16, 32}, 16,
                         {{0, 1}, {9, 600}})};
     for (const WeightFormat weights :
@@ -120,6 +125,30 @@ void add_attention_operations(std::vector<Operation>& operations) {
     operations.push_back(
         {concat("attend_expanded ", name_of(format)), kPeakedRounding, std::move(expanded)});
   }
+
+  // With widths that are multiples of 32, a q8 cache is attended to in integers.
+  const auto q8 = [](CacheSpec::Record record, int groups, int first_width, int second_width) {
+    return CacheSpec{record, CacheFormat::kQ8, groups, first_width, second_width};
+  };
+  operations.push_back(
+      {"attend in integers",
+       kIntegerRounding,
+       {attend(q8(kLatent, 1, 64, 32), 3, {{0, 1}, {70, 1}, {2, 12}}),
+        attend_expanded(q8(kLatent, 1, 32, 32), {WeightFormat::kQ8, 1, 32, 32}, 32,
+                        {{0, 1}, {60, 9}}),
+        attend(q8(kLatent, 1, 512, 64), 20, {{0, 1}, {300, 1}, {60, 10}}),
+        attend(q8(kLatent, 1, 32, 32), 133, {{0, 1}, {1500, 8}, {5, 9}}),
+        attend(q8(kKeyValue, 3, 64, 64), 9, mixed),
+        attend(q8(kKeyValue, 2, 32, 96), 2, {{0, 1}, {10, 300}, {2000, 2}}),
+        attend(q8(kLatent, 1, 512, 64), 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
+        attend(q8(kLatent, 1, 96, 32), 3, mixed, 65),
+        attend_expanded(q8(kLatent, 1, 512, 64), {WeightFormat::kQ8, 2, 192, 512}, 256,
+                        {{0, 1}, {50, 20}}),
+        attend_expanded(q8(kLatent, 1, 32, 32), {WeightFormat::kF32, 1, 32, 32}, 32,
+                        {{0, 1}, {9, 600}}),
+        attend_expanded(q8(kLatent, 1, 44, 32), {WeightFormat::kQ4, 3, 64, 44}, 32, mixed)},
+       false,
+       {0, 1}});
 }
 
 }  // namespace abyssal::check

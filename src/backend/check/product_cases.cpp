@@ -8,7 +8,7 @@ namespace {
 
 // An activation that differs in its last bit can round to the next int8 code on its way into a
 // second product. That moves one of n inputs by about 1/40 of their size, and the result by 1/(40
-// sqrt n).
+// sqrt n). The next BF16 number is nearer than that.
 constexpr double kRequantized = 4e-3;
 
 Case linear(const MatrixLayout& layout, int rows, float limit = 1) {
@@ -72,7 +72,8 @@ void add_product_operations(std::vector<Operation>& operations) {
     std::vector<Case> products;
     // The number of rows picks the path.
     for (int rows = 1; rows <= 130; ++rows) products.push_back(linear({format, 1, 24, 64}, rows));
-    for (const int rows : {1, 2, 7}) {
+    products.push_back(linear({format, 1, 24, 330}, 17));  // More than one chunk of columns.
+    for (const int rows : {1, 2, 7, 70}) {
       products.push_back(linear({format, 1, 203, 1376}, rows));
       products.push_back(linear({format, 1, 1100, 45}, rows));
       products.push_back(linear({format, 5, 40, 192, format == kFp8 ? 64 : kMaxScaleGroup}, rows));
@@ -83,19 +84,24 @@ void add_product_operations(std::vector<Operation>& operations) {
                           kRounding,
                           std::move(products),
                           false,
-                          {0, 1, 2, 3, 19}});
+                          {0, 1, 2, 3, 19, 130}});
 
     const double tolerance = is_integer(format) ? kRequantized : kRounding;
+    const double bf16_tolerance = format == kFp8 || format == kBf16 ? kRequantized : tolerance;
     operations.push_back(
         {concat("mlp ", name_of(format)),
          tolerance,
          {mlp(format, 1, 96, 1376), mlp(format, 5, 50, 177), mlp(format, 140, 64, 160)},
          false,
-         format == kQ4 ? std::vector<size_t>{1} : std::vector<size_t>{}});
+         format == kQ4 ? std::vector<size_t>{1} : std::vector<size_t>{},
+         bf16_tolerance});
     operations.push_back({concat("experts ", name_of(format)),
                           tolerance,
                           {experts(format, format, 1), experts(format, kBf16, 9),
-                           experts(format, {}, 3), experts(format, format, 135)}});
+                           experts(format, {}, 3), experts(format, format, 135)},
+                          false,
+                          {},
+                          kRequantized});
   }
 }
 

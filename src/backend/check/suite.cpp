@@ -54,31 +54,36 @@ std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> b
   std::erase_if(backends, [&](Backend* backend) {
     return operation.common_to_hosts && dynamic_cast<HostBackend*>(backend) != nullptr;
   });
-  ReferenceBackend reference(threads);
-  reserve(reference);
+  ReferenceBackend references[] = {ReferenceBackend(threads), ReferenceBackend(threads, true)};
+  for (Backend& reference : references) reserve(reference);
   std::vector<CheckResult> results;
   results.reserve(backends.size());
   for (const Backend* backend : backends) {
     results.push_back({backend->name(), operation.name, static_cast<int>(operation.cases.size()), 0,
-                       operation.tolerance});
+                       operation.tolerance_for(*backend)});
   }
   for (const Case& problem : operation.cases) {
-    const Outcome expected = problem(reference);
-    for (size_t i = 0; i < backends.size(); ++i) {
-      results[i].error = std::max(results[i].error, distance(expected, problem(*backends[i])));
+    for (Backend& reference : references) {
+      std::optional<Outcome> expected;
+      for (size_t i = 0; i < backends.size(); ++i) {
+        if (backends[i]->rounds_to_bf16() != reference.rounds_to_bf16()) continue;
+        if (!expected) expected = problem(reference);
+        results[i].error = std::max(results[i].error, distance(*expected, problem(*backends[i])));
+      }
     }
   }
   return results;
 }
 
 bool passes_quick_cases(Backend& backend) {
-  ReferenceBackend reference(1);
+  ReferenceBackend reference(1, backend.rounds_to_bf16());
   reserve(reference);
   reserve(backend);
   for (const Operation& operation : operations()) {
     for (const size_t index : operation.quick_cases) {
       const Case& problem = operation.cases.at(index);
-      if (!(distance(problem(reference), problem(backend)) <= operation.tolerance)) return false;
+      if (!(distance(problem(reference), problem(backend)) <= operation.tolerance_for(backend)))
+        return false;
     }
   }
   return true;

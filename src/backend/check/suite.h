@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,12 @@ struct Operation {
   // nothing.
   bool common_to_hosts = false;
   std::vector<size_t> quick_cases = {};  // Small ones that together reach every kernel.
+  // For a back end that rounds inputs to BF16, if the operation feeds one product into another.
+  std::optional<double> bf16_tolerance = {};
+
+  double tolerance_for(const Backend& backend) const {
+    return backend.rounds_to_bf16() ? bf16_tolerance.value_or(tolerance) : tolerance;
+  }
 };
 
 std::vector<Operation> operations();

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "backend/cpu/expander.h"
 #include "backend/cpu/tiling.h"
 
 namespace abyssal::cpu {
@@ -16,14 +17,6 @@ constexpr int kExpandedQueries = 512;
 constexpr int kRecordsAhead = 3;
 constexpr int kMergedColumns = 16;  // The fewest in a task: a cache line of each result.
 
-static_assert(kTileKeys <= kTileInputs);
-
-// Room for a kernel's overrun, and an odd number of cache lines so that rows spread over the sets.
-int64_t row_stride(int width) { return ((ceil_div(width, 16) + 1) | 1) * int64_t{16}; }
-
-// What a product may write for `rows` outputs.
-int product_width(int rows) { return round_up(rows, kPanelGroup * kPanelRows); }
-
 // A function of the row's own position alone, so that its result is the same in any batch and with
 // any number of threads. The square root balances work for more threads against a longer merge.
 int keys_per_split(int visible) {
@@ -32,84 +25,11 @@ int keys_per_split(int visible) {
 
 int splits_of(int visible) { return ceil_div(visible, keys_per_split(visible)); }
 
-// Takes pieces from the front of a worker's scratch, each aligned to 64 bytes.
-float* carve(float*& scratch, int64_t floats) {
-  return std::exchange(scratch, scratch + round_up(floats, 16));
+// The integer kernels round a little, so only a cache that is in integers already gets them.
+bool suits_integers(const CacheSpec& spec, int key_width, int value_width) {
+  return spec.format == CacheFormat::kQ8 && spec.width() <= kMostRecordBlocks * kBlockColumns &&
+         (spec.second_width | key_width | value_width) % kBlockColumns == 0;
 }
-
-// Turns one head's latent records into keys [key_up latent | rotary key] and values.
-class Expander {
- public:
-  static int64_t floats(int record_width, int expanded_width) {
-    const int padded = expanded_width + 2 * kPanelGroup * kPanelRows;
-    return kTileKeys * (2 * row_stride(2 * record_width) + row_stride(padded));
-  }
-
-  Expander(const Workers& workers, int worker, const HostCache& cache, const PackedMatrix& key_up,
-           const PackedMatrix& value_up, float* scratch)
-      : workers_(workers),
-        worker_(worker),
-        cache_(cache),
-        key_up_(key_up),
-        value_up_(value_up),
-        value_offset_(product_width(key_up.layout.rows + cache.spec().second_width)),
-        record_stride_(row_stride(cache.spec().width())),
-        stride_(row_stride(value_offset_ + product_width(value_up.layout.rows))),
-        records_(carve(scratch, kTileKeys * record_stride_)),
-        expanded_(carve(scratch, kTileKeys * stride_)),
-        blocks_(reinterpret_cast<QuantizedBlock*>(scratch)) {}
-
-  KeyTile expand(const Segment& segment, int head, int first, int count) const {
-    const CacheSpec& spec = cache_.spec();
-    const bool quantize = is_integer(key_up_.layout.format) || is_integer(value_up_.layout.format);
-    for (int i = 0; i < count; ++i) {
-      workers_.floats().widen_record(cache_.layout(), cache_.record(segment, 0, first + i),
-                                     record(i));
-      if (quantize) workers_.integers().quantize(record(i), spec.first_width, blocks(i));
-    }
-    multiply(key_up_, head, count, expanded_);
-    multiply(value_up_, head, count, expanded_ + value_offset_);
-    const int key_rows = key_up_.layout.rows;
-    for (int i = 0; i < count; ++i) {
-      std::copy_n(record(i) + spec.first_width, spec.second_width,
-                  expanded_ + i * stride_ + key_rows);
-    }
-    return {expanded_,
-            expanded_ + value_offset_,
-            stride_,
-            key_rows + spec.second_width,
-            value_up_.layout.rows,
-            first,
-            count};
-  }
-
- private:
-  float* record(int i) const { return records_ + i * record_stride_; }
-
-  QuantizedBlock* blocks(int64_t i) const {
-    return blocks_ + i * ceil_div(cache_.spec().first_width, kBlockColumns);
-  }
-
-  void multiply(const PackedMatrix& weights, int head, int count, float* out) const {
-    const auto input = [&](int i) {
-      return is_integer(weights.layout.format) ? static_cast<const void*>(blocks(i)) : record(i);
-    };
-    workers_.multiply(worker_, weights, head, {0, count, 0, weights.layout.panels_per_head()},
-                      input, out, stride_);
-  }
-
-  const Workers& workers_;
-  int worker_;
-  const HostCache& cache_;
-  const PackedMatrix& key_up_;
-  const PackedMatrix& value_up_;
-  int value_offset_;
-  int64_t record_stride_;
-  int64_t stride_;
-  float* records_;
-  float* expanded_;
-  QuantizedBlock* blocks_;
-};
 
 }  // namespace
 
@@ -153,22 +73,36 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
   const CacheSpec& spec = call.cache.spec();
   const int group = set.first_head / call.heads_per_group();
   const int64_t stride = row_stride(spec.width());
-  float* records = carve(scratch, kTileKeys * stride);
+  float* widened = carve(scratch, kTileKeys * stride);
   const int32_t* selected = call.queries.selection.at(set.segment->first_row + set.first_index);
   const auto record = [&](int key) {
+    key = std::min(key, end - 1);
     return call.cache.record(*set.segment, group, call.sparse() ? selected[key] : key);
   };
+  const RecordLayout& layout = call.cache.layout();
+  const bool integers = suits_integers(spec, spec.key_width(), spec.value_width());
   softmax.start(call.queries, scratch);
+  if (integers) softmax.pack_queries(workers_.integers(), spec.key_width() - layout.tail);
+
+  const std::byte* records[2 * kTileKeys];  // This tile's and the next's.
+  for (int i = 0; i < kTileKeys; ++i) records[kTileKeys + i] = record(begin + i);
   for (int first = begin; first < end; first += kTileKeys) {
-    const int count = std::min(kTileKeys, end - first);
-    for (int i = 0; i < count; ++i) {
-      // The processor can't guess the next page, still less the next selected record.
-      const std::byte* upcoming = record(std::min(first + i + kRecordsAhead, end - 1));
-      for (int at = 0; at < call.cache.layout().bytes; at += 64) __builtin_prefetch(upcoming + at);
-      workers_.floats().widen_record(call.cache.layout(), record(first + i), records + i * stride);
+    for (int i = 0; i < kTileKeys; ++i)
+      records[i] = std::exchange(records[kTileKeys + i], record(first + kTileKeys + i));
+    const TileExtent extent{spec.key_width(), spec.value_width(), first,
+                            std::min(kTileKeys, end - first)};
+    if (integers) {
+      softmax.attend(workers_.integers().attend_records, {extent, &layout, records});
+      continue;
     }
-    softmax.attend({records, records + spec.value_offset(), stride, spec.key_width(),
-                    spec.value_width(), first, count});
+    for (int i = 0; i < extent.count; ++i) {
+      // The processor can't guess the next page, still less the next selected record.
+      for (int at = 0; at < layout.bytes; at += 64)
+        __builtin_prefetch(records[i + kRecordsAhead] + at);
+      workers_.floats().widen_record(layout, records[i], widened + i * stride);
+    }
+    softmax.attend(workers_.floats().attend,
+                   {extent, widened, widened + spec.value_offset(), stride});
   }
 }
 
@@ -268,10 +202,17 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
     RunningSoftmax softmax(workers_.floats(), set, out.width,
                            carve(scratch, RunningSoftmax::state_floats(set.size(), out.width)));
     softmax.start(queries, carve(scratch, RunningSoftmax::query_floats(set.size(), key_width)));
+    const bool integers = suits_integers(cache.spec(), key_width, out.width);
+    if (integers) softmax.pack_queries(workers_.integers(), key_width);
     const Expander expander(workers_, worker, cache, key_up, value_up, scratch);
     for (int first = 0; first < set.visible(); first += kTileKeys) {
-      softmax.attend(expander.expand(segment, set.first_head, first,
-                                     std::min(kTileKeys, set.visible() - first)));
+      const KeyTile tile = expander.expand(segment, set.first_head, first,
+                                           std::min(kTileKeys, set.visible() - first));
+      if (integers) {
+        softmax.attend(workers_.integers().attend_packed, expander.pack(tile));
+      } else {
+        softmax.attend(workers_.floats().attend, tile);
+      }
     }
     softmax.finish({1, 0, 0, out.width}, out);
   });

@@ -9,7 +9,7 @@
 
 namespace abyssal::cpu {
 
-// Shares attention out over threads, and feeds the kernel one widened page of records at a time.
+// Shares attention out over threads, and feeds the kernel one page of records at a time.
 class Attention {
  public:
   explicit Attention(const Workers& workers) : workers_(workers) {}

@@ -123,9 +123,11 @@ void Experts::combine(Tensor out) {
   const MatrixLayout& layout = jobs_.front().mlp->down->layout();
   // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
   // expert fewer rows to a pass over its weights.
-  const int wanted = workers_.count() * kTasksPerThread;
+  const bool few_rows = out.rows <= Tiling::kFewInputs;
+  // A task starts a new stream of weights for each expert, which few rows can't hide.
+  const int wanted = workers_.count() * kTasksPerThread / (few_rows ? 2 : 1);
   const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(), wanted,
-                       out.rows <= Tiling::kFewInputs ? workers_.count() : 1);
+                       few_rows ? workers_.count() : 1);
   const int row_shares = std::min(ceil_div(2 * workers_.count(), columns.tiles()),
                                   ceil_div(out.rows, Tiling::kFewInputs));
 

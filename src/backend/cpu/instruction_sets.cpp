@@ -2,11 +2,36 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "backend/cpu/x86/tables.h"
 #endif
 
 namespace abyssal::cpu {
+
+#ifdef __x86_64__
+namespace {
+
+// Older compilers can't ask about the features of leaf 7.
+struct Leaf7 {
+  explicit Leaf7(unsigned subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+bool has_avx_vnni() { return (Leaf7(1).eax >> 4 & 1) == 1; }
+
+// Linux saves the tile registers only for a process that has asked.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  const bool has_tiles_and_int8 = (Leaf7(0).edx >> 24 & 3) == 3;
+  return has_tiles_and_int8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+}  // namespace
+#endif
 
 std::vector<const KernelTable*> supported_tables() {
   std::vector<const KernelTable*> tables;
@@ -14,15 +39,15 @@ std::vector<const KernelTable*> supported_tables() {
   // Every processor with these two has F16C as well, which older compilers can't ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return tables;
   tables.push_back(&kAvx2Table);
-  // Nor can they ask about this.
-  if (unsigned a = 0, b = 0, c = 0, d = 0;
-      __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a >> 4 & 1) == 1)
-    tables.push_back(&kAvxVnniTable);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    tables.push_back(&kAvx512Table);
-    if (__builtin_cpu_supports("avx512vnni")) tables.push_back(&kAvx512VnniTable);
-  }
+  if (has_avx_vnni()) tables.push_back(&kAvxVnniTable);
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return tables;
+  tables.push_back(&kAvx512Table);
+  if (!__builtin_cpu_supports("avx512vnni")) return tables;
+  tables.push_back(&kAvx512VnniTable);
+  if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16Table);
+  if (may_use_amx()) tables.push_back(&kAmxTable);
 #endif
   return tables;
 }

@@ -47,14 +47,41 @@ struct QueryBlock {
 constexpr int kTileKeys = 64;
 constexpr int kMaxVectorLanes = 16;
 
-struct KeyTile {
-  const float* keys;    // [count][stride]
-  const float* values;  // [count][stride]
-  int64_t stride;
-  int key_width;
-  int value_width;
-  int first_position;
-  int count;  // At most kTileKeys.
+struct TileExtent {
+  int key_width = 0;
+  int value_width = 0;
+  int first_position = 0;
+  int count = 0;  // At most kTileKeys.
+};
+
+struct KeyTile : TileExtent {
+  const float* keys = nullptr;    // [count][stride]
+  const float* values = nullptr;  // [count][stride]
+  int64_t stride = 0;
+};
+
+struct KeyBlock {
+  int16_t codes[kTileKeys][kBlockColumns];
+  float scales[kTileKeys];
+};
+
+struct ValueBlock {
+  int16_t codes[kTileKeys / 2][kBlockColumns][2];
+};
+
+// A tile in 16-bit integers. Both widths are multiples of 32.
+struct IntegerTile : TileExtent {
+  KeyBlock* keys = nullptr;
+  ValueBlock* values = nullptr;
+  float* value_scales = nullptr;  // [kTileKeys]
+};
+
+constexpr int kMostRecordBlocks = 32;
+
+// Records of a q8 cache, whose parts' widths are multiples of 32.
+struct RecordTile : TileExtent {
+  const RecordLayout* layout = nullptr;
+  const std::byte* const* records = nullptr;  // [2 * kTileKeys], all valid: these, then the next.
 };
 
 // The kernels that depend on the integer dot product instruction.
@@ -63,6 +90,11 @@ struct IntegerKernels {
   void (*quantize)(const float* x, int count, QuantizedBlock* out);
   void (*multiply_q4)(const Product& product);
   void (*multiply_q8)(const Product& product);
+  void (*pack_tile)(const KeyTile& tile, const IntegerTile& out);
+  // Readies the first columns for the next two, which take all but a record's rotary key.
+  void (*pack_queries)(const QueryBlock& block, int width);
+  void (*attend_packed)(const QueryBlock& block, const IntegerTile& tile);
+  void (*attend_records)(const QueryBlock& block, const RecordTile& tile);
   int64_t (*peak_loop)(int64_t iterations);  // Returns the multiply-adds done, all in registers.
   int64_t (*byte_peak_loop)(int64_t iterations);
 };
@@ -76,6 +108,12 @@ struct FloatKernels {
   // May read and write up to one vector too many.
   void (*widen_record)(const RecordLayout& layout, const std::byte* record, float* out);
   void (*attend)(const QueryBlock& block, const KeyTile& tile);
+  // Between rows and the [width][lanes] of a QueryBlock, times one factor or one for each lane.
+  void (*rows_to_lanes)(const float* const* rows, int lanes, int width, float factor, float* out);
+  void (*lanes_to_rows)(const float* values, int lanes, int width, const float* factors,
+                        float* const* rows, int count);
+  // sums[i][lane] += terms[i][lane] * weights[lane]. Terms that are the sums replace them.
+  void (*add_weighted)(const float* terms, const float* weights, int lanes, int width, float* sums);
   // out[key] += the sum over heads of weights[head] * max(0, products[head][key]), for kTileKeys
   // keys.
   void (*add_rectified)(const float* products, const float* weights, int heads, float* out);
@@ -85,6 +123,15 @@ struct FloatKernels {
   void (*read_loop)(const std::byte* memory, int64_t bytes);
 };
 
+using ProductKernel = void (*)(const Product& product);
+
+// Products on a further unit of the processor. Those that aren't null replace the table's own.
+struct SpecialProducts {
+  int least_inputs = 1;
+  bool rounds_to_bf16 = false;  // The inputs of FP8 and BF16 weights. So it must be asked for.
+  ProductKernel by_format[kWeightFormats] = {};
+};
+
 enum class Trust : uint8_t { kEmulatedOnly, kRunOnHardware };
 
 struct KernelTable {
@@ -92,6 +139,9 @@ struct KernelTable {
   const IntegerKernels* integers;
   const FloatKernels* floats;
   Trust trust = Trust::kEmulatedOnly;  // Then it must pass a test at start-up.
+  const SpecialProducts* special = nullptr;
+
+  bool rounds_to_bf16() const { return special != nullptr && special->rounds_to_bf16; }
 };
 
 }  // namespace abyssal::cpu

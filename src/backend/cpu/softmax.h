@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backend/backend.h"
 #include "backend/cpu/kernel_table.h"
 
@@ -29,7 +31,17 @@ class RunningSoftmax {
 
   // `scratch` holds the queries until the last call of attend().
   void start(const Queries& queries, float* scratch);
-  void attend(const KeyTile& tile) const;
+  void pack_queries(const IntegerKernels& kernels, int width) const;
+
+  template <typename Tile>
+  void attend(void (*kernel)(const QueryBlock&, const Tile&), const Tile& tile) const {
+    for (int first = 0; first < set_.size(); first += block_lanes()) {
+      const QueryBlock block = block_at(first, state_);
+      Tile seen = tile;
+      seen.count = std::min(tile.count, block.visible[block.lanes - 1] - tile.first_position);
+      if (seen.count > 0) kernel(block, seen);
+    }
+  }
 
   // Some columns of `states` states of the same queries over different keys, this being the first.
   struct Parts {
@@ -43,6 +55,10 @@ class RunningSoftmax {
   void finish(const Parts& parts, Tensor out, Tensor statistics = {}) const;
 
  private:
+  float* row_of(Tensor tensor, int query) const {
+    return tensor.at(set_.segment->first_row + set_.first_index + query / set_.heads,
+                     set_.first_head + query % set_.heads);
+  }
   int block_lanes() const { return 2 * kernels_.lanes; }
   QueryBlock block_at(int first_query, float* state) const;
 

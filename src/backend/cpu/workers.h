@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "backend/cpu/kernel_table.h"
 #include "core/memory.h"
 #include "core/packed_matrix.h"
@@ -26,12 +28,21 @@ constexpr int kTileInputs = 128;
 constexpr int kTileOutputs = 128 * 128;  // Inputs times weight rows.
 constexpr int kTileFloats = kTileOutputs + kTileInputs * kPanelRows;
 
+// Takes pieces from the front of a worker's scratch, each aligned to 64 bytes.
+inline float* carve(float*& scratch, int64_t floats) {
+  return std::exchange(scratch, scratch + round_up(floats, 16));
+}
+
+// Room for a kernel's overrun, and an odd number of cache lines so that rows spread over the sets.
+inline int64_t row_stride(int width) { return ((ceil_div(width, 16) + 1) | 1) * int64_t{16}; }
+
 // The threads, their kernels, and scratch that each thread has to itself during one operation.
 class Workers {
  public:
   Workers(const KernelTable& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
   const char* name() const { return kernels_.name; }
+  bool rounds_to_bf16() const { return kernels_.rounds_to_bf16(); }
   const FloatKernels& floats() const { return *kernels_.floats; }
   const IntegerKernels& integers() const { return *kernels_.integers; }
   ThreadPool& pool() const { return pool_; }
@@ -55,15 +66,20 @@ class Workers {
     const void* inputs[kTileInputs];
     for (int i = 0; i < tile.inputs; ++i) inputs[i] = input(tile.first_input + i);
     const MatrixLayout& layout = matrix.layout;
-    kernel_for(layout.format)({matrix.panel(head, tile.first_panel), layout.panel_bytes(),
-                               tile.panels, layout.columns, layout.scale_group, inputs, tile.inputs,
-                               out, out_stride, memory_.data() + worker * stride_});
+    kernel_for(layout.format,
+               tile.inputs)({matrix.panel(head, tile.first_panel), layout.panel_bytes(),
+                             tile.panels, layout.columns, layout.scale_group, inputs, tile.inputs,
+                             out, out_stride, memory_.data() + worker * stride_});
   }
 
  private:
   static int64_t stride_for(int64_t floats) { return round_up(kUnpackBytes + floats * 4, 4096); }
 
-  auto kernel_for(WeightFormat format) const -> void (*)(const Product&) {
+  ProductKernel kernel_for(WeightFormat format, int inputs) const {
+    if (kernels_.special != nullptr && inputs >= kernels_.special->least_inputs) {
+      if (const ProductKernel kernel = kernels_.special->by_format[static_cast<int>(format)])
+        return kernel;
+    }
     switch (format) {
       case WeightFormat::kQ4:
         return integers().multiply_q4;

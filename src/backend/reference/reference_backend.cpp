@@ -40,12 +40,15 @@ void round_through_int8(float* values, int count) {
 }
 
 // out[row, out_head] = weight[head] x[row, x_head].
-void multiply(ThreadPool& pool, Tensor x, int x_head, const PackedMatrix& weight, int head,
-              Tensor out, int out_head) {
+void multiply(ThreadPool& pool, bool bf16_inputs, Tensor x, int x_head, const PackedMatrix& weight,
+              int head, Tensor out, int out_head) {
+  const WeightFormat format = weight.layout.format;
+  bf16_inputs &= format == WeightFormat::kFp8 || format == WeightFormat::kBf16;
   Table inputs(x.rows, x.width);
   for (int row = 0; row < x.rows; ++row) {
-    std::copy_n(x.at(row, x_head), x.width, inputs.view().at(row));
-    if (is_integer(weight.layout.format)) round_through_int8(inputs.view().at(row), x.width);
+    std::transform(x.at(row, x_head), x.at(row, x_head) + x.width, inputs.view().at(row),
+                   [&](float value) { return bf16_inputs ? from_bf16(to_bf16(value)) : value; });
+    if (is_integer(format)) round_through_int8(inputs.view().at(row), x.width);
   }
   pool.run(weight.layout.rows, [&](int output, int) {
     std::vector<float> weights(x.width);
@@ -98,14 +101,15 @@ void attend_query(int row, int head, const Queries& queries, Tensor first_keys, 
   queries.statistics.at(row, head)[1] = static_cast<float>(largest + std::log(total));
 }
 
-void score_row(const KeyRun& run, Tensor queries, Tensor head_weights, int row, float* out) {
+void score_row(bool bf16_inputs, const KeyRun& run, Tensor queries, Tensor head_weights, int row,
+               float* out) {
   const Tensor heads{queries.at(row), queries.heads, 1, queries.width, queries.head_stride};
   ThreadPool alone(1);
   Table products(heads.rows, kPageTokens);
   std::vector<std::byte> scratch(run.keys.layout().bytes());
   for (int position = 0; position < run.count; ++position) {
     if (position % kPageTokens == 0)
-      multiply(alone, heads, 0, run.tile(position / kPageTokens, scratch.data()), 0,
+      multiply(alone, bf16_inputs, heads, 0, run.tile(position / kPageTokens, scratch.data()), 0,
                products.view(), 0);
     double score = 0;
     for (int head = 0; head < heads.rows; ++head) {
@@ -141,7 +145,7 @@ void ReferenceBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor o
 
 void ReferenceBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   for (int head = 0; head < x.heads; ++head) {
-    multiply(pool(), x, head, host(weight), head, out, head);
+    multiply(pool(), rounds_to_bf16_, x, head, host(weight), head, out, head);
   }
 }
 
@@ -180,8 +184,8 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
       Table keys(segment.length(), key_up.layout().rows);
       Table values(segment.length(), value_up.layout().rows);
       ThreadPool alone(1);
-      multiply(alone, latents, 0, host(key_up), head, keys.view(), 0);
-      multiply(alone, latents, 0, host(value_up), head, values.view(), 0);
+      multiply(alone, rounds_to_bf16_, latents, 0, host(key_up), head, keys.view(), 0);
+      multiply(alone, rounds_to_bf16_, latents, 0, host(value_up), head, values.view(), 0);
       for (int index = 0; index < segment.rows; ++index) {
         attend_query(segment.first_row + index, head, queries, keys.view(), rotary_keys,
                      values.view().first_rows(segment.cached + index + 1), out);
@@ -192,8 +196,9 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
 
 void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights,
                                   Tensor out) {
-  pool().run(queries.rows,
-             [&](int row, int) { score_row(run, queries, head_weights, row, out.at(row)); });
+  pool().run(queries.rows, [&](int row, int) {
+    score_row(rounds_to_bf16_, run, queries, head_weights, row, out.at(row));
+  });
 }
 
 void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor queries,
@@ -203,8 +208,8 @@ void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor que
       const int row = segment.first_row + index;
       const int visible = segment.cached + index + 1;
       std::vector<float> scores(visible);
-      score_row({host_index(cache), segment.pages, visible}, queries, head_weights, row,
-                scores.data());
+      score_row(rounds_to_bf16_, {host_index(cache), segment.pages, visible}, queries, head_weights,
+                row, scores.data());
       std::ranges::replace_if(
           scores, [](float score) { return std::isnan(score); }, INFINITY);
 

@@ -8,9 +8,11 @@ namespace abyssal {
 // and runs models, slowly, on a CPU that has no kernel table.
 class ReferenceBackend final : public HostBackend {
  public:
-  using HostBackend::HostBackend;
+  explicit ReferenceBackend(int threads, bool rounds_to_bf16 = false)
+      : HostBackend(threads), rounds_to_bf16_(rounds_to_bf16) {}
 
   std::string name() const override { return "scalar"; }
+  bool rounds_to_bf16() const override { return rounds_to_bf16_; }
 
   void silu_multiply(Tensor gate, Tensor up) override;
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
@@ -21,6 +23,9 @@ class ReferenceBackend final : public HostBackend {
   void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
   void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
+
+ private:
+  bool rounds_to_bf16_;
 };
 
 }  // namespace abyssal

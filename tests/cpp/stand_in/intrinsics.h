@@ -56,6 +56,11 @@ static inline WideIntegers add_epi16(WideIntegers a, WideIntegers b) {
       [](auto... v) -> Integers { return _mm256_add_epi16(v...); }, a, b);
 }
 
+static inline WideIntegers add_epi32(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_add_epi32(v...); }, a, b);
+}
+
 static inline WideIntegers maddubs_epi16(WideIntegers a, WideIntegers b) {
   return by_halves<WideIntegers, Integers>(
       [](auto... v) -> Integers { return _mm256_maddubs_epi16(v...); }, a, b);
@@ -78,6 +83,37 @@ static inline Vector dpbusd_epi32(Vector sums, Vector unsigned_bytes, Vector sig
   return Vector(totals);
 }
 
+static inline WideIntegers cvtepi8_epi16(Integers a) {
+  return by_halves<WideIntegers, Integers128>(
+      [](auto v) -> Integers { return _mm256_cvtepi8_epi16(v); }, a);
+}
+
+static inline Integers dpwssd_256(Integers sums, Integers a, Integers b) {
+  return _mm256_add_epi32(sums, _mm256_madd_epi16(a, b));
+}
+
+static inline WideIntegers dpwssd_epi32(WideIntegers sums, WideIntegers a, WideIntegers b) {
+  return add_epi32(sums, madd_epi16(a, b));
+}
+
+// The two BF16 operations are exact but for subnormal numbers, which the real ones take as zero.
+using WideBf16 = uint16_t __attribute__((vector_size(64)));
+
+static inline WideBf16 cvtne2ps_pbh(WideFloats second, WideFloats first) {
+  WideBf16 rounded;
+  for (int i = 0; i < 32; ++i) {
+    const auto bits = __builtin_bit_cast(uint32_t, i < 16 ? first[i] : second[i - 16]);
+    const bool is_nan = (bits & INT32_MAX) > 0x7F800000;
+    rounded[i] = (is_nan ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return rounded;
+}
+
+static inline WideFloats dpbf16_ps(WideFloats sums, WideBf16 a, WideBf16 b) {
+  sums = fmadd_ps(WideFloats(WideWords(a) & ~0xFFFF), WideFloats(WideWords(b) & ~0xFFFF), sums);
+  return fmadd_ps(WideFloats(WideWords(a) << 16), WideFloats(WideWords(b) << 16), sums);
+}
+
 }  // namespace stand_in
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -86,8 +122,15 @@ static inline Vector dpbusd_epi32(Vector sums, Vector unsigned_bytes, Vector sig
 #define _mm512_cvtepu16_epi32 stand_in::cvtepu16_epi32
 #define _mm512_cvtepi8_epi32 stand_in::cvtepi8_epi32
 #define _mm512_add_epi16 stand_in::add_epi16
+#define _mm512_add_epi32 stand_in::add_epi32
 #define _mm512_maddubs_epi16 stand_in::maddubs_epi16
 #define _mm512_madd_epi16 stand_in::madd_epi16
 #define _mm512_dpbusd_epi32 stand_in::dpbusd_epi32
 #define _mm256_dpbusd_avx_epi32 stand_in::dpbusd_epi32
+#define _mm512_cvtepi8_epi16 stand_in::cvtepi8_epi16
+#define _mm512_dpwssd_epi32 stand_in::dpwssd_epi32
+#define _mm256_dpwssd_avx_epi32 stand_in::dpwssd_256
+#define _mm512_cvtne2ps_pbh stand_in::cvtne2ps_pbh
+#define _mm512_dpbf16_ps stand_in::dpbf16_ps
+#define __m512bh stand_in::WideBf16
 // NOLINTEND(bugprone-reserved-identifier)

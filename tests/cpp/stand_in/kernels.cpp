@@ -6,6 +6,7 @@
 #include "backend/cpu/x86/avx512.h"
 #include "backend/cpu/x86/tables.h"
 #include "stand_in/tables.h"
+#include "stand_in/tiles.h"
 
 namespace abyssal::cpu {
 namespace {
@@ -20,5 +21,10 @@ const KernelTable kAvxVnniStandIn = {"avx-vnni stand-in", &kIntegerKernels<AvxVn
 const KernelTable kAvx512StandIn = {"avx512 stand-in", &kIntegerKernels<Isa>, &kFloatKernels<Isa>};
 const KernelTable kAvx512VnniStandIn = {"avx512-vnni stand-in", &kIntegerKernels<VnniIsa>,
                                         &kFloatKernels<Isa>};
+const KernelTable kAvx512Bf16StandIn = {"avx512-bf16 stand-in", &kIntegerKernels<VnniIsa>,
+                                        &kFloatKernels<Isa>, Trust::kEmulatedOnly,
+                                        &kBf16Products<Avx512Bf16<ThisFile>>};
+const KernelTable kAmxStandIn = {"amx stand-in", &kIntegerKernels<VnniIsa>, &kFloatKernels<Isa>,
+                                 Trust::kEmulatedOnly, &kTileProducts<AmxStandIn<ThisFile>>};
 
 }  // namespace abyssal::cpu

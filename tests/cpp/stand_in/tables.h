@@ -11,13 +11,16 @@ namespace abyssal::cpu {
 extern const KernelTable kAvxVnniStandIn;
 extern const KernelTable kAvx512StandIn;
 extern const KernelTable kAvx512VnniStandIn;
+extern const KernelTable kAvx512Bf16StandIn;
+extern const KernelTable kAmxStandIn;
 
 // Every kernel table: for real where this CPU can run it, and otherwise through its stand-in.
 inline std::vector<const KernelTable*> tables_under_test() {
   std::vector<const KernelTable*> tables = supported_tables();
 #ifdef __x86_64__
   if (tables.empty()) return tables;
-  for (const KernelTable* stand_in : {&kAvxVnniStandIn, &kAvx512StandIn, &kAvx512VnniStandIn}) {
+  for (const KernelTable* stand_in : {&kAvxVnniStandIn, &kAvx512StandIn, &kAvx512VnniStandIn,
+                                      &kAvx512Bf16StandIn, &kAmxStandIn}) {
     const auto is_real = [&](const KernelTable* table) {
       return std::string(table->name) + " stand-in" == stand_in->name;
     };

@@ -29,17 +29,19 @@ ABYSSAL_INLINE void widen_scaled(const std::byte* codes, const std::byte* scales
 }
 
 template <typename Isa>
+ABYSSAL_INLINE void widen_bf16(const std::byte* codes, int count, float* out) {
+  for (int64_t i = 0; i < count; i += Isa::kLanes)
+    write(out + i, Isa::widen_u16(codes + 2 * i) << 16);
+}
+
+template <typename Isa>
 void widen_record(const RecordLayout& layout, const std::byte* record, float* out) {
-  const auto widen_bf16 = [](const std::byte* codes, int count, float* values) {
-    for (int64_t i = 0; i < count; i += Isa::kLanes)
-      write(values + i, Isa::widen_u16(codes + 2 * i) << 16);
-  };
   const int coded = layout.coded;
   const std::byte* scales = record + layout.scales_offset;
   if (layout.format == CacheFormat::kF32) {
     __builtin_memcpy(out, record, coded * sizeof(float));
   } else if (layout.format == CacheFormat::kBf16) {
-    widen_bf16(record, coded, out);
+    widen_bf16<Isa>(record, coded, out);
   } else if (layout.format == CacheFormat::kF16) {
     for (int64_t i = 0; i < coded; i += Isa::kLanes) write(out + i, Isa::widen_f16(record + 2 * i));
   } else if (layout.format == CacheFormat::kFp8) {
@@ -47,7 +49,7 @@ void widen_record(const RecordLayout& layout, const std::byte* record, float* ou
   } else {
     widen_scaled<Isa, kBlockColumns, false>(record, scales, coded, out);
   }
-  widen_bf16(record + layout.tail_offset, layout.tail, out + coded);
+  widen_bf16<Isa>(record + layout.tail_offset, layout.tail, out + coded);
 }
 
 template <typename Isa, int kVectors>
@@ -98,7 +100,7 @@ struct Attention {
   }
 
   // Turns scores into weights in place, and returns the factor by which earlier sums shrink.
-  ABYSSAL_INLINE static F update_softmax(const QueryBlock& block, const KeyTile& tile, int v,
+  ABYSSAL_INLINE static F update_softmax(const QueryBlock& block, const TileExtent& tile, int v,
                                          Row* scores) {
     const int lane = v * Isa::kLanes;
     const I visible = read<I>(block.visible + lane) - tile.first_position;
@@ -135,11 +137,8 @@ struct Attention {
 
 template <typename Isa>
 void attend(const QueryBlock& block, const KeyTile& tile) {
-  if (block.lanes == Isa::kLanes) {
-    Attention<Isa, 1>::attend(block, tile);
-  } else {
-    Attention<Isa, 2>::attend(block, tile);
-  }
+  with_constant<2>(block.lanes / Isa::kLanes,
+                   [&](auto vectors) { Attention<Isa, vectors.value>::attend(block, tile); });
 }
 
 }  // namespace abyssal::cpu

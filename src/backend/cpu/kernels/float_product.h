@@ -1,5 +1,7 @@
 // Products of FP8, BF16, FP16 or FP32 weights, widened exactly, with float inputs. Columns are
 // summed in order in runs of up to 64, and each run's sum is scaled and added to the output.
+// An instruction set with a BF16 dot product rounds the inputs to BF16 instead, and takes two
+// columns at a time.
 #pragma once
 
 #include "backend/cpu/kernels/product.h"
@@ -10,10 +12,14 @@ namespace abyssal::cpu {
 template <typename Isa>
 struct FloatTiles {
   using F = typename Isa::F;
+  using I = typename Isa::I;
 
+  static constexpr bool kPaired = requires { &Isa::dot_bf16; };
   static constexpr int kVectors = 4;
   static constexpr int kRunColumns = 64;
   static constexpr int kStreamedSums = Isa::kRegisters / 2;
+  // Where registers are few, more inputs share each unpacking if they take fewer rows at a time.
+  static constexpr int kManyInputVectors = Isa::kRegisters > 16 ? 4 : 2;
 
   static constexpr int kUnpackedVectors = kVectors;
   static constexpr int kUnpackedInputs = Isa::kRegisters * 3 / 4 / kVectors;
@@ -25,7 +31,7 @@ struct FloatTiles {
 
   struct Unpacked {
     F scales[kVectors];
-    F values[kRunColumns][kVectors];
+    F values[kRunColumns][kVectors];  // If paired, the first half holds the pairs.
   };
   static_assert(sizeof(Unpacked) <= kUnpackBytes);
 
@@ -37,6 +43,9 @@ struct FloatTiles {
     ABYSSAL_INLINE F scales(int v) const { return data->scales[v]; }
     ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
       return data->values[even + odd][v];
+    }
+    ABYSSAL_INLINE I pair(int64_t even, bool /*whole*/, int v) const {
+      return I(data->values[even / 2][v]);
     }
     ABYSSAL_INLINE void order_rows(F (&/*sums*/)[kVectors]) const {}
 
@@ -59,6 +68,47 @@ struct FloatTiles {
     }
   }
 
+  // Columns go in pairs, because BF16 keeps two in a lane.
+  template <int kInputs, int kCount, typename Run>
+  ABYSSAL_INLINE static void add_columns(const Run& run, int count,
+                                         const float* const (&x)[kInputs],
+                                         F (&sums)[kInputs][kCount]) {
+    for (int64_t even = 0; even + 1 < count; even += 2) {
+      run.fetch_ahead(even);
+      add_column<kInputs>(run, even, 0, x, sums);
+      add_column<kInputs>(run, even, 1, x, sums);
+    }
+    if (count % 2 == 1) add_column<kInputs>(run, count - 1, 0, x, sums);
+  }
+
+  template <int kInputs, int kCount, typename Run>
+  ABYSSAL_INLINE static void add_pairs(const Run& run, int count, const float* const (&x)[kInputs],
+                                       F (&sums)[kInputs][kCount]) {
+    alignas(kCacheLine) int32_t inputs[kInputs][kRunColumns / 2];
+    for (int t = 0; t < kInputs; ++t) {
+      float padded[kRunColumns];
+      const float* values = x[t];
+      if (count < kRunColumns) {
+        for (int i = 0; i < kRunColumns; ++i) padded[i] = i < count ? values[i] : 0;
+        values = padded;
+      }
+      for (int i = 0; i < kRunColumns; i += 2 * Isa::kLanes)
+        write(inputs[t] + i / 2,
+              Isa::round_to_bf16(read<F>(values + i), read<F>(values + i + Isa::kLanes)));
+    }
+    for (int64_t even = 0; even < count; even += 2) {
+      run.fetch_ahead(even);
+      ABYSSAL_UNROLL
+      for (int v = 0; v < kCount; ++v) {
+        I pair = run.pair(even, even + 1 < count, v);
+        Isa::pin(pair);
+        ABYSSAL_UNROLL
+        for (int t = 0; t < kInputs; ++t)
+          sums[t][v] = Isa::dot_bf16(sums[t][v], pair, splat<I>(inputs[t][even / 2]));
+      }
+    }
+  }
+
   template <int kInputs, int kCount, typename Weights>
   static void accumulate(const Weights weights, const PanelTile<Isa, kCount> tile,
                          const Product& product, int first_input, int begin, int end) {
@@ -74,13 +124,11 @@ struct FloatTiles {
         ABYSSAL_UNROLL
         for (int v = 0; v < kCount; ++v) sums[t][v] = F{};
       }
-      // Columns go in pairs, because BF16 keeps two in a lane.
-      for (int64_t even = 0; even + 1 < count; even += 2) {
-        run.fetch_ahead(even);
-        add_column<kInputs>(run, even, 0, x, sums);
-        add_column<kInputs>(run, even, 1, x, sums);
+      if constexpr (kPaired) {
+        add_pairs<kInputs>(run, count, x, sums);
+      } else {
+        add_columns<kInputs>(run, count, x, sums);
       }
-      if (count % 2 == 1) add_column<kInputs>(run, count - 1, 0, x, sums);
       ABYSSAL_UNROLL
       for (int t = 0; t < kInputs; ++t) run.order_rows(sums[t]);
       ABYSSAL_UNROLL
@@ -89,7 +137,7 @@ struct FloatTiles {
         ABYSSAL_UNROLL
         for (int t = 0; t < kInputs; ++t) {
           float* out = tile.output(v) + (first_input + t) * stride;
-          write(out, Isa::fma(sums[t][v], scales, read<F>(out)));
+          write(out, Isa::fma(sums[t][v], scales, begin == 0 ? F{} : read<F>(out)));
         }
       }
     }
@@ -146,6 +194,12 @@ struct FloatFormat : FloatTiles<Isa> {
       return kFormat == WeightFormat::kF16 ? Isa::widen_f16(codes) : read<F>(codes);
     }
 
+    // Two columns in BF16, which holds FP8 exactly. Unless `whole`, the second doesn't count.
+    ABYSSAL_INLINE I pair(int64_t even, bool whole, int v) const {
+      if constexpr (!kFp8) return read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
+      return (I(values(even, 0, v)) >> 16 & 0xFFFF) | I(values(even, whole ? 1 : 0, v));
+    }
+
     ABYSSAL_INLINE void order_rows(F (&sums)[kCount]) const {
       if constexpr (kByParity) {
         ABYSSAL_UNROLL
@@ -177,8 +231,13 @@ struct FloatFormat : FloatTiles<Isa> {
     for (int even = 0; even < end - begin; even += 2) {
       ABYSSAL_UNROLL
       for (int v = 0; v < Base::kVectors; ++v) {
-        out->values[even][v] = run.values(even, 0, v);
-        if (even + 1 < end - begin) out->values[even + 1][v] = run.values(even, 1, v);
+        const bool whole = even + 1 < end - begin;
+        if constexpr (Base::kPaired) {
+          out->values[even / 2][v] = F(run.pair(even, whole, v));
+        } else {
+          out->values[even][v] = run.values(even, 0, v);
+          if (whole) out->values[even + 1][v] = run.values(even, 1, v);
+        }
       }
     }
     return {out};

@@ -15,14 +15,11 @@ constexpr int kQuads = kBlockColumns / 4;  // A lane multiplies four columns at 
 
 template <typename Isa>
 void quantize_block(const float* __restrict x, QuantizedBlock& __restrict out) {
-  int32_t largest = 0;  // Compared as bits, so that a NaN reaches the scale.
-  for (int i = 0; i < kBlockColumns; ++i)
-    largest = greater(largest, read<int32_t>(x + i) & INT32_MAX);
-  out.scale = read<float>(&largest) / 127;
-  const float inverse = out.scale > 0x1p-120F ? 1 / out.scale : 0;
+  out.scale = largest_magnitude(x, kBlockColumns) / 127;
+  const float inverse = inverse_of(out.scale);
   int32_t sum = 0;
   for (int i = 0; i < kBlockColumns; ++i) {
-    const auto code = static_cast<int8_t>(__builtin_bit_cast(int32_t, x[i] * inverse + 0x1.8p23F));
+    const auto code = static_cast<int8_t>(__builtin_bit_cast(int32_t, x[i] * inverse + kRounder));
     out.codes[i] = code;
     sum += code;
   }
@@ -51,10 +48,13 @@ struct IntegerFormat {
   static constexpr bool kQ4 = kFormat == WeightFormat::kQ4;
   static constexpr int kBlockBytes = kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
   static constexpr int kPlanes = !kQ4 && Isa::kNarrowSums ? 2 : 1;
+  static constexpr int kStartFactor = kQ4 || kPlanes == 2 ? 1 : 16;  // Bytes are 128 too high.
+  static constexpr int kChunkColumns = 4096 / Isa::kLanes;
   static constexpr int kSums = Isa::kRegisters / 2;
   static constexpr int kStreamedSums = kSums / kPlanes;
-  // Beyond, unpacking once is quicker.
-  static constexpr int kMostStreamedInputs = Isa::kNarrowSums ? 16 / kPlanes : 64;
+  // Beyond, unpacking once is quicker. A fused dot product leaves room to unpack every time.
+  static constexpr int kMostStreamedInputs = Isa::kNarrowSums ? 16 / kPlanes : kAnyInputs;
+  static constexpr int kManyInputVectors = 2;
   static constexpr int kUnpackedVectors = 4 / kPlanes;
   static constexpr int kUnpackedInputs = kSums / 4;
 
@@ -62,7 +62,7 @@ struct IntegerFormat {
     return int64_t{kBlockBytes} * (column / kBlockColumns);
   }
 
-  static int chunk_columns(const Product& /*product*/) { return 4096 / Isa::kLanes; }
+  static int chunk_columns(const Product& /*product*/) { return kChunkColumns; }
 
   template <int kCount>
   struct Packed {
@@ -101,7 +101,7 @@ struct IntegerFormat {
     I codes[kQuads][kUnpackedVectors][kPlanes];
     F scales[kUnpackedVectors];
   };
-  static_assert(sizeof(UnpackedBlock) * 4096 / Isa::kLanes / kBlockColumns <= kUnpackBytes);
+  static_assert(sizeof(UnpackedBlock) * kChunkColumns / kBlockColumns <= kUnpackBytes);
 
   struct Unpacked {
     static constexpr int kVectors = kUnpackedVectors;
@@ -140,7 +140,7 @@ struct IntegerFormat {
                                        const QuantizedBlock* const (&x)[kInputs],
                                        I (&sums)[kInputs][Weights::kVectors * kPlanes]) {
     constexpr int kWidth = Weights::kVectors * kPlanes;
-    constexpr int kStartFactor = kQ4 || kPlanes == 2 ? 1 : 16;  // Whole bytes are 128 too high.
+
     ABYSSAL_UNROLL
     for (int t = 0; t < kInputs; ++t) {
       const I start = splat<I>(x[t][block].start * kStartFactor);
@@ -150,33 +150,38 @@ struct IntegerFormat {
     ABYSSAL_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       weights.fetch_ahead(block, quad);
-      I inputs[kInputs];
+      I codes[kWidth];
       ABYSSAL_UNROLL
       for (int t = 0; t < kInputs; ++t) {
-        inputs[t] = splat<I>(read<int32_t>(x[t][block].codes + 4 * quad));
-      }
-      ABYSSAL_UNROLL
-      for (int w = 0; w < kWidth; ++w) {
-        I codes = weights.codes(block, quad, w / kPlanes, w % kPlanes);
-        Isa::pin(codes);
+        const I input = splat<I>(read<int32_t>(x[t][block].codes + 4 * quad));
         ABYSSAL_UNROLL
-        for (int t = 0; t < kInputs; ++t) {
-          sums[t][w] = Isa::dot(sums[t][w], codes, inputs[t]);
+        for (int w = 0; w < kWidth; ++w) {
+          if (t == 0) {
+            codes[w] = weights.codes(block, quad, w / kPlanes, w % kPlanes);
+            Isa::pin(codes[w]);
+          }
+          sums[t][w] = Isa::dot(sums[t][w], codes[w], input);
           Isa::pin(sums[t][w]);
         }
       }
     }
   }
 
-  // The float sums stay in memory: they are touched once a block, and registers are scarce.
   template <int kInputs, typename Weights>
   static void accumulate(const Weights weights, const PanelTile<Isa, Weights::kVectors> tile,
                          const Product& product, int first_input, int begin, int end) {
-    const int64_t stride = product.out_stride;
+    const auto output = [&](int t, int v) {
+      return tile.output(v) + (first_input + t) * product.out_stride;
+    };
     const QuantizedBlock* x[kInputs];
+    F totals[kInputs][Weights::kVectors];
+    ABYSSAL_UNROLL
     for (int t = 0; t < kInputs; ++t) {
       x[t] = static_cast<const QuantizedBlock*>(product.inputs[first_input + t]) +
              begin / kBlockColumns;
+      ABYSSAL_UNROLL
+      for (int v = 0; v < Weights::kVectors; ++v)
+        totals[t][v] = begin == 0 ? F{} : read<F>(output(t, v));
     }
     for (int64_t block = 0; block * kBlockColumns < end - begin; ++block) {
       I sums[kInputs][Weights::kVectors * kPlanes];
@@ -188,11 +193,15 @@ struct IntegerFormat {
         for (int t = 0; t < kInputs; ++t) {
           I sum = Isa::widen_sums(sums[t][v * kPlanes + kPlanes - 1], 1);
           if constexpr (kPlanes == 2) sum += Isa::widen_sums(sums[t][v * kPlanes], 16);
-          float* out = tile.output(v) + (first_input + t) * stride;
-          write(out, Isa::fma(__builtin_convertvector(sum, F), scales * x[t][block].scale,
-                              read<F>(out)));
+          totals[t][v] =
+              Isa::fma(__builtin_convertvector(sum, F), scales * x[t][block].scale, totals[t][v]);
         }
       }
+    }
+    ABYSSAL_UNROLL
+    for (int t = 0; t < kInputs; ++t) {
+      ABYSSAL_UNROLL
+      for (int v = 0; v < Weights::kVectors; ++v) write(output(t, v), totals[t][v]);
     }
   }
 };

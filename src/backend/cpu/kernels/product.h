@@ -2,8 +2,8 @@
 //
 //   Packed<kVectors>            reads weights from their panels, kVectors vectors of rows at a time
 //   Unpacked                    reads what unpack() wrote, kUnpackedVectors at a time
-//   accumulate<kInputs>(...)    adds some columns' worth of products to the outputs
-//   offset(product, column)     where a column starts in its panel
+//   accumulate<kInputs>(...)    adds some columns' worth of products to the outputs; the first set
+//   them offset(product, column)     where a column starts in its panel
 //
 // Either reader leads to the same arithmetic in the same order, so an output never depends on how
 // many inputs were multiplied together.
@@ -14,17 +14,22 @@
 
 namespace abyssal::cpu {
 
+constexpr int kAnyInputs = INT32_MAX;
 constexpr int kStreamedVectors = 4;
 constexpr int kPrefetchAhead = 1024;
 
-// What a pass fetches while it reads some offset of a panel. A single pass runs a little ahead of
-// itself. Several passes each fetch a share of the next panel, so that memory is never idle.
+// What a pass fetches while it reads some offset of a panel. The first to read a panel that nothing
+// has fetched runs a little ahead of itself. The others each fetch a share of the next panel, so
+// that memory is never idle.
 struct Lookahead {
   static constexpr int kPaceBits = 12;
 
-  ABYSSAL_INLINE static Lookahead of_pass(int pass, int passes, int64_t panel_bytes) {
-    if (passes == 1) return {};
-    return {panel_bytes + panel_bytes * pass / passes, (1 << kPaceBits) / passes};
+  ABYSSAL_INLINE static Lookahead of_pass(int pass, int passes, bool first_panel,
+                                          int64_t panel_bytes) {
+    const int early = first_panel || passes == 1 ? 1 : 0;
+    if (pass < early) return {};
+    const int shares = passes - early;
+    return {panel_bytes + panel_bytes * (pass - early) / shares, (1 << kPaceBits) / shares};
   }
 
   ABYSSAL_INLINE int64_t at(int64_t offset) const { return start + (offset * pace >> kPaceBits); }
@@ -62,8 +67,8 @@ struct PanelTile {
   float* outputs[kPanels];
 };
 
-// Few inputs, so memory sets the pace: unpack the weights straight into registers, in streams
-// that lie far apart and each run on from one panel into the next.
+// Unpacks the weights straight into registers, in streams that lie far apart and each run on from
+// one panel into the next.
 template <typename Isa, typename Format, int kVectors>
 void multiply_streaming(const Product& product) {
   using Tile = PanelTile<Isa, kVectors>;
@@ -72,10 +77,9 @@ void multiply_streaming(const Product& product) {
   const int passes = (product.input_count + kInputs - 1) / kInputs;
   for (int step = 0; step < steps; ++step) {
     const Tile tile(product, step, steps);
-
     for (int pass = 0, input = 0; pass < passes; ++pass) {
       const typename Format::template Packed<kVectors> weights{
-          tile, Lookahead::of_pass(pass, passes, product.panel_bytes)};
+          tile, Lookahead::of_pass(pass, passes, step == 0, product.panel_bytes)};
       with_constant<kInputs>((product.input_count - input) / (passes - pass), [&](auto inputs) {
         Format::template accumulate<inputs.value>(weights, tile, product, input, 0,
                                                   product.columns);
@@ -85,8 +89,8 @@ void multiply_streaming(const Product& product) {
   }
 }
 
-// Many inputs, so arithmetic sets the pace: unpack a chunk of weights into the first-level cache
-// and run every input past it, while the next chunk is fetched a few lines at a time.
+// For many inputs, where unpacking is costly: unpacks a chunk of weights into the first-level cache
+// and runs every input past it, while the next chunk is fetched a few lines at a time.
 template <typename Isa, typename Format>
 void multiply_blocked(const Product& product) {
   using Tile = PanelTile<Isa, Format::kUnpackedVectors>;
@@ -120,18 +124,11 @@ void multiply_blocked(const Product& product) {
 
 template <typename Isa, typename Format>
 void multiply(const Product& product) {
-  const int width =
-      (product.panel_count + kPanelGroup - 1) / kPanelGroup * kPanelGroup * kPanelRows;
-  for (int input = 0; input < product.input_count; ++input) {
-    __builtin_memset(product.out + input * product.out_stride, 0, width * sizeof(float));
-  }
-  // Where registers are few, more inputs share each unpacking if they take fewer rows at a time.
-  constexpr int kFewerVectors = Isa::kRegisters > 16 ? kStreamedVectors : kStreamedVectors / 2;
   if (product.input_count <= Format::kStreamedSums / kStreamedVectors && product.panel_count > 1) {
     multiply_streaming<Isa, Format, kStreamedVectors>(product);
   } else if (product.input_count <= Format::kMostStreamedInputs) {
-    multiply_streaming<Isa, Format, kFewerVectors>(product);
-  } else {
+    multiply_streaming<Isa, Format, Format::kManyInputVectors>(product);
+  } else if constexpr (Format::kMostStreamedInputs < kAnyInputs) {
     multiply_blocked<Isa, Format>(product);
   }
 }

@@ -6,9 +6,12 @@
 //   widen_f16, widen_fp8     kLanes codes from memory as floats; FP8 comes out divided by 256
 //   widen_alternate_fp8, interleave   with 8 lanes only: see FloatFormat::PackedRun
 //   widen_u16, widen_i8      kLanes integers from memory as int32s
+//   widen_i8_pairs           twice as many as int16s
+//   dot_pairs(sums, a, b)    adds each lane's two int16 products to its int32 in `sums`
 //   dot(sums, u8, i8)        adds each lane's four byte products to `sums`
 //   kNarrowSums              whether a lane of `sums` is two int16s and not one int32
 //   widen_sums(sums, factor) each lane's total as an int32, times `factor`
+//   round_to_bf16, dot_bf16  optional: two vectors as pairs of BF16; adds each lane's two products
 //   pin(vector)              keeps the compiler from reordering or dropping the work on it
 //
 // Every function in this folder is a template over `Isa`, which has internal linkage. Code built
@@ -21,12 +24,14 @@
 
 #include "core/vectorize.h"
 
+#define ABYSSAL_INLINE_LAMBDA __attribute__((always_inline))
 #define ABYSSAL_UNROLL _Pragma("GCC unroll 16")
 
 namespace abyssal::cpu {
 
 constexpr int kCacheLine = 64;
 constexpr float kFp8Widening = 256;
+constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
 
 template <typename T>
 ABYSSAL_INLINE T read(const void* memory) {
@@ -58,6 +63,19 @@ ABYSSAL_INLINE T greater(T a, T b) {
 // Into the second-level cache, which can have more lines under way than the first.
 ABYSSAL_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
 
+// Compared as bits, so that a NaN reaches the scale made from it.
+ABYSSAL_INLINE float largest_magnitude(const float* x, int count) {
+  int32_t largest = 0;
+  for (int i = 0; i < count; ++i) largest = greater(largest, read<int32_t>(x + i) & INT32_MAX);
+  return read<float>(&largest);
+}
+
+// Zero for a scale so small that its inverse would overflow.
+template <typename T>
+ABYSSAL_INLINE T inverse_of(T scale) {
+  return scale > 0x1p-120F ? 1 / scale : T{};
+}
+
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;
@@ -78,7 +96,7 @@ ABYSSAL_INLINE void with_constant(int count, const Body& body) {
 template <typename Isa, typename F = typename Isa::F, typename I = typename Isa::I>
 ABYSSAL_INLINE F exp(F x) {
   const F bounded = greater(x, splat<F>(-61.0F));
-  const F rounder = splat<F>(0x1.8p23F + 127);  // Leaves the biased exponent in the low bits.
+  const F rounder = splat<F>(kRounder + 127);  // Leaves the biased exponent in the low bits.
   const F shifted = Isa::fma(bounded, splat<F>(1.44269504F), rounder);
   const F n = shifted - rounder;
   const F r = Isa::fma(n, splat<F>(2.12194440e-4F), Isa::fma(n, splat<F>(-0.693359375F), bounded));

@@ -55,6 +55,14 @@ struct Avx2 {
     return I(_mm256_cvtepi8_epi32(_mm_loadu_si64(codes)));
   }
 
+  ABYSSAL_INLINE static I widen_i8_pairs(const std::byte* codes) {
+    return I(_mm256_cvtepi8_epi16(read<__m128i>(codes)));
+  }
+
+  ABYSSAL_INLINE static I dot_pairs(I sums, I a, I b) {
+    return I(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+  }
+
   ABYSSAL_INLINE static I dot(I sums, I weights, I inputs) {
     return I(
         _mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
@@ -71,6 +79,10 @@ struct AvxVnni : Avx2<Unit> {
   using I = typename Avx2<Unit>::I;
 
   static constexpr bool kNarrowSums = false;
+
+  ABYSSAL_INLINE static I dot_pairs(I sums, I a, I b) {
+    return I(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+  }
 
   ABYSSAL_INLINE static I dot(I sums, I weights, I inputs) {
     return I(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));

@@ -11,6 +11,7 @@ using Isa = Avx512<struct ThisFile>;
 }  // namespace
 
 const FloatKernels kAvx512Floats = kFloatKernels<Isa>;
-const KernelTable kAvx512Table = {"avx512", &kIntegerKernels<Isa>, &kAvx512Floats};
+const KernelTable kAvx512Table = {"avx512", &kIntegerKernels<Isa>, &kAvx512Floats,
+                                  Trust::kRunOnHardware};
 
 }  // namespace abyssal::cpu

@@ -44,6 +44,14 @@ struct Avx512 {
     return I(_mm512_cvtepi8_epi32(read<__m128i>(codes)));
   }
 
+  ABYSSAL_INLINE static I widen_i8_pairs(const std::byte* codes) {
+    return I(_mm512_cvtepi8_epi16(read<__m256i>(codes)));
+  }
+
+  ABYSSAL_INLINE static I dot_pairs(I sums, I a, I b) {
+    return I(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(a), __m512i(b))));
+  }
+
   ABYSSAL_INLINE static I dot(I sums, I weights, I inputs) {
     return I(
         _mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), __m512i(inputs))));
@@ -61,11 +69,30 @@ struct Avx512Vnni : Avx512<Unit> {
 
   static constexpr bool kNarrowSums = false;
 
+  ABYSSAL_INLINE static I dot_pairs(I sums, I a, I b) {
+    return I(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  }
+
   ABYSSAL_INLINE static I dot(I sums, I weights, I inputs) {
     return I(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
   }
 
   ABYSSAL_INLINE static I widen_sums(I sums, int16_t factor) { return sums * int32_t{factor}; }
+};
+
+// Cooper Lake, Zen 4 and later.
+template <typename Unit>
+struct Avx512Bf16 : Avx512<Unit> {
+  using F = typename Avx512<Unit>::F;
+  using I = typename Avx512<Unit>::I;
+
+  ABYSSAL_INLINE static I round_to_bf16(F first, F second) {
+    return I(_mm512_cvtne2ps_pbh(second, first));
+  }
+
+  ABYSSAL_INLINE static F dot_bf16(F sums, I a, I b) {
+    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  }
 };
 
 }  // namespace abyssal::cpu

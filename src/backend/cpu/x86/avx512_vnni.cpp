@@ -9,6 +9,8 @@ using Isa = Avx512Vnni<struct ThisFile>;
 
 }  // namespace
 
-const KernelTable kAvx512VnniTable = {"avx512-vnni", &kIntegerKernels<Isa>, &kAvx512Floats};
+const IntegerKernels kAvx512VnniIntegers = kIntegerKernels<Isa>;
+const KernelTable kAvx512VnniTable = {"avx512-vnni", &kAvx512VnniIntegers, &kAvx512Floats,
+                                      Trust::kRunOnHardware};
 
 }  // namespace abyssal::cpu

@@ -9,6 +9,7 @@ using Isa = AvxVnni<struct ThisFile>;
 
 }  // namespace
 
-const KernelTable kAvxVnniTable = {"avx-vnni", &kIntegerKernels<Isa>, &kAvx2Floats};
+const KernelTable kAvxVnniTable = {"avx-vnni", &kIntegerKernels<Isa>, &kAvx2Floats,
+                                   Trust::kRunOnHardware};
 
 }  // namespace abyssal::cpu

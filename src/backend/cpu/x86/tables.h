@@ -8,9 +8,12 @@ extern const KernelTable kAvx2Table;
 extern const KernelTable kAvxVnniTable;
 extern const KernelTable kAvx512Table;
 extern const KernelTable kAvx512VnniTable;
+extern const KernelTable kAvx512Bf16Table;
+extern const KernelTable kAmxTable;
 
-// Each is in the table with VNNI too.
+// Later tables share these.
 extern const FloatKernels kAvx2Floats;
 extern const FloatKernels kAvx512Floats;
+extern const IntegerKernels kAvx512VnniIntegers;
 
 }  // namespace abyssal::cpu

@@ -1,0 +1,16 @@
+#include "backend/cpu/x86/amx.h"
+
+#include "backend/cpu/kernels/tables.h"
+#include "backend/cpu/x86/tables.h"
+
+namespace abyssal::cpu {
+namespace {
+
+using Isa = Amx<struct ThisFile>;
+
+}  // namespace
+
+const KernelTable kAmxTable = {"amx", &kAvx512VnniIntegers, &kAvx512Floats, Trust::kEmulatedOnly,
+                               &kTileProducts<Isa>};
+
+}  // namespace abyssal::cpu

@@ -1,0 +1,120 @@
+// What uniform random operands can't show about attention in integers.
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "backend/check/cases.h"
+#include "backend/check/scene.h"
+#include "backend/devices.h"
+#include "core/random.h"
+#include "stand_in/tables.h"
+
+namespace abyssal::check {
+namespace {
+
+constexpr int kLatent = 128;
+constexpr int kRotary = 32;
+constexpr int kWidth = kLatent + kRotary;
+constexpr int kHeads = 4;
+
+using Values = std::function<float(int row, int column)>;
+
+// The results of the last rows of one sequence. Expanding leaves the latents as they are.
+Outcome attend(const cpu::KernelTable* table, CacheFormat format, bool expanded, Sequence sequence,
+               const Values& record, const Values& query) {
+  const auto backend = make_backend(table, 1);
+  reserve(*backend);
+  Operands make(*backend);
+  const auto tensor = [&](int first, int rows, int width, const Values& value) {
+    std::vector<float> values;
+    for (int row = first; row < first + rows; ++row) {
+      for (int column = 0; column < width; ++column) values.push_back(value(row, column));
+    }
+    return make.contiguous(rows, values);
+  };
+  int written = 0;
+  const Scene scene(
+      *backend, {CacheSpec::Record::kLatent, format, 1, kLatent, kRotary}, {sequence},
+      [&](Cache& cache, int rows, bool poison) {
+        const Tensor records =
+            poison ? make.poisoned(rows, 1, kWidth)
+                   : tensor(std::exchange(written, written + rows), rows, kWidth, record);
+        backend->write_cache(cache, records.columns(0, kLatent), records.columns(kLatent, kRotary));
+      });
+  const Tensor heads = tensor(0, sequence.rows, kHeads * kWidth, query).split_heads(kHeads);
+  const Queries queries{heads.columns(0, kLatent), heads.columns(kLatent, kRotary), 1};
+  const Tensor out = make.poisoned(sequence.rows, kHeads, kLatent);
+  if (expanded) {
+    const MatrixLayout layout{WeightFormat::kF32, kHeads, kLatent, kLatent};
+    std::vector<float> panels(layout.bytes() / sizeof(float));
+    for (int row = 0; row < kHeads * kLatent; ++row)
+      panels[(row / kPanelRows * kLatent + row % kLatent) * kPanelRows + row % kPanelRows] = 1;
+    const auto identity =
+        backend->load({layout, reinterpret_cast<const std::byte*>(panels.data())});
+    backend->attend_expanded(scene.cache(), {0, 1}, queries, *identity, *identity, out);
+  } else {
+    backend->attend(scene.cache(), {0, 1}, queries, out);
+  }
+  return make.outcome(out);
+}
+
+float uniform(uint64_t seed, int row, int column) {
+  return static_cast<float>(random_bits(seed, row * 4096 + column) % 2001) / 1000 - 1;
+}
+
+// The largest distance from the reference, over the kernel tables and both forms of attention.
+double worst_error(Sequence sequence, const Values& record, const Values& query) {
+  const Outcome expected = attend(nullptr, CacheFormat::kQ8, false, sequence, record, query);
+  double worst = 0;
+  for (const cpu::KernelTable* table : cpu::tables_under_test()) {
+    for (const bool expanded : {false, true})
+      worst = std::max(worst, distance(expected, attend(table, CacheFormat::kQ8, expanded, sequence,
+                                                        record, query)));
+  }
+  return worst;
+}
+
+// Trained models have a few huge channels, and a first token that draws most of the weight while
+// its value is tiny.
+TEST(IntegerAttention, RoundsFarLessThanTheCacheDoes) {
+  const Values record = [](int row, int column) {
+    if (column == kLatent) return row == 0 ? 12.0F : 0.0F;
+    return uniform(1, row, column) * (column % 50 == 7 ? 30.0F : 1.0F) * (row == 0 ? 0.01F : 1.0F);
+  };
+  const Values query = [](int row, int column) {
+    return column % kWidth == kLatent
+               ? 1
+               : uniform(2, row, column) * (column % kWidth % 50 == 7 ? 0.03F : 0.5F);
+  };
+  for (const Sequence sequence : {Sequence{1500, 2}, {100, 40}}) {
+    const double of_the_cache =
+        distance(attend(nullptr, CacheFormat::kF32, false, sequence, record, query),
+                 attend(nullptr, CacheFormat::kQ8, false, sequence, record, query));
+    EXPECT_LT(worst_error(sequence, record, query), of_the_cache / 10);
+  }
+}
+
+// The sums are at their fullest when all codes are the largest and a tile's weights are equal.
+TEST(IntegerAttention, SumsDoNotOverflow) {
+  for (const float sign : {1.0F, -1.0F}) {
+    const Values record = [&](int row, int) { return row < 70 ? sign : sign * 0.75F; };
+    for (const Sequence sequence : {Sequence{0, 8}, {127, 1}})
+      EXPECT_LT(worst_error(sequence, record, [](int, int) { return 0.03125F; }), 1e-4);
+  }
+}
+
+TEST(IntegerAttention, ZerosStayZeroAndANanIsNotHidden) {
+  const Values random = [](int row, int column) { return uniform(3, row, column); };
+  const Values zero = [](int, int) { return 0.0F; };
+  const auto spoilt = [&](int bad_row, int bad_column) -> Values {
+    return [=](int row, int column) {
+      return row == bad_row && column == bad_column ? NAN : random(row, column);
+    };
+  };
+  EXPECT_EQ(worst_error({70, 2}, zero, zero), 0);
+  EXPECT_EQ(worst_error({70, 2}, spoilt(5, 40), random), 0);             // Every result is NaN.
+  EXPECT_LT(worst_error({70, 2}, random, spoilt(1, kWidth + 3)), 1e-3);  // One is.
+}
+
+}  // namespace
+}  // namespace abyssal::check
