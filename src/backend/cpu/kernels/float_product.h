@@ -15,11 +15,11 @@ struct FloatTiles {
   using I = typename Isa::I;
 
   static constexpr bool kPaired = requires { &Isa::dot_bf16; };
-  static constexpr int kVectors = 4;
+  // Where registers are few, a tile of fewer rows leaves room for more inputs.
+  static constexpr int kVectors = Isa::kRegisters > 16 ? 4 : 2;
   static constexpr int kRunColumns = 64;
   static constexpr int kStreamedSums = Isa::kRegisters / 2;
-  // Where registers are few, more inputs share each unpacking if they take fewer rows at a time.
-  static constexpr int kManyInputVectors = Isa::kRegisters > 16 ? 4 : 2;
+  static constexpr int kManyInputVectors = kVectors;
 
   static constexpr int kUnpackedVectors = kVectors;
   static constexpr int kUnpackedInputs = Isa::kRegisters * 3 / 4 / kVectors;
@@ -56,15 +56,18 @@ struct FloatTiles {
   ABYSSAL_INLINE static void add_column(const Run& run, int64_t even, int odd,
                                         const float* const (&x)[kInputs],
                                         F (&sums)[kInputs][kCount]) {
-    F inputs[kInputs];
+    F values[kCount];
     ABYSSAL_UNROLL
-    for (int t = 0; t < kInputs; ++t) inputs[t] = splat<F>(x[t][even + odd]);
-    ABYSSAL_UNROLL
-    for (int v = 0; v < kCount; ++v) {
-      F values = run.values(even, odd, v);
-      Isa::pin(values);
+    for (int t = 0; t < kInputs; ++t) {
+      const F input = splat<F>(x[t][even + odd]);
       ABYSSAL_UNROLL
-      for (int t = 0; t < kInputs; ++t) sums[t][v] = Isa::fma(values, inputs[t], sums[t][v]);
+      for (int v = 0; v < kCount; ++v) {
+        if (t == 0) {
+          values[v] = run.values(even, odd, v);
+          Isa::pin(values[v]);
+        }
+        sums[t][v] = Isa::fma(values[v], input, sums[t][v]);
+      }
     }
   }
 
