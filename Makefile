@@ -90,7 +90,7 @@ format: $(STAMPS)/group-lint
 	@$(BIN)/clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format
 
-bench: all $(if $(PEER),$(STAMPS)/group-bench)
+bench: all $(if $(PEER)$(BENCH_ARGS),$(STAMPS)/group-bench)
 	$(BIN)/python bench/compare.py $(addprefix --peer ,$(PEER)) $(BENCH_ARGS)
 
 clean:

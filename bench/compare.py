@@ -8,16 +8,16 @@ import argparse
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import astuple
 from pathlib import Path
 
 import programs
-from contestants import Abyssal, Contestant, LlamaBench
-from workload import SHAPE, Ceilings, Workload
+from contestants import Abyssal, Contestant, open_peer
+from workload import SHAPE, Workload
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
 FAIR_BYTES_GAP = 0.12  # Beyond this, decoding speed says more about formats than about engines.
 
+Ceilings = dict[str, float]
 Rates = dict[Workload, list[list[float]]]  # For each contestant, one rate a round.
 
 
@@ -34,6 +34,9 @@ def parse_arguments() -> argparse.Namespace:
     add("-p", dest="prefill", type=int, default=512, help="prompt tokens; 0 skips")
     add("-n", dest="decode", type=int, default=64, help="decoded tokens; 0 skips")
     add("-d", dest="depths", type=int, nargs="+", default=[0], help="tokens cached beforehand")
+    add("--batch", type=int, default=1, help="also decode this many sequences together")
+    add("--cache", default="q8", help="our cache format")
+    add("--plot", type=Path, help="an image to write")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or max(arguments.prefill, arguments.decode) < 1:
         parser.error("there is nothing to measure")
@@ -55,7 +58,7 @@ def find_peers(arguments: argparse.Namespace, threads: int) -> list[Contestant]:
     layers, size = peer_model.measure(model)
     if layers != arguments.layers:
         raise SystemExit(f"{model} has {layers} layers, but --layers is {arguments.layers}")
-    return [LlamaBench(program.absolute(), model, threads, size) for program in arguments.peer]
+    return [open_peer(program.absolute(), model, threads, size) for program in arguments.peer]
 
 
 def measure(
@@ -64,7 +67,7 @@ def measure(
     ceilings = []
     rates: Rates = {workload: [[] for _ in contestants] for workload in workloads}
     for number in range(rounds):
-        ceilings.append(Ceilings(**programs.abyssal("bench", "--ceilings", "--threads", threads)))
+        ceilings.append(programs.abyssal("bench", "--ceilings", "--threads", threads))
         turns = list(enumerate(contestants))
         # Reversed every other round, so that a steady drift favours nobody.
         for index, contestant in reversed(turns) if number % 2 else turns:
@@ -72,41 +75,53 @@ def measure(
                 rates[workload][index].append(rate)
                 label = f"round {number + 1} of {rounds}, {contestant.name}, {workload}"
                 print(f"{label}: {rate:.1f} tokens/s", file=sys.stderr)
-    return Ceilings(*map(statistics.median, zip(*map(astuple, ceilings), strict=True))), rates
+    return {name: statistics.median(each[name] for each in ceilings) for name in ceilings[0]}, rates
 
 
 def print_setting(ours: Abyssal, peers: list[Contestant], ceilings: Ceilings, layers: int) -> None:
     print(f"{SHAPE}, {layers} layers, {ours.kernels}, {ours.threads} threads")
     print(
-        f"ceilings: {ceilings.read_bytes_per_second / 1e9:.1f} GB/s; "
-        f"{ceilings.f32_multiply_adds_per_second / 1e9:.0f} G float32 and "
-        f"{ceilings.int8_multiply_adds_per_second / 1e9:.0f} G int8 multiply-adds/s"
+        f"ceilings: {ceilings['read_bytes_per_second'] / 1e9:.1f} GB/s; "
+        f"{ceilings['f32_multiply_adds_per_second'] / 1e9:.0f} G float32 and "
+        f"{ceilings['int8_multiply_adds_per_second'] / 1e9:.0f} G int8 multiply-adds/s"
     )
     print(f"read per token: {ours.bytes_per_token / 1e6:.0f} MB by abyssal")
     if peers:
         gap = ours.bytes_per_token / peers[0].bytes_per_token - 1
         print(f"read per token: {peers[0].bytes_per_token / 1e6:.0f} MB by peers (ours {gap:+.1%})")
         if abs(gap) > FAIR_BYTES_GAP:
-            print(f"these differ by more than {FAIR_BYTES_GAP:.0%}: compare shares, not speeds")
+            print(f"these differ by more than {FAIR_BYTES_GAP:.0%}, so decode is no fair contest")
 
 
-def print_results(
-    contestants: Sequence[Contestant], ceilings: Ceilings, rates: Rates, layers: int
-) -> None:
-    row = "{:28} {:>9} {:>17} {:>9} {:>6}".format
+def print_results(ours: Abyssal, peers: list[Contestant], rates: Rates) -> None:
+    row = "{:28} {:>9} {:>17}".format
     for workload, results in rates.items():
-        print("\n" + row(str(workload), "tokens/s", "range", "ceiling", "share"))
-        for contestant, runs in zip(contestants, results, strict=True):
+        print("\n" + row(str(workload), "tokens/s", "range"))
+        for contestant, runs in zip([ours, *peers], results, strict=True):
             if not runs:
                 print(f"  {contestant.name} has no such test")
                 continue
-            rate, spread = statistics.median(runs), f"{min(runs):.1f} to {max(runs):.1f}"
-            ceiling = ceilings.tokens_per_second(workload, layers, contestant.bytes_per_token)
-            share = f"{rate / ceiling:.0%}"
-            print(row(f"  {contestant.name}", f"{rate:.1f}", spread, f"{ceiling:.1f}", share))
-        if len(results) > 1 and all(results):
-            ours, *peers = map(statistics.median, results)
-            print(f"  abyssal runs at {ours / max(peers):.2f} times the fastest peer's speed")
+            spread = f"{min(runs):.1f} to {max(runs):.1f}"
+            print(row(f"  {contestant.name}", f"{statistics.median(runs):.1f}", spread))
+        share = statistics.median(ours.ceiling_shares[workload])
+        print(f"  abyssal runs at {share:.0%} of the ceiling")
+        if theirs := [statistics.median(runs) for runs in results[1:] if runs]:
+            ratio = statistics.median(results[0]) / max(theirs)
+            print(f"  abyssal runs at {ratio:.2f} times the fastest peer's speed")
+
+
+def plot(contestants: Sequence[Contestant], rates: Rates, path: Path) -> None:
+    import chart  # Only this needs matplotlib.
+
+    speeds = {
+        str(workload): {
+            contestant.name: statistics.median(runs)
+            for contestant, runs in zip(contestants, results, strict=True)
+            if runs
+        }
+        for workload, results in rates.items()
+    }
+    chart.plot_speeds(speeds, path)
 
 
 def main() -> None:
@@ -120,11 +135,15 @@ def main() -> None:
         )
         if workload.tokens > 0
     ]
-    ours = Abyssal(arguments.layers, arguments.threads)
+    if arguments.batch > 1 and arguments.decode > 0:
+        workloads.append(Workload("decode", arguments.decode, 0, arguments.batch))
+    ours = Abyssal(arguments.layers, arguments.threads, arguments.cache)
     peers = find_peers(arguments, ours.threads)
     ceilings, rates = measure([ours, *peers], workloads, ours.threads, arguments.rounds)
     print_setting(ours, peers, ceilings, arguments.layers)
-    print_results([ours, *peers], ceilings, rates, arguments.layers)
+    print_results(ours, peers, rates)
+    if arguments.plot:
+        plot([ours, *peers], rates, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The engines to time, each with the fastest settings found for it."""
 
 import re
-from dataclasses import dataclass
+from collections import defaultdict
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +12,8 @@ IK_LAYERS = (
     "ik_llama.cpp loads a model without a query rank only if it has 26 or 27 layers: "
     "pass --layers 27, or widen the two `is_lite` tests in its source"
 )
+# Our weights are in huge pages. This has the C library put a peer's there too.
+HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 
 
 class Contestant(Protocol):
@@ -25,62 +27,101 @@ class Contestant(Protocol):
 class Abyssal:
     name = "abyssal"
 
-    def __init__(self, layers: int, threads: int | None) -> None:
+    def __init__(self, layers: int, threads: int | None, cache: str) -> None:
         self._flags: list[object] = ["--shape", SHAPE, "--layers", layers, "--weights", "q4"]
+        self._flags += ["--cache", cache]
         if threads is not None:
             self._flags += ["--threads", threads]
         info = programs.abyssal("info", *self._flags)
         self.bytes_per_token: int = info["memory"]["weights_read_per_token"]
         self.threads: int = info["threads"]
         self.kernels: str = info["kernels"]
+        self.ceiling_shares: dict[Workload, list[float]] = defaultdict(list)
 
     def measure(self, workloads: list[Workload]) -> dict[Workload, float]:
-        # All in one process, because quantising the random model takes longer than timing it.
-        tokens = {"prefill": 0, "decode": 0} | {each.phase: each.tokens for each in workloads}
-        depths = ",".join(map(str, sorted({each.depth for each in workloads})))
-        sizes = ["-p", tokens["prefill"], "-n", tokens["decode"], "-d", depths]
-        return {
-            Workload(run["phase"], run["tokens"], run["depth"]): run["tokens_per_second"]
-            for run in programs.abyssal("bench", *self._flags, *sizes, "-r", 1)
-        }
+        # Few processes, because quantising the random model takes longer than timing it.
+        rates = {}
+        for batch in dict.fromkeys(each.batch for each in workloads):
+            together = [each for each in workloads if each.batch == batch]
+            tokens = {"prefill": 0, "decode": 0} | {each.phase: each.tokens for each in together}
+            depths = ",".join(map(str, sorted({each.depth for each in together})))
+            sizes = ["-p", tokens["prefill"], "-n", tokens["decode"], "-d", depths]
+            for run in programs.abyssal("bench", *self._flags, *sizes, "--batch", batch, "-r", 1):
+                workload = Workload(run["phase"], run["tokens"], run["depth"], batch)
+                rates[workload] = run["tokens_per_second"]
+                self.ceiling_shares[workload].append(run["ceiling_share"])
+        return rates
 
 
-@dataclass
-class LlamaBench:
-    program: Path
-    model: Path
-    threads: int
-    bytes_per_token: int
+class LlamaCpp:
+    """Runs `llama-bench`, and for what that can't time, the programs in the same folder."""
 
-    def __post_init__(self) -> None:
-        usage = programs.run(self.program, "--help")
-        self._is_ik = "--run-time-repack" in usage
+    name = "llama.cpp"
+    hint = ""
+
+    def __init__(self, program: Path, usage: str, model: Path, threads: int, size: int) -> None:
+        self.bytes_per_token = size
+        self._program = program
+        self._flags = ["-m", model, "-t", threads]
         self._no_mapping = ["--load-mode", "none"] if "--load-mode" in usage else ["-mmp", "0"]
-        self.name = "ik_llama.cpp" if self._is_ik else "llama.cpp"
 
     def measure(self, workloads: list[Workload]) -> dict[Workload, float]:
-        settings = _ik_settings if self._is_ik else _llama_cpp_settings
-        return {each: self._run(flags) for each in workloads if (flags := settings(each))}
+        return {each: rate for each in workloads if (rate := self._rate(each))}
 
-    def _run(self, flags: list[object]) -> float:
-        common = ["-m", self.model, "-t", self.threads, *self._no_mapping, "-r", 1, "-o", "json"]
-        output = programs.run(self.program, *common, *flags, hint=IK_LAYERS if self._is_ik else "")
-        # Not parsed as JSON, because a peer may log to the same stream.
-        [rate] = re.findall(r'"avg_ts": ([\d.]+)', output)
-        return float(rate)
+    def _rate(self, workload: Workload) -> float | None:
+        if workload.batch > 1:
+            return None
+        is_deep_prefill = workload.phase == "prefill" and workload.depth > 0
+        return self._bench("-fa", int(not is_deep_prefill), "-d", workload.depth, *_sizes(workload))
+
+    def _bench(self, *flags: object) -> float:
+        once = ("-r", 1, "-o", "json")
+        return self._run(self._program, r'"avg_ts": ([\d.]+)', *self._no_mapping, *once, *flags)
+
+    def _run(self, program: Path, pattern: str, *flags: object) -> float:
+        """The last figure that matches. Results come mixed with the log, so they aren't JSON."""
+        output = programs.run(
+            *HUGE_PAGES, program, *self._flags, *flags, hint=self.hint, with_log=True
+        )
+        figures = re.findall(pattern, output)
+        if not figures:
+            raise SystemExit(f"{program} printed no result")
+        return float(figures[-1])
 
 
-def _ik_settings(workload: Workload) -> list[object] | None:
-    if workload.depth == 0:
-        return ["-rtr", 1, *_sizes(workload)]
-    if workload.phase == "decode":
-        return ["-rtr", 1, "-p", 0, "-n", 0, "-gp", f"{workload.depth},{workload.tokens}"]
-    return None
+class IkLlamaCpp(LlamaCpp):
+    name = "ik_llama.cpp"
+    hint = IK_LAYERS
+
+    def _rate(self, workload: Workload) -> float | None:
+        tokens, depth, batch = workload.tokens, workload.depth, workload.batch
+        settings = ("-rtr", 1, "-ctk", "q8_0")
+        if batch > 1:  # The first of the two runs warms up.
+            sizes = ("-npp", 1, "-ntg", tokens, "-npl", f"{batch},{batch}")
+            eighth_column = r"(?m)^(?:\| +[\d.]+ ){7}\| +([\d.]+)"
+            context = ("-c", batch * (tokens + 1))
+            return self._sibling("llama-batched-bench", eighth_column, *sizes, *context)
+        if depth == 0:
+            return self._bench(*settings, *_sizes(workload))
+        if workload.phase == "decode":
+            return self._bench(*settings, "-p", 0, "-n", 0, "-gp", f"{depth},{tokens}")
+        if depth % tokens != 0:  # The sweep goes a whole prompt at a time.
+            return None
+        sweep = ("-c", depth + tokens, "-b", tokens, "-ub", tokens, "--output-format", "jsonl")
+        at_depth = rf'"n_kv": {depth},.*"speed_pp": ([\d.]+)'
+        return self._sibling("llama-sweep-bench", at_depth, *sweep, "-n", 1)
+
+    def _sibling(self, name: str, pattern: str, *flags: object) -> float | None:
+        program = self._program.with_name(name)
+        if not program.is_file():
+            return None
+        return self._run(program, pattern, "--no-mmap", "-rtr", "-ctk", "q8_0", *flags)
 
 
-def _llama_cpp_settings(workload: Workload) -> list[object]:
-    is_deep_prefill = workload.phase == "prefill" and workload.depth > 0
-    return ["-fa", 0 if is_deep_prefill else 1, "-d", workload.depth, *_sizes(workload)]
+def open_peer(program: Path, model: Path, threads: int, bytes_per_token: int) -> Contestant:
+    usage = programs.run(program, "--help")
+    kind = IkLlamaCpp if "--run-time-repack" in usage else LlamaCpp
+    return kind(program, usage, model, threads, bytes_per_token)
 
 
 def _sizes(workload: Workload) -> list[object]:

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 
-def run(*arguments: object, hint: str = "") -> str:
-    """Returns the standard output. The standard error and `hint` are shown only after a failure."""
+def run(*arguments: object, hint: str = "", with_log: bool = False) -> str:
+    """Returns the standard output, and `with_log` the standard error. A failure shows `hint`."""
     command = [str(argument) for argument in arguments]
     try:
         process = subprocess.run(command, capture_output=True, text=True, errors="replace")
@@ -17,7 +17,7 @@ def run(*arguments: object, hint: str = "") -> str:
     if process.returncode != 0:
         failure = f"{shlex.join(command)} ended with status {process.returncode}"
         raise SystemExit("\n".join([failure, *process.stderr.splitlines()[-10:], hint]).strip())
-    return process.stdout
+    return process.stdout + (process.stderr if with_log else "")
 
 
 def abyssal(*arguments: object) -> Any:

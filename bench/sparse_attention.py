@@ -8,9 +8,9 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from matplotlib import rcParams
 from matplotlib.figure import Figure
 
+import chart
 import programs
 
 DEPTHS = [2048 << doubling for doubling in range(7)]
@@ -42,7 +42,6 @@ def measure_round(cache: str) -> Figures:
 
 
 def plot(figures: Figures, path: Path) -> None:
-    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": ""})
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for cache, name, label, style in (
@@ -57,7 +56,7 @@ def plot(figures: Figures, path: Path) -> None:
     axes.set(xlabel="context, tokens", ylabel="milliseconds a token, for one layer's attention")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    chart.save(figure, path)
 
 
 def main() -> None:

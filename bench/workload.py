@@ -1,4 +1,4 @@
-"""The benchmark's model and workloads, and the best speed that a machine could reach on them."""
+"""The benchmark's model and workloads."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -24,40 +24,9 @@ class Workload:
     phase: Literal["prefill", "decode"]
     tokens: int
     depth: int  # Tokens in the cache beforehand.
+    batch: int = 1
 
     def __str__(self) -> str:
-        return f"{self.phase} {self.tokens}" + (f" at depth {self.depth}" if self.depth else "")
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    read_bytes_per_second: float
-    f32_multiply_adds_per_second: float
-    int8_multiply_adds_per_second: float
-    q8_multiply_adds_per_second: float
-
-    def tokens_per_second(self, workload: Workload, layers: int, bytes_per_token: int) -> float:
-        """One over a token's least time, with attention at the float32 peak.
-
-        Decoding reads every active weight and attends in the absorbed form. Prefill multiplies at
-        the int8 peak, expands the cached latents once, and attends in the expanded form.
-        """
-        heads = layers * HEADS
-        attention: float
-        if workload.phase == "decode":
-            weight_seconds = bytes_per_token / self.read_bytes_per_second
-            attention = heads * workload.depth * (2 * LATENT + ROPE)
-        else:
-            expansion = heads * LATENT * (NOPE + VALUE) * workload.depth / workload.tokens
-            products = layer_multiply_adds(layers) + expansion
-            weight_seconds = products / self.int8_multiply_adds_per_second
-            attention = heads * (workload.depth + workload.tokens / 2) * (NOPE + ROPE + VALUE)
-        return 1 / (weight_seconds + attention / self.f32_multiply_adds_per_second)
-
-
-def layer_multiply_adds(layers: int) -> int:
-    """For one token. Prefill runs the output head only once, so that is left out."""
-    attention = HIDDEN * (HEADS * (NOPE + ROPE) + LATENT + ROPE + HEADS * VALUE)
-    attention += LATENT * HEADS * (NOPE + VALUE)
-    moe = HIDDEN * (EXPERTS + 3 * EXPERT_WIDTH * (EXPERTS_PER_TOKEN + SHARED_EXPERTS))
-    return layers * attention + 3 * HIDDEN * DENSE_WIDTH + (layers - 1) * moe
+        depth = f" at depth {self.depth}" if self.depth else ""
+        batch = f", {self.batch} sequences" if self.batch > 1 else ""
+        return f"{self.phase} {self.tokens}{depth}{batch}"
