@@ -29,8 +29,10 @@ void Mapping::map(int64_t bytes, int protection, int flags, int descriptor) {
 }
 
 void Mapping::populate(int64_t offset, int64_t bytes) const {
-  // The kernel maps a run of cached pages at each fault, so most of these reads are free.
   const int64_t page = sysconf(_SC_PAGESIZE);
+  // What isn't cached yet is then read into huge pages, where the file system has them.
+  madvise(data() + offset / page * page, bytes + offset % page, MADV_HUGEPAGE);
+  // The kernel maps a run of cached pages at each fault, so most of these reads are free.
   const volatile std::byte* memory = data();
   for (int64_t at = offset; at < offset + bytes; at += page) {
     [[maybe_unused]] const std::byte touched = memory[at];

@@ -42,11 +42,12 @@ Ceilings measure_ceilings(const Options& options) {
   const Mapping memory(threads * share, Mapping::Pages::kHuge);
   pool.run(threads, [&](int task, int) { std::memset(memory.data() + task * share, 1, share); });
 
-  return {best_rate(pool,
-                    [&](int task) {
-                      kernels->floats->read_loop(memory.data() + task * share, share);
-                      return share;
-                    }),
+  const auto read_rate = [&](bool prefetching) {
+    return best_rate(pool, [&](int task) {
+      return kernels->floats->read_loop(memory.data() + task * share, share, prefetching);
+    });
+  };
+  return {std::max(read_rate(true), read_rate(false)),
           best_rate(pool, [&](int) { return kernels->floats->peak_loop(8'000'000); }),
           best_rate(pool, [&](int) { return kernels->integers->peak_loop(800'000); }),
           best_rate(pool, [&](int) { return kernels->integers->byte_peak_loop(2'000'000); })};

@@ -120,7 +120,7 @@ struct FloatKernels {
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
   void (*silu_multiply)(float* gate, const float* up, int count);
   int64_t (*peak_loop)(int64_t iterations);
-  void (*read_loop)(const std::byte* memory, int64_t bytes);
+  int64_t (*read_loop)(const std::byte* memory, int64_t bytes, bool prefetching);  // Bytes read.
 };
 
 using ProductKernel = void (*)(const Product& product);

@@ -41,7 +41,7 @@ struct FloatTiles {
     }
     ABYSSAL_INLINE void fetch_ahead(int64_t /*column*/) const {}
     ABYSSAL_INLINE F scales(int v) const { return data->scales[v]; }
-    ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
+    ABYSSAL_INLINE F values(int64_t even, int odd, bool /*whole*/, int v) const {
       return data->values[even + odd][v];
     }
     ABYSSAL_INLINE I pair(int64_t even, bool /*whole*/, int v) const {
@@ -53,7 +53,7 @@ struct FloatTiles {
   };
 
   template <int kInputs, int kCount, typename Run>
-  ABYSSAL_INLINE static void add_column(const Run& run, int64_t even, int odd,
+  ABYSSAL_INLINE static void add_column(const Run& run, int64_t even, int odd, bool whole,
                                         const float* const (&x)[kInputs],
                                         F (&sums)[kInputs][kCount]) {
     F values[kCount];
@@ -63,7 +63,7 @@ struct FloatTiles {
       ABYSSAL_UNROLL
       for (int v = 0; v < kCount; ++v) {
         if (t == 0) {
-          values[v] = run.values(even, odd, v);
+          values[v] = run.values(even, odd, whole, v);
           Isa::pin(values[v]);
         }
         sums[t][v] = Isa::fma(values[v], input, sums[t][v]);
@@ -78,10 +78,10 @@ struct FloatTiles {
                                          F (&sums)[kInputs][kCount]) {
     for (int64_t even = 0; even + 1 < count; even += 2) {
       run.fetch_ahead(even);
-      add_column<kInputs>(run, even, 0, x, sums);
-      add_column<kInputs>(run, even, 1, x, sums);
+      add_column<kInputs>(run, even, 0, true, x, sums);
+      add_column<kInputs>(run, even, 1, true, x, sums);
     }
-    if (count % 2 == 1) add_column<kInputs>(run, count - 1, 0, x, sums);
+    if (count % 2 == 1) add_column<kInputs>(run, count - 1, 0, false, x, sums);
   }
 
   template <int kInputs, int kCount, typename Run>
@@ -182,14 +182,17 @@ struct FloatFormat : FloatTiles<Isa> {
       return kFp8 ? read<F>(tile.weights(v, scales_offset, 4)) * kFp8Widening : splat<F>(1.0F);
     }
 
-    // Column even + odd of the run.
-    ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
+    // Column even + odd of the run, which has column even + 1 only if the pair is `whole`.
+    ABYSSAL_INLINE F values(int64_t even, int odd, bool whole, int v) const {
       if constexpr (kByParity) {
         return Isa::widen_alternate_fp8(
             tile.weights(v, values_offset + (even + odd) * kColumnBytes, 0), v % 2);
       } else if constexpr (kFormat == WeightFormat::kBf16) {
         const I pairs = read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
         return F(odd == 1 ? pairs & ~0xFFFF : pairs << 16);
+      } else if constexpr (kFp8 && Isa::kLanes == kPanelRows) {
+        if (whole)
+          return Isa::widen_fp8_half(tile.weights(v, values_offset + even * kColumnBytes, 1), odd);
       }
       const std::byte* codes =
           tile.weights(v, values_offset + (even + odd) * kColumnBytes, kElementBytes);
@@ -197,10 +200,11 @@ struct FloatFormat : FloatTiles<Isa> {
       return kFormat == WeightFormat::kF16 ? Isa::widen_f16(codes) : read<F>(codes);
     }
 
-    // Two columns in BF16, which holds FP8 exactly. Unless `whole`, the second doesn't count.
+    // Two columns in BF16, which holds FP8 exactly.
     ABYSSAL_INLINE I pair(int64_t even, bool whole, int v) const {
       if constexpr (!kFp8) return read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
-      return (I(values(even, 0, v)) >> 16 & 0xFFFF) | I(values(even, whole ? 1 : 0, v));
+      return (I(values(even, 0, whole, v)) >> 16 & 0xFFFF) |
+             (whole ? I(values(even, 1, true, v)) : I{});
     }
 
     ABYSSAL_INLINE void order_rows(F (&sums)[kCount]) const {
@@ -238,8 +242,8 @@ struct FloatFormat : FloatTiles<Isa> {
         if constexpr (Base::kPaired) {
           out->values[even / 2][v] = F(run.pair(even, whole, v));
         } else {
-          out->values[even][v] = run.values(even, 0, v);
-          if (whole) out->values[even + 1][v] = run.values(even, 1, v);
+          out->values[even][v] = run.values(even, 0, whole, v);
+          if (whole) out->values[even + 1][v] = run.values(even, 1, true, v);
         }
       }
     }

@@ -140,7 +140,7 @@ struct TileReader<Isa, RecordTile> {
   ABYSSAL_INLINE void fetch_ahead() {
     if (fetched == kTileKeys) return;
     const std::byte* record = records[kTileKeys + fetched++];
-    for (int at = 0; at < layout.bytes; at += kCacheLine) prefetch(record + at);
+    for (int at = 0; at < layout.bytes; at += kCacheLine) prefetch_for_later(record + at);
   }
 
   const std::byte* const* records;

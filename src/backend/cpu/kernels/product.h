@@ -16,7 +16,7 @@ namespace abyssal::cpu {
 
 constexpr int kAnyInputs = INT32_MAX;
 constexpr int kStreamedVectors = 4;
-constexpr int kPrefetchAhead = 1024;
+constexpr int kPrefetchAhead = 2048;
 
 // What a pass fetches while it reads some offset of a panel. The first to read a panel that nothing
 // has fetched runs a little ahead of itself. The others each fetch a share of the next panel, so
@@ -77,6 +77,10 @@ void multiply_streaming(const Product& product) {
   const int passes = (product.input_count + kInputs - 1) / kInputs;
   for (int step = 0; step < steps; ++step) {
     const Tile tile(product, step, steps);
+    for (int at = 0; step == 0 && at < kPrefetchAhead;
+         at += kCacheLine) {  // What no lookahead covers.
+      for (const std::byte* panel : tile.panels) prefetch(panel + at);
+    }
     for (int pass = 0, input = 0; pass < passes; ++pass) {
       const typename Format::template Packed<kVectors> weights{
           tile, Lookahead::of_pass(pass, passes, step == 0, product.panel_bytes)};
@@ -112,7 +116,7 @@ void multiply_blocked(const Product& product) {
 
       for (int input = 0; input < product.input_count; input += kInputs) {
         for (int i = 0; i < lines_per_pass && fetched < fetch_end; ++i, fetched += kCacheLine) {
-          for (const std::byte* upcoming : next.panels) prefetch(upcoming + fetched);
+          for (const std::byte* upcoming : next.panels) prefetch_for_later(upcoming + fetched);
         }
         with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
           Format::template accumulate<inputs.value>(weights, tile, product, input, column, end);

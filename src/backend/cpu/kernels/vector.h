@@ -5,6 +5,7 @@
 //   fma(a, b, c)             a * b + c, rounded once
 //   widen_f16, widen_fp8     kLanes codes from memory as floats; FP8 comes out divided by 256
 //   widen_alternate_fp8, interleave   with 8 lanes only: see FloatFormat::PackedRun
+//   widen_fp8_half           with 16 lanes only: one of two columns
 //   widen_u16, widen_i8      kLanes integers from memory as int32s
 //   widen_i8_pairs           twice as many as int16s
 //   dot_pairs(sums, a, b)    adds each lane's two int16 products to its int32 in `sums`
@@ -60,8 +61,10 @@ ABYSSAL_INLINE T greater(T a, T b) {
   return b > a ? b : a;
 }
 
-// Into the second-level cache, which can have more lines under way than the first.
-ABYSSAL_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
+ABYSSAL_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line); }
+
+// For what won't be read for a while: only into the second-level cache.
+ABYSSAL_INLINE void prefetch_for_later(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
 
 // Compared as bits, so that a NaN reaches the scale made from it.
 ABYSSAL_INLINE float largest_magnitude(const float* x, int count) {

@@ -36,6 +36,14 @@ struct Avx512 {
     return _mm512_cvtph_ps(_mm256_slli_epi16(words, 7) & _mm256_set1_epi16(~0x4000));
   }
 
+  // One half of 32 codes. The two halves share all but the last step.
+  ABYSSAL_INLINE static F widen_fp8_half(const std::byte* codes, int half) {
+    const I words = I(_mm512_slli_epi16(__m512i(widen_i8_pairs(codes)), 7)) & ~0x40004000;
+    return _mm512_cvtph_ps(
+        __m256i(half == 0 ? __builtin_shufflevector(words, words, 0, 1, 2, 3, 4, 5, 6, 7)
+                          : __builtin_shufflevector(words, words, 8, 9, 10, 11, 12, 13, 14, 15)));
+  }
+
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
     return I(_mm512_cvtepu16_epi32(read<__m256i>(codes)));
   }
