@@ -2,8 +2,10 @@
 
 import functools
 import os
+from http import HTTPStatus
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 import abyssal
@@ -44,6 +46,19 @@ def published_data():
     if not folder:
         pytest.skip("ABYSSAL_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """The name of a small trained model. A mirror of the hub may decline to serve it."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        huggingface_hub.model_info(name)
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        if error.response.status_code != HTTPStatus.FORBIDDEN:
+            raise
+        pytest.skip(f"the hub refuses {name}")
+    return name
 
 
 @pytest.fixture(params=engines.INSTRUCTION_SETS)

@@ -11,8 +11,9 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.mark.oracle
-def test_q4_beats_plain_rounding_and_q8_is_ten_times_closer():
-    command = [sys.executable, ROOT / "bench" / "quantization.py", "--text", ROOT / "LICENSE"]
+def test_q4_beats_plain_rounding_and_q8_is_ten_times_closer(hub_model):
+    command = [sys.executable, ROOT / "bench" / "quantization.py", hub_model]
+    command += ["--text", ROOT / "LICENSE"]
     command += ["--max-tokens", "2000", "--only", "rtn-q4_0", "q4", "q8", "--json"]
     scores = json.loads(subprocess.check_output(command))
     divergence = {case: score["kl_divergence"] for case, score in scores.items()}

@@ -10,8 +10,6 @@ import texts
 from abyssal._text.template import load_chat_template
 from texts import SAMPLES, assistant, user
 
-TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 pytestmark = pytest.mark.oracle
 
 CONVERSATIONS = [
@@ -40,8 +38,8 @@ def assert_same_ids(llm, oracle):
 
 
 @pytest.fixture(scope="module")
-def trained():
-    return abyssal.LLM(TRAINED_MODEL, weights="q4")
+def trained(hub_model):
+    return abyssal.LLM(hub_model, weights="q4")
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])
@@ -51,14 +49,14 @@ def test_ids_of_a_deepseek_style_tokenizer(tmp_path, adds_bos, add_bos_token):
     assert_same_ids(abyssal.LLM(tmp_path), oracle_for(tmp_path))
 
 
-def test_ids_of_a_hub_model(trained):
-    assert_same_ids(trained, oracle_for(TRAINED_MODEL))
+def test_ids_of_a_hub_model(trained, hub_model):
+    assert_same_ids(trained, oracle_for(hub_model))
 
 
-def test_rules_that_the_declared_class_would_drop_are_kept(trained):
+def test_rules_that_the_declared_class_would_drop_are_kept(trained, hub_model):
     import transformers
 
-    as_published = transformers.TokenizersBackend.from_pretrained(TRAINED_MODEL)
+    as_published = transformers.TokenizersBackend.from_pretrained(hub_model)
     text = "x = [\n    1,\n  22]"
     assert trained.tokenize(text) == as_published(text).input_ids
 
@@ -95,8 +93,8 @@ def test_a_trained_model_answers_in_q4(trained):
     assert reply.finish_reason == "stop"
 
 
-def test_a_hub_model_needs_no_network_once_cached(trained):
+def test_a_hub_model_needs_no_network_once_cached(trained, hub_model):
     question = "What is the capital of France?"
     assert "Paris" in commands.output_of(
-        "generate", TRAINED_MODEL, "-p", question, "--weights", "q4", "-n", 20
+        "generate", hub_model, "-p", question, "--weights", "q4", "-n", 20
     )
