@@ -80,6 +80,7 @@ def measure(
 
 def print_setting(ours: Abyssal, peers: list[Contestant], ceilings: Ceilings, layers: int) -> None:
     print(f"{SHAPE}, {layers} layers, {ours.kernels}, {ours.threads} threads")
+    print("caches:", ", ".join(f"{each.cache} in {each.name}" for each in [ours, *peers]))
     print(
         f"ceilings: {ceilings['read_bytes_per_second'] / 1e9:.1f} GB/s; "
         f"{ceilings['f32_multiply_adds_per_second'] / 1e9:.0f} G float32 and "

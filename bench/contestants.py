@@ -18,6 +18,7 @@ HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 
 class Contestant(Protocol):
     name: str
+    cache: str
     bytes_per_token: int
 
     def measure(self, workloads: list[Workload]) -> dict[Workload, float]:
@@ -30,6 +31,7 @@ class Abyssal:
     def __init__(self, layers: int, threads: int | None, cache: str) -> None:
         self._flags: list[object] = ["--shape", SHAPE, "--layers", layers, "--weights", "q4"]
         self._flags += ["--cache", cache]
+        self.cache = cache
         if threads is not None:
             self._flags += ["--threads", threads]
         info = programs.abyssal("info", *self._flags)
@@ -57,6 +59,7 @@ class LlamaCpp:
     """Runs `llama-bench`, and for what that can't time, the programs in the same folder."""
 
     name = "llama.cpp"
+    cache = "f16"
     hint = ""
 
     def __init__(self, program: Path, usage: str, model: Path, threads: int, size: int) -> None:
@@ -91,11 +94,12 @@ class LlamaCpp:
 
 class IkLlamaCpp(LlamaCpp):
     name = "ik_llama.cpp"
+    cache = "q8_0"
     hint = IK_LAYERS
 
     def _rate(self, workload: Workload) -> float | None:
         tokens, depth, batch = workload.tokens, workload.depth, workload.batch
-        settings = ("-rtr", 1, "-ctk", "q8_0")
+        settings = ("-rtr", 1, "-ctk", self.cache)
         if batch > 1:  # The first of the two runs warms up.
             sizes = ("-npp", 1, "-ntg", tokens, "-npl", f"{batch},{batch}")
             eighth_column = r"(?m)^(?:\| +[\d.]+ ){7}\| +([\d.]+)"
@@ -115,7 +119,7 @@ class IkLlamaCpp(LlamaCpp):
         program = self._program.with_name(name)
         if not program.is_file():
             return None
-        return self._run(program, pattern, "--no-mmap", "-rtr", "-ctk", "q8_0", *flags)
+        return self._run(program, pattern, "--no-mmap", "-rtr", "-ctk", self.cache, *flags)
 
 
 def open_peer(program: Path, model: Path, threads: int, bytes_per_token: int) -> Contestant:

@@ -25,8 +25,8 @@ struct Options {
   std::string weights = "auto";  ///< auto (as published), f32, bf16, fp8, q8 or q4.
   std::string cache = "auto";    ///< auto, f32, bf16, fp8 or q8.
   std::string device = "cpu";
-  /// scalar, avx2, avx-vnni, avx512 or avx512-vnni. Empty: ABYSSAL_ISA, or else the best that this
-  /// CPU has.
+  /// scalar, avx2, avx-vnni, avx512, avx512-vnni, amx, or avx512-bf16, which rounds the inputs of
+  /// FP8 and BF16 weights. Empty: ABYSSAL_ISA, or else the best that this CPU has but for the last.
   std::string isa;
   std::optional<int> threads;        ///< Unset: the physical cores that this process may use.
   std::optional<int> prefill_chunk;  ///< Prompt tokens in one step. Unset: 512.

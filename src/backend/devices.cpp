@@ -25,15 +25,17 @@ std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
           " is not in this build, which has only 'cpu'");
   const char* variable = std::getenv("ABYSSAL_ISA");
   const std::string forced = options.isa.empty() && variable != nullptr ? variable : options.isa;
-  std::vector<const cpu::KernelTable*> tables = cpu::supported_tables();
-  if (forced == "scalar" || (forced.empty() && tables.empty())) return {nullptr};
-  if (forced.empty()) return tables;
-
-  std::string names = "scalar";
-  for (const cpu::KernelTable* table : tables) {
-    if (forced == table->name) return {table};
-    names += concat(", ", table->name);
+  if (forced == "scalar") return {nullptr};
+  if (forced.empty()) {
+    std::vector<const cpu::KernelTable*> tables = cpu::supported_tables();
+    if (tables.empty()) tables.push_back(nullptr);
+    return tables;
   }
+  for (const cpu::KernelTable* table : cpu::supported_tables(forced == "amx")) {
+    if (forced == table->name) return {table};
+  }
+  std::string names = "scalar";
+  for (const cpu::KernelTable* table : cpu::supported_tables()) names += concat(", ", table->name);
   fail(options.isa.empty() ? "ABYSSAL_ISA" : "isa", " is ", quote(forced),
        ", but this CPU can run only: ", names);
 }

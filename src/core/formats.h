@@ -6,7 +6,6 @@
 namespace abyssal {
 
 enum class WeightFormat : uint8_t { kQ4, kQ8, kFp8, kBf16, kF16, kF32 };
-constexpr int kWeightFormats = 6;
 enum class CacheFormat : uint8_t { kQ8, kFp8, kBf16, kF16, kF32 };  // F16 only in callers' caches.
 
 // A packed matrix is a run of panels of 16 rows, on every CPU. A panel is laid out along the

@@ -13,18 +13,14 @@
 namespace abyssal {
 namespace {
 
-// The best of several rounds, since noise only ever slows one down. `work` returns what a task did.
+// Raises `best` to the rate of one round, since noise only ever slows one down. `work` returns what
+// a task did.
 template <typename Work>
-double best_rate(ThreadPool& pool, const Work& work) {
-  constexpr int kRounds = 10;
-  double best = 0;
-  for (int round = 0; round < kRounds; ++round) {
-    std::atomic<int64_t> done = 0;
-    const double seconds =
-        seconds_taken([&] { pool.run(pool.size(), [&](int task, int) { done += work(task); }); });
-    best = std::max(best, static_cast<double>(done) / seconds);
-  }
-  return best;
+void try_rate(ThreadPool& pool, double& best, const Work& work) {
+  std::atomic<int64_t> done = 0;
+  const double seconds =
+      seconds_taken([&] { pool.run(pool.size(), [&](int task, int) { done += work(task); }); });
+  best = std::max(best, static_cast<double>(done) / seconds);
 }
 
 }  // namespace
@@ -42,15 +38,21 @@ Ceilings measure_ceilings(const Options& options) {
   const Mapping memory(threads * share, Mapping::Pages::kHuge);
   pool.run(threads, [&](int task, int) { std::memset(memory.data() + task * share, 1, share); });
 
-  const auto read_rate = [&](bool prefetching) {
-    return best_rate(pool, [&](int task) {
-      return kernels->floats->read_loop(memory.data() + task * share, share, prefetching);
+  // The loops take turns, so that a bad moment spoils none of them.
+  constexpr int kRounds = 12;
+  Ceilings best{};
+  for (int round = 0; round < kRounds; ++round) {
+    try_rate(pool, best.read_bytes_per_second, [&](int task) {
+      return kernels->floats->read_loop(memory.data() + task * share, share, round % 2 == 1);
     });
-  };
-  return {std::max(read_rate(true), read_rate(false)),
-          best_rate(pool, [&](int) { return kernels->floats->peak_loop(8'000'000); }),
-          best_rate(pool, [&](int) { return kernels->integers->peak_loop(800'000); }),
-          best_rate(pool, [&](int) { return kernels->integers->byte_peak_loop(2'000'000); })};
+    try_rate(pool, best.f32_multiply_adds_per_second,
+             [&](int) { return kernels->floats->peak_loop(8'000'000); });
+    try_rate(pool, best.int8_multiply_adds_per_second,
+             [&](int) { return kernels->integers->peak_loop(800'000); });
+    try_rate(pool, best.q8_multiply_adds_per_second,
+             [&](int) { return kernels->integers->byte_peak_loop(2'000'000); });
+  }
+  return best;
 }
 
 }  // namespace abyssal

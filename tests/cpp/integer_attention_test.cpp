@@ -55,7 +55,11 @@ Outcome attend(const cpu::KernelTable* table, CacheFormat format, bool expanded,
   } else {
     backend->attend(scene.cache(), {0, 1}, queries, out);
   }
-  return make.outcome(out);
+  // Each block of 32 columns is held to its own size, so that large ones can't hide the others.
+  Outcome outcome{std::vector<float>(size_t{1} * sequence.rows * kHeads * kLatent), kBlockColumns};
+  for (int i = 0; i < sequence.rows * kHeads; ++i)
+    std::copy_n(out.at(i / kHeads, i % kHeads), kLatent, &outcome.values[size_t{1} * i * kLatent]);
+  return outcome;
 }
 
 float uniform(uint64_t seed, int row, int column) {

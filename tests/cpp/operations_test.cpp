@@ -56,11 +56,11 @@ TEST(Operations, AProductIgnoresItsOtherRows) {
     for (const WeightFormat format : {kQ4, kQ8, kFp8, kBf16, kF16, kF32}) {
       Operands make(*backend);
       const auto weight = make.matrix({format, 1, 70, 1100});
-      const Tensor x = make.random(21, 1, 1100);
-      const Tensor together = make.poisoned(21, 1, 70);
-      const Tensor apart = make.poisoned(21, 1, 70);
+      const Tensor x = make.random(78, 1, 1100);
+      const Tensor together = make.poisoned(78, 1, 70);
+      const Tensor apart = make.poisoned(78, 1, 70);
       backend->linear(x, *weight, together);
-      for (int first = 0, rows = 1; first < 21; first += rows++) {
+      for (int first = 0, rows = 1; first < 78; first += rows++) {
         backend->linear(x.slice_rows(first, rows), *weight, apart.slice_rows(first, rows));
       }
       EXPECT_EQ(distance(make.outcome(together), make.outcome(apart)), 0) << backend->name();
@@ -120,7 +120,8 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
                 integers.pack_tile = [](const cpu::KeyTile&, const cpu::IntegerTile&) {};
               }),
               tables[0]);
-    const cpu::SpecialProducts wrong_tiles{16, false, {nullptr, table->integers->multiply_q4}};
+    const cpu::SpecialProducts wrong_tiles{.least_inputs = 16,
+                                           .multiply_q8 = table->integers->multiply_q4};
     const cpu::KernelTable wrong_unit{"faulty", table->integers, table->floats,
                                       cpu::Trust::kEmulatedOnly, &wrong_tiles};
     EXPECT_EQ(best_sound({{tables[0], &wrong_unit}}), tables[0]);

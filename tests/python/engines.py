@@ -21,12 +21,14 @@ INSTRUCTION_SETS = {
     "avx512-vnni": _AVX512 | {"avx512_vnni"},
     "amx": _AVX512 | {"avx512_vnni", "amx_tile", "amx_int8"},
 }
+_ROUNDING_SETS = {"avx512-bf16": _AVX512 | {"avx512_vnni", "avx512_bf16"}}
 
 
 def cpu_has(isa):
     """Asks the system, so that an engine which wrongly refuses a set fails and is not skipped."""
     cpuinfo = Path("/proc/cpuinfo")
-    return INSTRUCTION_SETS[isa] <= set(cpuinfo.read_text().split() if cpuinfo.exists() else ())
+    needs = (INSTRUCTION_SETS | _ROUNDING_SETS)[isa]
+    return needs <= set(cpuinfo.read_text().split() if cpuinfo.exists() else ())
 
 
 def load(folder, **options):

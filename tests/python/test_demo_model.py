@@ -43,6 +43,16 @@ def test_most_first_drafts_are_accepted(graded, task):
     assert graded(task).acceptance[0] > 0.7
 
 
+@pytest.mark.skipif(not engines.cpu_has("avx512-bf16"), reason="this CPU lacks avx512-bf16")
+def test_inputs_are_rounded_to_bf16_only_when_asked(exams, monkeypatch):
+    tokens = list(range(40))
+    unrounded = abyssal.LLM("demo").logits(tokens)
+    monkeypatch.setenv("ABYSSAL_ISA", "avx512-bf16")
+    llm = abyssal.LLM("demo", draft_tokens=1)
+    assert not np.array_equal(llm.logits(tokens), unrounded)
+    assert grade(llm, exams["sums"]).accuracy >= 0.9
+
+
 def test_training_never_draws_what_the_exams_do():
     for held_out in (False, True):
         tasks = Tasks(seed=1, held_out=held_out)

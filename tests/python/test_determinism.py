@@ -20,6 +20,8 @@ every_format = pytest.mark.parametrize(
         ("kimi-k2", "auto", "auto"),
         ("kimi-k2.5", "auto", "auto"),
         ("awkward-mla", "q4", "q8"),
+        ("real-heads-fp8", "q4", "q8"),  # These two have the widths to attend in integers.
+        ("qwen3", "q4", "q8"),
     ],
 )
 
@@ -55,7 +57,7 @@ def test_batch_mates_change_nothing(checkpoint, name, weights, cache):
 
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("cache", ["f32", "bf16", "fp8", "q8"])
-@pytest.mark.parametrize("name", ["deepseek-v3", "qwen2"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen2", "qwen3"])
 def test_used_pages_carry_nothing_over(checkpoint, name, cache):
     fresh, used = (engines.load(checkpoint(name), cache=cache, max_context=192) for _ in range(2))
     used.logits(random_tokens(192))

@@ -10,7 +10,7 @@
 namespace abyssal::cpu {
 namespace {
 
-// The most queries that share one widening or expansion of the keys.
+// The most queries that share one reading or expansion of the keys.
 constexpr int kDecodeQueries = 32;
 constexpr int kPromptQueries = 128;
 constexpr int kExpandedQueries = 512;
@@ -28,7 +28,8 @@ int splits_of(int visible) { return ceil_div(visible, keys_per_split(visible)); 
 // The integer kernels round a little, so only a cache that is in integers already gets them.
 bool suits_integers(const CacheSpec& spec, int key_width, int value_width) {
   return spec.format == CacheFormat::kQ8 && spec.width() <= kMostRecordBlocks * kBlockColumns &&
-         (spec.second_width | key_width | value_width) % kBlockColumns == 0;
+         spec.second_width % kBlockColumns == 0 && key_width % kBlockColumns == 0 &&
+         value_width % kBlockColumns == 0;
 }
 
 }  // namespace
@@ -80,12 +81,19 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
     return call.cache.record(*set.segment, group, call.sparse() ? selected[key] : key);
   };
   const RecordLayout& layout = call.cache.layout();
+  const auto fetch = [&](const std::byte* upcoming) {
+    for (int at = 0; at < layout.bytes; at += 64) __builtin_prefetch(upcoming + at);
+  };
   const bool integers = suits_integers(spec, spec.key_width(), spec.value_width());
-  softmax.start(call.queries, scratch);
-  if (integers) softmax.pack_queries(workers_.integers(), spec.key_width() - layout.tail);
 
   const std::byte* records[2 * kTileKeys];  // This tile's and the next's.
   for (int i = 0; i < kTileKeys; ++i) records[kTileKeys + i] = record(begin + i);
+  // The integer kernel reads across the records, and fetches only the tile after its own.
+  for (int i = 0; integers && i < std::min(kTileKeys, end - begin); ++i)
+    fetch(records[kTileKeys + i]);
+  softmax.start(call.queries, scratch);
+  if (integers) softmax.pack_queries(workers_.integers(), spec.key_width() - layout.tail);
+
   for (int first = begin; first < end; first += kTileKeys) {
     for (int i = 0; i < kTileKeys; ++i)
       records[i] = std::exchange(records[kTileKeys + i], record(first + kTileKeys + i));
@@ -97,8 +105,7 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
     }
     for (int i = 0; i < extent.count; ++i) {
       // The processor can't guess the next page, still less the next selected record.
-      for (int at = 0; at < layout.bytes; at += 64)
-        __builtin_prefetch(records[i + kRecordsAhead] + at);
+      fetch(records[i + kRecordsAhead]);
       workers_.floats().widen_record(layout, records[i], widened + i * stride);
     }
     softmax.attend(workers_.floats().attend,
@@ -138,7 +145,7 @@ void Attention::attend_decode(const Call& call, std::span<const Segment> segment
     }
   };
 
-  // Heads stay together, sharing the widening of the keys, unless that would leave threads idle.
+  // Heads stay together, sharing the reading of the keys, unless that would leave threads idle.
   int64_t key_tasks = 0;
   for_each_row([&](const Segment&, int, int splits) { key_tasks += int64_t{splits} * groups; });
   int heads = kDecodeQueries;

@@ -33,7 +33,7 @@ bool may_use_amx() {
 }  // namespace
 #endif
 
-std::vector<const KernelTable*> supported_tables() {
+std::vector<const KernelTable*> supported_tables([[maybe_unused]] bool with_amx) {
   std::vector<const KernelTable*> tables;
 #ifdef __x86_64__
   // Every processor with these two has F16C as well, which older compilers can't ask about.
@@ -47,7 +47,7 @@ std::vector<const KernelTable*> supported_tables() {
   if (!__builtin_cpu_supports("avx512vnni")) return tables;
   tables.push_back(&kAvx512VnniTable);
   if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16Table);
-  if (may_use_amx()) tables.push_back(&kAmxTable);
+  if (with_amx && may_use_amx()) tables.push_back(&kAmxTable);
 #endif
   return tables;
 }

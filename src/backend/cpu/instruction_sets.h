@@ -6,7 +6,8 @@
 
 namespace abyssal::cpu {
 
-// The tables that this CPU and its operating system can run, slowest first.
-std::vector<const KernelTable*> supported_tables();
+// The tables that this CPU and its operating system can run, slowest first. AMX needs a permission
+// that lasts as long as the process and makes its signal stacks grow, so it can be left out.
+std::vector<const KernelTable*> supported_tables(bool with_amx = true);
 
 }  // namespace abyssal::cpu

@@ -28,7 +28,7 @@ struct Product {
   int scale_group;
   const void* const* inputs;  // QuantizedBlocks for integer formats, floats for the others.
   int input_count;
-  float* out;  // Written as if `panel_count` were rounded up to kPanelGroup.
+  float* out;  // Room as if `panel_count` were rounded up to kPanelGroup.
   int64_t out_stride;
   std::byte* scratch;  // kUnpackBytes, aligned to 64.
 };
@@ -91,7 +91,8 @@ struct IntegerKernels {
   void (*multiply_q4)(const Product& product);
   void (*multiply_q8)(const Product& product);
   void (*pack_tile)(const KeyTile& tile, const IntegerTile& out);
-  // Readies the first columns for the next two, which take all but a record's rotary key.
+  // Rounds the queries' first `width` columns: all for attend_packed, and for attend_records all
+  // but the rotary ones.
   void (*pack_queries)(const QueryBlock& block, int width);
   void (*attend_packed)(const QueryBlock& block, const IntegerTile& tile);
   void (*attend_records)(const QueryBlock& block, const RecordTile& tile);
@@ -112,8 +113,9 @@ struct FloatKernels {
   void (*rows_to_lanes)(const float* const* rows, int lanes, int width, float factor, float* out);
   void (*lanes_to_rows)(const float* values, int lanes, int width, const float* factors,
                         float* const* rows, int count);
-  // sums[i][lane] += terms[i][lane] * weights[lane]. Terms that are the sums replace them.
-  void (*add_weighted)(const float* terms, const float* weights, int lanes, int width, float* sums);
+  // sums[i][lane] += terms[i][lane] * weights[lane], or if `first` just =.
+  void (*add_weighted)(const float* terms, const float* weights, int lanes, int width, bool first,
+                       float* sums);
   // out[key] += the sum over heads of weights[head] * max(0, products[head][key]), for kTileKeys
   // keys.
   void (*add_rectified)(const float* products, const float* weights, int heads, float* out);
@@ -129,7 +131,10 @@ using ProductKernel = void (*)(const Product& product);
 struct SpecialProducts {
   int least_inputs = 1;
   bool rounds_to_bf16 = false;  // The inputs of FP8 and BF16 weights. So it must be asked for.
-  ProductKernel by_format[kWeightFormats] = {};
+  ProductKernel multiply_q4 = nullptr;
+  ProductKernel multiply_q8 = nullptr;
+  ProductKernel multiply_fp8 = nullptr;
+  ProductKernel multiply_bf16 = nullptr;
 };
 
 enum class Trust : uint8_t { kEmulatedOnly, kRunOnHardware };

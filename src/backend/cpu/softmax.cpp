@@ -82,7 +82,8 @@ void RunningSoftmax::finish(const Parts& parts, Tensor out, Tensor statistics) c
         weights[lane] = std::exp(block.largest[lane] - largest[lane]);
         total[lane] += weights[lane] * block.total[lane];
       }
-      if (parts.states > 1) kernels_.add_weighted(block.sums + offset, weights, lanes, width, sums);
+      if (parts.states > 1)
+        kernels_.add_weighted(block.sums + offset, weights, lanes, width, i == 0, sums);
     }
 
     const int count = std::min(lanes, set_.size() - first);

@@ -76,19 +76,21 @@ class Workers {
   static int64_t stride_for(int64_t floats) { return round_up(kUnpackBytes + floats * 4, 4096); }
 
   ProductKernel kernel_for(WeightFormat format, int inputs) const {
-    if (kernels_.special != nullptr && inputs >= kernels_.special->least_inputs) {
-      if (const ProductKernel kernel = kernels_.special->by_format[static_cast<int>(format)])
-        return kernel;
-    }
+    const bool has_special =
+        kernels_.special != nullptr && inputs >= kernels_.special->least_inputs;
+    const SpecialProducts special = has_special ? *kernels_.special : SpecialProducts{};
+    const auto either = [](ProductKernel first, ProductKernel second) {
+      return first != nullptr ? first : second;
+    };
     switch (format) {
       case WeightFormat::kQ4:
-        return integers().multiply_q4;
+        return either(special.multiply_q4, integers().multiply_q4);
       case WeightFormat::kQ8:
-        return integers().multiply_q8;
+        return either(special.multiply_q8, integers().multiply_q8);
       case WeightFormat::kFp8:
-        return floats().multiply_fp8;
+        return either(special.multiply_fp8, floats().multiply_fp8);
       case WeightFormat::kBf16:
-        return floats().multiply_bf16;
+        return either(special.multiply_bf16, floats().multiply_bf16);
       case WeightFormat::kF16:
         return floats().multiply_f16;
       case WeightFormat::kF32:

@@ -1,6 +1,7 @@
 // Attention with both products in 16-bit integers, which multiply twice as fast as floats. It is
-// laid out as in attention.h, but a lane holds two neighbouring terms of a sum. Whatever is rounded
-// here keeps at least six bits more than the q8 cache that it serves.
+// laid out as in attention.h, but a lane holds two neighbouring terms of a sum. Queries and keys
+// keep six bits more than the q8 cache that this serves. Values keep seven more in their largest
+// block, and lose one of those in a block half that size, and so on.
 #pragma once
 
 #include "backend/cpu/kernels/integer_tiles.h"

@@ -107,6 +107,8 @@ struct TileReader<Isa, RecordTile> {
     const std::byte* const* record = records;
     for (auto *out = buffer.keys.codes, *end = out + count; out != end; ++out) {
       const std::byte* codes = *record++ + block * kBlockColumns;
+      prefetch(codes + kBlockColumns +
+               kCacheLine);  // A whole tile overflows the first-level cache.
       ABYSSAL_UNROLL
       for (int i = 0; i < kBlockColumns; i += 2 * Isa::kLanes)
         write(*out + i, Isa::widen_i8_pairs(codes + i));
@@ -123,6 +125,7 @@ struct TileReader<Isa, RecordTile> {
     for (int64_t key = 0, end = count; key < end; key += 2, pair += 2) {
       const std::byte* low = pair[0] + block * kBlockColumns;
       const std::byte* high = pair[1] + block * kBlockColumns;
+      prefetch((block % 2 == 1 ? low : high) + kCacheLine);  // A line lasts for two blocks.
       ABYSSAL_UNROLL
       for (int i = 0; i < kBlockColumns; i += Isa::kLanes) {
         write(buffer.values.codes[key / 2][i],
@@ -140,7 +143,7 @@ struct TileReader<Isa, RecordTile> {
   ABYSSAL_INLINE void fetch_ahead() {
     if (fetched == kTileKeys) return;
     const std::byte* record = records[kTileKeys + fetched++];
-    for (int at = 0; at < layout.bytes; at += kCacheLine) prefetch_for_later(record + at);
+    for (int at = 0; at < layout.bytes; at += kCacheLine) prefetch(record + at);
   }
 
   const std::byte* const* records;

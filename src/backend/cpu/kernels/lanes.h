@@ -58,12 +58,13 @@ void lanes_to_rows(const float* values, int lanes, int width, const float* facto
 }
 
 template <typename Isa>
-void add_weighted(const float* terms, const float* weights, int lanes, int width, float* sums) {
+void add_weighted(const float* terms, const float* weights, int lanes, int width, bool first,
+                  float* sums) {
   using F = typename Isa::F;
   for (int lane = 0; lane < lanes; lane += Isa::kLanes) {
     const F weight = read<F>(weights + lane);
     for (int at = lane; at < width * lanes; at += lanes)
-      write(sums + at, (terms == sums ? F{} : read<F>(sums + at)) + read<F>(terms + at) * weight);
+      write(sums + at, (first ? F{} : read<F>(sums + at)) + read<F>(terms + at) * weight);
   }
 }
 

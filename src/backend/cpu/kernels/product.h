@@ -2,8 +2,8 @@
 //
 //   Packed<kVectors>            reads weights from their panels, kVectors vectors of rows at a time
 //   Unpacked                    reads what unpack() wrote, kUnpackedVectors at a time
-//   accumulate<kInputs>(...)    adds some columns' worth of products to the outputs; the first set
-//   them offset(product, column)     where a column starts in its panel
+//   accumulate<kInputs>(...)    adds some columns' products to the outputs; column 0 starts afresh
+//   offset(product, column)     where a column starts in its panel
 //
 // Either reader leads to the same arithmetic in the same order, so an output never depends on how
 // many inputs were multiplied together.
@@ -116,7 +116,8 @@ void multiply_blocked(const Product& product) {
 
       for (int input = 0; input < product.input_count; input += kInputs) {
         for (int i = 0; i < lines_per_pass && fetched < fetch_end; ++i, fetched += kCacheLine) {
-          for (const std::byte* upcoming : next.panels) prefetch_for_later(upcoming + fetched);
+          for (const std::byte* upcoming : next.panels)
+            __builtin_prefetch(upcoming + fetched, 0, 2);
         }
         with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
           Format::template accumulate<inputs.value>(weights, tile, product, input, column, end);

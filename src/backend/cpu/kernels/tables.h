@@ -47,15 +47,15 @@ constexpr FloatKernels kFloatKernels = {
 template <typename Isa>
 constexpr SpecialProducts kTileProducts = {
     .least_inputs = kTileRows,
-    .by_format = {multiply_on_tiles<Isa, WeightFormat::kQ4>,
-                  multiply_on_tiles<Isa, WeightFormat::kQ8>},
+    .multiply_q4 = multiply_on_tiles<Isa, WeightFormat::kQ4>,
+    .multiply_q8 = multiply_on_tiles<Isa, WeightFormat::kQ8>,
 };
 
 template <typename Isa>
 constexpr SpecialProducts kBf16Products = {
     .rounds_to_bf16 = true,
-    .by_format = {nullptr, nullptr, multiply<Isa, FloatFormat<Isa, WeightFormat::kFp8>>,
-                  multiply<Isa, FloatFormat<Isa, WeightFormat::kBf16>>},
+    .multiply_fp8 = multiply<Isa, FloatFormat<Isa, WeightFormat::kFp8>>,
+    .multiply_bf16 = multiply<Isa, FloatFormat<Isa, WeightFormat::kBf16>>,
 };
 
 }  // namespace abyssal::cpu

@@ -3,8 +3,7 @@
 //
 //   configure_tiles(shapes), release_tiles()
 //   zero_tile<t>(), load_tile<t>(memory, stride), store_tile<t>(memory, stride)
-//   dot_tiles<c, a, b>()   c[m][n] += the sum over k of four int8s a[m][k] times four uint8s
-//   b[k][n]
+//   dot_tiles<c, a, b>()   c[m][n] += the sum over k of a[m][k] (4 int8s) times b[k][n] (4 uint8s)
 #pragma once
 
 #include "backend/cpu/kernels/integer_product.h"

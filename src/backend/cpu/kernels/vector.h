@@ -63,9 +63,6 @@ ABYSSAL_INLINE T greater(T a, T b) {
 
 ABYSSAL_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line); }
 
-// For what won't be read for a while: only into the second-level cache.
-ABYSSAL_INLINE void prefetch_for_later(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
-
 // Compared as bits, so that a NaN reaches the scale made from it.
 ABYSSAL_INLINE float largest_magnitude(const float* x, int count) {
   int32_t largest = 0;
