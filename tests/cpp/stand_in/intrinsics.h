@@ -61,11 +61,6 @@ static inline WideIntegers add_epi32(WideIntegers a, WideIntegers b) {
       [](auto... v) -> Integers { return _mm256_add_epi32(v...); }, a, b);
 }
 
-static inline WideIntegers slli_epi16(WideIntegers a, int bits) {
-  return by_halves<WideIntegers, Integers>(
-      [=](auto v) -> Integers { return _mm256_slli_epi16(v, bits); }, a);
-}
-
 static inline WideIntegers maddubs_epi16(WideIntegers a, WideIntegers b) {
   return by_halves<WideIntegers, Integers>(
       [](auto... v) -> Integers { return _mm256_maddubs_epi16(v...); }, a, b);
@@ -128,7 +123,6 @@ static inline WideFloats dpbf16_ps(WideFloats sums, WideBf16 a, WideBf16 b) {
 #define _mm512_cvtepi8_epi32 stand_in::cvtepi8_epi32
 #define _mm512_add_epi16 stand_in::add_epi16
 #define _mm512_add_epi32 stand_in::add_epi32
-#define _mm512_slli_epi16 stand_in::slli_epi16
 #define _mm512_maddubs_epi16 stand_in::maddubs_epi16
 #define _mm512_madd_epi16 stand_in::madd_epi16
 #define _mm512_dpbusd_epi32 stand_in::dpbusd_epi32

@@ -18,6 +18,7 @@ struct FloatTiles {
   // Where registers are few, a tile of fewer rows leaves room for more inputs.
   static constexpr int kVectors = Isa::kRegisters > 16 ? 4 : 2;
   static constexpr int kRunColumns = 64;
+  static constexpr int kStepColumns = 4;  // A cache line of an FP8 panel.
   static constexpr int kStreamedSums = Isa::kRegisters / 2;
   static constexpr int kManyInputVectors = kVectors;
 
@@ -41,7 +42,7 @@ struct FloatTiles {
     }
     ABYSSAL_INLINE void fetch_ahead(int64_t /*column*/) const {}
     ABYSSAL_INLINE F scales(int v) const { return data->scales[v]; }
-    ABYSSAL_INLINE F values(int64_t even, int odd, bool /*whole*/, int v) const {
+    ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
       return data->values[even + odd][v];
     }
     ABYSSAL_INLINE I pair(int64_t even, bool /*whole*/, int v) const {
@@ -53,7 +54,7 @@ struct FloatTiles {
   };
 
   template <int kInputs, int kCount, typename Run>
-  ABYSSAL_INLINE static void add_column(const Run& run, int64_t even, int odd, bool whole,
+  ABYSSAL_INLINE static void add_column(const Run& run, int64_t even, int odd,
                                         const float* const (&x)[kInputs],
                                         F (&sums)[kInputs][kCount]) {
     F values[kCount];
@@ -63,7 +64,7 @@ struct FloatTiles {
       ABYSSAL_UNROLL
       for (int v = 0; v < kCount; ++v) {
         if (t == 0) {
-          values[v] = run.values(even, odd, whole, v);
+          values[v] = run.values(even, odd, v);
           Isa::pin(values[v]);
         }
         sums[t][v] = Isa::fma(values[v], input, sums[t][v]);
@@ -71,17 +72,19 @@ struct FloatTiles {
     }
   }
 
-  // Columns go in pairs, because BF16 keeps two in a lane.
+  // A column is named by its pair, because BF16 keeps two in a lane.
   template <int kInputs, int kCount, typename Run>
   ABYSSAL_INLINE static void add_columns(const Run& run, int count,
                                          const float* const (&x)[kInputs],
                                          F (&sums)[kInputs][kCount]) {
-    for (int64_t even = 0; even + 1 < count; even += 2) {
-      run.fetch_ahead(even);
-      add_column<kInputs>(run, even, 0, true, x, sums);
-      add_column<kInputs>(run, even, 1, true, x, sums);
+    int64_t column = 0;
+    for (; column + kStepColumns <= count; column += kStepColumns) {
+      run.fetch_ahead(column);
+      ABYSSAL_UNROLL
+      for (int i = 0; i < kStepColumns; ++i)
+        add_column<kInputs>(run, column + (i & ~1), i % 2, x, sums);
     }
-    if (count % 2 == 1) add_column<kInputs>(run, count - 1, 0, false, x, sums);
+    for (; column < count; ++column) add_column<kInputs>(run, column & ~1, column % 2, x, sums);
   }
 
   template <int kInputs, int kCount, typename Run>
@@ -100,7 +103,7 @@ struct FloatTiles {
               Isa::round_to_bf16(read<F>(values + i), read<F>(values + i + Isa::kLanes)));
     }
     for (int64_t even = 0; even < count; even += 2) {
-      run.fetch_ahead(even);
+      if (even % kStepColumns == 0) run.fetch_ahead(even);
       ABYSSAL_UNROLL
       for (int v = 0; v < kCount; ++v) {
         I pair = run.pair(even, even + 1 < count, v);
@@ -165,7 +168,7 @@ struct FloatFormat : FloatTiles<Isa> {
     return column * kColumnBytes + scales_before * kFp8ScaleBytes;
   }
 
-  // Where a panel takes two vectors, FP8 is quicker to widen as its even rows and its odd rows.
+  // FP8 is quicker to widen as a panel's even rows and then its odd rows, in one vector or in two.
   // Only the sums need be put back in order.
   template <int kCount, bool kByParity = false>
   struct PackedRun {
@@ -173,7 +176,7 @@ struct FloatFormat : FloatTiles<Isa> {
       ABYSSAL_UNROLL
       for (const std::byte* panel : tile.panels) {
         ABYSSAL_UNROLL
-        for (int at = 0; at < 2 * kColumnBytes; at += kCacheLine)
+        for (int at = 0; at < Base::kStepColumns * kColumnBytes; at += kCacheLine)
           prefetch(panel + lookahead.at(values_offset + column * kColumnBytes) + at);
       }
     }
@@ -182,17 +185,14 @@ struct FloatFormat : FloatTiles<Isa> {
       return kFp8 ? read<F>(tile.weights(v, scales_offset, 4)) * kFp8Widening : splat<F>(1.0F);
     }
 
-    // Column even + odd of the run, which has column even + 1 only if the pair is `whole`.
-    ABYSSAL_INLINE F values(int64_t even, int odd, bool whole, int v) const {
+    // Column even + odd of the run.
+    ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
       if constexpr (kByParity) {
         return Isa::widen_alternate_fp8(
             tile.weights(v, values_offset + (even + odd) * kColumnBytes, 0), v % 2);
       } else if constexpr (kFormat == WeightFormat::kBf16) {
         const I pairs = read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
         return F(odd == 1 ? pairs & ~0xFFFF : pairs << 16);
-      } else if constexpr (kFp8 && Isa::kLanes == kPanelRows) {
-        if (whole)
-          return Isa::widen_fp8_half(tile.weights(v, values_offset + even * kColumnBytes, 1), odd);
       }
       const std::byte* codes =
           tile.weights(v, values_offset + (even + odd) * kColumnBytes, kElementBytes);
@@ -200,17 +200,16 @@ struct FloatFormat : FloatTiles<Isa> {
       return kFormat == WeightFormat::kF16 ? Isa::widen_f16(codes) : read<F>(codes);
     }
 
-    // Two columns in BF16, which holds FP8 exactly.
+    // Two columns in BF16, which holds FP8 exactly. Unless `whole`, there is no second.
     ABYSSAL_INLINE I pair(int64_t even, bool whole, int v) const {
       if constexpr (!kFp8) return read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
-      return (I(values(even, 0, whole, v)) >> 16 & 0xFFFF) |
-             (whole ? I(values(even, 1, true, v)) : I{});
+      return (I(values(even, 0, v)) >> 16 & 0xFFFF) | (whole ? I(values(even, 1, v)) : I{});
     }
 
     ABYSSAL_INLINE void order_rows(F (&sums)[kCount]) const {
       if constexpr (kByParity) {
         ABYSSAL_UNROLL
-        for (int v = 0; v < kCount; v += 2) Isa::interleave(sums[v], sums[v + 1]);
+        for (int v = 0; v < kCount; v += kPanelRows / Isa::kLanes) Isa::interleave(sums + v);
       }
     }
 
@@ -220,7 +219,7 @@ struct FloatFormat : FloatTiles<Isa> {
     int64_t scales_offset;
   };
 
-  template <int kCount, bool kByParity = kFp8&& Isa::kLanes * 2 == kPanelRows>
+  template <int kCount, bool kByParity = kFp8>
   struct Packed {
     ABYSSAL_INLINE PackedRun<kCount, kByParity> run(const Product& product, int column) const {
       return {tile, lookahead, offset(product, column),
@@ -242,8 +241,8 @@ struct FloatFormat : FloatTiles<Isa> {
         if constexpr (Base::kPaired) {
           out->values[even / 2][v] = F(run.pair(even, whole, v));
         } else {
-          out->values[even][v] = run.values(even, 0, whole, v);
-          if (whole) out->values[even + 1][v] = run.values(even, 1, true, v);
+          out->values[even][v] = run.values(even, 0, v);
+          if (whole) out->values[even + 1][v] = run.values(even, 1, v);
         }
       }
     }

@@ -4,8 +4,7 @@
 //   kRegisters               how many of them there are
 //   fma(a, b, c)             a * b + c, rounded once
 //   widen_f16, widen_fp8     kLanes codes from memory as floats; FP8 comes out divided by 256
-//   widen_alternate_fp8, interleave   with 8 lanes only: see FloatFormat::PackedRun
-//   widen_fp8_half           with 16 lanes only: one of two columns
+//   widen_alternate_fp8, interleave   see FloatFormat::PackedRun
 //   widen_u16, widen_i8      kLanes integers from memory as int32s
 //   widen_i8_pairs           twice as many as int16s
 //   dot_pairs(sums, a, b)    adds each lane's two int16 products to its int32 in `sums`

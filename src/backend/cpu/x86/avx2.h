@@ -41,10 +41,10 @@ struct Avx2 {
     return _mm256_cvtph_ps(moved & _mm_set1_epi16(~0x407F));
   }
 
-  ABYSSAL_INLINE static void interleave(F& even, F& odd) {
-    const F first = __builtin_shufflevector(even, odd, 0, 8, 1, 9, 2, 10, 3, 11);
-    odd = __builtin_shufflevector(even, odd, 4, 12, 5, 13, 6, 14, 7, 15);
-    even = first;
+  ABYSSAL_INLINE static void interleave(F* rows) {
+    const F even = rows[0];
+    rows[0] = __builtin_shufflevector(even, rows[1], 0, 8, 1, 9, 2, 10, 3, 11);
+    rows[1] = __builtin_shufflevector(even, rows[1], 4, 12, 5, 13, 6, 14, 7, 15);
   }
 
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {

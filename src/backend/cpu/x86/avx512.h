@@ -36,12 +36,17 @@ struct Avx512 {
     return _mm512_cvtph_ps(_mm256_slli_epi16(words, 7) & _mm256_set1_epi16(~0x4000));
   }
 
-  // One half of 32 codes. The two halves share all but the last step.
-  ABYSSAL_INLINE static F widen_fp8_half(const std::byte* codes, int half) {
-    const I words = I(_mm512_slli_epi16(__m512i(widen_i8_pairs(codes)), 7)) & ~0x40004000;
-    return _mm512_cvtph_ps(
-        __m256i(half == 0 ? __builtin_shufflevector(words, words, 0, 1, 2, 3, 4, 5, 6, 7)
-                          : __builtin_shufflevector(words, words, 8, 9, 10, 11, 12, 13, 14, 15)));
+  // Of 16 codes, those at even places and then those at odd ones. Only the last step shuffles.
+  ABYSSAL_INLINE static F widen_alternate_fp8(const std::byte* codes, int /*vector*/) {
+    const __m256i factors = _mm256_set_m128i(_mm_set1_epi16(INT16_MIN), _mm_set1_epi16(128));
+    const __m256i words =
+        _mm256_maddubs_epi16(factors, _mm256_broadcastsi128_si256(read<__m128i>(codes)));
+    return _mm512_cvtph_ps(words & _mm256_set1_epi16(~0x4000));
+  }
+
+  ABYSSAL_INLINE static void interleave(F* rows) {
+    *rows =
+        __builtin_shufflevector(*rows, *rows, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
   }
 
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
