@@ -43,7 +43,7 @@ Ceilings measure_ceilings(const Options& options) {
   Ceilings best{};
   for (int round = 0; round < kRounds; ++round) {
     try_rate(pool, best.read_bytes_per_second, [&](int task) {
-      return kernels->floats->read_loop(memory.data() + task * share, share, round % 2 == 1);
+      return kernels->floats->read_loop(memory.data() + task * share, share, round);
     });
     try_rate(pool, best.f32_multiply_adds_per_second,
              [&](int) { return kernels->floats->peak_loop(8'000'000); });

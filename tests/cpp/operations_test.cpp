@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backend/check/cases.h"
 #include "backend/cpu/tiling.h"
@@ -65,6 +66,30 @@ TEST(Operations, AProductIgnoresItsOtherRows) {
       }
       EXPECT_EQ(distance(make.outcome(together), make.outcome(apart)), 0) << backend->name();
     }
+  }
+}
+
+// Which of the two a back end takes depends on the maker of the processor.
+TEST(Operations, AProductIgnoresTheNumberOfStreams) {
+  const MatrixLayout layout{WeightFormat::kQ4, 1, 7 * kPanelRows, 64};
+  std::vector<std::byte> panels(layout.bytes());
+  for (size_t i = 0; i < panels.size(); ++i) panels[i] = static_cast<std::byte>(i * 7 % 59);
+  std::vector<float> x(layout.columns);
+  std::iota(x.begin(), x.end(), -20.0F);
+  for (const cpu::KernelTable* table : cpu::tables_under_test()) {
+    cpu::QuantizedBlock blocks[2];
+    table->integers->quantize(x.data(), layout.columns, blocks);
+    const void* inputs[] = {blocks, blocks, blocks, blocks};
+    const auto multiply = [&](int count, bool two_streams) {
+      std::vector<float> out(size_t{4} * 128);
+      table->integers->multiply_q4({panels.data(), layout.panel_bytes(), layout.panels(),
+                                    layout.columns, 0, inputs, count, out.data(), 128, nullptr,
+                                    two_streams});
+      return std::vector(&out[(count - 1) * 128L], &out[(count - 1) * 128L + layout.rows]);
+    };
+    EXPECT_NE(multiply(1, true)[0], 0);
+    for (int count = 1; count <= 4; ++count)
+      EXPECT_EQ(multiply(count, false), multiply(1, true)) << table->name;
   }
 }
 
@@ -135,7 +160,7 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
 TEST(Operations, V3sProductsHaveATileForEachOf128Threads) {
   for (const int outputs : {2112, 7168, 18432, 24576, 129280}) {
     for (const int inputs : {1, 4, 16, 64, 512}) {
-      const cpu::Tiling tiling(inputs, outputs / kPanelRows, 128 * cpu::kTasksPerThread, 128);
+      const cpu::Tiling tiling(inputs, outputs / kPanelRows, cpu::tasks_for(inputs, 0, 128), 128);
       EXPECT_GE(tiling.tiles(), 128) << inputs << " by " << outputs;
     }
   }

@@ -45,7 +45,7 @@ void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   const PackedMatrix& matrix = host(weight);
   inputs_.stage(workers_, x, is_integer(matrix.layout.format));
   const Tiling tiling(x.rows, matrix.layout.panels_per_head(),
-                      ceil_div(pool().size() * kTasksPerThread, x.heads),
+                      ceil_div(tasks_for(x.rows, matrix.layout.bytes(), pool().size()), x.heads),
                       ceil_div(pool().size(), x.heads));
   pool().run(x.heads * tiling.tiles(), [&](int task, int worker) {
     const int head = task / tiling.tiles();

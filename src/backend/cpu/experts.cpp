@@ -123,13 +123,12 @@ void Experts::combine(Tensor out) {
   const MatrixLayout& layout = jobs_.front().mlp->down->layout();
   // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
   // expert fewer rows to a pass over its weights.
-  const bool few_rows = out.rows <= Tiling::kFewInputs;
-  // A task starts a new stream of weights for each expert, which few rows can't hide.
-  const int wanted = workers_.count() * kTasksPerThread / (few_rows ? 2 : 1);
-  const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(), wanted,
-                       few_rows ? workers_.count() : 1);
-  const int row_shares = std::min(ceil_div(2 * workers_.count(), columns.tiles()),
-                                  ceil_div(out.rows, Tiling::kFewInputs));
+  // A task starts a new stream of weights for each expert.
+  const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(),
+                       tasks_for(out.rows, layout.bytes(), workers_.count()),
+                       out.rows <= kFewInputs ? workers_.count() : 1);
+  const int row_shares =
+      std::min(ceil_div(2 * workers_.count(), columns.tiles()), ceil_div(out.rows, kFewInputs));
 
   workers_.pool().run(columns.tiles() * row_shares, [&](int task, int worker) {
     Tile tile = columns.tile(task / row_shares);

@@ -52,4 +52,12 @@ std::vector<const KernelTable*> supported_tables([[maybe_unused]] bool with_amx)
   return tables;
 }
 
+bool prefers_two_streams() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace abyssal::cpu

@@ -31,6 +31,7 @@ struct Product {
   float* out;  // Room as if `panel_count` were rounded up to kPanelGroup.
   int64_t out_stride;
   std::byte* scratch;  // kUnpackBytes, aligned to 64.
+  bool two_streams;    // Whether memory is faster with two streams of weights than with four.
 };
 
 // A running softmax for some queries, one in each vector lane. Lanes never mix, so the result for a
@@ -122,7 +123,8 @@ struct FloatKernels {
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
   void (*silu_multiply)(float* gate, const float* up, int count);
   int64_t (*peak_loop)(int64_t iterations);
-  int64_t (*read_loop)(const std::byte* memory, int64_t bytes, bool prefetching);  // Bytes read.
+  // Returns the bytes read. Successive values of `way` go through the ways of reading.
+  int64_t (*read_loop)(const std::byte* memory, int64_t bytes, int way);
 };
 
 using ProductKernel = void (*)(const Product& product);

@@ -9,6 +9,16 @@ namespace abyssal::cpu {
 
 // Enough that threads of uneven speed finish together, and few enough that weights stream well.
 constexpr int kTasksPerThread = 8;
+constexpr int kFewInputs = 16;  // Up to here, memory sets the pace of a product.
+
+// How many tasks a product should have. A new stream of weights takes about a microsecond to get up
+// to speed, which few inputs can't hide, so their tasks are longer.
+inline int tasks_for(int inputs, int64_t weight_bytes, int threads) {
+  constexpr int64_t kStreamedBytes = 1 << 20;
+  const int64_t each =
+      inputs > kFewInputs ? kTasksPerThread : weight_bytes / threads / kStreamedBytes;
+  return threads * static_cast<int>(std::clamp<int64_t>(each, 2, kTasksPerThread));
+}
 
 // Share `index` of `count` things in `shares` nearly equal shares.
 struct Share {
@@ -24,8 +34,6 @@ struct Share {
 // whole groups of panels, unless that would leave some of the `threads` without one.
 class Tiling {
  public:
-  static constexpr int kFewInputs = 16;
-
   Tiling() = default;
   Tiling(int inputs, int panels, int wanted, int threads = 1)
       : inputs_(inputs), panels_(panels), input_shares_(ceil_div(inputs, kTileInputs)) {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/cpu/instruction_sets.h"
 #include "backend/cpu/kernel_table.h"
 #include "core/memory.h"
 #include "core/packed_matrix.h"
@@ -69,7 +70,7 @@ class Workers {
     kernel_for(layout.format,
                tile.inputs)({matrix.panel(head, tile.first_panel), layout.panel_bytes(),
                              tile.panels, layout.columns, layout.scale_group, inputs, tile.inputs,
-                             out, out_stride, memory_.data() + worker * stride_});
+                             out, out_stride, memory_.data() + worker * stride_, two_streams_});
   }
 
  private:
@@ -101,6 +102,7 @@ class Workers {
 
   KernelTable kernels_;
   ThreadPool& pool_;
+  bool two_streams_ = prefers_two_streams();
   int64_t stride_ = 0;
   Mapping memory_;
 };

@@ -72,23 +72,29 @@ int64_t byte_peak_loop(int64_t iterations) {
   return iterations * kChains * Isa::kLanes * 4;
 }
 
-// Some processors read faster when told what is coming, and others when left alone.
-template <typename Isa>
-int64_t read_loop(const std::byte* memory, int64_t bytes, bool prefetching) {
+template <typename Isa, int kStreams>
+int64_t read_streams(const std::byte* memory, int64_t bytes, bool prefetching) {
   using I = typename Isa::I;
-  constexpr int kStreams = 4;
+
   constexpr int kSkew = 69 * kCacheLine;  // Keeps the streams out of each other's cache sets.
   const int64_t stream_bytes = bytes / kStreams - kSkew;
   for (int64_t at = 0; at < stream_bytes; at += kCacheLine) {
     ABYSSAL_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
       const std::byte* line = memory + stream * stream_bytes + at;
-      if (prefetching) prefetch(line + kPrefetchAhead);
+      if (prefetching) prefetch(line + kPrefetchAhead<kStreams>);
       I first = read<I>(line);
       Isa::pin(first);
     }
   }
   return kStreams * stream_bytes;
+}
+
+// Which way is fastest depends on the processor.
+template <typename Isa>
+int64_t read_loop(const std::byte* memory, int64_t bytes, int way) {
+  if (way % 3 == 2) return read_streams<Isa, 2>(memory, bytes, true);
+  return read_streams<Isa, 4>(memory, bytes, way % 3 == 1);
 }
 
 }  // namespace abyssal::cpu

@@ -37,6 +37,8 @@ struct FloatTiles {
   static_assert(sizeof(Unpacked) <= kUnpackBytes);
 
   struct UnpackedRun {
+    static constexpr int kStep = 2;  // More would spill the sums.
+
     ABYSSAL_INLINE UnpackedRun run(const Product& /*product*/, int /*column*/) const {
       return *this;
     }
@@ -78,10 +80,10 @@ struct FloatTiles {
                                          const float* const (&x)[kInputs],
                                          F (&sums)[kInputs][kCount]) {
     int64_t column = 0;
-    for (; column + kStepColumns <= count; column += kStepColumns) {
+    for (; column + Run::kStep <= count; column += Run::kStep) {
       run.fetch_ahead(column);
       ABYSSAL_UNROLL
-      for (int i = 0; i < kStepColumns; ++i)
+      for (int i = 0; i < Run::kStep; ++i)
         add_column<kInputs>(run, column + (i & ~1), i % 2, x, sums);
     }
     for (; column < count; ++column) add_column<kInputs>(run, column & ~1, column % 2, x, sums);
@@ -172,6 +174,8 @@ struct FloatFormat : FloatTiles<Isa> {
   // Only the sums need be put back in order.
   template <int kCount, bool kByParity = false>
   struct PackedRun {
+    static constexpr int kStep = Base::kStepColumns;
+
     ABYSSAL_INLINE void fetch_ahead(int64_t column) const {
       ABYSSAL_UNROLL
       for (const std::byte* panel : tile.panels) {

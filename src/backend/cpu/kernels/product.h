@@ -16,7 +16,10 @@ namespace abyssal::cpu {
 
 constexpr int kAnyInputs = INT32_MAX;
 constexpr int kStreamedVectors = 4;
-constexpr int kPrefetchAhead = 2048;
+
+// Bytes, in each of that many streams.
+template <int kStreams>
+constexpr int kPrefetchAhead = kStreams > 2 ? 2048 : 3072;
 
 // What a pass fetches while it reads some offset of a panel. The first to read a panel that nothing
 // has fetched runs a little ahead of itself. The others each fetch a share of the next panel, so
@@ -24,17 +27,17 @@ constexpr int kPrefetchAhead = 2048;
 struct Lookahead {
   static constexpr int kPaceBits = 12;
 
-  ABYSSAL_INLINE static Lookahead of_pass(int pass, int passes, bool first_panel,
+  ABYSSAL_INLINE static Lookahead of_pass(int pass, int passes, bool first_panel, int64_t ahead,
                                           int64_t panel_bytes) {
     const int early = first_panel || passes == 1 ? 1 : 0;
-    if (pass < early) return {};
+    if (pass < early) return {ahead};
     const int shares = passes - early;
     return {panel_bytes + panel_bytes * (pass - early) / shares, (1 << kPaceBits) / shares};
   }
 
   ABYSSAL_INLINE int64_t at(int64_t offset) const { return start + (offset * pace >> kPaceBits); }
 
-  int64_t start = kPrefetchAhead;
+  int64_t start = 0;
   int64_t pace = 1 << kPaceBits;
 };
 
@@ -72,18 +75,18 @@ struct PanelTile {
 template <typename Isa, typename Format, int kVectors>
 void multiply_streaming(const Product& product) {
   using Tile = PanelTile<Isa, kVectors>;
+  constexpr int kAhead = kPrefetchAhead<Tile::kPanels>;
   const int steps = (product.panel_count + Tile::kPanels - 1) / Tile::kPanels;
   constexpr int kInputs = Format::kStreamedSums / kVectors;
   const int passes = (product.input_count + kInputs - 1) / kInputs;
   for (int step = 0; step < steps; ++step) {
     const Tile tile(product, step, steps);
-    for (int at = 0; step == 0 && at < kPrefetchAhead;
-         at += kCacheLine) {  // What no lookahead covers.
+    for (int at = 0; step == 0 && at < kAhead; at += kCacheLine) {  // What no lookahead covers.
       for (const std::byte* panel : tile.panels) prefetch(panel + at);
     }
     for (int pass = 0, input = 0; pass < passes; ++pass) {
       const typename Format::template Packed<kVectors> weights{
-          tile, Lookahead::of_pass(pass, passes, step == 0, product.panel_bytes)};
+          tile, Lookahead::of_pass(pass, passes, step == 0, kAhead, product.panel_bytes)};
       with_constant<kInputs>((product.input_count - input) / (passes - pass), [&](auto inputs) {
         Format::template accumulate<inputs.value>(weights, tile, product, input, 0,
                                                   product.columns);
@@ -129,7 +132,10 @@ void multiply_blocked(const Product& product) {
 
 template <typename Isa, typename Format>
 void multiply(const Product& product) {
-  if (product.input_count <= Format::kStreamedSums / kStreamedVectors && product.panel_count > 1) {
+  const bool too_many_streams =
+      product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2;
+  if (product.input_count <= Format::kStreamedSums / kStreamedVectors && product.panel_count > 1 &&
+      !too_many_streams) {
     multiply_streaming<Isa, Format, kStreamedVectors>(product);
   } else if (product.input_count <= Format::kMostStreamedInputs) {
     multiply_streaming<Isa, Format, Format::kManyInputVectors>(product);
