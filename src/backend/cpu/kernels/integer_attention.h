@@ -61,7 +61,7 @@ struct IntegerAttention {
       asm("" : "+r"(a));  // Or the compiler gives each row a register of its own.
       ABYSSAL_UNROLL
       for (int m = 0; m < kRows; ++m) {
-        const I pair = splat<I>(read<int32_t>(a + m * kRowStride));
+        const I pair = splat<I>(read<int32_t>(a + int64_t{m} * kRowStride));
         ABYSSAL_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[m][v] = Isa::dot_pairs(sums[m][v], (*b)[v], pair);

@@ -94,7 +94,7 @@ struct TileReader<Isa, RecordTile> {
   ABYSSAL_INLINE int float_width() const { return layout.tail; }
 
   // [count][32], from that column of the rotary keys.
-  ABYSSAL_INLINE const float* float_keys(int first) {
+  ABYSSAL_INLINE const float* float_keys(int64_t first) {
     for (int key = 0; key < count; ++key) {
       widen_bf16<Isa>(records[key] + layout.tail_offset + 2 * first, kBlockColumns,
                       buffer.floats[key]);
