@@ -56,8 +56,6 @@ class Abyssal:
 
 
 class LlamaCpp:
-    """Runs `llama-bench`, and for what that can't time, the programs in the same folder."""
-
     name = "llama.cpp"
     cache = "f16"
     hint = ""
@@ -93,6 +91,8 @@ class LlamaCpp:
 
 
 class IkLlamaCpp(LlamaCpp):
+    """Runs `llama-bench`, and for what that can't time, the programs in the same folder."""
+
     name = "ik_llama.cpp"
     cache = "q8_0"
     hint = IK_LAYERS

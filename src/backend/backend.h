@@ -122,7 +122,7 @@ class Backend {
   // Stores the two parts, [rows, groups, *], of the record of every row of the batch.
   virtual void write_cache(Cache& cache, Tensor first, Tensor second) = 0;
   // Causal attention over the records as they are. `out` is [rows, heads, value width], and may be
-  // `queries.first`. With a q8 cache, here and below, operands may be rounded to 14 bits or more.
+  // `queries.first`. With a q8 cache, here and below, operands may be rounded to 16-bit integers.
   virtual void attend(const Cache& cache, SegmentRange segments, const Queries& queries,
                       Tensor out) = 0;
   // Causal attention over latent records, where a head's key is [key_up latent | rotary key] and

@@ -121,12 +121,12 @@ void Experts::activate_tile(const Job& job, const Tile& tile, int worker) const 
 
 void Experts::combine(Tensor out) {
   const MatrixLayout& layout = jobs_.front().mlp->down->layout();
-  // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
-  // expert fewer rows to a pass over its weights.
-  // A task starts a new stream of weights for each expert.
+  // Sized by one expert's bytes, since a task starts a new stream of weights for each.
   const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(),
                        tasks_for(out.rows, layout.bytes(), workers_.count()),
                        out.rows <= kFewInputs ? workers_.count() : 1);
+  // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
+  // expert fewer rows to a pass over its weights.
   const int row_shares =
       std::min(ceil_div(2 * workers_.count(), columns.tiles()), ceil_div(out.rows, kFewInputs));
 

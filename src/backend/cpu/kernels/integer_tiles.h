@@ -107,8 +107,8 @@ struct TileReader<Isa, RecordTile> {
     const std::byte* const* record = records;
     for (auto *out = buffer.keys.codes, *end = out + count; out != end; ++out) {
       const std::byte* codes = *record++ + block * kBlockColumns;
-      prefetch(codes + kBlockColumns +
-               kCacheLine);  // A whole tile overflows the first-level cache.
+      // A whole tile overflows the first-level cache.
+      prefetch(codes + kBlockColumns + kCacheLine);
       ABYSSAL_UNROLL
       for (int i = 0; i < kBlockColumns; i += 2 * Isa::kLanes)
         write(*out + i, Isa::widen_i8_pairs(codes + i));
