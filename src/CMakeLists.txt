@@ -48,6 +48,7 @@ add_library(abyssal STATIC
   engine/logit_passes.cpp
   engine/model_files.cpp
   engine/mtp_drafter.cpp
+  engine/page_pool.cpp
   engine/planner.cpp
   engine/runner.cpp
   engine/sampler.cpp

@@ -23,9 +23,11 @@ class Engine {
 
   const ModelInfo& info() const;
 
-  /// Runs the requests to their ends, as one batch. The engine must be idle.
+  /// Runs the requests to their ends, as one batch. Throws if one fails. The engine must be idle.
   std::vector<Completion> generate(const std::vector<Request>& requests);
 
+  /// Throws what `submit` would. Unlike the rest, it may be called while another thread steps.
+  void check(const Request& request) const;
   /// Checks a request and queues it.
   RequestId submit(Request request);
   /// One forward pass over queued requests. A step inside a long prompt gives no event.
@@ -33,9 +35,10 @@ class Engine {
   /// Drops a request and frees its cache. A finished or unknown one is ignored.
   void cancel(RequestId request);
   bool idle() const;
+  Occupancy occupancy() const;
 
   /// Row-major [tokens, vocab_size]: row i predicts token i + 1. `progress` counts tokens.
-  /// Queued requests are kept, though they may have to recompute their cache.
+  /// Queued requests are kept, but the cache is not: they recompute theirs.
   std::vector<float> logits(std::span<const Token> tokens, const Progress& progress = {});
 
   /// Row-major [info().draft_tokens, vocab_size]: the draft layer's logits for the tokens that

@@ -51,6 +51,17 @@ struct ModelInfo {
   std::vector<Token> stop_token_ids;
   Sampling default_sampling;
   int draft_tokens = 0;  ///< The most in one step. With 0, no draft layer is loaded.
+  bool prefix_cache = false;
+};
+
+/// The requests in an engine, and its cache in pages of 64 tokens.
+struct Occupancy {
+  int running = 0;
+  int waiting = 0;
+  int pages = 0;
+  int used_pages = 0;       ///< Held by running requests.
+  int cached_pages = 0;     ///< Free, but with a prefix that can be reused until they are needed.
+  int64_t preemptions = 0;  ///< How often a request has given its pages up to an older one.
 };
 
 /// What loading would give, from the config alone: the shards need not exist, and the model need

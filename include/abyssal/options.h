@@ -37,6 +37,9 @@ struct Options {
   /// Tokens that the model's draft layer guesses ahead in each step, from 0 to 3. No output depends
   /// on it. Unset: as many as prove fastest, if there is a draft layer and memory for it.
   std::optional<int> draft_tokens = {};
+  /// Let requests that start with the same tokens share cache, also after they end. A repeat gives
+  /// the same bits while its prompt is still cached, but what others leave may change rounding.
+  bool prefix_cache = false;
 };
 
 }  // namespace abyssal

@@ -23,6 +23,7 @@ class Options:
     max_context: int | None
     max_sequences: int | None
     draft_tokens: int | None
+    prefix_cache: bool
     def __copy__(self) -> Options: ...
 
 class Sampling:
@@ -34,6 +35,7 @@ class Sampling:
     presence_penalty: float
     frequency_penalty: float
     seed: int | None
+    logit_bias: list[tuple[int, float]]
 
 class Request:
     prompt: list[int]
@@ -42,6 +44,8 @@ class Request:
     ignore_eos: bool
     stop_token_ids: list[int]
     logprobs: int | None
+    prompt_logprobs: int | None
+    def constrain(self, allowed: Callable[[int | None], bytes], /) -> None: ...
 
 class FinishReason(enum.Enum):
     NONE = 0
@@ -65,6 +69,8 @@ class Event:
     error: Final[str]
     draft: Final[int]
     draft_accepted: Final[bool]
+    cached_tokens: Final[int]
+    prompt_logprobs: Final[list[Logprobs]]
 
 class Architecture:
     model_type: Final[str]
@@ -100,15 +106,26 @@ class ModelInfo:
     max_context: Final[int]
     max_sequences: Final[int]
     draft_tokens: Final[int]
+    prefix_cache: Final[bool]
     memory: Final[MemoryPlan]
     stop_token_ids: Final[list[int]]
     default_sampling: Final[Sampling]
 
+class Occupancy:
+    running: Final[int]
+    waiting: Final[int]
+    pages: Final[int]
+    used_pages: Final[int]
+    cached_pages: Final[int]
+    preemptions: Final[int]
+
 class Engine:
     info: Final[ModelInfo]
     idle: Final[bool]
+    occupancy: Final[Occupancy]
     @staticmethod
     def load(model: _Source, options: Options, progress: _Progress = None) -> Engine: ...
+    def check(self, request: Request) -> None: ...
     def submit(self, request: Request) -> int: ...
     def step_into(self, events: list[Event]) -> None: ...
     def cancel(self, request: int) -> None: ...

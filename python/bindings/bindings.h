@@ -40,6 +40,9 @@ inline nb::str lenient_str(std::string_view text) {
   return nb::steal<nb::str>(decoded);
 }
 
+/// `allowed` is given the last token, or None before the first. It returns the bits as bytes.
+Constraint constraint_of(nb::callable allowed);
+
 void bind_structs(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_ops(nb::module_& module);

@@ -1,6 +1,8 @@
 #include <nanobind/ndarray.h>
 
+#include <cstring>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -44,13 +46,44 @@ Matrix logits(Engine& engine, const std::vector<Token>& tokens) {
   return Matrix(values.release()->data(), {rows, vocab_size}, owner);
 }
 
+// Never empty, and UTF-8 even if the text has lone surrogates.
+std::string message_of(const nb::python_error& error) {
+  const nb::str text(error.value());
+  if (nb::len(text) == 0) return nb::inst_name(error.value()).c_str();
+  return nb::bytes(text.attr("encode")("utf-8", "backslashreplace")).c_str();
+}
+
 }  // namespace
+
+Constraint constraint_of(nb::callable allowed) {
+  // A step copies, calls and drops constraints without the GIL.
+  const std::shared_ptr<nb::callable> shared(new nb::callable(std::move(allowed)),
+                                             [](nb::callable* owned) {
+                                               const nb::gil_scoped_acquire gil;
+                                               delete owned;
+                                             });
+  return [shared](std::span<const Token> generated, std::span<uint32_t> words) {
+    const nb::gil_scoped_acquire gil;
+    try {
+      const auto last = generated.empty() ? std::nullopt : std::optional(generated.back());
+      nb::bytes bits;
+      if (!nb::try_cast((*shared)(last), bits) || bits.size() != words.size_bytes())
+        throw Error("a constraint must return " + std::to_string(words.size_bytes()) + " bytes");
+      std::memcpy(words.data(), bits.data(), bits.size());
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // For after the step.
+      throw Error(message_of(error));
+    }
+  };
+}
 
 void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def_static("load", &load, "model"_a, "options"_a, "progress"_a = nb::none(), WithoutGil())
       .def_prop_ro("info", &Engine::info)
       .def_prop_ro("idle", &Engine::idle)
+      .def_prop_ro("occupancy", &Engine::occupancy)
+      .def("check", &Engine::check, "request"_a)
       .def("submit", &Engine::submit, "request"_a)
       .def("step_into", &step_into, "events"_a)
       .def("cancel", &Engine::cancel, "request"_a)

@@ -20,7 +20,8 @@ void bind_options(nb::module_& module) {
       .def_rw("prefill_chunk", &Options::prefill_chunk)
       .def_rw("max_context", &Options::max_context)
       .def_rw("max_sequences", &Options::max_sequences)
-      .def_rw("draft_tokens", &Options::draft_tokens);
+      .def_rw("draft_tokens", &Options::draft_tokens)
+      .def_rw("prefix_cache", &Options::prefix_cache);
 }
 
 void bind_request(nb::module_& module) {
@@ -32,7 +33,8 @@ void bind_request(nb::module_& module) {
       .def_rw("repetition_penalty", &Sampling::repetition_penalty)
       .def_rw("presence_penalty", &Sampling::presence_penalty)
       .def_rw("frequency_penalty", &Sampling::frequency_penalty)
-      .def_rw("seed", &Sampling::seed);
+      .def_rw("seed", &Sampling::seed)
+      .def_rw("logit_bias", &Sampling::logit_bias);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<>())
@@ -41,7 +43,11 @@ void bind_request(nb::module_& module) {
       .def_ro("sampling", &Request::sampling)
       .def_rw("ignore_eos", &Request::ignore_eos)
       .def_rw("stop_token_ids", &Request::stop_token_ids)
-      .def_rw("logprobs", &Request::logprobs);
+      .def_rw("logprobs", &Request::logprobs)
+      .def_rw("prompt_logprobs", &Request::prompt_logprobs)
+      .def("constrain", [](Request& request, nb::callable allowed) {
+        request.constraint = constraint_of(std::move(allowed));
+      });
 }
 
 void bind_event(nb::module_& module) {
@@ -66,6 +72,8 @@ void bind_event(nb::module_& module) {
       .def_ro("finish_reason", &Event::finish_reason)
       .def_ro("draft", &Event::draft)
       .def_ro("draft_accepted", &Event::draft_accepted)
+      .def_ro("cached_tokens", &Event::cached_tokens)
+      .def_ro("prompt_logprobs", &Event::prompt_logprobs)
       .def_prop_ro("error", [](const Event& event) { return lenient_str(event.error); });
 }
 
@@ -104,9 +112,18 @@ void bind_info(nb::module_& module) {
       .def_ro("max_context", &ModelInfo::max_context)
       .def_ro("max_sequences", &ModelInfo::max_sequences)
       .def_ro("draft_tokens", &ModelInfo::draft_tokens)
+      .def_ro("prefix_cache", &ModelInfo::prefix_cache)
       .def_ro("memory", &ModelInfo::memory)
       .def_ro("stop_token_ids", &ModelInfo::stop_token_ids)
       .def_ro("default_sampling", &ModelInfo::default_sampling);
+
+  nb::class_<Occupancy>(module, "Occupancy")
+      .def_ro("running", &Occupancy::running)
+      .def_ro("waiting", &Occupancy::waiting)
+      .def_ro("pages", &Occupancy::pages)
+      .def_ro("used_pages", &Occupancy::used_pages)
+      .def_ro("cached_pages", &Occupancy::cached_pages)
+      .def_ro("preemptions", &Occupancy::preemptions);
 }
 
 }  // namespace

@@ -13,6 +13,10 @@ namespace {
 
 void add_event(Completion& completion, Event& event) {
   require(event.token.has_value(), event.error);
+  if (completion.token_ids.empty()) {
+    completion.cached_tokens = event.cached_tokens;
+    completion.prompt_logprobs = std::move(event.prompt_logprobs);
+  }
   completion.token_ids.push_back(*event.token);
   if (event.logprobs) completion.logprobs.push_back(*std::move(event.logprobs));
   completion.finish_reason = event.finish_reason;
@@ -56,6 +60,8 @@ Engine::~Engine() = default;
 
 const ModelInfo& Engine::info() const { return impl_->runner.info(); }
 bool Engine::idle() const { return impl_->stepper.idle(); }
+Occupancy Engine::occupancy() const { return impl_->stepper.occupancy(); }
+void Engine::check(const Request& request) const { const Generation checked(request, info()); }
 RequestId Engine::submit(Request request) { return impl_->stepper.submit(std::move(request)); }
 void Engine::cancel(RequestId request) { impl_->stepper.cancel(request); }
 std::vector<Event> Engine::step() { return impl_->stepper.step(); }

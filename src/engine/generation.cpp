@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
 #include "core/numbers.h"
@@ -17,6 +18,17 @@ void check_ids(std::span<const Token> tokens, const ModelInfo& info) {
     require(token >= 0 && token < vocab, "token id ", token, " is outside the vocabulary of 0 to ",
             vocab - 1);
   }
+}
+
+void check_count(const char* name, std::optional<int> count) {
+  require(!count || (*count >= 0 && *count <= kMaxLogprobs), name, " must be from 0 to ",
+          kMaxLogprobs, ", not ", count.value_or(0));
+}
+
+Logprobs logprobs_of(Token token, std::span<const float> logits, int best) {
+  const double log_total = log_sum_exp(logits);
+  return {{token, static_cast<float>(logits[token] - log_total)},
+          best_logprobs(logits, log_total, best)};
 }
 
 // The cache can be larger than the model's limit, for batches.
@@ -38,16 +50,18 @@ void check_prompt(std::span<const Token> tokens, const ModelInfo& info, size_t s
 
 Generation::Generation(const Request& request, const ModelInfo& info)
     : sampler_(request.sampling, info.default_sampling),
+      constraint_(request.constraint),
       prompt_size_(request.prompt.size()),
       stop_tokens_(request.stop_token_ids),
-      logprobs_(request.logprobs) {
+      logprobs_(request.logprobs),
+      prompt_logprobs_(request.prompt_logprobs) {
   check_prompt(request.prompt, info, 1);
   check_ids(stop_tokens_, info);
+  for (const auto& [token, bias] : request.sampling.logit_bias) check_ids({&token, 1}, info);
   const int max_tokens = request.max_tokens.value_or(info.max_context);
   require(max_tokens >= 1, "max_tokens must be at least 1, not ", max_tokens);
-  const int logprobs = logprobs_.value_or(0);
-  require(logprobs >= 0 && logprobs <= kMaxLogprobs, "logprobs must be from 0 to ", kMaxLogprobs,
-          ", not ", logprobs);
+  check_count("logprobs", logprobs_);
+  check_count("prompt_logprobs", prompt_logprobs_);
 
   final_size_ = std::min(prompt_size_ + max_tokens, longest_sequence(info));
   if (!request.ignore_eos)
@@ -55,22 +69,38 @@ Generation::Generation(const Request& request, const ModelInfo& info)
   std::ranges::sort(stop_tokens_);
 }
 
+bool Generation::score(Token next, std::span<const float> logits) {
+  if (!std::isfinite(max_magnitude(logits))) return false;
+  if (prompt_logprobs_) prompt_scores_.push_back(logprobs_of(next, logits, *prompt_logprobs_));
+  return true;
+}
+
+std::vector<uint32_t> Generation::allowed_after(std::span<const Token> tokens, size_t vocab) const {
+  if (!constraint_) return {};
+  std::vector<uint32_t> allowed(ceil_div(vocab, 32), UINT32_MAX);
+  constraint_(tokens.subspan(prompt_size_), allowed);
+  allowed.back() &= UINT32_MAX >> (32 * allowed.size() - vocab);
+  require(std::ranges::max(allowed) > 0, "the constraint allows no token");
+  return allowed;
+}
+
 Event Generation::next_event(RequestId id, std::span<const Token> tokens,
-                             std::span<const float> logits) const {
+                             std::span<const float> logits) {
   Event event;
   event.request = id;
-  if (!std::isfinite(max_magnitude(logits))) {
+  std::vector<uint32_t> allowed;
+  try {
+    require(std::isfinite(max_magnitude(logits)), kNotFinite);
+    allowed = allowed_after(tokens, logits.size());
+  } catch (const std::exception& failure) {
     event.finish_reason = FinishReason::kError;
-    event.error = kNotFinite;
+    event.error = failure.what();
     return event;
   }
-  const Token token = sampler_.sample(logits, tokens, prompt_size_);
+  const Token token = sampler_.sample(logits, tokens, prompt_size_, allowed);
   event.token = token;
-  if (logprobs_) {
-    const double log_total = log_sum_exp(logits);
-    event.logprobs = {{token, static_cast<float>(logits[token] - log_total)},
-                      best_logprobs(logits, log_total, *logprobs_)};
-  }
+  event.prompt_logprobs = std::exchange(prompt_scores_, {});
+  if (logprobs_) event.logprobs = logprobs_of(token, logits, *logprobs_);
   if (std::ranges::binary_search(stop_tokens_, token)) {
     event.finish_reason = FinishReason::kStop;
   } else if (tokens.size() + 1 == final_size_) {

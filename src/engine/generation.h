@@ -18,20 +18,28 @@ class Generation {
   // Throws if the request can't be served.
   Generation(const Request& request, const ModelInfo& info);
 
+  // Keeps the log-probability of the prompt's next token, if asked to. Returns false for logits
+  // that aren't finite, of which next_event() makes an error.
+  bool score(Token next, std::span<const float> logits);
   // `tokens` is the prompt and then what has been generated.
-  Event next_event(RequestId id, std::span<const Token> tokens,
-                   std::span<const float> logits) const;
+  Event next_event(RequestId id, std::span<const Token> tokens, std::span<const float> logits);
   // With the random number that next_event() will use there, so that equal logits give a hit.
   Token choose_draft(std::span<const Token> tokens, std::span<const float> logits) const;
 
+  size_t prompt_size() const { return prompt_size_; }
   int tokens_left(size_t size) const { return static_cast<int>(final_size_ - size); }
 
  private:
+  std::vector<uint32_t> allowed_after(std::span<const Token> tokens, size_t vocab) const;
+
   Sampler sampler_;
+  Constraint constraint_;
   size_t prompt_size_;
   size_t final_size_ = 0;
   std::vector<Token> stop_tokens_;  // Sorted.
   std::optional<int> logprobs_;
+  std::optional<int> prompt_logprobs_;
+  std::vector<Logprobs> prompt_scores_;
 };
 
 }  // namespace abyssal

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "core/numbers.h"
@@ -48,6 +49,17 @@ void write_weights(std::span<const float> logits, float best, float temperature,
 }
 
 }  // namespace
+
+ABYSSAL_VECTORIZED
+void rule_out(std::span<float> logits, std::span<const uint32_t> allowed) {
+  for (size_t first = 0; first < logits.size(); first += 32) {
+    const uint32_t bits = allowed[first / 32];
+    const auto count = static_cast<uint32_t>(std::min<size_t>(32, logits.size() - first));
+    float* run = &logits[first];
+    for (uint32_t i = 0; i < count; ++i)
+      run[i] = (bits >> i & 1) != 0 ? run[i] : std::numeric_limits<float>::lowest();
+  }
+}
 
 std::vector<float> block_peaks(std::span<const float> logits) {
   std::vector<float> peaks;

@@ -11,6 +11,9 @@ namespace abyssal {
 
 constexpr int kLogitBlock = 128;
 
+// Gives the lowest float to every token whose bit is clear.
+void rule_out(std::span<float> logits, std::span<const uint32_t> allowed);
+
 // The largest of each block. The logits must be finite.
 std::vector<float> block_peaks(std::span<const float> logits);
 

@@ -101,6 +101,7 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
   info.prefill_chunk = bounded("prefill_chunk", options.prefill_chunk, 512, kMaxContext);
   info.max_sequences = bounded("max_sequences", options.max_sequences, 16, 4096);
   info.draft_tokens = config.draft_layer ? options.draft_tokens.value_or(kMaxDrafts) : 0;
+  info.prefix_cache = options.prefix_cache;
   info.stop_token_ids = config.stop_tokens;
   info.default_sampling = config.sampling;
 

@@ -92,18 +92,26 @@ Sampler::Sampler(const Sampling& asked, const Sampling& defaults)
       presence_penalty_(setting<float>("presence_penalty", asked.presence_penalty, 0, -1e6, 1e6)),
       frequency_penalty_(
           setting<float>("frequency_penalty", asked.frequency_penalty, 0, -1e6, 1e6)),
-      seed_(asked.seed ? *asked.seed : fresh_seed()) {}
+      seed_(asked.seed ? *asked.seed : fresh_seed()),
+      logit_bias_(asked.logit_bias) {
+  for (const auto& [token, bias] : logit_bias_) setting<float>("a logit_bias", bias, 0, -1e6, 1e6);
+}
 
 Token Sampler::sample(std::span<const float> logits, std::span<const Token> tokens,
-                      size_t prompt_size) const {
+                      size_t prompt_size, std::span<const uint32_t> allowed) const {
   const bool plain = repetition_penalty_ == 1 && presence_penalty_ == 0 && frequency_penalty_ == 0;
-  return plain ? draw(logits, tokens.size())
-               : draw(penalize(logits, tokens, prompt_size), tokens.size());
+  if (plain && logit_bias_.empty() && allowed.empty()) return draw(logits, tokens.size());
+
+  std::vector<float> changed =
+      plain ? std::vector(logits.begin(), logits.end()) : penalize(logits, tokens, prompt_size);
+  for (const auto& [token, bias] : logit_bias_) changed[token] += bias;
+  if (!allowed.empty()) rule_out(changed, allowed);
+  return draw(changed, tokens.size());
 }
 
 std::vector<float> Sampler::penalize(std::span<const float> logits, std::span<const Token> tokens,
                                      size_t prompt_size) const {
-  constexpr float kLargest = std::numeric_limits<float>::max();
+  constexpr float kLargest = std::numeric_limits<float>::max() / 2;  // Clear of tokens ruled out.
   std::vector<float> result(logits.begin(), logits.end());
   for (const Token token : tokens) {
     const float logit = logits[token];

@@ -18,9 +18,10 @@ class Sampler {
   // Throws if a setting is out of range.
   Sampler(const Sampling& asked, const Sampling& defaults);
 
-  // `logits` must be finite. `tokens` is the prompt and then what has been generated.
-  Token sample(std::span<const float> logits, std::span<const Token> tokens,
-               size_t prompt_size) const;
+  // `logits` must be finite. `tokens` is the prompt and then what has been generated. `allowed` is
+  // empty, or as a Constraint leaves it with a bit still set.
+  Token sample(std::span<const float> logits, std::span<const Token> tokens, size_t prompt_size,
+               std::span<const uint32_t> allowed = {}) const;
 
  private:
   std::vector<float> penalize(std::span<const float> logits, std::span<const Token> tokens,
@@ -35,6 +36,7 @@ class Sampler {
   float presence_penalty_;
   float frequency_penalty_;
   uint64_t seed_;
+  std::vector<std::pair<Token, float>> logit_bias_;
 };
 
 }  // namespace abyssal

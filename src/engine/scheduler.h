@@ -4,45 +4,60 @@
 #include <span>
 #include <vector>
 
-#include "backend/batch.h"
+#include "abyssal/info.h"
+#include "engine/page_pool.h"
 
 namespace abyssal {
 
 // Decides what runs in each step and who holds which cache pages. It is integer bookkeeping alone.
 //
-// Sequences are served in order of arrival. A prompt's chunks always end at multiples of the chunk
-// size, so its rounding doesn't depend on its batch mates. When pages run out, the youngest
-// sequence gives its own up and is recomputed later, to the same bits: its prompt in the same
+// Sequences start in order of arrival. A step has every decode row, and one chunk's worth of prompt
+// rows. Chunks count from the end of the reused prefix, and are never cut to suit batch mates. When
+// pages run out, the youngest sequence gives its own up and is recomputed later: its prompt in
 // chunks, and what it had generated in segments short enough to count as decode steps.
 class Scheduler {
  public:
+  struct Settings {
+    int pages = 0;
+    int chunk = 0;
+    int max_sequences = 0;
+    bool reuses_prefixes = false;
+  };
+
   struct Step {
     Batch batch;                      // Its page tables last until the scheduler next changes.
     std::vector<RequestId> requests;  // Of each segment.
+    bool only_decodes = true;
   };
 
-  Scheduler(int pages, int chunk, int max_sequences);
+  explicit Scheduler(const Settings& settings) : settings_(settings), pool_(settings.pages) {}
 
-  // A sequence must never outgrow the whole pool.
-  void add(RequestId id, std::vector<Token> prompt);
-  // Keeps the first `accepted` drafts, forgets the others and their cache entries, and adds
-  // `token`.
+  // A sequence must never outgrow the whole pool. One that `scores_prompt` gets an output row for
+  // every token, once each. If prefixes are reused, any other gets one at the end of each segment
+  // of its prompt, and must be removed before publish() if those logits aren't finite.
+  void add(RequestId id, std::vector<Token> prompt, bool scores_prompt = false);
+  // Keeps the first `accepted` drafts, forgets the others, and adds `token`.
   void append(RequestId id, Token token, int accepted = 0);
   void remove(RequestId id);
-  // How many of the `wanted` have a place. Drafts take only free pages.
+  // How many of the `wanted` have a place. Drafts preempt nobody.
   int make_room_for_drafts(RequestId id, int wanted);
   // The next step has an output row for each.
   void add_drafts(RequestId id, std::span<const Token> drafts);
 
   std::span<const Token> tokens(RequestId id) { return find(id)->tokens; }  // With the drafts.
   std::span<const PageId> pages(RequestId id) { return find(id)->pages; }
+  // The tokens of its prompt that it never had to compute.
+  int reused(RequestId id) { return find(id)->reused; }
 
   bool empty() const { return sequences_.empty(); }
-  int free_pages() const { return static_cast<int>(free_pages_.size()); }
+  Occupancy occupancy() const;
 
   // The step's tokens count as cached from here on.
   Step schedule();
-  // Frees every page.
+  // Offers the full pages for reuse. The step must have filled all their caches, the draft layer's
+  // too, and its tokens must have been appended.
+  void publish();
+  // Leaves every page blank.
   void preempt_all();
 
  private:
@@ -50,20 +65,36 @@ class Scheduler {
     RequestId id;
     std::vector<Token> tokens;
     int prompt_size = 0;
+    bool scores_prompt = false;
+    int next_output = 0;  // The first position whose logits are still wanted.
+    int reused = 0;
     int drafts = 0;  // At the end of the tokens.
     int cached = 0;
-    std::vector<PageId> pages;
+    size_t published = 0;  // Pages.
+    std::vector<PageId> pages = {};
+
+    bool runs() const { return !pages.empty(); }
+    int pending() const { return static_cast<int>(tokens.size()) - cached; }
+    bool decodes() const { return pending() == 1 + drafts; }
+    // Only these may come from others' pages.
+    std::span<const Token> reusable() const { return std::span(tokens).first(next_output + 1); }
   };
 
   std::list<Sequence>::iterator find(RequestId id);
-  bool claim_pages(Sequence& sequence);
-  void take_page(Sequence& sequence);
+  std::vector<Sequence*> claim_pages();
+  bool gains_by_waiting(const Sequence& sequence, std::span<Sequence* const> running) const;
+  bool start(Sequence& sequence);
+  bool grow(Sequence& sequence);
   void release(Sequence& sequence);
+  int tail_of(const Sequence& sequence) const;
+  int next_chunk(const Sequence& sequence) const;
+  void add_rows(Sequence& sequence, int rows, Step& step) const;
 
-  int chunk_;
-  int max_sequences_;
-  std::list<Sequence> sequences_;   // Oldest first. Those that hold pages come before the others.
-  std::vector<PageId> free_pages_;  // A stack, so that pages already in memory are used again.
+  Settings settings_;
+  PagePool pool_;
+  std::list<Sequence> sequences_;  // Oldest first.
+  int64_t preemptions_ = 0;
+  bool shortest_first_ = false;
 };
 
 }  // namespace abyssal

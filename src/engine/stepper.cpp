@@ -1,27 +1,22 @@
 #include "engine/stepper.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "core/stopwatch.h"
 
 namespace abyssal {
-namespace {
-
-bool only_decodes(const Scheduler::Step& step) {
-  return std::ssize(step.batch.output_rows) == step.batch.rows();
-}
-
-}  // namespace
 
 Stepper::Stepper(Runner& runner, bool tunes_drafts)
     : runner_(runner),
-      scheduler_(runner.pages(), runner.info().prefill_chunk, runner.info().max_sequences) {
+      scheduler_({runner.pages(), runner.info().prefill_chunk, runner.info().max_sequences,
+                  runner.info().prefix_cache}) {
   if (tunes_drafts) tuner_.emplace();
 }
 
 RequestId Stepper::submit(Request request) {
   generations_.try_emplace(next_id_, request, runner_.info());
-  scheduler_.add(next_id_, std::move(request.prompt));
+  scheduler_.add(next_id_, std::move(request.prompt), request.prompt_logprobs.has_value());
   return next_id_++;
 }
 
@@ -32,67 +27,78 @@ void Stepper::cancel(RequestId id) {
 std::vector<Event> Stepper::step() {
   if (idle()) return {};
   const Scheduler::Step step = scheduler_.schedule();
-  std::vector<std::vector<Event>> by_segment;
+  EventsBySegment by_segment;
   const double seconds = seconds_taken([&] { by_segment = sample(step); });
 
-  std::vector<Event> events;
   for (const std::vector<Event>& own : by_segment) {
     if (own.empty()) continue;
-    if (const Event& last = own.back(); last.finish_reason == FinishReason::kNone) {
+    if (const Event& last = own.back(); last.token) {
       scheduler_.append(last.request, *last.token, static_cast<int>(own.size()) - 1);
     } else {
-      cancel(last.request);
+      cancel(last.request);  // At once, so that nothing it wrote in this step is published.
     }
-    events.insert(events.end(), own.begin(), own.end());
   }
-  if (runner_.drafter() == nullptr) return events;
+  if (runner_.drafter() != nullptr) {
+    if (tuner_) inform_tuner(step, by_segment, seconds);
+    drafting_seconds_ = seconds_taken([&] { draft(step, by_segment); });
+    if (!step.only_decodes) drafting_seconds_ = 0;
+  }
+  // Finished sequences have stayed until now, so that their last pages can be reused too.
+  scheduler_.publish();
 
-  if (tuner_) inform_tuner(step, events, seconds);
-  drafting_seconds_ = seconds_taken([&] { draft(step); });
-  if (!only_decodes(step)) drafting_seconds_ = 0;
+  std::vector<Event> events;
+  for (std::vector<Event>& own : by_segment) {
+    if (!own.empty() && own.back().finish_reason != FinishReason::kNone) cancel(own.back().request);
+    std::ranges::move(own, std::back_inserter(events));
+  }
   return events;
 }
 
 // The events of each segment: one for every draft that stands, and one more unless those end it.
-std::vector<std::vector<Event>> Stepper::sample(const Scheduler::Step& step) {
-  std::vector<std::vector<Event>> by_segment(step.requests.size());
+Stepper::EventsBySegment Stepper::sample(const Scheduler::Step& step) {
+  EventsBySegment by_segment(step.requests.size());
   size_t index = 0;
+  std::optional<RequestId> done;  // Its remaining rows count for nothing.
   runner_.run(step.batch, [&](int output, std::span<const float> logits) {
     const std::span segments(step.batch.segments);
     const int row = step.batch.output_rows[output];
     while (row >= segments[index].first_row + segments[index].rows) ++index;
-    std::vector<Event>& events = by_segment[index];
-    if (!events.empty() &&
-        (!events.back().draft_accepted || events.back().finish_reason != FinishReason::kNone)) {
-      return;
-    }
-
     const RequestId id = step.requests[index];
+    if (done == id) return;
+
     const std::span<const Token> tokens = scheduler_.tokens(id);
     const size_t known = segments[index].cached + row - segments[index].first_row + 1;
-    Event event = generations_.at(id).next_event(id, tokens.first(known), logits);
+    Generation& generation = generations_.at(id);
+    if (known < generation.prompt_size() && generation.score(tokens[known], logits)) return;
+
+    std::vector<Event>& events = by_segment[index];
+    Event event = generation.next_event(id, tokens.first(known), logits);
+    if (known == generation.prompt_size()) event.cached_tokens = scheduler_.reused(id);
     if (known < tokens.size() && event.token) {
       event.draft = static_cast<int>(events.size()) + 1;
       event.draft_accepted = event.token == tokens[known];
     }
+    if (!event.draft_accepted || event.finish_reason != FinishReason::kNone) done = id;
     events.push_back(std::move(event));
   });
   return by_segment;
 }
 
-void Stepper::inform_tuner(const Scheduler::Step& step, std::span<const Event> events,
+void Stepper::inform_tuner(const Scheduler::Step& step, const EventsBySegment& by_segment,
                            double seconds) {
-  for (const Event& event : events) {
-    if (event.draft > 0) tuner_->record_verdict(event.draft - 1, event.draft_accepted);
+  for (const std::vector<Event>& own : by_segment) {
+    for (const Event& event : own) {
+      if (event.draft > 0) tuner_->record_verdict(event.draft - 1, event.draft_accepted);
+    }
   }
   const auto [fewest, most] = std::ranges::minmax(step.batch.segments, {}, &Segment::rows);
-  if (only_decodes(step) && fewest.rows == most.rows && drafting_seconds_ > 0) {
+  if (step.only_decodes && fewest.rows == most.rows && drafting_seconds_ > 0) {
     tuner_->record_cost(static_cast<int>(step.requests.size()), most.rows - 1,
                         drafting_seconds_ + seconds);
   }
 }
 
-void Stepper::draft(const Scheduler::Step& step) {
+void Stepper::draft(const Scheduler::Step& step, const EventsBySegment& by_segment) {
   const int count =
       tuner_ ? tuner_->choose(static_cast<int>(step.requests.size())) : runner_.info().draft_tokens;
   std::vector<DraftJob> jobs;
@@ -102,13 +108,12 @@ void Stepper::draft(const Scheduler::Step& step) {
     if (!generations_.contains(id)) continue;
     const std::span<const Token> tokens = scheduler_.tokens(id);
     Segment stood = step.batch.segments[index];
-    const bool sampled =
-        std::ranges::binary_search(step.batch.output_rows, stood.first_row + stood.rows - 1);
     int wanted = 0;
-    if (sampled) {
+    if (const std::vector<Event>& events = by_segment[index]; !events.empty()) {
       stood.rows = static_cast<int>(tokens.size()) - 1 - stood.cached;
       const int useful = generations_.at(id).tokens_left(tokens.size()) - 1;
-      wanted = scheduler_.make_room_for_drafts(id, std::min(count, useful));
+      if (events.back().finish_reason == FinishReason::kNone)
+        wanted = scheduler_.make_room_for_drafts(id, std::min(count, useful));
     }
     jobs.push_back({stood, tokens.first(stood.length() + 1), wanted});
     ids.push_back(id);

@@ -24,14 +24,17 @@ class Stepper {
   std::vector<Event> step();
 
   bool idle() const { return scheduler_.empty(); }
+  Occupancy occupancy() const { return scheduler_.occupancy(); }
   RequestId next_id() const { return next_id_; }
   // Frees every page for another use. The requests will recompute theirs.
   void release_cache() { scheduler_.preempt_all(); }
 
  private:
-  std::vector<std::vector<Event>> sample(const Scheduler::Step& step);
-  void inform_tuner(const Scheduler::Step& step, std::span<const Event> events, double seconds);
-  void draft(const Scheduler::Step& step);
+  using EventsBySegment = std::vector<std::vector<Event>>;
+
+  EventsBySegment sample(const Scheduler::Step& step);
+  void inform_tuner(const Scheduler::Step& step, const EventsBySegment& by_segment, double seconds);
+  void draft(const Scheduler::Step& step, const EventsBySegment& by_segment);
 
   Runner& runner_;
   Scheduler scheduler_;

@@ -2,7 +2,9 @@ include(GoogleTest)
 
 add_executable(abyssal_tests
   allocation_counter.cpp
+  batching_test.cpp
   cache_test.cpp
+  constraint_test.cpp
   decoder_test.cpp
   draft_tuner_test.cpp
   engine_test.cpp
@@ -10,13 +12,18 @@ add_executable(abyssal_tests
   numbers_test.cpp
   operations_test.cpp
   ops_test.cpp
+  page_pool_test.cpp
+  prefix_cache_test.cpp
   quantize_test.cpp
+  resident_memory_test.cpp
   rope_test.cpp
   router_test.cpp
   sampler_test.cpp
+  scheduler_property_test.cpp
   scheduler_test.cpp
   system_test.cpp
   thread_pool_test.cpp
+  tiny_engine.cpp
   top_k_test.cpp
 )
 target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)

@@ -1,0 +1,74 @@
+#include "engine/page_pool.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace abyssal {
+
+PagePool::Key PagePool::key_of(std::span<const Token> tokens, std::span<const PageId> pages,
+                               size_t index) {
+  Key key{index == 0 ? kNoPage : pages[index - 1]};
+  std::ranges::copy(tokens.subspan(index * kPageTokens, kKeyTokens), key.tokens.begin());
+  return key;
+}
+
+PagePool::PagePool(int pages) : pages_(pages), blank_(pages) {
+  std::iota(blank_.rbegin(), blank_.rend(), 0);
+}
+
+std::vector<PageId> PagePool::match(std::span<const Token> tokens) const {
+  std::vector<PageId> found;
+  while (found.size() * kPageTokens + kKeyTokens <= tokens.size()) {
+    const auto entry = index_.find(key_of(tokens, found, found.size()));
+    if (entry == index_.end()) break;
+    found.push_back(entry->second);
+  }
+  return found;
+}
+
+void PagePool::hold(PageId published) {
+  Page& page = pages_[published];
+  if (page.holders++ == 0) idle_.erase(page.place);
+}
+
+PageId PagePool::take() {
+  if (blank_.empty()) evict_oldest();
+  const PageId page = blank_.back();
+  blank_.pop_back();
+  pages_[page].holders = 1;
+  return page;
+}
+
+void PagePool::release(PageId page) {
+  if (--pages_[page].holders > 0) return;
+  if (pages_[page].entry) {
+    pages_[page].place = idle_.insert(idle_.end(), page);
+  } else {
+    blank_.push_back(page);
+  }
+}
+
+PageId PagePool::publish(PageId page, const Key& key) {
+  const auto [entry, is_new] = index_.try_emplace(key, page);
+  if (is_new) {
+    pages_[page].entry = entry;
+  } else {
+    hold(entry->second);
+    release(page);
+  }
+  return entry->second;
+}
+
+void PagePool::forget() {
+  while (!idle_.empty()) evict_oldest();
+}
+
+void PagePool::evict_oldest() {
+  Page& page = pages_[idle_.front()];
+  index_.erase(page.entry.value());
+  page.entry.reset();
+  blank_.push_back(idle_.front());
+  idle_.pop_front();
+}
+
+}  // namespace abyssal

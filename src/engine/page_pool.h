@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <list>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backend/batch.h"
+
+namespace abyssal {
+
+// Who holds each page of the cache, and which prefix a full page stands for. A page number covers
+// every layer's records, the indexer's keys and the draft layer's entries alike.
+//
+// A page that nobody holds keeps its prefix until the pool has no blank page left, and then the one
+// that was released longest ago goes first. Whoever holds a page holds those before it, and
+// releases from the end, so a page never outlives its forerunner.
+class PagePool {
+ public:
+  // A page's tokens and the next, which the draft layer's last entry depends on.
+  static constexpr int kKeyTokens = kPageTokens + 1;
+  static constexpr PageId kNoPage = -1;
+
+  struct Key {
+    PageId before = kNoPage;
+    std::array<Token, kKeyTokens> tokens{};
+
+    auto operator<=>(const Key&) const = default;
+  };
+
+  // Of page `index` of a sequence whose earlier pages have all been published.
+  static Key key_of(std::span<const Token> tokens, std::span<const PageId> pages, size_t index);
+
+  explicit PagePool(int pages);
+  PagePool(PagePool&&) = delete;
+
+  int size() const { return static_cast<int>(pages_.size()); }
+  int available() const { return static_cast<int>(blank_.size() + idle_.size()); }
+  int idle() const { return static_cast<int>(idle_.size()); }  // Available, and with a prefix.
+  bool is_held(PageId page) const { return pages_[page].holders > 0; }
+
+  // The longest run of published pages that `tokens` start with. It takes none of them.
+  std::vector<PageId> match(std::span<const Token> tokens) const;
+  void hold(PageId published);
+  // A page to write to. One must be available.
+  PageId take();
+  void release(PageId page);
+  // Offers a full page to others. Returns the page that the caller now holds, which is an earlier
+  // one if that has the same key.
+  PageId publish(PageId page, const Key& key);
+  // Blanks every page that nobody holds.
+  void forget();
+
+ private:
+  using Index = std::map<Key, PageId>;  // Whole keys and no hash, so two prefixes can't collide.
+
+  struct Page {
+    int holders = 0;
+    std::optional<Index::iterator> entry;
+    std::list<PageId>::iterator place;  // In `idle_`, while it has an entry and no holder.
+  };
+
+  void evict_oldest();
+
+  std::vector<Page> pages_;
+  Index index_;
+  std::vector<PageId> blank_;  // A stack, so that pages already in memory are used again.
+  std::list<PageId> idle_;
+};
+
+}  // namespace abyssal

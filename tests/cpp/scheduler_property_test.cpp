@@ -1,0 +1,203 @@
+// Random traffic through the scheduler, with hashes in place of a model.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+#include <set>
+
+#include "engine/scheduler.h"
+
+namespace abyssal {
+namespace {
+
+constexpr int kPages = 9;
+constexpr int kSequences = 4;
+constexpr int kDrafts = 3;
+constexpr int kRequests = 60;
+
+// For each position, a hash of the tokens up to it.
+std::vector<uint64_t> hashes_of(std::span<const Token> tokens) {
+  std::vector<uint64_t> hashes;
+  for (uint64_t hash = 0; const Token token : tokens)
+    hashes.push_back(hash = hash * 1000003 + token + 1);
+  return hashes;
+}
+
+class Traffic {
+ public:
+  Traffic(int seed, int chunk, bool reuses_prefixes)
+      : generator_(seed), chunk_(chunk), scheduler_({kPages, chunk, kSequences, reuses_prefixes}) {}
+
+  void run() {
+    for (int steps = 0; next_id_ < kRequests || !scheduler_.empty(); ++steps) {
+      ASSERT_LT(steps, 100000) << "somebody never finishes";
+      if (next_id_ < kRequests && (scheduler_.empty() || below(20) == 0)) arrive();
+      if (below(150) == 0) remove(std::next(live_.begin(), below(live_.size()))->first);
+      if (below(1000) == 0) preempt_all();
+      if (scheduler_.empty()) continue;
+      ASSERT_NO_FATAL_FAILURE(step());
+      ASSERT_NO_FATAL_FAILURE(audit());
+    }
+    // No page has been lost or doubled if one sequence can still have them all.
+    scheduler_.add(next_id_, std::vector<Token>(size_t{kPages} * kPageTokens));
+    scheduler_.schedule();
+    const std::span<const PageId> pages = scheduler_.pages(next_id_);
+    EXPECT_EQ(std::set(pages.begin(), pages.end()).size(), kPages);
+  }
+
+  int64_t preemptions() const { return scheduler_.occupancy().preemptions; }
+  int reused() const { return reused_; }
+
+ private:
+  struct Live {
+    int prompt_size = 0;
+    int final_size = 0;
+    int next_output = 0;
+    bool scores_prompt = false;
+    bool decodes = false;
+  };
+
+  struct Slot {
+    uint64_t record = 0;
+    uint64_t draft_entry = 0;  // It also depends on the next token.
+  };
+
+  int below(size_t limit) { return static_cast<int>(generator_() % limit); }
+  // Nearly all are 0, so that sequences share prefixes and part at any position.
+  Token token() { return below(100) == 0 ? 1 : 0; }
+
+  Slot& slot(std::span<const PageId> pages, int position) {
+    return slots_.at(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+  }
+
+  void arrive() {
+    std::vector<Token> prompt(below(3) == 0 ? kPageTokens * (1 + below(3)) + below(2)
+                                            : 1 + below(250));
+    std::ranges::generate(prompt, [&] { return token(); });
+    const auto size = static_cast<int>(prompt.size());
+    const bool scores_prompt = below(5) == 0;
+    live_[next_id_] = {size, size + 1 + below(150), scores_prompt ? 0 : size - 1, scores_prompt};
+    scheduler_.add(next_id_++, prompt, scores_prompt);
+  }
+
+  void remove(RequestId id) {
+    scheduler_.remove(id);
+    live_.erase(id);
+  }
+
+  void preempt_all() {
+    scheduler_.preempt_all();
+    for (auto& [id, live] : live_) live.decodes = false;
+  }
+
+  void step() {
+    const int64_t preempted_before = preemptions();
+    const Scheduler::Step step = scheduler_.schedule();
+    ASSERT_GT(step.batch.rows(), 0);
+    ASSERT_LE(step.batch.rows(), chunk_ + (1 + kDrafts) * kSequences);
+    for (auto& [id, live] : live_) {
+      const bool ran = std::ranges::count(step.requests, id) > 0;
+      const auto room = scheduler_.pages(id).size() * kPageTokens;
+      const bool due = live.decodes && room >= scheduler_.tokens(id).size();
+      ASSERT_TRUE(ran || !due || preemptions() > preempted_before) << "a decode was stalled";
+      live.decodes = false;
+    }
+
+    // As in the model, all rows write before any reads.
+    for (size_t i = 0; i < step.requests.size(); ++i) write(step, i);
+    for (size_t i = 0; i < step.requests.size(); ++i) ASSERT_NO_FATAL_FAILURE(finish(step, i));
+    scheduler_.publish();
+    for (const RequestId id : step.requests) {
+      if (live_.contains(id) && std::ssize(scheduler_.tokens(id)) == live_[id].final_size)
+        remove(id);
+    }
+  }
+
+  void write(const Scheduler::Step& step, size_t index) {
+    const Segment& segment = step.batch.segments[index];
+    const std::span<const Token> known = scheduler_.tokens(step.requests[index]);
+    std::vector<Token> tokens(known.begin(), known.begin() + segment.cached);
+    const auto rows = step.batch.tokens.begin() + segment.first_row;
+    tokens.insert(tokens.end(), rows, rows + segment.rows);
+    const std::vector<uint64_t> hashes = hashes_of(tokens);
+    for (int position = segment.cached; position < segment.length(); ++position)
+      slot(segment.pages, position) = {hashes[position], 0};
+  }
+
+  // Checks what the segment reads and which logits it gives, and then samples and drafts.
+  void finish(const Scheduler::Step& step, size_t index) {
+    const Segment& segment = step.batch.segments[index];
+    const RequestId id = step.requests[index];
+    Live& live = live_.at(id);
+    std::vector<uint64_t> hashes = hashes_of(scheduler_.tokens(id));
+    for (int position = 0; position < segment.length(); ++position) {
+      const Slot& found = slot(segment.pages, position);
+      ASSERT_EQ(found.record, hashes[position]);
+      ASSERT_TRUE(position >= segment.cached || found.draft_entry == hashes[position + 1]);
+    }
+
+    int sampled = 0;
+    for (const int row : step.batch.output_rows) {
+      if (row < segment.first_row || row >= segment.first_row + segment.rows) continue;
+      const int position = segment.cached + row - segment.first_row;
+      if (!live.scores_prompt && position < live.prompt_size - 1) continue;  // A check for NaN.
+      ASSERT_EQ(position, live.next_output++);
+      sampled += live.next_output >= live.prompt_size ? 1 : 0;
+    }
+    if (live.next_output == live.prompt_size && sampled > 0) reused_ += scheduler_.reused(id);
+    if (sampled > 0) {
+      scheduler_.append(id, token(), below(sampled));
+      hashes = hashes_of(scheduler_.tokens(id));
+      const auto size = static_cast<int>(hashes.size());
+      const int wanted = std::clamp(live.final_size - size - 1, 0, below(1 + kDrafts));
+      std::vector<Token> drafts(scheduler_.make_room_for_drafts(id, wanted));
+      std::ranges::generate(drafts, [&] { return token(); });
+      scheduler_.add_drafts(id, drafts);
+      live.next_output = size - 1;
+      live.decodes = true;
+    }
+    const int stood = std::min(segment.length(), static_cast<int>(hashes.size()) - 1);
+    for (int position = segment.cached; position < stood; ++position)
+      slot(scheduler_.pages(id), position).draft_entry = hashes[position + 1];
+  }
+
+  void audit() {
+    std::set<PageId> held;
+    int running = 0;
+    for (const auto& [id, live] : live_) {
+      const std::span<const PageId> pages = scheduler_.pages(id);
+      held.insert(pages.begin(), pages.end());
+      running += pages.empty() ? 0 : 1;
+    }
+    const Occupancy occupancy = scheduler_.occupancy();
+    ASSERT_EQ(occupancy.used_pages, held.size());
+    ASSERT_LE(occupancy.used_pages + occupancy.cached_pages, kPages);
+    ASSERT_EQ(occupancy.running, running);
+    ASSERT_EQ(occupancy.waiting, live_.size() - running);
+    ASSERT_LE(running, kSequences);
+  }
+
+  std::mt19937 generator_;
+  int chunk_;
+  Scheduler scheduler_;
+  std::map<RequestId, Live> live_;
+  std::vector<Slot> slots_ = std::vector<Slot>(size_t{kPages} * kPageTokens);
+  RequestId next_id_ = 0;
+  int reused_ = 0;
+};
+
+TEST(Scheduler, RandomTrafficLosesNoPageAndMixesNothing) {
+  for (int seed = 0; const int chunk : {1, 7, 48, 64, 100, 512}) {
+    for (const bool reuses_prefixes : {false, true, true, true}) {
+      SCOPED_TRACE(testing::Message() << "seed " << ++seed);
+      Traffic traffic(seed, chunk, reuses_prefixes);
+      ASSERT_NO_FATAL_FAILURE(traffic.run());
+      EXPECT_GT(traffic.preemptions(), 0);
+      EXPECT_EQ(traffic.reused() > 0, reuses_prefixes);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace abyssal
