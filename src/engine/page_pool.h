@@ -27,7 +27,9 @@ class PagePool {
     PageId before = kNoPage;
     std::array<Token, kKeyTokens> tokens{};
 
-    auto operator<=>(const Key&) const = default;
+    bool operator<(const Key& other) const {
+      return before != other.before ? before < other.before : tokens < other.tokens;
+    }
   };
 
   // Of page `index` of a sequence whose earlier pages have all been published.

@@ -47,7 +47,8 @@ TEST_F(Batching, RandomTrafficLosesNoPageAndChangesNoLogits) {
         old = joined(requests[id].prompt, transcript.completions[id].token_ids);
       }
       old.resize(std::min<size_t>(old.size(), 20 + below(240)));
-      const std::vector<Token> news = random_tokens(below(30), below(1000));
+      if (below(4) == 0) old[0] = below(kPoison);  // Equal pages, after another beginning.
+      const std::vector<Token> news = random_tokens(below(30), requests.size() + 2);
       Request request = request_for(joined(old, news), 1 + below(120));
       request.sampling.seed = below(3);
       if (below(6) == 0) request.prompt_logprobs = kTinyVocab;
@@ -55,7 +56,9 @@ TEST_F(Batching, RandomTrafficLosesNoPageAndChangesNoLogits) {
     };
     while (requests.size() < kRequests || !engine.idle()) {
       if (requests.size() < kRequests && (engine.idle() || below(10) == 0)) arrive();
-      if (below(20) == 0) engine.cancel(below(requests.size()));
+      if (below(25) == 0) engine.cancel(below(requests.size()));
+      if (below(60) == 0 && !transcript.completions.empty())
+        engine.cancel(transcript.completions.rbegin()->first);
       transcript.step(engine);
     }
 

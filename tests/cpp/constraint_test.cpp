@@ -21,7 +21,8 @@ TEST_F(Constraints, SeeEachTokenOnceDespiteDraftsAndPreemption) {
   Request request = request_for(random_tokens(30, 1), 90);
   request.constraint = [&](std::span<const Token> generated, std::span<uint32_t> allowed) {
     calls.emplace_back(generated.begin(), generated.end());
-    for (Token token = 0; token < 10; ++token) rule_out(token * 10 + generated.size() % 9, allowed);
+    for (Token token = generated.size() % 9; token < kTinyVocab; token += 10)
+      rule_out(token, allowed);
   };
   Options options = serving(3, 64);
   options.prefix_cache = false;
