@@ -3,10 +3,11 @@
 import importlib.util
 import types
 
-from abyssal._completion import Completion, DraftCount, Logprobs, Stream
+from abyssal._completion import Completion, DraftCount, Logprobs
 from abyssal._core import version as _version
 from abyssal._errors import Error
 from abyssal._llm import LLM
+from abyssal._stream import Stream
 
 __all__ = ["LLM", "Completion", "DraftCount", "Error", "Logprobs", "Stream", "__version__"]
 __version__ = _version()

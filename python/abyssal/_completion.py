@@ -1,13 +1,7 @@
-"""What a request gives: whole, or token by token."""
+"""What a request gives."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Self
-
-from abyssal import _core
-from abyssal._errors import Error
-from abyssal._shared_engine import Job
-from abyssal._text.detokenizer import Detokenizer
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -41,72 +35,8 @@ class Completion:
     """One for each token, if they were asked for."""
     drafts: list[DraftCount] = field(default_factory=list, compare=False)
     """For the first draft of each step, the second and the third, as far as there were any."""
-
-
-class Stream(Iterator[str]):
-    """The text of a completion, one piece for each token, from `LLM.stream`.
-
-    A piece is empty while a character is incomplete. Closing or dropping the stream cancels the
-    request.
-    """
-
-    completion: Completion
-    """All that has been read so far."""
-
-    def __init__(self, job: Job, prompt: list[int], detokenizer: Detokenizer) -> None:
-        self.completion = Completion(prompt)
-        self._job = job
-        self._detokenizer = detokenizer
-
-    def __next__(self) -> str:
-        if self._job.closed:
-            raise StopIteration
-        event = self._job.next_event()
-        reason = event.finish_reason
-        if reason is not _core.FinishReason.NONE:
-            self.close()
-        if reason is _core.FinishReason.ERROR:
-            raise Error(event.error)
-
-        piece = ""
-        if event.token is not None:
-            self.completion.token_ids.append(event.token)
-            if reason is not _core.FinishReason.STOP:
-                piece = self._detokenizer.push(event.token)
-        if event.logprobs is not None:
-            self.completion.logprobs.append(_to_logprobs(event.logprobs))
-        if event.draft:
-            _count_draft(self.completion.drafts, event)
-        if reason is not _core.FinishReason.NONE:
-            piece += self._detokenizer.flush()
-            stopped = reason is _core.FinishReason.STOP
-            self.completion.finish_reason = "stop" if stopped else "length"
-        self.completion.text += piece
-        return piece
-
-    def close(self) -> None:
-        self._job.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def run_to_end(stream: Stream) -> Completion:
-    for _ in stream:
-        pass
-    return stream.completion
-
-
-def _count_draft(counts: list[DraftCount], event: _core.Event) -> None:
-    if event.draft > len(counts):
-        counts.append(DraftCount())
-    counts[event.draft - 1].checked += 1
-    counts[event.draft - 1].accepted += event.draft_accepted
-
-
-def _to_logprobs(logprobs: _core.Logprobs) -> Logprobs:
-    best = [(entry.token, entry.logprob) for entry in logprobs.best]
-    return Logprobs(logprobs.chosen.token, logprobs.chosen.logprob, best)
+    cached_tokens: int = field(default=0, compare=False)
+    """How much of the prompt came from the prefix cache."""
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """From `chat`: the reply in OpenAI's shape, ready to be appended to the messages. Beside `role`
+    and `content` it has `reasoning_content` and `tool_calls`, if there were any."""

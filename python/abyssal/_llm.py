@@ -1,22 +1,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
-from abyssal import _arguments, _core
-from abyssal._completion import Completion, Stream, run_to_end
+from abyssal import _arguments
+from abyssal._chat.prompter import Conversation, Prompter
+from abyssal._chat.prompter import Prompt as PreparedPrompt
+from abyssal._chat.tools import make_offer
+from abyssal._completion import Completion
 from abyssal._errors import Error
 from abyssal._loading import DEMO_FOLDER, load_engine, locate_to_run, model_folder
 from abyssal._options import make_options
-from abyssal._request import Sampling, make_request
+from abyssal._reader import Reader
+from abyssal._request import Sampling, make_request, set_prompt, stop_strings
 from abyssal._shared_engine import SharedEngine
-from abyssal._text.detokenizer import Detokenizer
-from abyssal._text.template import ChatTemplate, load_chat_template
-from abyssal._text.tokenizer import Tokenizer, load_tokenizer, no_tokenizer
+from abyssal._stream import Stream, run_to_end
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,15 +26,16 @@ if TYPE_CHECKING:
     TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer]
     Prompt: TypeAlias = str | TokenIds
     Messages: TypeAlias = Sequence[Mapping[str, object]]
+    Tools: TypeAlias = Sequence[Mapping[str, object]]
 
 
 class LLM:
     """A loaded model. Threads may share it, and their requests then run as one batch.
 
     `generate`, `stream` and `chat` also take the keywords `top_k`, `top_p`, `min_p`,
-    `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `seed`, `logprobs` and
-    `stop_token_ids`. A sampling argument that is absent or None takes the checkpoint's default, and
-    `max_tokens=None` goes on until the model stops or the context is full.
+    `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `seed`, `logprobs`, `logit_bias`,
+    `stop` and `stop_token_ids`. A sampling argument that is absent or None takes the checkpoint's
+    default, and `max_tokens=None` goes on until the model stops or the context is full.
 
     Args:
         model: A checkpoint folder, a file in one, a converted folder, a hub name, or "demo" for the
@@ -48,6 +50,8 @@ class LLM:
         max_context: Tokens of cache, which running requests share. By default the model's limit,
             or what memory allows.
         max_sequences: Requests that run at once. More wait their turn.
+        prefix_cache: Reuse what earlier requests computed for the same leading tokens. That can
+            change a result's rounding.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class LLM:
         max_context: int | None = None,
         *,
         max_sequences: int | None = None,
+        prefix_cache: bool = False,
     ) -> None:
         options = make_options(
             weights=weights,
@@ -72,25 +77,25 @@ class LLM:
             prefill_chunk=prefill_chunk,
             max_context=max_context,
             max_sequences=max_sequences,
+            prefix_cache=prefix_cache,
         )
         path = locate_to_run(model, options)
-        self._folder = model_folder(path)
         self._engine = SharedEngine(load_engine(path, options))
+        self._prompter = Prompter(model_folder(path), self._engine.info)
 
     @property
     def max_context(self) -> int:
         """The most tokens that a prompt and its completion can have together."""
-        info = self._engine.info
-        return min(info.max_context, info.architecture.max_positions)
+        return self._prompter.max_context
 
     @property
     def has_tokenizer(self) -> bool:
         """Without one, prompts must be token ids and completions have no text."""
-        return self._tokenizer is not None
+        return self._prompter.tokenizer is not None
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self._prompter.template is not None
 
     def logits(self, token_ids: TokenIds) -> NDArray[np.float32]:
         """An array of shape [tokens, vocabulary], whose row i predicts token i + 1."""
@@ -130,11 +135,8 @@ class LLM:
         **sampling: Unpack[Sampling],
     ) -> Stream:
         """As `generate` for one prompt, but gives the text as it comes."""
-        request = make_request(max_tokens, temperature, ignore_eos, sampling)
-        request.prompt = self._encode("the prompt", prompt)
-        self._stop_at_tokenizer_eos(request)
-        decode = self._tokenizer.decode if self._tokenizer else lambda _: ""
-        return Stream(self._engine.submit(request), request.prompt, Detokenizer(decode))
+        tokens = self._encode("the prompt", prompt)
+        return self._start(PreparedPrompt(tokens), max_tokens, temperature, ignore_eos, sampling)
 
     def chat(
         self,
@@ -143,63 +145,83 @@ class LLM:
         temperature: float | None = None,
         ignore_eos: bool = False,
         *,
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, object] | None = None,
+        json_schema: Mapping[str, object] | None = None,
+        thinking: bool | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
+        parse_special_tokens: bool = True,
         **sampling: Unpack[Sampling],
     ) -> Completion:
-        """The assistant's reply to `messages`, which are as for `apply_chat_template`."""
-        prompt = self.apply_chat_template(
-            messages, continue_final_message=continue_final_message, template_args=template_args
+        """The assistant's reply: whole in `text`, and taken apart in `message`.
+
+        Args:
+            tool_choice: "auto", "none", "required", or {"function": {"name": ...}} to force one.
+            json_schema: A schema that the answer, after any reasoning, is held to.
+
+        The other arguments are as for `apply_chat_template`.
+        """
+        conversation = Conversation(
+            messages,
+            make_offer(tools, tool_choice, parallel=True),
+            json_schema,
+            template_args=template_args,
+            **_switches(thinking, continue_final_message, parse_special_tokens),
         )
-        return self.generate([prompt], max_tokens, temperature, ignore_eos, **sampling)[0]
+        prompt = self._prompter.prepare(conversation)
+        with self._start(prompt, max_tokens, temperature, ignore_eos, sampling) as stream:
+            return run_to_end(stream)
 
     def apply_chat_template(
         self,
         messages: Messages,
         *,
+        tools: Tools | None = None,
+        thinking: bool | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
+        parse_special_tokens: bool = True,
     ) -> list[int]:
         """The token ids that prompt the model for a reply.
 
         Args:
             messages: Such as `[{"role": "user", "content": "Hello"}]`.
+            tools: Functions that the model may call, in OpenAI's shape.
+            thinking: Turns reasoning on or off. By default the template decides.
             continue_final_message: Leave the last message open, instead of starting a new one.
-            template_args: Variables for the template, such as `{"thinking": True}` or `tools`.
+            template_args: More variables for the template.
+            parse_special_tokens: Whether the text of a special token in a message becomes that
+                token, as in transformers. Pass False for text from people you don't trust.
         """
-        tokenizer = self._required_tokenizer()
-        if self._template is None:
-            raise Error(f"{self._folder} has no chat template, so it can only continue a prompt")
-        is_open = _arguments.flag("continue_final_message", continue_final_message)
-        prompt = self._template.render(messages, is_open, template_args)
-        # The template writes any BOS itself.
-        return tokenizer.encode(_arguments.text("the conversation", prompt))
+        conversation = Conversation(
+            messages,
+            make_offer(tools, None, parallel=True),
+            template_args=template_args,
+            **_switches(thinking, continue_final_message, parse_special_tokens),
+        )
+        return self._prompter.render(conversation).tokens
 
     def tokenize(self, text: str) -> list[int]:
         """The token ids that `generate` makes of a prompt, with BOS if the tokenizer adds it."""
-        return self._required_tokenizer().encode_prompt(_arguments.text("the text", text))
+        return self._prompter.encode(_arguments.text("the text", text))
 
     def detokenize(self, token_ids: TokenIds) -> str:
         """The text of token ids, without special tokens."""
-        tokens = _arguments.token_ids("token_ids", token_ids)
-        vocab_size = self._engine.info.architecture.vocab_size
-        for token in tokens:
-            if not 0 <= token < vocab_size:
-                raise Error(f"token id {token} is outside the vocabulary of {vocab_size}")
-        return self._required_tokenizer().decode(tokens)
+        return self._prompter.decode(_arguments.token_ids("token_ids", token_ids))
 
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self._folder)
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate | None:
-        return load_chat_template(self._folder)
-
-    def _required_tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise no_tokenizer(self._folder)
-        return self._tokenizer
+    def _start(
+        self,
+        prompt: PreparedPrompt,
+        max_tokens: int | None,
+        temperature: float | None,
+        ignore_eos: bool,
+        sampling: Sampling,
+    ) -> Stream:
+        request = make_request(max_tokens, temperature, ignore_eos, sampling)
+        set_prompt(request, prompt, self._prompter)
+        reader = Reader(self._prompter, prompt, stop_strings(sampling.get("stop")))
+        return Stream(self._engine.submit(request), reader)
 
     def _encode(self, name: str, prompt: object) -> list[int]:
         if isinstance(prompt, str):
@@ -216,9 +238,10 @@ class LLM:
             raise Error(f"prompts must be {expected}: for one list of ids, write [ids]")
         return [self._encode(f"prompts[{index}]", prompt) for index, prompt in enumerate(listed)]
 
-    def _stop_at_tokenizer_eos(self, request: _core.Request) -> None:
-        """Some chat models name the end of a turn only in their tokenizer's files."""
-        eos = self._tokenizer.eos if self._tokenizer else None
-        vocab_size = self._engine.info.architecture.vocab_size
-        if eos is not None and eos < vocab_size and not request.ignore_eos:
-            request.stop_token_ids = [*request.stop_token_ids, eos]
+
+def _switches(thinking: object, is_open: object, parses: object) -> dict[str, Any]:
+    return {
+        "thinking": _arguments.optional(_arguments.flag, "thinking", thinking),
+        "continue_final_message": _arguments.flag("continue_final_message", is_open),
+        "parse_special_tokens": _arguments.flag("parse_special_tokens", parses),
+    }

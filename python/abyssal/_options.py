@@ -3,7 +3,7 @@
 import copy
 
 from abyssal import _core
-from abyssal._arguments import integer, optional, text, wrong
+from abyssal._arguments import flag, integer, optional, text, wrong
 
 # From the most precise to the least.
 WEIGHT_FORMATS = ("f32", "bf16", "fp8", "q8", "q4")
@@ -20,6 +20,7 @@ def make_options(
     prefill_chunk: object = None,
     max_context: object = None,
     max_sequences: object = None,
+    prefix_cache: object = False,
 ) -> _core.Options:
     options = _core.Options()
     options.weights = text("weights", weights)
@@ -30,6 +31,7 @@ def make_options(
     options.prefill_chunk = optional(integer, "prefill_chunk", prefill_chunk)
     options.max_context = optional(integer, "max_context", max_context)
     options.max_sequences = optional(integer, "max_sequences", max_sequences)
+    options.prefix_cache = flag("prefix_cache", prefix_cache)
     return options
 
 

@@ -4,8 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from abyssal import _core
-from abyssal._arguments import flag, integer, number, optional, seed, token_ids
+from abyssal._arguments import flag, integer, items, number, optional, seed, text, token_ids, wrong
+from abyssal._chat.prompter import Prompt, Prompter
 from abyssal._errors import Error
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
 
 
 class Sampling(TypedDict, total=False):
@@ -20,6 +24,8 @@ class Sampling(TypedDict, total=False):
     seed: int | None
     logprobs: int | None
     stop_token_ids: Sequence[int] | None
+    stop: str | Sequence[str] | None
+    logit_bias: Mapping[int, float] | None
 
 
 def make_request(
@@ -50,4 +56,34 @@ def make_request(
     sampling.presence_penalty = real("presence_penalty") or 0.0
     sampling.frequency_penalty = real("frequency_penalty") or 0.0
     sampling.seed = optional(seed, "seed", keywords.get("seed"))
+    sampling.logit_bias = optional(_biases, "logit_bias", keywords.get("logit_bias")) or []
     return request
+
+
+def set_prompt(request: _core.Request, prompt: Prompt, prompter: Prompter) -> None:
+    request.prompt = prompt.tokens
+    if prompt.guide is not None:
+        request.constrain(prompt.guide.constraint())
+        request.ignore_eos = False  # A grammar has nothing to allow after its end.
+    if prompter.eos is not None and not request.ignore_eos:
+        request.stop_token_ids = [*request.stop_token_ids, prompter.eos]
+
+
+def stop_strings(value: object) -> list[str]:
+    """Without empty ones, which some clients send to mean none."""
+    if value is None:
+        return []
+    listed = [value] if isinstance(value, str) else items("stop", value, "a list of strings")
+    stops = [text("each stop string", stop) for stop in listed if stop != ""]
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise Error(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each")
+    return stops
+
+
+def _biases(name: str, value: object) -> list[tuple[int, float]]:
+    if not isinstance(value, Mapping):
+        raise wrong(name, "a dict from token ids to numbers", value)
+    return [
+        (integer(f"each token id in {name}", token), number(f"each value of {name}", bias))
+        for token, bias in value.items()
+    ]

@@ -19,7 +19,7 @@ def chat(
 
     Each line is a message. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
     """
-    llm = engine.load(model_or_demo(model))
+    llm = engine.reusing_prefixes().load(model_or_demo(model))
     if not llm.has_chat_template:
         raise Error(f"{model} has no chat template: use `abyssal generate` to continue a text")
     print_note("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")

@@ -13,10 +13,10 @@ import typer
 from typer import Argument, Option
 
 from abyssal import _arguments, _core
-from abyssal._completion import Stream
 from abyssal._llm import LLM
 from abyssal._options import make_options
-from abyssal._request import make_request
+from abyssal._request import make_request, stop_strings
+from abyssal._stream import Stream
 
 _MODEL = Argument(metavar="MODEL", help="A folder, a file in one, a hub name, or demo.")
 Model = Annotated[str, _MODEL]
@@ -43,6 +43,13 @@ class EngineFlags:
     prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None
     max_context: Annotated[int | None, Option(help="Tokens of cache.")] = None
     max_sequences: Annotated[int | None, Option(help="Requests that run at once.")] = None
+    prefix_cache: Annotated[
+        bool | None, Option(help="Reuse what earlier prompts computed. On in chat and serve.")
+    ] = None
+
+    def reusing_prefixes(self) -> "EngineFlags":
+        """With the prefix cache on, unless it was turned off."""
+        return dataclasses.replace(self, prefix_cache=self.prefix_cache is not False)
 
     def options(self) -> _core.Options:
         return make_options(**self._keywords())
@@ -57,7 +64,8 @@ class EngineFlags:
                 draft_tokens = int(self.draft_tokens)
             except ValueError:
                 raise UsageError("--draft-tokens takes auto or a count") from None
-        return dataclasses.asdict(self) | {"draft_tokens": draft_tokens}
+        parsed = {"draft_tokens": draft_tokens, "prefix_cache": bool(self.prefix_cache)}
+        return dataclasses.asdict(self) | parsed
 
 
 @dataclass(frozen=True)
@@ -77,10 +85,13 @@ class SamplingFlags:
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end.")] = False
     stop_token_ids: Annotated[str | None, Option(metavar="IDS", help="Such as 5,6,7.")] = None
+    stop: Annotated[list[str] | None, Option(help="A text to stop at. May be repeated.")] = None
+    logit_bias: Annotated[str | None, Option(metavar="BIASES", help="Such as 5=-100,6=2.")] = None
 
     def __post_init__(self) -> None:
         # A mistake should not wait for the model to load.
         make_request(self.max_tokens, self.temperature, self.ignore_eos, self._keywords())
+        stop_strings(self.stop)
 
     def stream(self, llm: LLM, prompt: list[int], logprobs: int | None = None) -> Stream:
         keywords = self._keywords()
@@ -92,6 +103,8 @@ class SamplingFlags:
         del keywords["max_tokens"], keywords["temperature"], keywords["ignore_eos"]
         if self.stop_token_ids is not None:
             keywords["stop_token_ids"] = parse_integers("--stop-token-ids", self.stop_token_ids)
+        if self.logit_bias is not None:
+            keywords["logit_bias"] = _parse_biases(self.logit_bias)
         return keywords
 
 
@@ -144,6 +157,16 @@ def parse_integers(flag: str, listed: str) -> list[int]:
     except ValueError:
         raise UsageError(f"{flag} takes integers with commas between, not {listed!r}") from None
     return [_arguments.integer(f"each of {flag}", value) for value in values]
+
+
+def _parse_biases(listed: str) -> dict[int, float]:
+    try:
+        pairs = (item.split("=") for item in listed.split(","))
+        return {int(token): float(bias) for token, bias in pairs}
+    except ValueError:
+        raise UsageError(
+            f"--logit-bias takes ID=BIAS with commas between, not {listed!r}"
+        ) from None
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,7 +9,8 @@ from abyssal._cli import flags
 from abyssal._cli.flags import UsageError
 from abyssal._cli.output import print_json, print_note
 from abyssal._cli.replies import model_or_demo, print_reply
-from abyssal._completion import Completion, Stream
+from abyssal._completion import Completion
+from abyssal._stream import Stream
 
 
 def generate(

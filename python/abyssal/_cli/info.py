@@ -50,6 +50,7 @@ def _report(source: Path | _core.Shape, options: _core.Options) -> dict[str, Any
         return {"bytes_per_token": memory.cache_per_token}
 
     sampling = fields_of(plan.default_sampling)
+    del sampling["logit_bias"]  # No checkpoint has a default for it.
     return fields_of(plan) | {
         "architecture": fields_of(plan.architecture),
         "memory": fields_of(plan.memory)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from abyssal import __version__
-from abyssal._cli import bench, chat, check, convert, evaluate, generate, info
+from abyssal._cli import bench, chat, check, convert, evaluate, generate, info, serve
 from abyssal._cli.flags import with_flag_groups
 from abyssal._cli.output import print_error
 from abyssal._errors import Error
@@ -15,6 +15,7 @@ from abyssal._errors import Error
 _COMMANDS: dict[str, Callable[..., None]] = {
     "generate": generate.generate,
     "chat": chat.chat,
+    "serve": serve.serve,
     "convert": convert.convert,
     "info": info.info,
     "eval": evaluate.evaluate,

@@ -18,6 +18,10 @@ class AddedToken:
     content: str
     flags: dict[str, bool] = field(default_factory=dict)
 
+    @property
+    def special(self) -> bool:
+        return self.flags.get("special", False)
+
 
 @dataclass(frozen=True)
 class TokenizerConfig:

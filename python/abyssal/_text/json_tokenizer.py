@@ -1,3 +1,5 @@
+import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -5,7 +7,15 @@ import tokenizers
 
 from abyssal._errors import Error
 from abyssal._files import read_model_text
-from abyssal._text.config import TokenizerConfig
+from abyssal._text.config import AddedToken, TokenizerConfig
+
+# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - {*_PRINTABLE}))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_LONG_TEXT = 10_000
 
 
 class JsonTokenizer:
@@ -22,11 +32,25 @@ class JsonTokenizer:
         self._rules.no_truncation()
         self._rules.no_padding()
         self._add_tokens(config)
+        self.added = {
+            token_id: AddedToken(token.content, {"special": token.special})
+            for token_id, token in self._rules.get_added_tokens_decoder().items()
+        }
 
         bos = self._id(config.named.get("bos_token"))
         adds_bos = self._encode("", framed=True)[:1] == [bos]
         self.bos = bos if adds_bos or config.declares_bos else None
         self.eos = self._id(config.named.get("eos_token"))
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        decoder = self._rules.decoder
+        is_byte_level = decoder is not None and decoder.decode(["Ġa", "Ċ"]) == " a\n"
+        spell = _byte_level_bytes if is_byte_level else _sentencepiece_bytes
+        pieces = self._rules.get_vocab(with_added_tokens=False).items()
+        spelled = {token_id: spell(piece) for piece, token_id in pieces}
+        spelled |= {token_id: token.content.encode() for token_id, token in self.added.items()}
+        return [spelled.get(token_id, b"") for token_id in range(self._rules.get_vocab_size())]
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text, framed=False)
@@ -41,6 +65,8 @@ class JsonTokenizer:
 
     def _encode(self, text: str, framed: bool) -> list[int]:
         try:
+            if len(text) > _LONG_TEXT:  # Only this call releases the GIL, but it starts threads.
+                return list(self._rules.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
             return list(self._rules.encode(text, add_special_tokens=framed).ids)
         except Exception as error:
             raise Error(f"{self._path} cannot encode the text: {error}") from error
@@ -61,3 +87,15 @@ class JsonTokenizer:
                 if token.content not in known
             ]
         )
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    try:
+        return bytes(_BYTE_OF[character] for character in piece)
+    except KeyError:
+        return piece.encode()
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    byte = _FALLBACK_BYTE.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()

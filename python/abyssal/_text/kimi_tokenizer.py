@@ -1,6 +1,7 @@
 """The tiktoken.model of Kimi and Moonlight. Its other rules are published only as code."""
 
 import base64
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import tiktoken
 
 from abyssal._errors import Error
 from abyssal._files import read_model_text
-from abyssal._text.config import CONFIG_FILE, TokenizerConfig
+from abyssal._text.config import CONFIG_FILE, AddedToken, TokenizerConfig
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -49,11 +50,21 @@ class KimiTokenizer:
         )
 
         special = {token.content for token in config.special}
-        special |= {token.content for token in config.added.values() if token.flags.get("special")}
+        special |= {token.content for token in config.added.values() if token.special}
         self._ordinary_count = len(ranks)
         self._shown_added = {token_id for name, token_id in added.items() if name not in special}
+        self.added = {
+            token_id: AddedToken(name, {"special": name in special})
+            for name, token_id in added.items()
+        }
         self.bos: int | None = None
         self.eos = added.get(config.named.get("eos_token", ""))
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        ordinary = self._encoding.decode_tokens_bytes(range(self._ordinary_count))
+        reserved = range(self._ordinary_count, self._ordinary_count + _RESERVED_IDS)
+        return ordinary + [self.added.get(id_, AddedToken("")).content.encode() for id_ in reserved]
 
     def encode(self, text: str) -> list[int]:
         parts = (self._encoding.encode(part, allowed_special="all") for part in _cut(text))

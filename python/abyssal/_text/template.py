@@ -25,7 +25,7 @@ class ChatTemplate:
         self, messages: object, continue_final_message: bool = False, arguments: object = None
     ) -> str:
         """The prompt for a new reply, or for the rest of the final message."""
-        conversation = _checked_messages(messages)
+        conversation = checked_messages(messages)
         if arguments is None:
             arguments = {}
         if not isinstance(arguments, Mapping):
@@ -123,7 +123,7 @@ def _by_name(path: Path, entry: object) -> dict[str, str]:
     return sources
 
 
-def _checked_messages(messages: object) -> list[dict[str, Any]]:
+def checked_messages(messages: object) -> list[dict[str, Any]]:
     """Copies of the messages. A template would silently render a missing field as nothing."""
     checked = []
     for index, message in enumerate(items("messages", messages, "a list of messages")):

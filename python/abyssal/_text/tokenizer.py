@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from abyssal._errors import Error
-from abyssal._text.config import read_tokenizer_config
+from abyssal._text.config import AddedToken, read_tokenizer_config
 
 
 class Tokenizer(Protocol):
@@ -14,6 +14,12 @@ class Tokenizer(Protocol):
     bos: int | None
     """The token that starts a document, if the model was trained with one."""
     eos: int | None
+    added: dict[int, AddedToken]
+    """By id: the tokens that are found in a text before the rest is split."""
+
+    @property
+    def token_bytes(self) -> list[bytes]:
+        """By id: what each token spells, which need not be whole characters."""
 
     def encode(self, text: str) -> list[int]:
         """Adds no token."""

@@ -1,0 +1,90 @@
+"""How a chat template treats tool calls, found by rendering a small conversation with it.
+
+Templates for one model differ from publisher to publisher, so a model's name would not tell.
+"""
+
+import itertools
+import json
+from dataclasses import dataclass
+
+from abyssal._chat.json_calls import KIMI, R1, V31, JsonCalls
+from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
+from abyssal._chat.syntax import Syntax
+from abyssal._chat.tagged_calls import DSML, GLM
+from abyssal._chat.tools import Offer, Tool
+from abyssal._errors import Error
+from abyssal._text.template import ChatTemplate
+
+SYNTAXES: tuple[Syntax, ...] = (R1, V31, KIMI, DSML, GLM)
+
+_QUESTION, _DESCRIPTION = "Probing question", "Probing description"
+_ARGUMENTS = {"key": "value"}
+_TOOL = Tool("probe", _DESCRIPTION, {"type": "object", "properties": {"key": {}}}, strict=False)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    syntax: Syntax
+    parses_arguments: bool
+    """It wants a call's arguments as an object, and not as the string that clients send."""
+    needs_null_content: bool
+    """It shows the calls only of a message without content."""
+    describes_tools: bool
+
+
+def find_dialect(template: ChatTemplate) -> Dialect | None:
+    """The first way of writing a call that comes out of `template` in a syntax that we read."""
+    for needs_null_content, parses_arguments in itertools.product((False, True), repeat=2):
+        arguments = _ARGUMENTS if parses_arguments else json.dumps(_ARGUMENTS)
+        call_id = f"functions.{_TOOL.name}:0"
+        function = {"name": _TOOL.name, "arguments": arguments}
+        calls = [{"id": call_id, "type": "function", "function": function}]
+        messages = [
+            {"role": "user", "content": _QUESTION},
+            {
+                "role": "assistant",
+                "content": None if needs_null_content else "",
+                "tool_calls": calls,
+            },
+            {"role": "tool", "tool_call_id": call_id, "content": "result"},
+        ]
+        try:
+            prompt = template.render(messages, arguments={"tools": [_TOOL.definition()]})
+        except Error:
+            continue
+        for syntax in SYNTAXES:
+            if _holds_the_call(prompt.partition(_QUESTION)[2], syntax):
+                return Dialect(syntax, parses_arguments, needs_null_content, _DESCRIPTION in prompt)
+    return None
+
+
+def tools_passage(syntax: Syntax, definitions: list[dict[str, object]]) -> str:
+    """For the system text, since DeepSeek's templates before V3.2 leave that to the caller.
+
+    The words are those of V3.1's model card.
+    """
+    if not isinstance(syntax, JsonCalls):
+        raise Error("the model's chat template does not show tools to the model")
+    sections = [
+        f"### {function['name']}\nDescription: {function.get('description', '')}\n\n"
+        f"Parameters: {json.dumps(function.get('parameters', {}), ensure_ascii=False)}\n\n"
+        for definition in definitions
+        if isinstance(function := definition["function"], dict)
+    ]
+    call = syntax.example("tool_call_name", "tool_call_arguments")
+    return (
+        f"## Tools\nYou have access to the following tools:\n\n{''.join(sections)}"
+        "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
+        f"{syntax.trigger}{call}{{{{additional_tool_calls}}}}{syntax.closing}\n\nWhere:\n\n"
+        "- `tool_call_name` must be an exact match to one of the available tools\n"
+        "- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters "
+        "Schema\n- For multiple tool calls, chain them directly without separators or spaces\n"
+    )
+
+
+def _holds_the_call(text: str, syntax: Syntax) -> bool:
+    parser = ReplyParser(ReplyFormat("none", syntax, Offer({}, max_calls=1)))
+    match assemble(parser.push(text, is_last=True), "").get("tool_calls"):
+        case [{"function": {"name": _TOOL.name, "arguments": str(arguments)}}]:
+            return "".join(arguments.split()) == json.dumps(_ARGUMENTS, separators=(",", ":"))
+    return False

@@ -1,0 +1,102 @@
+"""Turns the messages that clients send into those that a template expects."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+from abyssal._arguments import items, wrong
+from abyssal._chat.dialect import Dialect
+from abyssal._chat.json_calls import KIMI
+
+Message: TypeAlias = dict[str, Any]
+
+
+def with_reasoning_content(message: Message) -> Message:
+    """Clients have two names for the reasoning, and templates one."""
+    if message.get("reasoning_content") is None and message.get("reasoning") is not None:
+        return message | {"reasoning_content": message["reasoning"]}
+    return message
+
+
+def with_joined_parts(message: Message) -> Message:
+    """A template would join them too, and might so complete a tag that no part holds whole."""
+    if not isinstance(message.get("content"), list):
+        return message
+    pieces = []
+    for part in message["content"]:
+        match part:
+            case {"type": "text", "text": str(piece)}:
+                pieces.append(piece)
+            case _:
+                raise wrong("each part of a message's content", 'of type "text"', part)
+    return message | {"content": "".join(pieces)}
+
+
+def in_dialect(messages: list[Message], dialect: Dialect) -> list[Message]:
+    """With the calls as the template takes them, and each run of results in their calls' order."""
+    rewritten: list[Message] = []
+    numbers = itertools.count()
+    ids: list[tuple[object, object]] = []  # Of the latest calls: as sent, and as rewritten.
+    for is_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_results:
+            rewritten += _results(list(run), ids)
+            continue
+        for message in run:
+            sent = items("tool_calls", message.get("tool_calls") or [], "a list of calls")
+            pairs = [_call(call, dialect, numbers) for call in sent]
+            ids = [(sent_id, call["id"]) for sent_id, call in pairs]
+            if pairs:
+                content = None if dialect.needs_null_content else message.get("content") or ""
+                message = message | {"content": content, "tool_calls": [call for _, call in pairs]}
+            rewritten.append(message)
+    return rewritten
+
+
+def with_system_text(messages: list[Message], addition: str) -> list[Message]:
+    """Added to the last system message, since some templates keep no other."""
+    for index, message in reversed(list(enumerate(messages))):
+        if message["role"] == "system":
+            content = f"{with_joined_parts(message)['content']}\n\n{addition}"
+            return [*messages[:index], message | {"content": content}, *messages[index + 1 :]]
+    return [{"role": "system", "content": addition}, *messages]
+
+
+def _call(call: object, dialect: Dialect, numbers: Iterator[int]) -> tuple[object, Message]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise wrong("each tool call", 'a function with a "name"', call)
+    assert isinstance(call, Mapping)
+    name, sent_id = function["name"], call.get("id")
+    arguments = _arguments(function.get("arguments") or "{}", dialect)
+    return sent_id, {
+        **call,
+        # Kimi falls silent after an id of any other form.
+        "id": f"functions.{name}:{next(numbers)}" if dialect.syntax is KIMI else sent_id,
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+def _arguments(sent: object, dialect: Dialect) -> object:
+    # An escape could spell a special token, which a template that parses the string would restore.
+    if isinstance(sent, str) and (dialect.parses_arguments or "\\" in sent):
+        try:
+            sent = json.loads(sent)
+        except (ValueError, RecursionError):
+            return sent  # Whether it can show a call that was cut short is for the template to say.
+    if dialect.parses_arguments or (isinstance(sent, str) and "\\" not in sent):
+        return sent
+    return json.dumps(sent, ensure_ascii=False, default=dict)
+
+
+def _results(results: list[Message], ids: list[tuple[object, object]]) -> list[Message]:
+    # Most syntaxes tie a result to its call only by place, and clients send them as they finish.
+    places = {str(sent_id): place for place, (sent_id, _) in enumerate(ids)}
+    keys = [str(result.get("tool_call_id")) for result in results]
+    is_matched = len(places) == len(ids) and all(key in places for key in keys)
+    order = [places[key] for key in keys] if is_matched else range(len(results))
+    return [
+        result | {"tool_call_id": ids[place][1]} if place < len(ids) else result
+        for place, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])
+    ]

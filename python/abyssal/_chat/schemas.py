@@ -1,0 +1,155 @@
+"""What is read from a JSON schema, and what is changed in it, before it becomes a grammar."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+from abyssal._errors import Error
+
+Schema: TypeAlias = Mapping[str, Any]
+
+SCHEMA_FAILURE = "the reply could not be held to its schema"
+
+MAX_NESTING = 100
+MAX_VALUES = 20_000
+MAX_PROPERTIES = 5_000  # Of one object.
+MAX_PATTERN = 2_000
+MAX_PATTERNS = 20_000  # Characters in all. Compiling one takes time in the square of its length.
+
+_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_TYPE_OF_CLASS = {str: "string", int: "number", float: "number", bool: "boolean", list: "array"}
+_ONE_SCHEMA = ("items", "additionalProperties", "additionalItems")
+_LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf"}
+_OPENING_KEYWORDS |= {"oneOf", "allOf"}
+
+# Generators of schemas write the largest integer to mean no bound, and llguidance refuses it.
+_NO_BOUND = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**16)
+_NO_BOUND |= dict.fromkeys(
+    ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), 2**53 - 1
+)
+
+
+def check_size(name: str, schema: object) -> None:
+    """llguidance recurses over a schema, and a stack overflow there would end the process."""
+    pending, values, pattern_total = [(schema, 1)], 0, 0
+    while pending:
+        value, depth = pending.pop()
+        values += 1
+        if depth > MAX_NESTING:
+            raise Error(f"{name} is nested more than {MAX_NESTING} deep")
+        if values > MAX_VALUES:
+            raise Error(f"{name} has more than {MAX_VALUES} values")
+        if isinstance(value, list | tuple):
+            pending += [(item, depth + 1) for item in value]
+        elif isinstance(value, Mapping):
+            pending += [(item, depth + 1) for item in value.values()]
+            if max(len(properties_of(value)), len(required_of(value))) > MAX_PROPERTIES:
+                raise Error(f"{name} has an object of more than {MAX_PROPERTIES} properties")
+            for pattern in _patterns(value):
+                pattern_total += len(pattern)
+                if len(pattern) > MAX_PATTERN or pattern_total > MAX_PATTERNS:
+                    limits = f"{MAX_PATTERN} characters each and {MAX_PATTERNS} in all"
+                    raise Error(f"the patterns of {name} are too long: the limits are {limits}")
+
+
+def for_generation(schema: object, may_close: bool = True) -> object:
+    """A copy without vacuous bounds, whose objects have only the properties that they name.
+
+    A schema allows other properties by default, but nobody wants a model to invent them.
+    """
+    if not isinstance(schema, Mapping):
+        return schema
+    result = {key: value for key, value in schema.items() if not _is_vacuous(key, value)}
+    result.pop("x-guidance", None)  # These are llguidance's options, which are ours to set.
+    for key, value in result.items():
+        if key in _ONE_SCHEMA:
+            result[key] = for_generation(value, may_close)
+        elif key in _LISTS_OF_SCHEMAS and isinstance(value, list):
+            # Closed branches would contradict the properties that stand beside them.
+            closes = may_close and "properties" not in schema
+            result[key] = [for_generation(branch, closes) for branch in value]
+        elif key in _MAPS_OF_SCHEMAS and isinstance(value, Mapping):
+            result[key] = {name: for_generation(each, may_close) for name, each in value.items()}
+    named = properties_of(schema)
+    is_complete = named and all(name in named for name in required_of(schema))
+    if may_close and is_complete and not _OPENING_KEYWORDS & schema.keys():
+        result["additionalProperties"] = False
+    return result
+
+
+def properties_of(schema: Schema) -> Mapping[str, object]:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def required_of(schema: Schema) -> list[str]:
+    required = schema.get("required")
+    return (
+        [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
+    )
+
+
+def types_of(schema: object, root: Schema) -> set[str]:
+    """The JSON types that `schema` admits, with integers counted as numbers."""
+    types: set[str] = set()
+    for branch in branches_of(schema, root):
+        declared = branch.get("type")
+        if (values := values_of(branch)) is not None:
+            types |= set(map(type_of, values))
+        elif isinstance(declared, str | list):
+            names = [declared] if isinstance(declared, str) else map(str, declared)
+            types |= {"number" if name == "integer" else name for name in names}
+        else:
+            types |= _TYPES
+    return types & _TYPES or set(_TYPES)
+
+
+def type_of(value: object) -> str:
+    return "null" if value is None else _TYPE_OF_CLASS.get(type(value), "object")
+
+
+def values_of(schema: Schema) -> list[object] | None:
+    """The only values that it admits, if it lists them."""
+    if "const" in schema:
+        return [schema["const"]]
+    return schema["enum"] if isinstance(schema.get("enum"), list) else None
+
+
+def branches_of(schema: object, root: Schema) -> Iterator[Schema]:
+    """The alternatives that `schema` offers, through references and unions."""
+    pending, followed = [schema], set()
+    while pending:
+        branch = pending.pop()
+        if not isinstance(branch, Mapping):
+            yield {}
+        elif isinstance(reference := branch.get("$ref"), str):
+            if reference not in followed:
+                followed.add(reference)
+                pending.append(_resolve(reference, root))
+        elif isinstance(union := branch.get("anyOf", branch.get("oneOf")), list):
+            pending += union
+        elif isinstance(parts := branch.get("allOf"), list) and len(parts) == 1:
+            pending += parts
+        else:
+            yield branch
+
+
+def _resolve(reference: str, root: Schema) -> object:
+    target: object = root
+    for step in reference.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target
+
+
+def _patterns(schema: Schema) -> list[str]:
+    keyed = schema.get("patternProperties")
+    candidates = [schema.get("pattern"), *(keyed if isinstance(keyed, Mapping) else ())]
+    return [pattern for pattern in candidates if isinstance(pattern, str)]
+
+
+def _is_vacuous(key: str, value: object) -> bool:
+    if key not in _NO_BOUND or not isinstance(value, int | float):
+        return False
+    return (-value if key.lower().endswith("minimum") else value) >= _NO_BOUND[key]

@@ -1,0 +1,85 @@
+"""The tools that a request offers, and which of them the reply may or must call."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from abyssal._arguments import flag, items, optional, text, wrong
+from abyssal._errors import Error
+
+MAX_TOOLS = 1024
+
+# Every syntax writes the name bare, so it cannot hold what would end it.
+_NAME = re.compile(r'[^\s"<>]{1,256}')
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None
+    parameters: Mapping[str, Any] | None
+    strict: bool
+
+    def definition(self) -> dict[str, Any]:
+        """As templates expect it, with the keys in the order that models were trained on."""
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        function = {key: value for key, value in fields.items() if value is not None}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Offer:
+    tools: Mapping[str, Tool]
+    """By name."""
+    required: tuple[Tool, ...] = ()
+    """The reply must call one of these, if there are any."""
+    max_calls: int | None = None
+
+
+def make_offer(tools: object, choice: object, parallel: bool) -> Offer:
+    """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+    listed = [] if tools is None else items("tools", tools, "a list of tools")
+    if len(listed) > MAX_TOOLS:
+        raise Error(f"there are {len(listed)} tools, and the limit is {MAX_TOOLS}")
+    functions = (_function(f"tools[{index}]", entry) for index, entry in enumerate(listed))
+    by_name = {tool.name: tool for tool in functions if tool is not None}
+    max_calls = None if parallel else 1
+    match choice:
+        case None | "auto":
+            return Offer(by_name, max_calls=max_calls)
+        case "none":
+            return Offer(by_name, max_calls=0)
+        case "required":
+            if not by_name:
+                raise Error("tool_choice requires a call, but tools has no function")
+            return Offer(by_name, tuple(by_name.values()), max_calls)
+        case {"function": {"name": str(name)}}:
+            if name not in by_name:
+                raise wrong("the function of tool_choice", "one of tools", name)
+            return Offer(by_name, (by_name[name],), 1)
+    expected = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+    raise wrong("tool_choice", expected, choice)
+
+
+def _function(name: str, entry: object) -> Tool | None:
+    """None for a kind of tool that a provider runs itself, such as web search."""
+    if not isinstance(entry, Mapping):
+        raise wrong(name, "an object", entry)
+    if entry.get("type") not in (None, "function"):
+        return None
+    function = entry.get("function", entry)
+    if not isinstance(function, Mapping):
+        raise wrong(f"the function of {name}", "an object", function)
+    if not _NAME.fullmatch(text(f"the name of {name}", function.get("name"))):
+        expected = "1 to 256 characters with no space, quote or angle bracket"
+        raise wrong(f"the name of {name}", expected, function["name"])
+    parameters = function.get("parameters")
+    if parameters is not None and not isinstance(parameters, Mapping):
+        raise wrong(f"the parameters of {name}", "a JSON schema", parameters)
+    return Tool(
+        function["name"],
+        optional(text, f"the description of {name}", function.get("description")),
+        parameters,
+        optional(flag, f"strict of {name}", function.get("strict")) or False,
+    )

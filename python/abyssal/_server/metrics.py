@@ -1,0 +1,63 @@
+"""What /metrics reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from abyssal._completion import Completion
+from abyssal._server.admission import Admission
+from abyssal._server.pump import Pump
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+class Metrics:
+    def __init__(self, pump: Pump, admission: Admission) -> None:
+        self._pump = pump
+        self._admission = admission
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self.responses = Counter(
+            "abyssal_responses", "HTTP responses", ["route", "status"], registry=registry
+        )
+        self.first_token = Histogram(
+            "abyssal_first_token_seconds",
+            "From a request's submission to its first token",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._tokens = Counter("abyssal_tokens", "Of ended sequences", ["kind"], registry=registry)
+
+    def count(self, completion: Completion) -> None:
+        if not completion.token_ids:
+            return
+        counts = {
+            "prompt": len(completion.prompt_token_ids),
+            "cached": completion.cached_tokens,
+            "generated": len(completion.token_ids),
+            "drafts_checked": sum(draft.checked for draft in completion.drafts),
+            "drafts_accepted": sum(draft.accepted for draft in completion.drafts),
+        }
+        for kind, count in counts.items():
+            self._tokens.labels(kind).inc(count)
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._pump.occupancy
+        sequences = {"running": now.running, "waiting": now.waiting}
+        yield _by_state("abyssal_sequences", "In the engine", sequences)
+        free = now.pages - now.used_pages - now.cached_pages
+        pages = {"used": now.used_pages, "cached": now.cached_pages, "free": free}
+        yield _by_state("abyssal_pages", "Of the cache. Cached ones give way when needed", pages)
+        taken = self._admission.taken
+        places = {"taken": taken, "free": self._admission.places - taken}
+        yield _by_state("abyssal_places", "For running and queued sequences", places)
+        yield CounterMetricFamily("abyssal_preemptions", "For lack of pages", now.preemptions)
+
+
+def _by_state(name: str, description: str, values: dict[str, int]) -> Metric:
+    family = GaugeMetricFamily(name, description, labels=["state"])
+    for state, value in values.items():
+        family.add_metric([state], value)
+    return family

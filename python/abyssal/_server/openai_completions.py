@@ -1,0 +1,145 @@
+"""OpenAI's /v1/completions, which continues a text as it stands."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from abyssal import _arguments
+from abyssal._chat.prompter import Prompt, PromptTooLongError
+from abyssal._chat.scanner import Delta
+from abyssal._completion import Logprobs
+from abyssal._errors import Error
+from abyssal._server.bodies import Items, TokenIds
+from abyssal._server.exchange import Plan
+from abyssal._server.openai_common import (
+    ChoicesWriter,
+    CompletionBody,
+    TopCount,
+    check_logprob_count,
+)
+from abyssal._server.service import MAX_CHOICES, Choice, Service
+
+_KIND = "text_completion"
+
+
+class Body(CompletionBody):
+    prompt: str | TokenIds | Items[str | TokenIds]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    echo: bool = False
+    logprobs: TopCount | None = None
+    suffix: str = ""
+
+    def prompts(self) -> list[str | list[int]]:
+        given: Any = self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one else list(given)
+
+
+def plan(service: Service, body: Body) -> Plan:
+    if body.suffix:
+        raise Error("suffix is not supported: write the model's own fill-in tags into the prompt")
+    given = body.prompts()
+    if len(given) * body.n > MAX_CHOICES:
+        raise Error(
+            f"{len(given)} prompts times n are more than the limit of {MAX_CHOICES} choices"
+        )
+    prompts = [Prompt(_encode(service, prompt)) for prompt in given]
+    # To score a prompt alone, one token is generated and left out.
+    max_tokens = 1 if body.max_tokens == 0 else body.max_tokens
+    sampling = body.sampling() | {"logprobs": body.logprobs}
+    choices = service.choices(prompts, body.n, max_tokens, sampling)
+    for choice in choices:
+        choice.request.prompt_logprobs = body.logprobs if body.echo else None
+    check_logprob_count(service, choices)
+
+    echoes = [_echo(service, prompt) if body.echo else "" for prompt in given]
+    return Plan(choices, _Writer(service, body, choices, echoes), body.stream)
+
+
+def _encode(service: Service, prompt: str | list[int]) -> list[int]:
+    if isinstance(prompt, str):
+        return service.prompter.encode(prompt, service.longest_prompt)
+    if len(prompt) > service.longest_prompt:
+        raise PromptTooLongError(len(prompt), service.longest_prompt)
+    return _arguments.token_ids("prompt", prompt)
+
+
+def _echo(service: Service, prompt: str | list[int]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return service.prompter.decode(prompt) if service.prompter.tokenizer else ""
+
+
+class _Writer(ChoicesWriter):
+    _body: Body
+
+    def __init__(
+        self, service: Service, body: Body, choices: Sequence[Choice], echoes: Sequence[str]
+    ) -> None:
+        super().__init__(service, body, choices, "cmpl")
+        self._echoes = [echo for echo in echoes for _ in range(body.n)]
+        self._offsets = [0] * len(choices)
+
+    def token(self, index: int, deltas: list[Delta]) -> str:
+        start = len(self._choices[index].reader.completion.token_ids) - 1
+        text = "".join(delta.text for delta in deltas)
+        return self._chunk(_KIND, self._choice(index, text, start))
+
+    def end(self) -> str:
+        return self._end(_KIND)
+
+    def whole(self) -> dict[str, Any]:
+        texts = (choice.reader.completion.text for choice in self._choices)
+        return self._whole(
+            _KIND, [self._choice(index, text, 0) for index, text in enumerate(texts)]
+        )
+
+    def _generated(self, choice: Choice) -> list[int]:
+        return [] if self._body.max_tokens == 0 else super()._generated(choice)
+
+    def _choice(self, index: int, text: str, start: int) -> dict[str, Any]:
+        """The choice from its token `start` on, whose text is `text`."""
+        choice = self._choices[index]
+        only_scores = self._body.max_tokens == 0
+        return {
+            "index": index,
+            "text": (self._echoes[index] if start == 0 else "") + ("" if only_scores else text),
+            "logprobs": None if self._body.logprobs is None else self._logprobs(index, start),
+            "finish_reason": "length" if only_scores else choice.reader.completion.finish_reason,
+        } | self._token_ids(choice, start)
+
+    def _logprobs(self, index: int, start: int) -> dict[str, list[Any]]:
+        choice = self._choices[index]
+        completion = choice.reader.completion
+        tokens = self._generated(choice)[start:]
+        steps: list[Logprobs | None] = [*completion.logprobs[start : start + len(tokens)]]
+        if start == 0 and self._body.echo:
+            tokens = completion.prompt_token_ids + tokens
+            steps = [None, *choice.prompt_logprobs, *steps]  # Nothing predicts the first token.
+        return {
+            "tokens": list(map(self._name_of, tokens)),
+            "token_logprobs": [step and step.logprob for step in steps],
+            "top_logprobs": [step and self._best(step) for step in steps],
+            "text_offset": [self._advance(index, token) for token in tokens],
+        }
+
+    def _best(self, step: Logprobs) -> dict[str, float]:
+        """The chosen token is always among them. Of two with one name, the likelier is kept."""
+        pairs = reversed([*step.best, (step.token_id, step.logprob)])
+        by_name = {self._name_of(token): logprob for token, logprob in pairs}
+        return dict(sorted(by_name.items(), key=lambda pair: -pair[1]))
+
+    def _name_of(self, token: int) -> str:
+        spelled = self._bytes_of(token)
+        try:
+            return spelled.decode()
+        except UnicodeDecodeError:  # OpenAI's form for a part of a character.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+    def _advance(self, index: int, token: int) -> int:
+        """Where `token` starts in the choice's text, in characters."""
+        offset, tokenizer = self._offsets[index], self._prompter.tokenizer
+        if tokenizer is not None and tokenizer.decode([token]):
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(token))
+        return offset

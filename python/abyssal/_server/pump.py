@@ -1,0 +1,134 @@
+"""The thread that owns the engine, and steps it for as long as there is work."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from http import HTTPStatus
+from typing import TypeAlias
+
+from abyssal import _core
+from abyssal._server.errors import ApiError
+
+Inbox: TypeAlias = asyncio.Queue[tuple[int, _core.Event] | ApiError]
+"""Gets each event with the index of its request, or the error that ended them all."""
+
+_log = logging.getLogger("abyssal")
+
+
+class Ticket:
+    """Requests that were submitted together. Only the pump's thread uses `ids`."""
+
+    def __init__(self, inbox: Inbox) -> None:
+        self.inbox = inbox
+        self.loop = asyncio.get_running_loop()
+        self.ids: list[int] = []
+
+
+class Pump:
+    """Its methods only queue a command, which the thread carries out before the next step."""
+
+    occupancy: _core.Occupancy
+    """As of the latest step or command."""
+
+    def __init__(self, engine: _core.Engine) -> None:
+        self.occupancy = engine.occupancy
+        self._engine = engine
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._owners: dict[int, tuple[Ticket, int]] = {}
+        self._refusal: ApiError | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._run, name="engine")
+        thread.start()
+        try:
+            yield
+        finally:
+            self._commands.put(None)
+            thread.join()
+
+    def submit(self, requests: Sequence[_core.Request], inbox: Inbox) -> Ticket:
+        """The requests must have passed `Engine.check`."""
+        ticket = Ticket(inbox)
+        self._commands.put(functools.partial(self._submit, ticket, requests))
+        return ticket
+
+    def cancel(self, ticket: Ticket, index: int | None = None) -> None:
+        """One request of the ticket, or all."""
+        chosen = slice(None) if index is None else slice(index, index + 1)
+        self._commands.put(lambda: self._cancel(ticket.ids[chosen]))
+
+    def refuse_all(self, error: ApiError) -> None:
+        """Ends every request, and any that comes later, with `error`."""
+
+        def refuse() -> None:
+            self._refusal = error
+            self._fail_all(error)
+
+        self._commands.put(refuse)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if self._engine.idle or not self._commands.empty():
+                    if (command := self._commands.get()) is None:
+                        return
+                    command()
+                else:
+                    self._step()
+            except Exception as error:  # Such as a lack of memory. No client may wait for ever.
+                _log.exception("a step failed")
+                self._fail_all(_failure(error))
+            self.occupancy = self._engine.occupancy
+
+    def _submit(self, ticket: Ticket, requests: Sequence[_core.Request]) -> None:
+        if self._refusal is not None:
+            _send(ticket, [self._refusal])
+            return
+        try:
+            for index, request in enumerate(requests):
+                ticket.ids.append(self._engine.submit(request))
+                self._owners[ticket.ids[-1]] = ticket, index
+        except Exception as error:
+            _send(ticket, [_failure(error)])
+
+    def _cancel(self, ids: Sequence[int]) -> None:
+        for request in ids:
+            if self._owners.pop(request, None):
+                self._engine.cancel(request)
+
+    def _step(self) -> None:
+        events: list[_core.Event] = []
+        self._engine.step_into(events)
+        self.occupancy = self._engine.occupancy  # Before a client that has its reply can ask.
+        mail: dict[Ticket, list[tuple[int, _core.Event] | ApiError]] = {}
+        for event in events:
+            ticket, index = self._owners[event.request]
+            mail.setdefault(ticket, []).append((index, event))
+            if event.finish_reason is not _core.FinishReason.NONE:
+                del self._owners[event.request]
+        for ticket, items in mail.items():
+            _send(ticket, items)
+
+    def _fail_all(self, error: ApiError) -> None:
+        tickets = {ticket for ticket, _ in self._owners.values()}
+        self._cancel(list(self._owners))
+        for ticket in tickets:
+            _send(ticket, [error])
+
+
+def _send(ticket: Ticket, items: Sequence[tuple[int, _core.Event] | ApiError]) -> None:
+    def deliver() -> None:
+        for item in items:
+            ticket.inbox.put_nowait(item)
+
+    with contextlib.suppress(RuntimeError):  # After a forced exit, the loop is closed.
+        ticket.loop.call_soon_threadsafe(deliver)
+
+
+def _failure(error: Exception) -> ApiError:
+    return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, f"the engine failed: {error}")
