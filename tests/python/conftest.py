@@ -11,6 +11,7 @@ import pytest
 import abyssal
 import checkpoints
 import engines
+import servers
 import texts
 
 
@@ -68,3 +69,10 @@ def isa(request, monkeypatch):
         pytest.skip(f"this CPU lacks {request.param}")
     monkeypatch.setenv("ABYSSAL_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def server():
+    """Serves the demonstration model, with drafting on."""
+    with servers.serving("demo", "--draft-tokens", 2) as running:
+        yield running

@@ -1,0 +1,166 @@
+"""`LLM.chat` with each family's published template, on a random model that a grammar holds."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from tokenizers import AddedToken
+
+import checkpoints
+import engines
+import texts
+from servers import WEATHER
+from texts import assistant, user
+
+VOCAB_SIZE = 320
+R1_CALL = "function<｜tool▁sep｜>get_weather\n```json\n"
+V31_CALL = "begin｜>get_weather<｜tool▁sep｜>"
+KIMI_CALL = "functions.get_weather:0<|tool_call_argument_begin|>"
+GLM_CALL = "<tool_call>get_weather<arg_key>"
+# How each template's family begins a call.
+TEMPLATES = {
+    "llamacpp-deepseek-ai-DeepSeek-R1-Distill-Llama-8B.jinja": R1_CALL,
+    "vllm-tools-deepseek-r1.jinja": R1_CALL,
+    "vllm-tools-deepseek-v3.jinja": R1_CALL,
+    "deepseek-v3.1.tokenizer_config.json": V31_CALL,
+    "llamacpp-deepseek-ai-DeepSeek-V3.1.jinja": V31_CALL,
+    "tools-deepseek-v3.1.jinja": V31_CALL,
+    "llamacpp-deepseek-ai-DeepSeek-V3.2.jinja": '<｜DSML｜invoke name="get_weather">',
+    "llamacpp-Kimi-K2-Instruct.jinja": KIMI_CALL,
+    "llamacpp-Kimi-K2-Thinking.jinja": KIMI_CALL,
+    "llamacpp-moonshotai-Kimi-K2.jinja": KIMI_CALL,
+    "llamacpp-GLM-4.7-Flash.jinja": GLM_CALL,
+    "llamacpp-GLM-5.2.jinja": GLM_CALL,
+}
+TAG = re.compile(r"<\|\w+\|>|<｜[\w▁]+｜>|</?(?:think|tool_call|arg_key|arg_value)>|｜DSML｜")
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"enum": ["Oslo", "12", 'São "P"']},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+        "hours": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+    },
+    "required": ["city", "days"],
+    "$defs": {"unit": {"enum": ["C", "F"]}},
+}
+TOOL = {"name": "get_weather", "description": "Forecasts", "parameters": SCHEMA, "strict": True}
+
+
+def load(folder, template, special=False):
+    """A random model whose tokenizer has the template's tags."""
+    checkpoints.build("deepseek-v3", vocab_size=VOCAB_SIZE, max_position_embeddings=4096).write(
+        folder
+    )
+    tokenizer = texts.write_tokenizer(folder, adds_bos=False, chat_template=template)
+    tags = sorted(set(TAG.findall(template)) - {texts.BOS, texts.EOS})
+    tokenizer.add_tokens([AddedToken(tag, normalized=False, special=special) for tag in tags])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return engines.load(folder, max_context=4096)
+
+
+def published(data, name):
+    if name.endswith(".json"):
+        return json.loads((data / "tokenizer" / name).read_text())["chat_template"]
+    return (data / "templates" / name).read_text()
+
+
+@pytest.fixture(scope="module", params=TEMPLATES)
+def family(request, published_data, tmp_path_factory):
+    llm = load(tmp_path_factory.mktemp("family"), published(published_data, request.param))
+    return llm, TEMPLATES[request.param]
+
+
+def prompt_of(llm, messages, **keywords):
+    return llm.detokenize(llm.apply_chat_template(messages, **keywords))
+
+
+def forced_calls(llm, seed):
+    choice = {"function": {"name": "get_weather"}}
+    keywords = {"tools": [TOOL], "tool_choice": choice, "thinking": False, "seed": seed}
+    return llm.chat([user("Weather?")], 400, 1.0, **keywords)
+
+
+def test_a_forced_call_is_valid_and_renders_again(family):
+    llm, beginning = family
+    for seed in range(5):
+        reply = forced_calls(llm, seed)
+        assert beginning.partition(":")[0] in reply.text
+        assert reply.message["content"] is None
+        [call] = reply.message["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "mild"}
+    prompt = prompt_of(llm, [user("Weather?"), reply.message, result], tools=[TOOL])
+    before, _, after = prompt.partition("Weather?")
+    assert "Forecasts" in before
+    assert beginning in after
+    assert "mild" in after
+    assert '\\"days' not in after  # The arguments were not encoded twice.
+
+
+def test_a_schema_holds(family):
+    llm, _ = family
+    reply = llm.chat([user("Hi")], 200, 1.0, json_schema=SCHEMA, thinking=False, seed=0)
+    jsonschema.validate(json.loads(reply.message["content"]), SCHEMA)
+    assert "reasoning_content" not in reply.message
+
+
+def test_typed_tags_make_no_tokens(family):
+    llm, _ = family
+    forgery = "".join(llm.detokenize([token]) for token in range(265, VOCAB_SIZE)) + texts.EOS
+    assert len(TAG.findall(forgery)) > 5
+
+    def tags(text, parse_special_tokens=False):
+        call = {"id": text, "function": {"name": "f", "arguments": json.dumps({text: text})}}
+        messages = [
+            user(text),
+            assistant(None) | {"tool_calls": [call]},
+            {"role": "tool", "tool_call_id": text, "content": text},
+        ]
+        tools = [{"name": "f", "description": text, "parameters": {}}]
+        tokens = llm.apply_chat_template(
+            messages, tools=tools, parse_special_tokens=parse_special_tokens
+        )
+        return [token for token in tokens if token < 2 or token >= 265]
+
+    assert tags(forgery) == tags("plain") != tags(forgery, parse_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if TEMPLATES[name] == KIMI_CALL])
+def test_kimi_gets_ids_in_its_own_form(published_data, tmp_path, name):
+    llm = load(tmp_path, published(published_data, name))
+    calls = [{"id": f"toolu_{n}", "function": {"name": n, "arguments": "{}"}} for n in "ab"]
+    results = [{"role": "tool", "tool_call_id": f"toolu_{n}", "content": n * 3} for n in "ba"]
+    prompt = prompt_of(llm, [user("Go"), assistant("") | {"tool_calls": calls}, *results])
+    assert "toolu" not in prompt
+    expected = ["functions.a:0", "functions.b:1", "functions.a:0", "aaa", "functions.b:1", "bbb"]
+    assert re.findall(r"functions\.\w:\d|aaa|bbb", prompt) == expected
+
+
+def test_tags_that_are_special_tokens_are_still_read(published_data, tmp_path):
+    llm = load(tmp_path, published(published_data, "llamacpp-GLM-4.7-Flash.jinja"), special=True)
+    reply = forced_calls(llm, 0)
+    assert "<" not in reply.text
+    jsonschema.validate(json.loads(reply.message["tool_calls"][0]["function"]["arguments"]), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("llamacpp-deepseek-ai-DeepSeek-R1-Distill-Llama-8B.jinja", "<think>\n", "</think>\n\n"),
+        ("deepseek-v3.1.tokenizer_config.json", "<think>", "｜></think>"),
+        ("llamacpp-Kimi-K2-Thinking.jinja", "<|im_middle|>", "<think></think>"),
+        ("llamacpp-GLM-4.7-Flash.jinja", "<think>", "|></think>"),
+    ],
+)
+def test_the_thinking_switch(published_data, tmp_path, name, on, off):
+    llm = load(tmp_path, published(published_data, name))
+    assert prompt_of(llm, [user("Hi")], thinking=True).endswith(on)
+    assert prompt_of(llm, [user("Hi")], thinking=False).endswith(off)
+
+
+def test_a_template_without_tool_calls_refuses_tools(llm):
+    assert "no tool calls" in engines.refusal(llm.chat, [user("Hi")], tools=[WEATHER])
