@@ -14,7 +14,6 @@ import programs
 from contestants import Abyssal, Contestant, open_peer
 from workload import SHAPE, Workload
 
-BUILD = Path(__file__).resolve().parents[1] / "build"
 FAIR_BYTES_GAP = 0.12  # Beyond this, decoding speed says more about formats than about engines.
 
 Ceilings = dict[str, float]
@@ -51,10 +50,7 @@ def find_peers(arguments: argparse.Namespace, threads: int) -> list[Contestant]:
         return []
     import peer_model  # Only peers need the gguf package.
 
-    model = arguments.gguf or BUILD / f"{SHAPE}-{arguments.layers}-layers-q4_0.gguf"
-    if not model.exists():
-        print(f"writing {model}", file=sys.stderr)
-        peer_model.write(model, arguments.layers)
+    model = arguments.gguf or peer_model.written(programs.BUILD, arguments.layers)
     layers, size = peer_model.measure(model)
     if layers != arguments.layers:
         raise SystemExit(f"{model} has {layers} layers, but --layers is {arguments.layers}")

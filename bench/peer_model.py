@@ -5,6 +5,7 @@ routers. Blocks are drawn directly, which takes seconds and needs no 16-bit copy
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf import TokenType
 from numpy.typing import NDArray
 
 import workload as shape
@@ -31,6 +33,15 @@ class Weight(NamedTuple):
 class Size(NamedTuple):
     layers: int
     bytes_per_token: int  # Read by a decode step: all but the embeddings and the unchosen experts.
+
+
+def written(folder: Path, layers: int) -> Path:
+    """The file in `folder`, which is written if it is not there yet."""
+    path = folder / f"{shape.SHAPE}-{layers}-layers-q4_0.gguf"
+    if not path.exists():
+        print(f"writing {path}", file=sys.stderr)
+        write(path, layers)
+    return path
 
 
 def write(path: Path, layers: int) -> None:
@@ -65,7 +76,13 @@ def measure(path: Path) -> Size:
 
 def _describe(writer: gguf.GGUFWriter, layers: int) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
-    writer.add_tokenizer_model("none")
+    # A server spells its tokens, so it needs words for them.
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    words = [f"▁w{token}" for token in range(len(fixed), shape.VOCAB)]
+    kinds = [TokenType.UNKNOWN] + [TokenType.CONTROL] * 2 + [TokenType.BYTE] * 256
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(fixed + words)
+    writer.add_token_types(kinds + [TokenType.NORMAL] * len(words))
     writer.add_vocab_size(shape.VOCAB)
     writer.add_context_length(163840)
     writer.add_block_count(layers)

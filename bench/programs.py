@@ -1,10 +1,20 @@
 """Runs the programs that the benchmarks measure."""
 
+import contextlib
+import http.client
 import json
 import shlex
+import socket
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+BUILD = Path(__file__).resolve().parents[1] / "build"
+ABYSSAL = (sys.executable, "-m", "abyssal")
 
 
 def run(*arguments: object, hint: str = "", with_log: bool = False) -> str:
@@ -22,4 +32,37 @@ def run(*arguments: object, hint: str = "", with_log: bool = False) -> str:
 
 def abyssal(*arguments: object) -> Any:
     """The JSON that one of our commands prints."""
-    return json.loads(run(sys.executable, "-m", "abyssal", *arguments, "--json"))
+    return json.loads(run(*ABYSSAL, *arguments, "--json"))
+
+
+@contextlib.contextmanager
+def serving(*arguments: object) -> Iterator[int]:
+    """Starts a server that takes --port and has /health, and gives its port once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*map(str, arguments), "--port", str(port)]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        try:
+            while process.poll() is None and not _is_healthy(port):
+                time.sleep(0.2)
+            if process.poll() is None:
+                yield port
+        finally:
+            status = process.poll()
+            process.terminate()
+            if status is not None:
+                log.seek(0)
+                failure = f"{shlex.join(command)} ended with status {status}"
+                raise SystemExit("\n".join([failure, *log.read().splitlines()[-10:]]))
+
+
+def _is_healthy(port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == http.HTTPStatus.OK
+        except OSError:
+            return False
