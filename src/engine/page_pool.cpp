@@ -6,19 +6,21 @@
 namespace abyssal {
 
 PagePool::Key PagePool::key_of(std::span<const Token> tokens, std::span<const PageId> pages,
-                               size_t index) {
+                               size_t index) const {
   Key key{index == 0 ? kNoPage : pages[index - 1]};
-  std::ranges::copy(tokens.subspan(index * kPageTokens, kKeyTokens), key.tokens.begin());
+  std::ranges::copy(tokens.subspan(index * kPageTokens, kPageTokens + lookahead_),
+                    key.tokens.begin());
   return key;
 }
 
-PagePool::PagePool(int pages) : pages_(pages), blank_(pages) {
+PagePool::PagePool(int pages, bool has_draft_layer)
+    : lookahead_(has_draft_layer ? 1 : 0), pages_(pages), blank_(pages) {
   std::iota(blank_.rbegin(), blank_.rend(), 0);
 }
 
 std::vector<PageId> PagePool::match(std::span<const Token> tokens) const {
   std::vector<PageId> found;
-  while (found.size() * kPageTokens + kKeyTokens <= tokens.size()) {
+  while ((found.size() + 1) * kPageTokens < tokens.size()) {
     const auto entry = index_.find(key_of(tokens, found, found.size()));
     if (entry == index_.end()) break;
     found.push_back(entry->second);

@@ -19,31 +19,36 @@ namespace abyssal {
 // releases from the end, so a page never outlives its forerunner.
 class PagePool {
  public:
-  // A page's tokens and the next, which the draft layer's last entry depends on.
-  static constexpr int kKeyTokens = kPageTokens + 1;
   static constexpr PageId kNoPage = -1;
 
   struct Key {
     PageId before = kNoPage;
-    std::array<Token, kKeyTokens> tokens{};
+    std::array<Token, kPageTokens + 1> tokens{};
 
     bool operator<(const Key& other) const {
       return before != other.before ? before < other.before : tokens < other.tokens;
     }
   };
 
-  // Of page `index` of a sequence whose earlier pages have all been published.
-  static Key key_of(std::span<const Token> tokens, std::span<const PageId> pages, size_t index);
-
-  explicit PagePool(int pages);
+  // A key holds its page's tokens. With a draft layer it also holds the next, which that layer's
+  // last entry depends on.
+  PagePool(int pages, bool has_draft_layer);
   PagePool(PagePool&&) = delete;
+
+  // Of page `index` of a sequence whose earlier pages have all been published.
+  Key key_of(std::span<const Token> tokens, std::span<const PageId> pages, size_t index) const;
+  // How many pages have a whole key in so many tokens.
+  int keyed_pages(int64_t tokens) const {
+    return static_cast<int>((tokens - lookahead_) / kPageTokens);
+  }
 
   int size() const { return static_cast<int>(pages_.size()); }
   int available() const { return static_cast<int>(blank_.size() + idle_.size()); }
   int idle() const { return static_cast<int>(idle_.size()); }  // Available, and with a prefix.
   bool is_held(PageId page) const { return pages_[page].holders > 0; }
 
-  // The longest run of published pages that `tokens` start with. It takes none of them.
+  // The longest run of published pages that `tokens` start with, short of the last token, whose
+  // logits are wanted. It takes none of them.
   std::vector<PageId> match(std::span<const Token> tokens) const;
   void hold(PageId published);
   // A page to write to. One must be available.
@@ -66,6 +71,7 @@ class PagePool {
 
   void evict_oldest();
 
+  int lookahead_;
   std::vector<Page> pages_;
   Index index_;
   std::vector<PageId> blank_;  // A stack, so that pages already in memory are used again.

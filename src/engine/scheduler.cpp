@@ -6,14 +6,6 @@
 #include "core/numbers.h"
 
 namespace abyssal {
-namespace {
-
-// The tokens in those pages of a prefix that have a whole key.
-int in_keyed_pages(int64_t tokens) {
-  return static_cast<int>((tokens - 1) / kPageTokens * kPageTokens);
-}
-
-}  // namespace
 
 void Scheduler::add(RequestId id, std::vector<Token> prompt, bool scores_prompt) {
   const auto size = static_cast<int>(prompt.size());
@@ -94,7 +86,7 @@ void Scheduler::publish() {
   for (Sequence& sequence : sequences_) {
     for (size_t& i = sequence.published; std::cmp_less(i, sequence.cached / kPageTokens); ++i) {
       sequence.pages[i] =
-          pool_.publish(sequence.pages[i], PagePool::key_of(sequence.tokens, sequence.pages, i));
+          pool_.publish(sequence.pages[i], pool_.key_of(sequence.tokens, sequence.pages, i));
     }
   }
 }
@@ -134,7 +126,9 @@ bool Scheduler::gains_by_waiting(const Sequence& sequence,
   return settings_.reuses_prefixes && std::ranges::any_of(running, [&](const Sequence* other) {
            if (other->decodes()) return false;
            const auto common = std::ranges::mismatch(own, other->tokens).in1 - own.begin();
-           return other->cached < in_keyed_pages(common);
+           const auto pages =
+               std::min<int64_t>(pool_.keyed_pages(common), (std::ssize(own) - 1) / kPageTokens);
+           return other->cached < pages * kPageTokens;
          });
 }
 
@@ -177,7 +171,7 @@ void Scheduler::release(Sequence& sequence) {
 // Where a repeat of the prompt would stop reusing and start to compute. The first run begins a
 // segment there too, so that both give the same bits.
 int Scheduler::tail_of(const Sequence& sequence) const {
-  return settings_.reuses_prefixes ? in_keyed_pages(sequence.prompt_size) : 0;
+  return settings_.reuses_prefixes ? (sequence.prompt_size - 1) / kPageTokens * kPageTokens : 0;
 }
 
 int Scheduler::next_chunk(const Sequence& sequence) const {

@@ -22,6 +22,7 @@ class Scheduler {
     int chunk = 0;
     int max_sequences = 0;
     bool reuses_prefixes = false;
+    bool has_draft_layer = true;
   };
 
   struct Step {
@@ -30,7 +31,8 @@ class Scheduler {
     bool only_decodes = true;
   };
 
-  explicit Scheduler(const Settings& settings) : settings_(settings), pool_(settings.pages) {}
+  explicit Scheduler(const Settings& settings)
+      : settings_(settings), pool_(settings.pages, settings.has_draft_layer) {}
 
   // A sequence must never outgrow the whole pool. One that `scores_prompt` gets an output row for
   // every token, once each. If prefixes are reused, any other gets one at the end of each segment

@@ -10,7 +10,7 @@ namespace abyssal {
 Stepper::Stepper(Runner& runner, bool tunes_drafts)
     : runner_(runner),
       scheduler_({runner.pages(), runner.info().prefill_chunk, runner.info().max_sequences,
-                  runner.info().prefix_cache}) {
+                  runner.info().prefix_cache, runner.drafter() != nullptr}) {
   if (tunes_drafts) tuner_.emplace();
 }
 

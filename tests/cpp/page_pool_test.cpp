@@ -15,7 +15,7 @@ std::vector<Token> text(Token token, int pages) {
 Pages publish(PagePool& pool, const std::vector<Token>& tokens) {
   Pages pages;
   for (size_t i = 0; i < tokens.size() / kPageTokens; ++i)
-    pages.push_back(pool.publish(pool.take(), PagePool::key_of(tokens, pages, i)));
+    pages.push_back(pool.publish(pool.take(), pool.key_of(tokens, pages, i)));
   return pages;
 }
 
@@ -24,7 +24,7 @@ void release(PagePool& pool, const Pages& pages) {
 }
 
 TEST(PagePool, APageMatchesByItsTokensTheNextAndAllBefore) {
-  PagePool pool(4);
+  PagePool pool(4, true);
   const Pages pages = publish(pool, text(1, 3));
   EXPECT_EQ(pool.match(text(1, 4)), pages);
   EXPECT_EQ(pool.match(std::vector<Token>(128, 1)), Pages{pages[0]});
@@ -36,8 +36,19 @@ TEST(PagePool, APageMatchesByItsTokensTheNextAndAllBefore) {
   }
 }
 
+TEST(PagePool, WithoutADraftLayerTheNextTokenMayDiffer) {
+  PagePool pool(4, false);
+  const Pages pages = publish(pool, text(1, 2));
+  EXPECT_EQ(pool.match(std::vector<Token>(128, 1)), Pages{pages[0]});
+  for (const auto& [changed, matching] : {std::pair(63, 0), {64, 1}, {127, 1}, {128, 2}}) {
+    std::vector<Token> tokens = text(1, 2);
+    tokens[changed] = 2;
+    EXPECT_EQ(pool.match(tokens), Pages(pages.begin(), pages.begin() + matching)) << changed;
+  }
+}
+
 TEST(PagePool, EvictsTheLeastRecentlyUsedPrefixFromItsEnd) {
-  PagePool pool(5);
+  PagePool pool(5, true);
   const Pages first = publish(pool, text(1, 2));
   release(pool, first);
   release(pool, publish(pool, text(2, 2)));
@@ -55,7 +66,7 @@ TEST(PagePool, EvictsTheLeastRecentlyUsedPrefixFromItsEnd) {
 }
 
 TEST(PagePool, EqualPagesBecomeOneWhichLastsWhileAnyoneHoldsIt) {
-  PagePool pool(4);
+  PagePool pool(4, true);
   const Pages pages = publish(pool, text(1, 2));
   EXPECT_EQ(publish(pool, text(1, 2)), pages);
   release(pool, pages);

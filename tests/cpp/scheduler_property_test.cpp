@@ -27,7 +27,10 @@ std::vector<uint64_t> hashes_of(std::span<const Token> tokens) {
 class Traffic {
  public:
   Traffic(int seed, int chunk, bool reuses_prefixes)
-      : generator_(seed), chunk_(chunk), scheduler_({kPages, chunk, kSequences, reuses_prefixes}) {}
+      : generator_(seed),
+        chunk_(chunk),
+        checks_drafts_(seed % 2 == 0),
+        scheduler_({kPages, chunk, kSequences, reuses_prefixes, checks_drafts_}) {}
 
   void run() {
     for (int steps = 0; next_id_ < kRequests || !scheduler_.empty(); ++steps) {
@@ -134,7 +137,8 @@ class Traffic {
     for (int position = 0; position < segment.length(); ++position) {
       const Slot& found = slot(segment.pages, position);
       ASSERT_EQ(found.record, hashes[position]);
-      ASSERT_TRUE(position >= segment.cached || found.draft_entry == hashes[position + 1]);
+      ASSERT_TRUE(!checks_drafts_ || position >= segment.cached ||
+                  found.draft_entry == hashes[position + 1]);
     }
 
     int sampled = 0;
@@ -180,6 +184,7 @@ class Traffic {
 
   std::mt19937 generator_;
   int chunk_;
+  bool checks_drafts_;
   Scheduler scheduler_;
   std::map<RequestId, Live> live_;
   std::vector<Slot> slots_ = std::vector<Slot>(size_t{kPages} * kPageTokens);
