@@ -28,6 +28,35 @@ double total_weight(const std::vector<Candidate>& candidates) {
   return total;
 }
 
+// The best `count` tokens and a few more, by id. There are k tokens as good as the kth best block's
+// peak, so no block below that is read.
+std::vector<Candidate> contenders(std::span<const float> logits, std::span<const float> peaks,
+                                  int count, float temperature) {
+  float least = std::numeric_limits<float>::lowest();
+  if (count < std::ssize(peaks)) {
+    std::vector<float> ranked(peaks.begin(), peaks.end());
+    std::ranges::nth_element(ranked, ranked.begin() + count, std::greater());
+    least = ranked[count];
+  }
+  std::vector<Token> tokens;
+  std::vector<float> kept;
+  for (size_t block = 0; block < peaks.size(); ++block) {
+    if (peaks[block] < least) continue;
+    const size_t end = std::min((block + 1) * kLogitBlock, logits.size());
+    for (size_t token = block * kLogitBlock; token < end; ++token) {
+      if (logits[token] < least) continue;
+      tokens.push_back(static_cast<Token>(token));
+      kept.push_back(logits[token]);
+    }
+  }
+  const std::vector<float> weights = softmax_weights(kept, std::ranges::max(peaks), temperature);
+  std::vector<Candidate> candidates;
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (weights[i] > 0) candidates.push_back({tokens[i], kept[i], weights[i]});
+  }
+  return candidates;
+}
+
 void keep_best(std::vector<Candidate>& candidates, int count) {
   if (count >= std::ssize(candidates)) return;
   std::partial_sort(candidates.begin(), candidates.begin() + count, candidates.end(), likelier);
@@ -127,7 +156,7 @@ std::vector<float> Sampler::penalize(std::span<const float> logits, std::span<co
 }
 
 Token Sampler::draw(std::span<const float> logits, uint64_t position) const {
-  std::vector<float> peaks = block_peaks(logits);
+  const std::vector<float> peaks = block_peaks(logits);
   const auto peak = std::ranges::max_element(peaks);
   const float best = *peak;
   if (temperature_ == 0) {
@@ -136,33 +165,23 @@ Token Sampler::draw(std::span<const float> logits, uint64_t position) const {
   }
 
   const double point = random_unit(seed_, position);
-  const std::vector<float> weights = softmax_weights(logits, best, temperature_);
   std::vector<Candidate> candidates;
-  const auto gather = [&](const auto& wanted) {
-    for (Token token = 0; token < std::ssize(logits); ++token) {
-      if (wanted(token) && weights[token] > 0)
-        candidates.push_back({token, logits[token], weights[token]});
-    }
-  };
   if (top_k_ > 0) {
-    // There are k tokens as good as the kth best block's peak, so none below it can count.
-    float least = std::numeric_limits<float>::lowest();
-    if (top_k_ < std::ssize(peaks)) {
-      std::ranges::nth_element(peaks, peaks.begin() + top_k_, std::greater());
-      least = peaks[top_k_];
-    }
-    gather([&](Token token) { return logits[token] >= least; });
+    candidates = contenders(logits, peaks, top_k_, temperature_);
     keep_best(candidates, top_k_);
     if (top_p_ < 1) keep_nucleus(candidates, top_p_ * total_weight(candidates));
-  } else if (top_p_ < 1) {
+  } else {
+    const std::vector<float> weights = softmax_weights(logits, best, temperature_);
+    if (top_p_ == 1) return find_by_weight(weights, min_p_, point);
     // All tokens this light weigh less together than what the nucleus leaves out.
     const double total = total_from(weights, 0);
     const auto least =
         static_cast<float>((1 - top_p_) * total / static_cast<double>(2 * weights.size()));
-    gather([&](Token token) { return weights[token] >= least; });
+    for (Token token = 0; token < std::ssize(logits); ++token) {
+      if (weights[token] >= least && weights[token] > 0)
+        candidates.push_back({token, logits[token], weights[token]});
+    }
     keep_nucleus(candidates, top_p_ * total);
-  } else {
-    return find_by_weight(weights, min_p_, point);
   }
 
   std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < min_p_; });
