@@ -28,11 +28,12 @@ from workload import SHAPE, VOCAB
 CLIENTS = 8
 MIXES = ((512, 128), (32, 256))  # Tokens of a request's prompt and of its reply.
 PREFIX, QUESTION = 4096, 16
-STREAM_TOKENS = 256
+STREAM_TOKENS = 128
+PAIRS = 7
 CONTEXT = 16384
 FIRST_WORD = 1000  # Lower ids are special in the peer's vocabulary.
 
-STREAM, BENCH = "one stream, tokens/s", "abyssal bench, tokens/s"
+STREAM = "one stream, tokens/s"
 COLD, WARM = f"first token after {PREFIX} new, ms", f"first token after {PREFIX} seen, ms"
 
 
@@ -104,8 +105,21 @@ def measure(port: int, seed: int) -> dict[str, float]:
     for name in (COLD, WARM):
         figures[name] = 1000 * complete(port, prefix + words(QUESTION), 1).first_token
 
-    stream = complete(port, words(1), STREAM_TOKENS + 1)
-    return figures | {STREAM: STREAM_TOKENS / (stream.last_token - stream.first_token)}
+    return figures | {STREAM: stream_rate(port, words(1))}
+
+
+def stream_rate(port: int, prompt: list[int]) -> float:
+    stream = complete(port, prompt, STREAM_TOKENS + 1)
+    return STREAM_TOKENS / (stream.last_token - stream.first_token)
+
+
+def shares_of_bench(port: int, flags: list[object]) -> list[float]:
+    """One stream's rate over that of `abyssal bench`, in close pairs since speeds drift."""
+    shares = []
+    for pair in range(PAIRS):
+        [run] = programs.abyssal("bench", *flags, "-p", 0, "-n", STREAM_TOKENS, "-r", 1)
+        shares.append(stream_rate(port, [FIRST_WORD + pair]) / run["tokens_per_second"])
+    return shares
 
 
 def main() -> None:
@@ -122,13 +136,13 @@ def main() -> None:
         commands["peer"] = [*HUGE_PAGES, arguments.peer, "-m", model, *sizes, *arguments.peer_flags]
 
     rounds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    shares: list[float] = []
     for number in range(arguments.rounds):
         for server, command in commands.items():
             with programs.serving(*command) as port:
                 figures = measure(port, number)
-            if server == "abyssal":
-                [run] = programs.abyssal("bench", *ours, "-p", 0, "-n", STREAM_TOKENS, "-r", 1)
-                figures[BENCH] = run["tokens_per_second"]
+                if server == "abyssal":
+                    shares += shares_of_bench(port, ours)
             print(
                 f"round {number + 1}, {server}:",
                 *map("{:.1f}".format, figures.values()),
@@ -146,7 +160,8 @@ def main() -> None:
         ratio = [f"{figures_of[0] / figure:9.2f}x" for figure in figures_of[1:]]
         print(f"{name:44}", *(f"{figure:9.1f}" for figure in figures_of), *ratio)
     print(f"a repeated prefix is {medians[COLD][0] / medians[WARM][0]:.0f} times as quick")
-    print(f"one stream has {medians[STREAM][0] / medians[BENCH][0]:.1%} of abyssal bench")
+    quartiles = ", ".join(f"{share:.1%}" for share in statistics.quantiles(shares))
+    print(f"one stream over abyssal bench, by quartile: {quartiles}")
 
 
 if __name__ == "__main__":

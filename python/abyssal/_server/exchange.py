@@ -52,9 +52,8 @@ class Plan:
     streamed: bool
 
 
-def to_json(value: object) -> str:
-    """In ASCII: some clients split events at U+2028 and the like."""
-    return json.dumps(value, separators=(",", ":"))
+# In ASCII, since some clients split events at U+2028 and the like.
+to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def json_response(value: object, status: int = HTTPStatus.OK) -> Response:

@@ -6,6 +6,7 @@ import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
 from typing import TypeAlias
@@ -18,14 +19,19 @@ Inbox: TypeAlias = asyncio.Queue[tuple[int, _core.Event] | ApiError]
 
 _log = logging.getLogger("abyssal")
 
+# Waking the event loop takes a core from the step for half a millisecond, so where steps are
+# quicker than this, their tokens travel together. A request's first and last never wait.
+_DELIVERY_SECONDS = 0.05
+
 
 class Ticket:
-    """Requests that were submitted together. Only the pump's thread uses `ids`."""
+    """Requests that were submitted together. Only the pump's thread changes it."""
 
     def __init__(self, inbox: Inbox) -> None:
         self.inbox = inbox
         self.loop = asyncio.get_running_loop()
         self.ids: list[int] = []
+        self.has_begun = False
 
 
 class Pump:
@@ -40,6 +46,8 @@ class Pump:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._owners: dict[int, tuple[Ticket, int]] = {}
         self._refusal: ApiError | None = None
+        self._mail: dict[Ticket, list[tuple[int, _core.Event] | ApiError]] = {}
+        self._delivered = 0.0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -74,6 +82,8 @@ class Pump:
     def _run(self) -> None:
         while True:
             try:
+                if self._engine.idle:
+                    self._deliver()
                 if self._engine.idle or not self._commands.empty():
                     if (command := self._commands.get()) is None:
                         return
@@ -103,20 +113,32 @@ class Pump:
 
     def _step(self) -> None:
         events: list[_core.Event] = []
+        started = time.monotonic()
         self._engine.step_into(events)
+        now = time.monotonic()
         self.occupancy = self._engine.occupancy  # Before a client that has its reply can ask.
-        mail: dict[Ticket, list[tuple[int, _core.Event] | ApiError]] = {}
+        is_due = now + (now - started) > self._delivered + _DELIVERY_SECONDS  # After one more.
         for event in events:
             ticket, index = self._owners[event.request]
-            mail.setdefault(ticket, []).append((index, event))
-            if event.finish_reason is not _core.FinishReason.NONE:
+            self._mail.setdefault(ticket, []).append((index, event))
+            is_last = event.finish_reason is not _core.FinishReason.NONE
+            is_due = is_due or is_last or not ticket.has_begun
+            ticket.has_begun = True
+            if is_last:
                 del self._owners[event.request]
+        if is_due:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        mail, self._mail = self._mail, {}
         for ticket, items in mail.items():
             _send(ticket, items)
+        self._delivered = time.monotonic()
 
     def _fail_all(self, error: ApiError) -> None:
         tickets = {ticket for ticket, _ in self._owners.values()}
         self._cancel(list(self._owners))
+        self._deliver()
         for ticket in tickets:
             _send(ticket, [error])
 
