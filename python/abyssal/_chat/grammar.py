@@ -7,6 +7,10 @@ from abyssal._chat import schemas
 
 ANY_TEXT = "/(?s:.*)/"
 
+# Otherwise the text that all alternatives start with is forced in tokens of its own, which rules
+# out the model's tags wherever two of them begin alike.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+
 
 class Grammar:
     """Each method adds a rule, and returns its name for use in later ones."""
@@ -15,7 +19,7 @@ class Grammar:
         self._rules: list[str] = []
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules])
+        return "\n".join([_OPTIONS, f"start: {start}", *self._rules])
 
     def rule(self, body: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
