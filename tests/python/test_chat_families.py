@@ -77,10 +77,10 @@ def prompt_of(llm, messages, **keywords):
     return llm.detokenize(llm.apply_chat_template(messages, **keywords))
 
 
-def forced_calls(llm, seed):
+def forced_calls(llm, seed, **sampling):
     choice = {"function": {"name": "get_weather"}}
     keywords = {"tools": [TOOL], "tool_choice": choice, "thinking": False, "seed": seed}
-    return llm.chat([user("Weather?")], 400, 1.0, **keywords)
+    return llm.chat([user("Weather?")], 400, 1.0, **keywords, **sampling)
 
 
 def test_a_forced_call_is_valid_and_renders_again(family):
@@ -99,6 +99,18 @@ def test_a_forced_call_is_valid_and_renders_again(family):
     assert beginning in after
     assert "mild" in after
     assert '\\"days' not in after  # The arguments were not encoded twice.
+
+
+def tool_loop(arguments, content=None):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "mild"}
+    return [user("Weather?"), assistant(content) | {"tool_calls": [call]}, result]
+
+
+def test_a_call_that_was_cut_short_renders(family):
+    llm, _ = family
+    assert "Oslo" in prompt_of(llm, tool_loop('{"city": "Oslo", "unit": "\\u00'))
+    assert "mild" in prompt_of(llm, tool_loop("no JSON"))
 
 
 def test_a_schema_holds(family):
@@ -142,7 +154,8 @@ def test_kimi_gets_ids_in_its_own_form(published_data, tmp_path, name):
 
 def test_tags_that_are_special_tokens_are_still_read(published_data, tmp_path):
     llm = load(tmp_path, published(published_data, "llamacpp-GLM-4.7-Flash.jinja"), special=True)
-    reply = forced_calls(llm, 0)
+    # Like a trained model, it prefers a tag's token to its letters.
+    reply = forced_calls(llm, 0, logit_bias=dict.fromkeys(range(265, VOCAB_SIZE), 50))
     assert "<" not in reply.text
     jsonschema.validate(json.loads(reply.message["tool_calls"][0]["function"]["arguments"]), SCHEMA)
 

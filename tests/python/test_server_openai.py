@@ -104,6 +104,16 @@ def test_a_reply_renders_again_as_the_same_tokens(server):
         assert again["tokens"] == prompt + choice["token_ids"]
 
 
+def test_a_call_that_was_cut_short_can_be_sent_back(client):
+    question = [user("What is the weather in Oslo?")]
+    length = ask(client, question, tools=[WEATHER]).usage.completion_tokens
+    [choice] = ask(client, question, tools=[WEATHER], max_tokens=length - 12).choices
+    [call] = choice.message.tool_calls
+    assert not call.function.arguments.endswith("}")
+    result = {"role": "tool", "tool_call_id": call.id, "content": "invalid arguments"}
+    ask(client, [*question, choice.message, result], tools=[WEATHER], max_tokens=1)
+
+
 def test_tool_choice(client):
     two = [user("What is the weather in Paris and Rome?")]
     [choice] = ask(client, two, tools=[WEATHER], parallel_tool_calls=False).choices

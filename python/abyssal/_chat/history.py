@@ -1,5 +1,6 @@
 """Turns the messages that clients send into those that a template expects."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Iterator, Mapping
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 
 from abyssal._arguments import items, wrong
 from abyssal._chat.dialect import Dialect
-from abyssal._chat.json_calls import KIMI
+from abyssal._chat.json_calls import KIMI, JsonCalls
 
 Message: TypeAlias = dict[str, Any]
 
@@ -62,6 +63,17 @@ def with_system_text(messages: list[Message], addition: str) -> list[Message]:
     return [{"role": "system", "content": addition}, *messages]
 
 
+def whole_arguments(arguments: str) -> dict[str, Any]:
+    """Of a call that was cut short, the whole arguments, as a streaming client has them."""
+    import pydantic_core  # Slow to import.
+
+    with contextlib.suppress(ValueError):
+        parsed = pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial=True)
+        if isinstance(parsed, dict):
+            return parsed
+    return {}
+
+
 def _call(call: object, dialect: Dialect, numbers: Iterator[int]) -> tuple[object, Message]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -79,12 +91,15 @@ def _call(call: object, dialect: Dialect, numbers: Iterator[int]) -> tuple[objec
 
 
 def _arguments(sent: object, dialect: Dialect) -> object:
+    is_tagged = not isinstance(dialect.syntax, JsonCalls)
     # An escape could spell a special token, which a template that parses the string would restore.
-    if isinstance(sent, str) and (dialect.parses_arguments or "\\" in sent):
+    if isinstance(sent, str) and (is_tagged or dialect.parses_arguments or "\\" in sent):
         try:
             sent = json.loads(sent)
         except (ValueError, RecursionError):
-            return sent  # Whether it can show a call that was cut short is for the template to say.
+            if not is_tagged:  # JSON that was cut short can stand as it was written.
+                return sent
+            sent = whole_arguments(str(sent))
     if dialect.parses_arguments or (isinstance(sent, str) and "\\" not in sent):
         return sent
     return json.dumps(sent, ensure_ascii=False, default=dict)

@@ -1,11 +1,9 @@
 """Anthropic's /v1/messages and its token count."""
 
-import contextlib
 import uuid
 from typing import Any
 
-import pydantic_core
-
+from abyssal._chat.history import whole_arguments
 from abyssal._chat.scanner import Delta
 from abyssal._reader import Reader
 from abyssal._server.anthropic_request import Body, ConversationBody
@@ -87,7 +85,7 @@ class _Writer:
                 pieces[-1].append(delta.text)
         for block, text in zip(self._blocks, map("".join, pieces), strict=True):
             is_call = block["type"] == "tool_use"
-            block |= {"input": _to_input(text)} if is_call else {block["type"]: text}
+            block |= {"input": whole_arguments(text)} if is_call else {block["type"]: text}
         return self._head | {"content": self._blocks} | self._ending() | {"usage": self._usage()}
 
     def _block_started_by(self, delta: Delta) -> dict[str, Any] | None:
@@ -121,12 +119,3 @@ class _Writer:
             "cache_creation_input_tokens": 0,
             "output_tokens": len(completion.token_ids),
         }
-
-
-def _to_input(arguments: str) -> object:
-    """Of a call that was cut short, the whole arguments, as a streaming client has them."""
-    with contextlib.suppress(ValueError):
-        parsed = pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial=True)
-        if isinstance(parsed, dict):
-            return parsed
-    return {}
