@@ -113,6 +113,14 @@ def test_a_call_that_was_cut_short_renders(family):
     assert "mild" in prompt_of(llm, tool_loop("no JSON"))
 
 
+def test_the_text_beside_a_call_is_kept(family):
+    llm, _ = family
+    messages = tool_loop('{"city": "Oslo"}', "I will look.")
+    shown = re.findall("I will look|Oslo|mild", prompt_of(llm, messages))
+    assert shown == ["I will look", "Oslo", "mild"]
+    assert prompt_of(llm, messages[:2], continue_final_message=True).endswith("I will look.")
+
+
 def test_a_schema_holds(family):
     llm, _ = family
     reply = llm.chat([user("Hi")], 200, 1.0, json_schema=SCHEMA, thinking=False, seed=0)

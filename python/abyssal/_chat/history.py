@@ -34,8 +34,11 @@ def with_joined_parts(message: Message) -> Message:
     return message | {"content": "".join(pieces)}
 
 
-def in_dialect(messages: list[Message], dialect: Dialect) -> list[Message]:
-    """With the calls as the template takes them, and each run of results in their calls' order."""
+def in_dialect(messages: list[Message], dialect: Dialect, is_open: bool) -> list[Message]:
+    """With the calls as the template takes them, and each run of results in their calls' order.
+
+    If `is_open`, the content of the last message is to be continued.
+    """
     rewritten: list[Message] = []
     numbers = itertools.count()
     ids: list[tuple[object, object]] = []  # Of the latest calls: as sent, and as rewritten.
@@ -48,7 +51,11 @@ def in_dialect(messages: list[Message], dialect: Dialect) -> list[Message]:
             pairs = [_call(call, dialect, numbers) for call in sent]
             ids = [(sent_id, call["id"]) for sent_id, call in pairs]
             if pairs:
-                content = None if dialect.needs_null_content else message.get("content") or ""
+                content: object = message.get("content") or ""
+                if dialect.needs_null_content and not (is_open and message is messages[-1]):
+                    if content:  # The template shows either text or calls, so each gets a turn.
+                        rewritten.append({"role": message["role"], "content": content})
+                    content = None
                 message = message | {"content": content, "tool_calls": [call for _, call in pairs]}
             rewritten.append(message)
     return rewritten
@@ -86,7 +93,7 @@ def _call(call: object, dialect: Dialect, numbers: Iterator[int]) -> tuple[objec
         # Kimi falls silent after an id of any other form.
         "id": f"functions.{name}:{next(numbers)}" if dialect.syntax is KIMI else sent_id,
         "type": "function",
-        "function": {"name": name, "arguments": arguments},
+        "function": {**call.get("function", {}), "name": name, "arguments": arguments},
     }
 
 

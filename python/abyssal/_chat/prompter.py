@@ -160,7 +160,7 @@ class Prompter:
         has_calls = any(message.get("tool_calls") for message in messages)
         dialect = self._dialect if shows_tools or has_calls else None
         if dialect is not None:
-            messages = history.in_dialect(messages, dialect)
+            messages = history.in_dialect(messages, dialect, conversation.continue_final_message)
         elif shows_tools:
             raise Error("the model's chat template has no tool calls of a known syntax")
         if not conversation.parse_special_tokens:
