@@ -1,4 +1,6 @@
 import json
+import re
+import time
 
 import pytest
 
@@ -111,6 +113,23 @@ def test_results_take_the_order_of_their_calls(template_with):
     assert template_with().render(messages).endswith(ending)
 
 
+@pytest.mark.parametrize(
+    ("ids", "answered", "expected"),
+    [("123", "31", ["B", "", "A"]), ("123", "x", ["A", "", ""]), ("111", "1", ["A", "", ""])],
+)
+def test_a_call_without_a_result_gets_an_empty_one(template_with, ids, answered, expected):
+    messages = [calling(*(call(each, "{}") for each in ids)), *map(result, answered, "AB")]
+    assert re.findall("<result>(.*)</result>", template_with().render(messages)) == expected
+
+
+def test_many_results_are_ordered_quickly(template_with):
+    ids = [f"call_{number:06}" for number in range(40_000)]
+    messages = [calling(*(call(each, "") for each in ids)), *map(result, ids[::-1], ids[::-1])]
+    start = time.process_time()
+    assert re.findall("<result>(.*)</result>", template_with().render(messages)) == ids
+    assert time.process_time() - start < 5
+
+
 def test_a_message_can_be_continued(template_with):
     rendered = template_with().render([user("U"), assistant("Well, ")], continue_final_message=True)
     assert rendered == f"{BOS}{USER}U{ASSISTANT}</think>Well, "
@@ -132,7 +151,7 @@ def test_content_is_left_whole_when_its_reasoning_is_given_apart(template_with):
         ([{"role": "judge", "content": "J"}], {}, "role of messages[0]"),
         ([user([{"type": "image_url"}])], {}, "content of messages[0]"),
         ([user("U"), result("1", "A")], {}, "1 tool results answer 0"),
-        ([calling(call("1", "{}"), call("2", "{}")), result("1", "A")], {}, "answer 2"),
+        ([calling(call("1", "{}")), result("1", "A"), result("2", "B")], {}, "2 tool results"),
         ([calling(call("1", "{"))], {}, "not JSON"),
         ([calling(call("1", "[1]"))], {}, "a JSON object"),
         ([calling(call("1", {"a": {1}}))], {}, "JSON values"),

@@ -127,13 +127,15 @@ def _parameter(name: str, key: str, value: object) -> str:
 
 
 def _results(run: list[tuple[str, Message]], calls: Sequence[Message]) -> str:
-    if len(run) != len(calls):
+    if len(run) > len(calls):
         raise Error(f"from {run[0][0]}, {len(run)} tool results answer {len(calls)} tool calls")
-    # Only its place ties a result to its call, and clients send results as they finish.
-    ids = [call.get("id") for call in calls]
-    if all(message.get("tool_call_id") in ids for _, message in run):
-        run = sorted(run, key=lambda entry: ids.index(entry[1].get("tool_call_id")))
-    results = "".join(f"\n<result>{_content(*entry)}</result>" for entry in run)
+    # Only its place ties a result to its call, and clients send results as they finish, or never.
+    places = {str(call.get("id")): at for at, call in enumerate(calls)}
+    order = [places.get(str(message.get("tool_call_id"))) for _, message in run]
+    if None in order or len(set(order)) < len(order) or len(places) < len(calls):
+        order = list(range(len(run)))
+    contents = {at: _content(*entry) for at, entry in zip(order, run, strict=True)}
+    results = "".join(f"\n<result>{contents.get(at, '')}</result>" for at in range(len(calls)))
     return f"\n\n<function_results>{results}\n</function_results>\n\n"
 
 
