@@ -139,3 +139,15 @@ def test_refusals_reach_the_client_as_its_own_errors(client, server):
     assert "only text" in server.refusal(MESSAGES, max_tokens=1, messages=image)
     assert server.refusal(MESSAGES, messages=SUM) == "max_tokens: Field required"
     assert [model.id for model in client.models.list()] == ["demo"]
+
+
+@pytest.mark.parametrize("kind", ["image", "document"])
+def test_a_note_stands_for_a_result_that_is_not_text(server, kind):
+    def count(content):
+        use = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": content}
+        messages = [user("Look"), assistant([use]), user([result])]
+        return server.answer(f"{MESSAGES}/count_tokens", messages=messages)
+
+    blocks = [{"type": "text", "text": "Here"}, {"type": kind, "source": {}}]
+    assert count(blocks) == count(f"Here\n\n[{kind} left out: the model reads only text]")

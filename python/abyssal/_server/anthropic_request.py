@@ -124,7 +124,7 @@ def _turns(message: _Message) -> Iterator[dict[str, Any]]:
     for result in results:
         if isinstance(result.content, dict):
             raise Error("the content of a tool_result must be a string or a list of blocks")
-        content = _text_of(result.content)
+        content = _text_of(result.content, is_result=True)
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     if turn["content"] or not results:
         yield turn
@@ -134,12 +134,18 @@ def _call(block: _Block) -> dict[str, Any]:
     return {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
 
 
-def _text_of(content: str | list[_Block]) -> str:
+def _text_of(content: str | list[_Block], is_result: bool = False) -> str:
+    """An agent cannot take back a tool's result, so in one a note stands for what is not text."""
     if isinstance(content, str):
         return content
+    pieces = []
     for block in content:
-        if block.type in _NOT_TEXT:
+        if block.type in _NOT_TEXT and is_result:
+            pieces.append(f"[{block.type} left out: the model reads only text]")
+        elif block.type in _NOT_TEXT:
             raise Error(f"the model reads only text, and cannot take a block of type {block.type}")
-        if block.type == "text" and block.text is None:
-            raise Error('a block of type "text" needs the field text')
-    return "\n\n".join(block.text for block in content if block.type == "text" and block.text)
+        elif block.type == "text":
+            if block.text is None:
+                raise Error('a block of type "text" needs the field text')
+            pieces.append(block.text)
+    return "\n\n".join(filter(None, pieces))
