@@ -135,6 +135,23 @@ def test_tool_choice(client):
     jsonschema.validate(arguments, unit)
 
 
+def test_allowed_tools_are_the_only_ones_offered(client, server):
+    other = {"type": "function", "function": {"name": "now"}}
+
+    def only(tool, mode):
+        allowed = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [tool]}}
+        return {"tools": [WEATHER, other], "tool_choice": allowed}
+
+    question = [user("What is the weather in Paris?")]
+    [choice] = ask(client, question, **only(other, "required")).choices
+    assert {call.function.name for call in choice.message.tool_calls} == {"now"}
+    named = {"type": "function", "function": {"name": "get_weather"}}
+    subset, alone = ask(client, SUM, **only(named, "auto")), ask(client, SUM, tools=[WEATHER])
+    assert subset.usage.total_tokens == alone.usage.total_tokens
+    assert "one of tools" in server.refusal(CHAT, messages=SUM, **only({"name": "x"}, "auto"))
+    assert "tool_choice" in server.refusal(CHAT, messages=SUM, **only(other, "any"))
+
+
 def test_a_strict_tool_is_held_to_its_schema_but_need_not_be_called(client):
     schema = CITY | {"properties": {"city": {"enum": ["Lima", "Oslo"]}}}
     tools = [{"type": "function", "function": WEATHER["function"] | {"parameters": schema}}]

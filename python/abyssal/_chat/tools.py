@@ -1,7 +1,7 @@
 """The tools that a request offers, and which of them the reply may or must call."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,9 +42,10 @@ def make_offer(tools: object, choice: object, parallel: bool) -> Offer:
     listed = [] if tools is None else items("tools", tools, "a list of tools")
     if len(listed) > MAX_TOOLS:
         raise Error(f"there are {len(listed)} tools, and the limit is {MAX_TOOLS}")
-    functions = (_function(f"tools[{index}]", entry) for index, entry in enumerate(listed))
-    by_name = {tool.name: tool for tool in functions if tool is not None}
-    max_calls = None if parallel else 1
+    return _chosen(_by_name("tools", listed), choice, None if parallel else 1)
+
+
+def _chosen(by_name: Mapping[str, Tool], choice: object, max_calls: int | None) -> Offer:
     match choice:
         case None | "auto":
             return Offer(by_name, max_calls=max_calls)
@@ -58,8 +59,22 @@ def make_offer(tools: object, choice: object, parallel: bool) -> Offer:
             if name not in by_name:
                 raise wrong("the function of tool_choice", "one of tools", name)
             return Offer(by_name, (by_name[name],), 1)
-    expected = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(entries)}}:
+            allowed = _by_name("tool_choice.allowed_tools.tools", entries)
+            if unknown := allowed.keys() - by_name.keys():
+                raise wrong("each function of tool_choice", "one of tools", min(unknown))
+            subset = {name: tool for name, tool in by_name.items() if name in allowed}
+            return _chosen(subset, mode, max_calls)
+    expected = (
+        '"auto", "none", "required", {"function": {"name": ...}} or '
+        '{"allowed_tools": {"mode": ..., "tools": [...]}}'
+    )
     raise wrong("tool_choice", expected, choice)
+
+
+def _by_name(name: str, entries: Iterable[object]) -> dict[str, Tool]:
+    functions = (_function(f"{name}[{index}]", entry) for index, entry in enumerate(entries))
+    return {tool.name: tool for tool in functions if tool is not None}
 
 
 def _function(name: str, entry: object) -> Tool | None:
