@@ -6,7 +6,7 @@ import pytest
 import abyssal
 import servers
 from servers import CHAT, COMPLETIONS
-from texts import user
+from texts import BOS, EOS, USER, user
 
 TEXT = "The lab code is 4071. 深 The lab code is"
 
@@ -43,6 +43,16 @@ def test_a_prompt_can_be_scored_alone(server):
     assert "bytes:\\xe6" in logprobs["tokens"]
     for token, offset in list(zip(logprobs["tokens"], logprobs["text_offset"], strict=True))[1:]:
         assert token.startswith("bytes:") or TEXT[offset:].startswith(token)
+
+
+@pytest.mark.parametrize("start", ["", BOS])
+def test_offsets_count_the_special_tokens_of_an_echo(server, start):
+    prompt = f"{start}{USER}ab{EOS}{BOS} cd"
+    reply = server.answer(COMPLETIONS, prompt=prompt, echo=True, logprobs=0, max_tokens=0)
+    logprobs = reply["choices"][0]["logprobs"]
+    offsets = logprobs["text_offset"]
+    spans = [prompt[a:b] for a, b in zip(offsets, [*offsets[1:], None], strict=True)]
+    assert spans == logprobs["tokens"]
 
 
 @pytest.mark.parametrize("fields", [{}, {"echo": True, "logprobs": 1}, {"stop": ["+0=15\nT"]}])

@@ -140,6 +140,8 @@ class _Writer(ChoicesWriter):
     def _advance(self, index: int, token: int) -> int:
         """Where `token` starts in the choice's text, in characters."""
         offset, tokenizer = self._offsets[index], self._prompter.tokenizer
-        if tokenizer is not None and tokenizer.decode([token]):
+        # The text has a special token only where the echoed prompt spells it.
+        is_echoed = self._echoes[index].startswith(self._name_of(token), offset)
+        if tokenizer is not None and (is_echoed or tokenizer.decode([token])):
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(token))
         return offset
