@@ -121,6 +121,12 @@ def test_the_text_beside_a_call_is_kept(family):
     assert prompt_of(llm, messages[:2], continue_final_message=True).endswith("I will look.")
 
 
+@pytest.mark.parametrize("fields", [{}, {"description": "Forecasts"}, {"parameters": SCHEMA}])
+def test_a_tool_needs_only_a_name(family, fields):
+    llm, _ = family
+    assert "get_weather" in prompt_of(llm, [user("Hi")], tools=[{"name": "get_weather"} | fields])
+
+
 def test_a_schema_holds(family):
     llm, _ = family
     reply = llm.chat([user("Hi")], 200, 1.0, json_schema=SCHEMA, thinking=False, seed=0)

@@ -30,6 +30,8 @@ class Dialect:
     needs_null_content: bool
     """It shows the calls only of a message without content."""
     describes_tools: bool
+    needs_whole_tools: bool
+    """It fails on a tool without a description or parameters."""
 
 
 def find_dialect(template: ChatTemplate) -> Dialect | None:
@@ -54,7 +56,8 @@ def find_dialect(template: ChatTemplate) -> Dialect | None:
             continue
         for syntax in SYNTAXES:
             if _holds_the_call(prompt.partition(_QUESTION)[2], syntax):
-                return Dialect(syntax, parses_arguments, needs_null_content, _DESCRIPTION in prompt)
+                tool_facts = _DESCRIPTION in prompt, _needs_whole_tools(template, messages)
+                return Dialect(syntax, parses_arguments, needs_null_content, *tool_facts)
     return None
 
 
@@ -80,6 +83,15 @@ def tools_passage(syntax: Syntax, definitions: list[dict[str, object]]) -> str:
         "- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters "
         "Schema\n- For multiple tool calls, chain them directly without separators or spaces\n"
     )
+
+
+def _needs_whole_tools(template: ChatTemplate, messages: object) -> bool:
+    bare = Tool(_TOOL.name, None, None, strict=False)
+    try:
+        template.render(messages, arguments={"tools": [bare.definition()]})
+    except Error:
+        return True
+    return False
 
 
 def _holds_the_call(text: str, syntax: Syntax) -> bool:

@@ -152,7 +152,8 @@ class Prompter:
             variables |= _switches(conversation.thinking)
         shows_tools = bool(offer.tools) and offer.max_calls != 0
         if shows_tools:
-            variables["tools"] = [tool.definition() for tool in offer.tools.values()]
+            whole = self._dialect is not None and self._dialect.needs_whole_tools
+            variables["tools"] = [tool.definition(whole) for tool in offer.tools.values()]
 
         messages = list(
             map(history.with_reasoning_content, checked_messages(conversation.messages))

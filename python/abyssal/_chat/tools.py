@@ -21,10 +21,15 @@ class Tool:
     parameters: Mapping[str, Any] | None
     strict: bool
 
-    def definition(self) -> dict[str, Any]:
-        """As templates expect it, with the keys in the order that models were trained on."""
+    def definition(self, whole: bool = False) -> dict[str, Any]:
+        """As templates expect it, with the keys in the order that models were trained on.
+
+        If `whole`, a field that is absent is given as empty.
+        """
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        function = {key: value for key, value in fields.items() if value is not None}
+        empty = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+        given = {key: value for key, value in fields.items() if value is not None}
+        function = empty | given if whole else given
         return {"type": "function", "function": function}
 
 
