@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import servers
+import texts
 from servers import CHAT, CITY, COMPLETIONS, MESSAGES, WEATHER, error_message
 from texts import assistant, user
 
@@ -130,6 +132,13 @@ def test_a_recursive_schema_with_a_way_out_is_followed(server):
     tree = {"type": "object", "properties": {"left": {"$ref": "#"}}}
     reply = server.answer(CHAT, **with_schema(tree) | {"max_tokens": 20})
     assert reply["choices"][0]["message"]["content"].lstrip().startswith("{")
+
+
+def test_a_refusal_shows_no_local_path(tmp_path):
+    folder = texts.write_model(tmp_path / "tiny", chat_template="{{ raise_exception('no') }}")
+    expected = "tiny/tokenizer_config.json: the chat template failed: no"
+    with servers.serving(folder) as server:
+        assert server.refusal(CHAT, **HELLO) == server.refusal(MESSAGES, **HELLO) == expected
 
 
 def test_unknown_routes_and_methods(server):

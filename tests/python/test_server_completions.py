@@ -98,4 +98,5 @@ def test_a_model_without_a_tokenizer_serves_token_ids(checkpoint):
         events = server.events(COMPLETIONS, prompt=[5, 6, 7], **body)
         assert [event["choices"][0]["token_ids"][0] for event in events] == expected.token_ids
         assert events[0]["model"] == folder.name
-        assert "no tokenizer" in server.refusal(CHAT, messages=[user("Hi")])
+        refusal = server.refusal(CHAT, messages=[user("Hi")])
+        assert refusal.startswith(f"{folder.name} has no tokenizer")

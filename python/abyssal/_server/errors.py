@@ -31,10 +31,10 @@ class ApiError(Exception):
         self._code = code or _OPENAI_CODES.get(status)
 
     @classmethod
-    def of_bad_input(cls, error: Error) -> "ApiError":
+    def of_bad_input(cls, error: Error, message: str) -> "ApiError":
         # Agents shorten their history when they see this code.
         code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-        return cls(HTTPStatus.BAD_REQUEST, str(error), code=code)
+        return cls(HTTPStatus.BAD_REQUEST, message, code=code)
 
     def for_openai(self) -> dict[str, Any]:
         is_ours = self.status >= HTTPStatus.INTERNAL_SERVER_ERROR

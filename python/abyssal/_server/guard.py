@@ -66,7 +66,7 @@ class Guard:
         except ApiError as error:
             refusal = error
         except Error as error:
-            refusal = ApiError.of_bad_input(error)
+            refusal = ApiError.of_bad_input(error, self._service.without_paths(str(error)))
         except Exception:
             _log.exception("a request failed")
             refusal = ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, "the server failed: see its log")

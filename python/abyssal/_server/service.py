@@ -30,6 +30,7 @@ class Choice:
 class Service:
     def __init__(self, engine: _core.Engine, folder: Path, name: str, max_queue: int) -> None:
         self._engine = engine
+        self._folder = folder
         self.name = name
         self.started = int(time.time())
         self.prompter = Prompter(folder, engine.info)
@@ -39,6 +40,10 @@ class Service:
         self.longest_prompt = self.prompter.max_context - 1
         # A damaged tokenizer should stop the start, and not fail each request.
         _ = self.prompter.tokenizer, self.prompter.template
+
+    def without_paths(self, message: str) -> str:
+        """Where the model lies on this machine is not for clients to know."""
+        return message.replace(str(self._folder), self.name)
 
     def choices(
         self,
