@@ -3,14 +3,16 @@
 import pytest
 from tokenizers import AddedToken
 
+import engines
 import texts
 from abyssal._chat.dialect import SYNTAXES as ALL
 from abyssal._chat.guide import GuideCompiler
-from abyssal._chat.reply import ReplyFormat
+from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
+from abyssal._chat.tagged_calls import DSML, GLM
 from abyssal._chat.tools import make_offer
 from abyssal._text.tokenizer import load_tokenizer
 from servers import CITY
-from test_reply_parser import SYNTAXES
+from test_reply_parser import SYNTAXES, calls_of, dsml, glm
 
 
 @pytest.fixture(scope="module")
@@ -23,14 +25,17 @@ def tokenizer(tmp_path_factory):
     return load_tokenizer(folder)
 
 
-def guide_for(tokenizer, syntax, *schemas, strict=True):
+def format_for(syntax, *schemas, strict=True):
     """For a call that is required, of tools named f0, f1 and so on."""
     tools = [
         {"name": f"f{at}", "parameters": each, "strict": strict} for at, each in enumerate(schemas)
     ]
-    format = ReplyFormat("none", syntax, make_offer(tools, "required", parallel=True))
+    return ReplyFormat("none", syntax, make_offer(tools, "required", parallel=True))
+
+
+def guide_for(tokenizer, syntax, *schemas, strict=True):
     compiler = GuideCompiler(tokenizer, len(tokenizer.token_bytes), [texts.EOS_ID], ())
-    return compiler.compile(format, None, strict)
+    return compiler.compile(format_for(syntax, *schemas, strict=strict), None, strict)
 
 
 def admits(tokenizer, guide, text):
@@ -48,3 +53,108 @@ def test_calls_pass_in_the_tokens_of_their_tags(tokenizer, syntax, write, count)
     guide = guide_for(tokenizer, syntax, CITY)
     assert admits(tokenizer, guide, write([("f0", {"city": "the thing"})] * count))
     assert not admits(tokenizer, guide, write([("f0", {"town": "the thing"})] * count))
+
+
+TAGGED = pytest.mark.parametrize(
+    ("syntax", "write"), [(DSML, dsml), (GLM, glm)], ids=["dsml", "glm"]
+)
+INTEGER = {"type": "integer"}
+POINT = {"type": "object", "properties": {"xy": INTEGER}, "required": ["xy"]}
+KIDS = {"type": "array", "items": {"$ref": "#"}}
+DEFINED = {"$defs": {"a b": POINT, "city": CITY}}
+
+
+@TAGGED
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            {"type": "object", "properties": {"kids": KIDS}},
+            {"kids": [{"kids": []}]},
+            {"kids": [[]]},
+        ),
+        (
+            {"properties": {"a": POINT, "b": {"$ref": "#/properties/a"}}},
+            {"b": {"xy": 1}},
+            {"b": {}},
+        ),
+        (
+            {"properties": {"a": {"anyOf": [INTEGER]}, "b": {"$ref": "#/properties/a/anyOf/0"}}},
+            {"b": 1},
+            {"b": "x"},
+        ),
+        ({"properties": {"a": {"const": {"$ref": "#"}}}}, {"a": {"$ref": "#"}}, {"a": {}}),
+        (
+            {"properties": {"a": {"type": "object", "properties": {"title": KIDS}}}},
+            {"a": {"title": []}},
+            {"a": {"title": 1}},
+        ),
+        ({"$ref": "#/$defs/a%20b"} | DEFINED, {"xy": 1}, {"z": 1}),
+        ({"allOf": [{"$ref": "#/$defs/city"}]} | DEFINED, {"city": "12"}, {}),
+        (
+            {"additionalProperties": INTEGER, "propertyNames": {"type": "string"}},
+            {"a": 1},
+            {"a": "no"},
+        ),
+        (
+            POINT | {"additionalProperties": {"enum": ["1"]}},
+            {"xy": 1, "xz": "1"},
+            {"xy": 1, "z": 2},
+        ),
+        (
+            {"properties": {"xy": INTEGER}, "additionalProperties": True},
+            {"xy": 1, "x": [], "xyz": "a"},
+            {"xy": "no"},
+        ),
+        ({"required": ["a"], "additionalProperties": INTEGER}, {"a": 1}, {"a": "no"}),
+        ({"properties": {"a": False, "b": True}}, {"b": 1}, {"a": 1}),
+    ],
+)
+def test_tagged_arguments_follow_the_whole_schema(tokenizer, syntax, write, schema, good, bad):
+    guide, text = guide_for(tokenizer, syntax, schema), write([("f0", good)])
+    assert admits(tokenizer, guide, text)
+    assert not admits(tokenizer, guide, write([("f0", bad)]))
+    deltas = ReplyParser(format_for(syntax, schema)).push(text, is_last=True)
+    assert calls_of(assemble(deltas, "")) == [("f0", good)]
+
+
+@TAGGED
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"anyOf": [POINT, CITY]}, "anyOf"),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"allOf": [POINT, CITY]}}}, "allOf"),
+        (POINT | {"minProperties": 2}, "minProperties"),
+        (POINT | {"$ref": "#/$defs/city"} | DEFINED, "both beside and behind"),
+        ({"$ref": "#"}, "to itself"),
+        ({"$ref": "#/$defs/absent"}, "a pointer"),
+        ({"properties": {"xy": {"$ref": "#anchor"}}}, "a pointer"),
+        ({"required": ["xy"], "additionalProperties": False}, "required argument"),
+    ],
+)
+def test_only_strict_refuses_what_tags_cannot_enforce(tokenizer, syntax, write, schema, cause):
+    refusal = engines.refusal(guide_for, tokenizer, syntax, schema)
+    assert refusal.startswith("the schema of the tool f0 cannot be enforced")
+    assert cause in refusal
+    guide = guide_for(tokenizer, syntax, schema, strict=False)
+    assert admits(tokenizer, guide, write([("f0", {"xy": 1})]))
+
+
+@TAGGED
+def test_an_argument_costs_only_the_definitions_that_it_reaches(tokenizer, syntax, write):
+    schema = {
+        "properties": {f"p{at}": {"$ref": f"#/$defs/d{at}"} for at in range(400)},
+        "$defs": {f"d{at}": INTEGER for at in range(4000)},
+    }
+    assert admits(tokenizer, guide_for(tokenizer, syntax, schema), write([("f0", {"p399": 1})]))
+    schema["$defs"]["all"] = {"enum": [f"value {at}" for at in range(1000)]}
+    schema["properties"] = {f"p{at}": {"$ref": "#/$defs/all"} for at in range(400)}
+    assert "2000000 characters" in engines.refusal(guide_for, tokenizer, syntax, schema)
+
+
+@SYNTAXES
+def test_the_schemas_of_a_request_share_one_limit(tokenizer, syntax, write):
+    schema = {"properties": {"a": INTEGER | {"$comment": "x" * 700_000}}}
+    guide_for(tokenizer, syntax, schema, schema)
+    refusal = engines.refusal(guide_for, tokenizer, syntax, schema, schema, schema, strict=False)
+    assert "2000000 characters" in refusal

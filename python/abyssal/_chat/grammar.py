@@ -15,7 +15,8 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 class Grammar:
     """Each method adds a rule, and returns its name for use in later ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: schemas.Budget) -> None:
+        self.budget = budget
         self._rules: list[str] = []
 
     def source(self, start: str) -> str:
@@ -24,6 +25,11 @@ class Grammar:
     def rule(self, body: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def terminal(self, body: str) -> str:
+        name = f"TERMINAL_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
         return name
 
     def either(self, alternatives: Iterable[str]) -> str:

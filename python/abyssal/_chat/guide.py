@@ -72,19 +72,19 @@ class GuideCompiler:
             return result.result()
 
     def _compile(self, format: ReplyFormat, schema: schemas.Schema | None, strict: bool) -> Guide:
-        grammar, syntax, offer = Grammar(), format.syntax, format.offer
+        grammar, syntax, offer = Grammar(schemas.Budget()), format.syntax, format.offer
         answers = []
         if schema is not None and not offer.required:
             _check_schema("the JSON schema", schema)
+            grammar.budget.spend(schema)
             value = grammar.json(schema, strict)
             # Some faults show only at the value's first token, which may come long after admission.
             self._matcher(grammar.source(value), "the JSON schema")
             answers.append(f"{_NEWLINES} {value}")
         is_free = not answers and not offer.required
         if syntax is not None and offer.max_calls != 0:
-            tools = [
-                self._enforceable(syntax, tool) for tool in offer.required or offer.tools.values()
-            ]
+            trials, offered = schemas.Budget(), offer.required or offer.tools.values()
+            tools = [self._enforceable(syntax, tool, trials) for tool in offered]
             calls = syntax.rule(grammar, tools, repeats=offer.max_calls is None)
             if is_free:
                 answers += [ANY_TEXT, f"{grammar.through(syntax.trigger)} {calls}"]
@@ -100,15 +100,14 @@ class GuideCompiler:
         source = grammar.source(f"{reasoning} {grammar.either(answers)}")
         return Guide(self._matcher(source, "the form of the reply"), self._mask_bytes)
 
-    def _enforceable(self, syntax: Syntax, tool: Tool) -> Tool:
+    def _enforceable(self, syntax: Syntax, tool: Tool, budget: schemas.Budget) -> Tool:
         """Unless the tool is strict, a schema that cannot be compiled gives way to any object."""
         name = f"the schema of the tool {tool.name}"
         try:
             _check_schema(name, tool.parameters)
-            grammar = Grammar()
-            self._matcher(grammar.source(syntax.rule(grammar, [tool], repeats=False)), name)
-        except Error:
-            if tool.strict:
+            self._matcher(_one_call(syntax, tool, Grammar(budget), name), name)
+        except Error as error:
+            if tool.strict or isinstance(error, schemas.TooLargeError):
                 raise
             return dataclasses.replace(tool, parameters={})
         return tool
@@ -151,6 +150,13 @@ class _Vocabulary:
         if is_known and b"".join(self.tokens[token] for token in tokens) == data:
             return tokens
         return [self._of_byte[byte] for byte in data if byte in self._of_byte]
+
+
+def _one_call(syntax: Syntax, tool: Tool, grammar: Grammar, name: str) -> str:
+    try:
+        return grammar.source(syntax.rule(grammar, [tool], repeats=False))
+    except Error as error:
+        raise type(error)(f"{name} cannot be enforced: {error}") from None
 
 
 def _check_schema(name: str, schema: object) -> None:

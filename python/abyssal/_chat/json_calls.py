@@ -83,6 +83,7 @@ class JsonCalls:
             opening = literal(head + self.after_name)
         no_arguments = {"additionalProperties": False}
         schema = no_arguments if tool.parameters is None else tool.parameters
+        grammar.budget.spend(schema)
         arguments = grammar.json({**schema, "type": "object"}, tool.strict)
         return f"{opening} {arguments} {literal(self.after_arguments + self.end)}"
 

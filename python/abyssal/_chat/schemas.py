@@ -1,8 +1,11 @@
 """What is read from a JSON schema, and what is changed in it, before it becomes a grammar."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
+from abyssal._arguments import wrong
 from abyssal._errors import Error
 
 Schema: TypeAlias = Mapping[str, Any]
@@ -14,12 +17,21 @@ MAX_VALUES = 20_000
 MAX_PROPERTIES = 5_000  # Of one object.
 MAX_PATTERN = 2_000
 MAX_PATTERNS = 20_000  # Characters in all. Compiling one takes time in the square of its length.
+MAX_CHARACTERS = 2_000_000  # Of all the schemas of a request.
 
 _TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _TYPE_OF_CLASS = {str: "string", int: "number", float: "number", bool: "boolean", list: "array"}
 _ONE_SCHEMA = ("items", "additionalProperties", "additionalItems")
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_LITERALS = ("const", "enum")
+_NOT_RULES = {"$defs", "definitions", "$id", "title", "description", "default", "examples"}
+_OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
+# These tie an object's properties to each other, or hold their names to a rule.
+_JOINT_KEYWORDS = {"anyOf", "oneOf", "allOf", "not", "if", "$dynamicRef", *_LITERALS}
+_JOINT_KEYWORDS |= {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
+_JOINT_KEYWORDS |= {"dependencies", "dependentRequired", "dependentSchemas"}
+_JOINT_KEYWORDS |= {"unevaluatedProperties"}
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf"}
 _OPENING_KEYWORDS |= {"oneOf", "allOf"}
 
@@ -28,6 +40,24 @@ _NO_BOUND = dict.fromkeys(("maxLength", "maxItems", "maxProperties"), 2**16)
 _NO_BOUND |= dict.fromkeys(
     ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), 2**53 - 1
 )
+
+
+class TooLargeError(Error):
+    pass
+
+
+class Budget:
+    """Counts the schemas that go into a grammar, as compiling takes time and memory for each."""
+
+    def __init__(self) -> None:
+        self._left = MAX_CHARACTERS
+
+    def spend(self, schema: object) -> None:
+        self._left -= len(json.dumps(schema, ensure_ascii=False))
+        if self._left < 0:
+            raise TooLargeError(
+                f"the schemas to enforce come to more than {MAX_CHARACTERS} characters"
+            )
 
 
 def check_size(name: str, schema: object) -> None:
@@ -75,6 +105,69 @@ def for_generation(schema: object, may_close: bool = True) -> object:
     is_complete = named and all(name in named for name in required_of(schema))
     if may_close and is_complete and not _OPENING_KEYWORDS & schema.keys():
         result["additionalProperties"] = False
+    return result
+
+
+def standalone(schema: object, root: Schema, budget: Budget) -> Schema:
+    """A copy of a part of `root`, with what its references reach, and no more, as its `$defs`."""
+    numbers: dict[str, int] = {}
+    parts = [schema]
+
+    def copy(value: object, key: str = "") -> object:
+        if key in _LITERALS:
+            return value
+        if key == "$ref" and isinstance(value, str):
+            if value not in numbers:
+                numbers[value] = len(parts)
+                parts.append(_target(value, root))
+            return f"#/$defs/{numbers[value]}"
+        if isinstance(value, list | tuple):
+            return [copy(item) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        if key in _MAPS_OF_SCHEMAS:
+            return {name: copy(each) for name, each in value.items()}
+        return {name: copy(each, name) for name, each in value.items() if name not in _NOT_RULES}
+
+    copies = {}
+    for number, part in enumerate(parts):  # The list grows meanwhile.
+        copies[str(number)] = copy(part)
+        budget.spend(copies[str(number)])
+    first = copies.pop("0")
+    return (first if isinstance(first, dict) else {}) | ({"$defs": copies} if copies else {})
+
+
+def flattened(root: Schema, strict: bool) -> Schema:
+    """The rules for each property of an object by itself, through references at its root.
+
+    If `strict`, any other rule is refused.
+    """
+    result: dict[str, Any] = {}
+    pending: list[object] = [root]
+    followed = set()
+    while pending:
+        if not isinstance(schema := pending.pop(), Mapping):
+            continue
+        own = {key: schema[key] for key in _OBJECT_KEYWORDS & schema.keys()}
+        others = {
+            key for key in _JOINT_KEYWORDS & schema.keys() if not _is_vacuous(key, schema[key])
+        }
+        if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
+            others.remove("allOf")
+            pending += parts
+        if isinstance(reference := schema.get("$ref"), str):
+            if reference in followed:
+                others.add("a $ref to itself")
+            else:
+                followed.add(reference)
+                pending.append((_target if strict else _resolve)(reference, root))
+        if own and result:
+            others.add("properties both beside and behind a $ref or allOf")
+        if strict and others:
+            raise Error(
+                f"the model writes each argument apart, so the root cannot have {min(others)}"
+            )
+        result = own | result
     return result
 
 
@@ -136,10 +229,21 @@ def branches_of(schema: object, root: Schema) -> Iterator[Schema]:
 
 
 def _resolve(reference: str, root: Schema) -> object:
-    target: object = root
-    for step in reference.split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, Mapping) else None
+    """None unless it is a pointer to something in `root`."""
+    start, *steps = unquote(reference).split("/")
+    target: object = root if start == "#" else None
+    for step in steps:
+        if isinstance(target, list) and step.isdecimal() and len(step) < 10:
+            target = target[int(step)] if int(step) < len(target) else None
+        else:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, Mapping) else None
+    return target
+
+
+def _target(reference: str, root: Schema) -> object:
+    if (target := _resolve(reference, root)) is None:
+        raise wrong("each $ref", "a pointer to a part of the schema", reference)
     return target
 
 
@@ -150,6 +254,8 @@ def _patterns(schema: Schema) -> list[str]:
 
 
 def _is_vacuous(key: str, value: object) -> bool:
+    if (key, value) in (("minProperties", 0), ("propertyNames", {"type": "string"})):
+        return True
     if key not in _NO_BOUND or not isinstance(value, int | float):
         return False
     return (-value if key.lower().endswith("minimum") else value) >= _NO_BOUND[key]

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn
 
+from abyssal._arguments import wrong
 from abyssal._chat import schemas
 from abyssal._chat.grammar import Grammar, literal
 from abyssal._chat.scanner import Reading, Scanner
@@ -78,11 +79,12 @@ class Glm:
             return False
         call = _Call(scanner, name)
         root = (offer.tools[name].parameters if name in offer.tools else None) or {}
+        flat = schemas.flattened(root, strict=False)
         while marker == self._KEY:
             key, _ = yield from scanner.word(self._KEY_END)
             yield from scanner.until(self._VALUE)
             # Only the schema tells the string "1" from the number.
-            types = schemas.types_of(schemas.properties_of(root).get(key), root)
+            types = schemas.types_of(_schema_of(key, flat), root)
             yield from call.read_argument(key, types, self._VALUE_END)
             marker = yield from scanner.until(self._KEY, self._END)
         if marker is not None:
@@ -162,27 +164,30 @@ def _to_json(text: str) -> str:
 
 
 class _Value:
-    """The ways to write one argument. A `key` of None stands for any."""
+    """The ways to write one argument. A `key` that is a list stands for any key not in it."""
 
-    def __init__(self, grammar: Grammar, tool: Tool, key: str | None, schema: object) -> None:
+    def __init__(self, grammar: Grammar, tool: Tool, key: str | list[str], schema: object) -> None:
+        if schema is False:
+            raise wrong("a required argument", "one that the schema allows", key)
         self._grammar = grammar
         self._tool = tool
         self._key = key
-        self._schema = schema if isinstance(schema, dict) else {}
-        self._root = tool.parameters or {}
-        self._types = schemas.types_of(schema, self._root)
+        self._schema = whole = schemas.standalone(schema, tool.parameters or {}, grammar.budget)
+        self._types = schemas.types_of(whole, whole)
         listings = [
             schemas.values_of(branch)
-            for branch in schemas.branches_of(schema, self._root)
-            if "string" in schemas.types_of(branch, self._root)
+            for branch in schemas.branches_of(whole, whole)
+            if "string" in schemas.types_of(branch, whole)
         ]
         self.is_free_text = None in listings
         self._choices = [v for listed in listings for v in listed or () if isinstance(v, str)]
 
     def key_between(self, before: str, after: str) -> str:
-        if self._key is None:
-            return f"{literal(before)} {_ANY_KEY} {literal(after)}"
-        return literal(before + self._key + after)
+        if isinstance(self._key, str):
+            return literal(before + self._key + after)
+        others = f" & ~({' | '.join(map(literal, self._key))})" if self._key else ""
+        # In one piece, since the lexer does not go back from a named key that starts alike.
+        return self._grammar.terminal(f"{literal(before)} ({_ANY_KEY}{others}) {literal(after)}")
 
     def as_text(self, end: str) -> str | None:
         if self.is_free_text:
@@ -193,8 +198,7 @@ class _Value:
     def as_json(self, end: str) -> str | None:
         if self._types == {"string"}:
             return None
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        schema = shared | self._schema
+        schema = dict(self._schema)
         if "string" in self._types:  # Strings are written as text, and never in quotes.
             declared = schema.get("type")
             listed = declared if isinstance(declared, list) else sorted(self._types)
@@ -203,16 +207,22 @@ class _Value:
 
 
 def _arguments_rule(grammar: Grammar, tool: Tool, write: Callable[[_Value], str]) -> str:
-    """The arguments in the schema's order. Empty if the tool takes none."""
-    root = tool.parameters
-    if root is None:
+    """The arguments in the schema's order, and then any others. Empty if the tool takes none."""
+    if tool.parameters is None:
         return ""
-    required = schemas.required_of(root)
-    named = {**schemas.properties_of(root)}
-    named |= {key: {} for key in required if key not in named}
-    if not named and "properties" not in root and root.get("additionalProperties") is not False:
-        return grammar.rule(write(_Value(grammar, tool, None, {}))) + "*"
-    return " ".join(
+    flat = schemas.flattened(tool.parameters, tool.strict)
+    required = dict.fromkeys(schemas.required_of(flat))
+    named = [*{**schemas.properties_of(flat), **required}]
+    rules = [
         grammar.rule(write(_Value(grammar, tool, key, schema))) + ("" if key in required else "?")
-        for key, schema in named.items()
-    )
+        for key in named
+        if (schema := _schema_of(key, flat)) is not False or key in required
+    ]
+    others = flat.get("additionalProperties", not named and "properties" not in flat)
+    if others is not False:
+        rules.append(grammar.rule(write(_Value(grammar, tool, named, others))) + "*")
+    return " ".join(rules)
+
+
+def _schema_of(key: str, flat: schemas.Schema) -> object:
+    return schemas.properties_of(flat).get(key, flat.get("additionalProperties"))
