@@ -55,6 +55,20 @@ def test_calls_pass_in_the_tokens_of_their_tags(tokenizer, syntax, write, count)
     assert not admits(tokenizer, guide, write([("f0", {"town": "the thing"})] * count))
 
 
+@SYNTAXES
+def test_a_closing_tag_may_stand_in_a_json_string(tokenizer, syntax, write):
+    lines = {"anyOf": [{"type": "array"}, {"enum": ['5"']}]}
+    schema = {"properties": {"lines": lines, "size": lines}}
+    tags = "".join(syntax.markers) + "</｜DSML｜parameter>"
+    calls = [("f0", {"lines": [tags, "\\", f'"{tags}'], "size": '5"'})] * 2
+    text = write(calls)
+    assert admits(tokenizer, guide_for(tokenizer, syntax, schema), text)
+    for pieces in (text, [text]):
+        parser = ReplyParser(format_for(syntax, schema))
+        deltas = [delta for piece in pieces for delta in parser.push(piece)]
+        assert calls_of(assemble(deltas + parser.push("", is_last=True), "")) == calls
+
+
 TAGGED = pytest.mark.parametrize(
     ("syntax", "write"), [(DSML, dsml), (GLM, glm)], ids=["dsml", "glm"]
 )

@@ -152,6 +152,13 @@ def test_only_the_first_call_when_parallel_ones_are_off(syntax, write):
 
 
 @SYNTAXES
+def test_a_stray_quote_in_a_free_call_spoils_no_other(syntax, write):
+    text = write([("files.write", {"more": ["stray"]}), ("now", {})]).replace("stray", '"')
+    [_, second] = parse(bytewise(text), syntax, "none")["tool_calls"]
+    assert second["function"] == {"name": "now", "arguments": "{}"}
+
+
+@SYNTAXES
 def test_scrambled_markers_never_depend_on_the_cuts(syntax, write):
     text, chance = write(CALLS), random.Random(1)
     for _ in range(200):

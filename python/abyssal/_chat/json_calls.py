@@ -48,7 +48,7 @@ class JsonCalls:
             if marker == self.end:
                 scanner.emit("arguments", "{}")
             else:
-                yield from self._read_arguments(scanner)
+                yield from self._read_arguments(scanner, offer.is_enforced)
             if count == offer.max_calls:
                 return True
         return False
@@ -65,7 +65,7 @@ class JsonCalls:
             name = name.rpartition(":")[0]
         return name.strip()
 
-    def _read_arguments(self, scanner: Scanner) -> Reading[None]:
+    def _read_arguments(self, scanner: Scanner, is_enforced: bool) -> Reading[None]:
         yield from scanner.skip(_SPACE)
         is_empty = yield from scanner.accept(self.end)
         if is_empty or (yield from scanner.accept(self.after_arguments.strip() + self.end)):
@@ -73,7 +73,7 @@ class JsonCalls:
             return
         # A JSON object ends in neither white space nor the backticks of a fence.
         into = Trimmed(functools.partial(scanner.emit, "arguments"), _SPACE + self.after_arguments)
-        yield from scanner.until(self.end, into=into)
+        yield from (scanner.json_until if is_enforced else scanner.until)(self.end, into=into)
 
     def _call_rule(self, grammar: Grammar, tool: Tool) -> str:
         head = self.begin + self.before_name + tool.name

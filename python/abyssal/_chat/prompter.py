@@ -120,8 +120,7 @@ class Prompter:
         offer, schema = conversation.offer, conversation.json_schema
         if schema is not None and not isinstance(schema, Mapping):
             raise _arguments.wrong("the JSON schema", "an object", schema)
-        has_strict_tool = offer.max_calls != 0 and any(tool.strict for tool in offer.tools.values())
-        if schema is None and not offer.required and not has_strict_tool:
+        if schema is None and not offer.is_enforced:
             return prompt
         if conversation.continue_final_message and schema is not None:
             raise Error("a message that is continued cannot be held to a JSON schema")

@@ -52,6 +52,17 @@ class Scanner:
                 return None
             yield
 
+    def json_until(self, marker: str, into: Callable[[str], object]) -> Reading[str | None]:
+        """As `until`, but a marker inside a JSON string is a part of that string."""
+        is_inside = False
+        while True:
+            markers = ("\\\\", '\\"') if is_inside else (marker,)
+            found = yield from self.until('"', *markers, into=into)
+            if found is None or found == marker:
+                return found
+            into(found)
+            is_inside ^= found == '"'
+
     def word(self, *markers: str) -> Reading[tuple[str, str | None]]:
         """The text before a marker, and the marker."""
         pieces: list[str] = []

@@ -40,7 +40,7 @@ class Dsml:
                 key, _ = yield from scanner.word('"')
                 attributes, _ = yield from scanner.word(">")
                 types = ("string",) if '"false"' not in attributes else None
-                yield from call.read_argument(key, types, self._VALUE_END)
+                yield from call.read_argument(key, types, self._VALUE_END, offer.is_enforced)
             if marker is not None:
                 call.close()
             if count == offer.max_calls:
@@ -84,8 +84,10 @@ class Glm:
             key, _ = yield from scanner.word(self._KEY_END)
             yield from scanner.until(self._VALUE)
             # Only the schema tells the string "1" from the number.
-            types = schemas.types_of(_schema_of(key, flat), root)
-            yield from call.read_argument(key, types, self._VALUE_END)
+            schema = _schema_of(key, flat)
+            types = schemas.types_of(schema, root)
+            is_enforced = offer.is_enforced and None not in _strings_of(schema, root)
+            yield from call.read_argument(key, types, self._VALUE_END, is_enforced)
             marker = yield from scanner.until(self._KEY, self._END)
         if marker is not None:
             call.close()
@@ -119,8 +121,13 @@ class _Call:
         scanner.emit("call", name)
         self._emit("{")
 
-    def read_argument(self, key: str, types: Collection[str] | None, end: str) -> Reading[None]:
-        """`types` are those that the value may have, or None if it is known to be JSON."""
+    def read_argument(
+        self, key: str, types: Collection[str] | None, end: str, is_enforced: bool
+    ) -> Reading[None]:
+        """`types` are those that the value may have, or None if it is known to be JSON.
+
+        If `is_enforced`, what starts like an array or an object is a valid one.
+        """
         if self._scanner.spent:
             return
         self._emit(f"{self._separator}{_to_json(key)}: ")
@@ -130,9 +137,12 @@ class _Call:
             if (yield from self._scanner.until(end, into=self._emit_escaped)):
                 self._emit('"')
             return
-        written, marker = yield from self._scanner.word(end)
-        if marker is not None:
-            self._emit(_typed(written, types))
+        scanner = self._scanner
+        yield from scanner.skip("")  # Waits for the first character.
+        is_json = is_enforced and scanner.unread.startswith(("[", "{"))
+        pieces: list[str] = []
+        if (yield from (scanner.json_until if is_json else scanner.until)(end, into=pieces.append)):
+            self._emit(_typed("".join(pieces), types))
 
     def close(self) -> None:
         self._emit("}")
@@ -174,11 +184,7 @@ class _Value:
         self._key = key
         self._schema = whole = schemas.standalone(schema, tool.parameters or {}, grammar.budget)
         self._types = schemas.types_of(whole, whole)
-        listings = [
-            schemas.values_of(branch)
-            for branch in schemas.branches_of(whole, whole)
-            if "string" in schemas.types_of(branch, whole)
-        ]
+        listings = _strings_of(whole, whole)
         self.is_free_text = None in listings
         self._choices = [v for listed in listings for v in listed or () if isinstance(v, str)]
 
@@ -226,3 +232,12 @@ def _arguments_rule(grammar: Grammar, tool: Tool, write: Callable[[_Value], str]
 
 def _schema_of(key: str, flat: schemas.Schema) -> object:
     return schemas.properties_of(flat).get(key, flat.get("additionalProperties"))
+
+
+def _strings_of(schema: object, root: schemas.Schema) -> list[list[object] | None]:
+    """For each alternative that admits strings, the values that it lists. None stands for any."""
+    return [
+        schemas.values_of(branch)
+        for branch in schemas.branches_of(schema, root)
+        if "string" in schemas.types_of(branch, root)
+    ]

@@ -41,6 +41,12 @@ class Offer:
     """The reply must call one of these, if there are any."""
     max_calls: int | None = None
 
+    @property
+    def is_enforced(self) -> bool:
+        """A grammar holds the calls. Only then can their quotes be trusted to pair up."""
+        has_strict_tool = self.max_calls != 0 and any(tool.strict for tool in self.tools.values())
+        return bool(self.required) or has_strict_tool
+
 
 def make_offer(tools: object, choice: object, parallel: bool) -> Offer:
     """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
