@@ -7,12 +7,14 @@ import engines
 import texts
 from abyssal._chat.dialect import SYNTAXES as ALL
 from abyssal._chat.guide import GuideCompiler
+from abyssal._chat.json_calls import V31
 from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
+from abyssal._chat.schemas import MAX_PROPERTIES
 from abyssal._chat.tagged_calls import DSML, GLM
 from abyssal._chat.tools import make_offer
 from abyssal._text.tokenizer import load_tokenizer
 from servers import CITY
-from test_reply_parser import SYNTAXES, calls_of, dsml, glm
+from test_reply_parser import SYNTAXES, calls_of, dsml, glm, v31
 
 
 @pytest.fixture(scope="module")
@@ -172,3 +174,10 @@ def test_the_schemas_of_a_request_share_one_limit(tokenizer, syntax, write):
     guide_for(tokenizer, syntax, schema, schema)
     refusal = engines.refusal(guide_for, tokenizer, syntax, schema, schema, schema, strict=False)
     assert "2000000 characters" in refusal
+
+
+@pytest.mark.parametrize(("syntax", "write"), [(V31, v31), (DSML, dsml)], ids=["v3.1", "dsml"])
+def test_an_object_may_have_the_most_properties_all_optional(tokenizer, syntax, write):
+    keys = [f"p{at}" for at in range(MAX_PROPERTIES)]
+    guide = guide_for(tokenizer, syntax, {"properties": dict.fromkeys(keys, INTEGER)})
+    assert admits(tokenizer, guide, write([("f0", {keys[1]: 1, keys[-1]: 2})]))

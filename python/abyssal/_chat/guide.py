@@ -21,7 +21,10 @@ from abyssal._text.v32_format import END_THINK, THINK
 _LONGEST_TOKEN = 256  # In bytes. llguidance panics on far longer ones, so they are ruled out.
 _MAX_MESSAGE = 300
 _NEWLINES = '("\\n" | "\\n\\n")?'
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# The parser keeps about four items for each optional property that may come next.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=5 * schemas.MAX_PROPERTIES, verbose_errors=False
+)
 # Compiling recurses along references: schemas of the largest size need far more than a usual stack.
 _STACK_BYTES = 512 << 20
 _STACK_SIZE_LOCK = threading.Lock()
