@@ -18,6 +18,14 @@ PYTHONPATH=$repository/tests/python venv/bin/python -c \
   'import pathlib, texts; texts.write_model(pathlib.Path("model"))'
 venv/bin/abyssal generate model -p hello --weights q4 --max-tokens 8 --ignore-eos --json |
   grep '"finish_reason": "length"'
+(
+  exec 3< <(HF_HUB_OFFLINE=1 exec venv/bin/abyssal serve --port 0)
+  server=$!
+  trap 'kill "$server"' EXIT
+  read -r -t 120 _ _ url <&3 # "Serving at URL", on loopback.
+  no_proxy='*' venv/bin/python -c \
+    'import httpx, sys; print(httpx.get(sys.argv[1]).text)' "$url/health" | grep '"status":"ok"'
+)
 
 echo "== The C++ library, and a program that finds it"
 cmake -S "$repository" -B library "$@"
