@@ -9,6 +9,8 @@ CLANG_TIDY ?= clang-tidy
 # A Python of the same version as PYTHON, with PyTorch installed.
 TORCH_PYTHON ?= $(PYTHON)
 FUZZ_SECONDS ?= 120
+# What `make test-cuda` runs on: real, or stand-in.
+GPU ?= $(shell nvidia-smi -L > /dev/null 2>&1 && echo real || echo stand-in)
 JOBS ?= $(shell nproc)
 
 MAKEFLAGS += --no-print-directory
@@ -16,18 +18,21 @@ BIN := .venv/bin
 STAMPS := .venv/stamps
 # Last, so that the system's CMake and Ninja come first where they exist.
 export PATH := $(PATH):$(CURDIR)/$(BIN)
+export CCACHE_NOHASHDIR = 1
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 # The folders are listed too, so that removing a file also rebuilds.
 LIBRARY_SOURCES := CMakeLists.txt python/CMakeLists.txt \
                    $(shell find cmake include src python/bindings python/cmake)
-CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.cu' -o -name '*.h')
+# Only a build with a GPU, or with its stand-in, compiles these.
+GPU_FILES = $(filter-out %/absent.cpp,$(filter %.cu src/backend/cuda/% tests/cuda/% bench/cuda/%,$(CPP_FILES)))
 SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 # The C++ builds take nlohmann-json from the virtual environment, as the Python build does.
 CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
 
-.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-install fuzz \
-        lint lint-cpp lint-python format bench clean
+.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-cuda \
+        test-cuda-torch cuda-package test-install fuzz lint lint-cpp lint-python format bench clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
 
@@ -67,6 +72,31 @@ test-torch: all $(STAMPS)/group-test $(STAMPS)/group-training
 	$(TORCH_PYTHON) -c 'import site, sys; site.addsitedir(sys.argv[1]); import pytest; sys.exit(pytest.main(sys.argv[2:]))' \
 	    $(SITE_PACKAGES) -o addopts= tests/python/with_torch
 
+# Without a GPU, the kernels are compiled for CUDAARCHS (by default all) and then run on the stand-in.
+test-cuda: cuda-package
+	cmake --preset cuda $(CMAKE_FLAGS)
+ifeq ($(GPU),real)
+	cmake --build --preset cuda
+	ctest --preset cuda
+else
+	cmake --build --preset cuda --target abyssal_gpu_bench
+	cmake --preset stand-in $(CMAKE_FLAGS)
+	cmake --build --preset stand-in
+	ctest --preset stand-in --parallel $(JOBS)
+endif
+	$(CUDA_PACKAGE) $(PYTHON) -m pytest -o addopts= tests/python/with_gpu
+
+# `abyssal.ops`. With a real GPU, TORCH_PYTHON's PyTorch must be built for CUDA.
+test-cuda-torch: cuda-package
+	$(CUDA_PACKAGE) $(TORCH_PYTHON) -m pytest -o addopts= -k cuda tests/python/with_torch/test_flash_mla.py \
+	    tests/python/with_torch/test_indexer.py
+
+# A second copy of the package, which a Python from outside the virtual environment finds first.
+CUDA_PACKAGE = ABYSSAL_TEST_GPU=$(GPU) PYTHONPATH=$(CURDIR)/build/package-$(GPU):$(SITE_PACKAGES)
+cuda-package: all $(STAMPS)/group-test $(STAMPS)/group-cute
+	ABYSSAL_CUDA=$(if $(filter real,$(GPU)),ON,STAND_IN) $(BIN)/pip install --quiet --no-build-isolation \
+	    --no-deps --upgrade --target build/package-$(GPU) . -C build-dir=build/python-$(GPU)
+
 test-install: $(STAMPS)/group-build
 	PYTHON=$(PYTHON) tests/install.sh $(CMAKE_FLAGS)
 
@@ -77,12 +107,14 @@ lint-python: all $(STAMPS)/group-lint $(STAMPS)/group-bench
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-lint-cpp: all $(STAMPS)/group-lint
+lint-cpp: all $(STAMPS)/group-lint $(STAMPS)/group-cute
 	@echo clang-format
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	cmake --preset dev $(CMAKE_FLAGS)
+	cmake --preset stand-in $(CMAKE_FLAGS)
 	@echo clang-tidy
-	@printf -- '-p build/dev %s\n' $(filter-out python/% %.h,$(CPP_FILES)) > build/tidy-jobs
+	@printf -- '-p build/dev %s\n' $(filter-out python/% %.h $(GPU_FILES),$(CPP_FILES)) > build/tidy-jobs
+	@printf -- '-p build/stand-in %s\n' $(filter-out %.h,$(GPU_FILES)) >> build/tidy-jobs
 	@printf -- '-p build/python %s\n' $(filter python/%.cpp,$(CPP_FILES)) >> build/tidy-jobs
 	@xargs -a build/tidy-jobs -L 1 -P $(JOBS) $(CLANG_TIDY) --quiet
 

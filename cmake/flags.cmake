@@ -11,8 +11,9 @@ endif()
 
 # Only the code may fuse a multiply with an add: results must not depend on how a loop was unrolled.
 # Nothing reads errno or the floating-point flags, and saying so lets loops with selects vectorise.
-add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math
-                    -fno-semantic-interposition)
+set(options -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math
+            -fno-semantic-interposition)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${options}>")
 
 if(ABYSSAL_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)

@@ -6,5 +6,7 @@ install(TARGETS abyssal EXPORT abyssal INCLUDES DESTINATION ${CMAKE_INSTALL_INCL
 install(DIRECTORY include/abyssal TYPE INCLUDE)
 install(EXPORT abyssal NAMESPACE abyssal:: FILE abyssal-targets.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(abyssal-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/abyssal-config.cmake ${PROJECT_BINARY_DIR}/abyssal-config-version.cmake
+configure_file(cmake/abyssal-config.cmake.in abyssal-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/abyssal-config.cmake
+              ${PROJECT_BINARY_DIR}/abyssal-config-version.cmake
         DESTINATION ${package_dir})

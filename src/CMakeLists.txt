@@ -5,6 +5,7 @@ add_library(abyssal STATIC
   backend/check/operands.cpp
   backend/check/product_cases.cpp
   backend/check/row_cases.cpp
+  backend/check/sampling_cases.cpp
   backend/check/suite.cpp
   backend/cpu/attention.cpp
   backend/cpu/cpu_backend.cpp
@@ -94,6 +95,12 @@ list(FILTER cold_sources INCLUDE REGEX
      "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
 set_source_files_properties(${cold_sources} engine/model_files.cpp engine/planner.cpp PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+
+if(ABYSSAL_GPU)
+  include(cuda.cmake)
+else()
+  target_sources(abyssal PRIVATE backend/cuda/absent.cpp)
+endif()
 
 # One file for each instruction set, which alone is compiled with that set's flags.
 if(ABYSSAL_X86)

@@ -19,7 +19,8 @@ struct Workload {
   int batch = 1;   ///< Sequences.
 };
 
-/// What the hardware can do with the threads and the instruction set of `Options`.
+/// What the hardware can do with the threads and the instruction set of `Options`. On a GPU,
+/// the tensor cores' BF16 stands for float32, and their 8-bit rate for both of the others.
 struct Ceilings {
   double read_bytes_per_second = 0;          ///< Several far-apart streams a thread, from RAM.
   double f32_multiply_adds_per_second = 0;   ///< In registers.

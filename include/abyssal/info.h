@@ -25,7 +25,7 @@ struct Architecture {
 };
 
 /// In bytes. Cache pages take memory only once they are used, so `total` is the peak at full
-/// context.
+/// context. With a GPU, all is about its memory but for the last two.
 struct MemoryPlan {
   int64_t weights = 0;
   int64_t cache_per_token = 0;
@@ -34,6 +34,8 @@ struct MemoryPlan {
   int64_t total = 0;
   int64_t available = 0;  ///< What the machine and its container allowed when the plan was made.
   int64_t weights_read_per_token = 0;  ///< By one decode step of one sequence.
+  int64_t host_weights = 0;            ///< The experts that a GPU leaves in RAM.
+  int64_t host_available = 0;
 };
 
 /// A model together with its options, all resolved.
@@ -41,7 +43,7 @@ struct ModelInfo {
   Architecture architecture;
   std::string weights;  ///< The format that holds most of the weights; "f16" is possible too.
   std::string cache;
-  std::string kernels;  ///< The instruction set.
+  std::string kernels;  ///< The instruction set, or such as "cuda sm90".
   bool converted = false;
   int threads = 0;
   int prefill_chunk = 0;
@@ -52,6 +54,8 @@ struct ModelInfo {
   Sampling default_sampling;
   int draft_tokens = 0;  ///< The most in one step. With 0, no draft layer is loaded.
   bool prefix_cache = false;
+  std::string device;
+  int cpu_expert_layers = 0;  ///< The first so many MoE layers leave their routed experts in RAM.
 };
 
 /// The requests in an engine, and its cache in pages of 64 tokens.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,7 +16,8 @@ namespace abyssal::ops {
 
 enum class DType { kFloat32, kFloat16, kBFloat16, kFloat8E4M3, kInt32, kInt8, kUInt8 };
 
-/// A strided array in host memory. Arguments are only read, and caches are read in place.
+/// A strided array in the memory of the operators' device. Arguments are only read, and caches are
+/// read in place.
 struct Array {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
@@ -24,7 +26,7 @@ struct Array {
   std::shared_ptr<void> owner = {};   ///< Keeps a result's memory alive.
 };
 
-/// Empty: on a CPU, each call shares its work out as it runs.
+/// Empty: each call shares its work out as it runs.
 struct FlashMLASchedMeta {};
 
 inline FlashMLASchedMeta get_mla_metadata() { return {}; }
@@ -67,6 +69,14 @@ struct IndexerResult {
 
 Array get_paged_mqa_logits_metadata(const Array& context_lens, int block_kv, int num_sms);
 
+/// Where calls on a GPU are enqueued.
+struct CudaStream {
+  void* handle = nullptr;  ///< A `cudaStream_t`. Null is the default stream.
+  /// Gives results and scratch: memory aligned to 256 bytes, which may be reused in the stream's
+  /// order once it is let go. Unset: `cudaMallocAsync`.
+  std::function<std::shared_ptr<void>(int64_t bytes)> allocate = {};
+};
+
 /// Threads and scratch memory, for one caller at a time. A wrong argument throws an `Error` that
 /// names it.
 class Operators {
@@ -76,6 +86,9 @@ class Operators {
   Operators(Operators&&) noexcept;
   Operators& operator=(Operators&&) noexcept;
   ~Operators();
+
+  /// For the calls that follow, which then return without waiting. Only with a GPU.
+  void use(const CudaStream& stream);
 
   DecodeResult flash_mla_with_kvcache(const Array& q, const Array& k_cache,
                                       const std::optional<Array>& block_table,

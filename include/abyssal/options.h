@@ -24,7 +24,7 @@ using Progress = std::function<void(int64_t done, int64_t total)>;
 struct Options {
   std::string weights = "auto";  ///< auto (as published), f32, bf16, fp8, q8 or q4.
   std::string cache = "auto";    ///< auto, f32, bf16, fp8 or q8.
-  std::string device = "cpu";
+  std::string device = "cpu";    ///< cpu, cuda, or one of several GPUs such as cuda:1.
   /// scalar, avx2, avx-vnni, avx512, avx512-vnni, amx, or avx512-bf16, which rounds the inputs of
   /// FP8 and BF16 weights. Empty: ABYSSAL_ISA, or else the best that this CPU has but for the last.
   std::string isa;
@@ -40,6 +40,10 @@ struct Options {
   /// Let requests that start with the same tokens share cache, also after they end. A repeat gives
   /// the same bits while its prompt is still cached, but what others leave may change rounding.
   bool prefix_cache = false;
+  /// Where a GPU's routed experts are: gpu, cpu, or auto for as many whole layers on the GPU as
+  /// leave room for 32768 tokens of cache, or for `max_context`.
+  std::string experts = "auto";
+  bool graphs = true;  ///< Let a GPU replay decode steps, which saves launching their kernels.
 };
 
 }  // namespace abyssal

@@ -24,6 +24,8 @@ class Options:
     max_sequences: int | None
     draft_tokens: int | None
     prefix_cache: bool
+    experts: str
+    graphs: bool
     def __copy__(self) -> Options: ...
 
 class Sampling:
@@ -94,6 +96,8 @@ class MemoryPlan:
     total: Final[int]
     available: Final[int]
     weights_read_per_token: Final[int]
+    host_weights: Final[int]
+    host_available: Final[int]
 
 class ModelInfo:
     architecture: Final[Architecture]
@@ -107,6 +111,8 @@ class ModelInfo:
     max_sequences: Final[int]
     draft_tokens: Final[int]
     prefix_cache: Final[bool]
+    device: Final[str]
+    cpu_expert_layers: Final[int]
     memory: Final[MemoryPlan]
     stop_token_ids: Final[list[int]]
     default_sampling: Final[Sampling]
@@ -196,6 +202,10 @@ class DType(enum.Enum):
     uint8 = 6
 
 class Array:
+    address: Final[int]
+    dtype: Final[DType]
+    shape: Final[list[int]]
+    strides: Final[list[int]]
     def __init__(
         self, address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int], /
     ) -> None: ...
@@ -205,6 +215,7 @@ class Operators:
     """Each method takes the arguments of include/abyssal/ops.h, with any options spread out."""
 
     def __init__(self, options: Options, /) -> None: ...
+    def use(self, stream: int, allocate: Callable[[int], int], /) -> None: ...
     def flash_mla_with_kvcache(self, *arguments: object) -> list[Array]: ...
     def flash_mla_sparse_fwd(self, *arguments: object) -> list[Array]: ...
     def fp8_mqa_logits(self, *arguments: object) -> Array: ...

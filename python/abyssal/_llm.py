@@ -42,7 +42,7 @@ class LLM:
             small demonstration model in this package, which is the default.
         weights: "auto" (as published), "f32", "bf16", "fp8", "q8" or "q4".
         cache: "auto", "f32", "bf16", "fp8" or "q8".
-        device: "cpu".
+        device: "cpu", "cuda", or one of several GPUs such as "cuda:1".
         threads: By default, the physical cores that this process may use.
         draft_tokens: How many tokens the model's draft layer guesses ahead, from 0 to 3, or "auto"
             for as many as prove fastest. It changes speed, and never a token.
@@ -52,6 +52,9 @@ class LLM:
         max_sequences: Requests that run at once. More wait their turn.
         prefix_cache: Reuse what earlier requests computed for the same leading tokens. That can
             change a result's rounding.
+        experts: Where a GPU's routed experts are: "gpu", "cpu", or "auto" for as many layers of
+            them on the GPU as fit.
+        graphs: Let a GPU replay decode steps as CUDA graphs.
     """
 
     def __init__(
@@ -67,6 +70,8 @@ class LLM:
         *,
         max_sequences: int | None = None,
         prefix_cache: bool = False,
+        experts: str = "auto",
+        graphs: bool = True,
     ) -> None:
         options = make_options(
             weights=weights,
@@ -78,6 +83,8 @@ class LLM:
             max_context=max_context,
             max_sequences=max_sequences,
             prefix_cache=prefix_cache,
+            experts=experts,
+            graphs=graphs,
         )
         path = locate_to_run(model, options)
         self._engine = SharedEngine(load_engine(path, options))

@@ -62,19 +62,29 @@ def _locate(model: object, before_weights: Callable[[Path], object] | None) -> P
     return _hub.fetch_model(model, before_weights)
 
 
+def fits(memory: _core.MemoryPlan) -> bool:
+    return memory.total <= memory.available and memory.host_weights <= memory.host_available
+
+
 def _check_fit(name: str, folder: Path, options: _core.Options) -> None:
     info = _core.describe(folder, options)
-    if info.memory.total <= info.memory.available:
+    if fits(info.memory):
         return
+    needed, available, kind = info.memory.total, info.memory.available, "memory"
+    if needed <= available:
+        needed, available, kind = info.memory.host_weights, info.memory.host_available, "RAM"
+    elif info.device != "cpu":
+        kind = "GPU memory"
     remedy = "no weight format makes it fit"
-    if info.memory.total - info.memory.cache < info.memory.available and options.max_context:
+    if kind == "GPU memory" and options.experts == "gpu":
+        remedy = "experts auto would leave some in RAM"
+    elif kind != "RAM" and needed - info.memory.cache < available and options.max_context:
         remedy = "a smaller max_context would fit"
     elif not info.converted:
         for weights in ("q4", "q8"):
-            memory = _core.describe(folder, with_formats(options, weights=weights)).memory
-            if memory.total <= memory.available:
+            if fits(_core.describe(folder, with_formats(options, weights=weights)).memory):
                 remedy = f"weights {weights} would fit"
     raise Error(
-        f"{name} needs {format_bytes(info.memory.total)} of memory with {info.weights} weights, "
-        f"but {format_bytes(info.memory.available)} is available: {remedy}"
+        f"{name} needs {format_bytes(needed)} of {kind} with {info.weights} weights, "
+        f"but {format_bytes(available)} is available: {remedy}"
     )

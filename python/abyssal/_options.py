@@ -21,6 +21,8 @@ def make_options(
     max_context: object = None,
     max_sequences: object = None,
     prefix_cache: object = False,
+    experts: object = "auto",
+    graphs: object = True,
 ) -> _core.Options:
     options = _core.Options()
     options.weights = text("weights", weights)
@@ -32,6 +34,8 @@ def make_options(
     options.max_context = optional(integer, "max_context", max_context)
     options.max_sequences = optional(integer, "max_sequences", max_sequences)
     options.prefix_cache = flag("prefix_cache", prefix_cache)
+    options.experts = text("experts", experts)
+    options.graphs = flag("graphs", graphs)
     return options
 
 

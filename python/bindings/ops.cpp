@@ -1,5 +1,5 @@
-// Arguments come as addresses, which abyssal/ops.py takes from its tensors. Results leave by
-// DLPack.
+// Arguments come as addresses, which abyssal/_operator_call.py takes from its tensors. A CPU's
+// results leave by DLPack, and a GPU's lie in memory that the caller gave.
 #include <nanobind/ndarray.h>
 
 #include <bit>
@@ -46,7 +46,21 @@ void bind_array(nb::module_& module) {
              new (self)
                  Array{std::bit_cast<void*>(address), dtype, std::move(shape), std::move(strides)};
            })
+      .def_prop_ro("address",
+                   [](const Array& array) { return std::bit_cast<uintptr_t>(array.data); })
+      .def_ro("dtype", &Array::dtype)
+      .def_ro("shape", &Array::shape)
+      .def_ro("strides", &Array::strides)
       .def("to_torch", &to_torch, nb::rv_policy::reference);
+}
+
+// `allocate` returns an address, and keeps that memory itself.
+void use(Operators& operators, uintptr_t stream, const nb::callable& allocate) {
+  operators.use({std::bit_cast<void*>(stream), [allocate](int64_t bytes) {
+                   const nb::gil_scoped_acquire gil;
+                   const auto address = nb::cast<uintptr_t>(allocate(bytes));
+                   return std::shared_ptr<void>(std::bit_cast<void*>(address), [](void*) {});
+                 }});
 }
 
 std::vector<Array> decode(Operators& operators, const Array& q, const Array& k_cache,
@@ -86,6 +100,7 @@ void bind_ops(nb::module_& module) {
   bind_array(module);
   nb::class_<Operators>(module, "Operators")
       .def(nb::init<const Options&>())
+      .def("use", &use)
       .def("flash_mla_with_kvcache", &decode, WithoutGil())
       .def("flash_mla_sparse_fwd", &sparse, WithoutGil())
       .def("fp8_mqa_logits", &Operators::fp8_mqa_logits, WithoutGil())

@@ -21,7 +21,9 @@ void bind_options(nb::module_& module) {
       .def_rw("max_context", &Options::max_context)
       .def_rw("max_sequences", &Options::max_sequences)
       .def_rw("draft_tokens", &Options::draft_tokens)
-      .def_rw("prefix_cache", &Options::prefix_cache);
+      .def_rw("prefix_cache", &Options::prefix_cache)
+      .def_rw("experts", &Options::experts)
+      .def_rw("graphs", &Options::graphs);
 }
 
 void bind_request(nb::module_& module) {
@@ -99,7 +101,9 @@ void bind_info(nb::module_& module) {
       .def_ro("scratch", &MemoryPlan::scratch)
       .def_ro("total", &MemoryPlan::total)
       .def_ro("available", &MemoryPlan::available)
-      .def_ro("weights_read_per_token", &MemoryPlan::weights_read_per_token);
+      .def_ro("weights_read_per_token", &MemoryPlan::weights_read_per_token)
+      .def_ro("host_weights", &MemoryPlan::host_weights)
+      .def_ro("host_available", &MemoryPlan::host_available);
 
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("architecture", &ModelInfo::architecture)
@@ -113,6 +117,8 @@ void bind_info(nb::module_& module) {
       .def_ro("max_sequences", &ModelInfo::max_sequences)
       .def_ro("draft_tokens", &ModelInfo::draft_tokens)
       .def_ro("prefix_cache", &ModelInfo::prefix_cache)
+      .def_ro("device", &ModelInfo::device)
+      .def_ro("cpu_expert_layers", &ModelInfo::cpu_expert_layers)
       .def_ro("memory", &ModelInfo::memory)
       .def_ro("stop_token_ids", &ModelInfo::stop_token_ids)
       .def_ro("default_sampling", &ModelInfo::default_sampling);

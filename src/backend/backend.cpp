@@ -1,6 +1,33 @@
 #include "backend/backend.h"
 
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
 namespace abyssal {
+namespace {
+
+Token draw_from(std::span<const float> logits, const Draw& draw) {
+  if (!std::isfinite(max_magnitude(logits))) return kNotDrawn;
+  std::vector<Token> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](Token a, Token b) { return logits[a] > logits[b]; });
+  if (draw.temperature == 0) return order[0];
+
+  std::vector<double> through;  // The weight of each token and of all before it.
+  size_t likely = 0;
+  for (const Token token : order) {
+    if (draw.top_k > 0 && std::ssize(through) == draw.top_k) break;
+    const double weight = std::exp((double{logits[token]} - logits[order[0]]) / draw.temperature);
+    through.push_back(weight + (through.empty() ? 0 : through.back()));
+    likely += weight >= draw.min_p ? 1 : 0;
+  }
+  const double kept = std::min(*std::ranges::lower_bound(through, draw.top_p * through.back()),
+                               through[likely - 1]);
+  return order[std::ranges::upper_bound(through, draw.point * kept) - through.begin()];
+}
+
+}  // namespace
 
 void Backend::mlp(Tensor x, const Mlp& weights, Tensor out) {
   const Owned<float> gate(*this, x.rows, weights.gate->layout().rows);
@@ -31,6 +58,11 @@ void Backend::finish_experts(const ExpertWork& work, Tensor out) {
       add(term.view(), weights[choice], sum);
     }
   }
+}
+
+void Backend::sample(Tensor logits, std::span<const Draw> draws, std::span<Token> tokens) {
+  for (int row = 0; row < logits.rows; ++row)
+    tokens[row] = draw_from(abyssal::download(*this, logits.slice_rows(row, 1)), draws[row]);
 }
 
 }  // namespace abyssal

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -50,7 +52,25 @@ struct ExpertWork {
   Tensor x;  // [rows, hidden]
   Routing routing;
   std::span<const Mlp> routed;
-  const Mlp* shared = nullptr;  // If set, every row takes it with weight one.
+  const Mlp* shared = nullptr;        // If set, every row takes it with weight one.
+  const Buffer* directory = nullptr;  // What list_experts() gave for `routed`.
+};
+
+// Where routed experts are kept and run.
+class ExpertRunner {
+ public:
+  virtual ~ExpertRunner() = default;
+
+  // The result may point into `matrix`, whose bytes must then outlive it.
+  virtual std::unique_ptr<Matrix> load(const PackedMatrix& matrix) = 0;
+  // What a device needs to find a layer's experts by their numbers, if anything.
+  virtual std::unique_ptr<Buffer> list_experts(std::span<const Mlp> /*experts*/) { return {}; }
+  virtual void reserve(const Limits& limits) = 0;
+
+  // The weighted sum of each row's experts. Between the two calls others are free to work, and this
+  // one takes no operation.
+  virtual void begin_experts(const ExpertWork& work) = 0;
+  virtual void finish_experts(const ExpertWork& work, Tensor out) = 0;
 };
 
 // A query in two parts, [rows, heads, *], that side by side are as wide as its key. The second part
@@ -70,29 +90,35 @@ struct Queries {
 // Operations run in the order they are called. They take float32 activations and sum in float32 or
 // int32. A product with q4 or q8 weights first rounds its input to int8, with a scale for each 32
 // values. Inputs and outputs may be the same tensor only where that is said.
-class Backend {
+class Backend : public ExpertRunner {
  public:
-  virtual ~Backend() = default;
-
   virtual std::string name() const = 0;
-  // Whether products with FP8 and BF16 weights round their inputs to BF16.
-  virtual bool rounds_to_bf16() const { return false; }
+  virtual Rounding rounding() const { return {}; }
 
   // Memory. Not for use inside a forward pass.
 
-  virtual std::unique_ptr<Buffer> allocate(int64_t bytes) = 0;
+  // The free bytes of a device with memory of its own. It copies what it loads.
+  virtual std::optional<int64_t> own_memory() const { return {}; }
+  virtual std::unique_ptr<Buffer> allocate(int64_t bytes) = 0;  // Zeros.
   virtual void upload(std::span<const std::byte> host, void* device) = 0;
   virtual void download(const void* device, std::span<std::byte> host) = 0;
-  // The result may point into `matrix`, whose bytes must outlive it.
-  virtual std::unique_ptr<Matrix> load(const PackedMatrix& matrix) = 0;
   virtual std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) = 0;
   virtual int64_t cache_bytes_per_token(const CacheSpec& spec) const = 0;
   virtual int64_t scratch_bytes(const Limits& limits) const = 0;
-  virtual void reserve(const Limits& limits) = 0;
+  // Runs experts on a CPU's back end, for this one's tensors. It must not outlive this one.
+  virtual std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) { return host; }
 
   // Takes in the positions and page tables that the cache operations below refer to. The batch must
   // stay as it is until the last of them has run.
   virtual void prepare(const Batch& batch) = 0;
+  // A back end that replays passes extends the prepared batch to one of a few sizes, with rows that
+  // belong to no sequence, and returns that size. Others return 0.
+  virtual int pad() { return 0; }
+  // Runs a pass over the padded batch, or repeats the operations of an earlier one that had the
+  // same key and size. So those must depend on nothing else, and span all segments.
+  virtual void replay(int /*key*/, const std::function<void()>& pass) { pass(); }
+  // Waits for all operations so far, as download() does.
+  virtual void synchronize() {}
 
   // Plain operations.
 
@@ -143,10 +169,13 @@ class Backend {
   // read back.
 
   virtual void mlp(Tensor x, const Mlp& weights, Tensor out);
-  // The weighted sum of each row's experts. Between the two calls other back ends are free to work,
-  // and this one takes no operation.
-  virtual void begin_experts(const ExpertWork& work);
-  virtual void finish_experts(const ExpertWork& work, Tensor out);
+  void begin_experts(const ExpertWork& work) override;
+  void finish_experts(const ExpertWork& work, Tensor out) override;
+
+  // Whether sample() is quicker than a download of the logits.
+  virtual bool samples() const { return false; }
+  // A token for each row, on the host, or kNotDrawn if one of its logits is not finite.
+  virtual void sample(Tensor logits, std::span<const Draw> draws, std::span<Token> tokens);
 };
 
 // A contiguous tensor together with its memory.

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <mutex>
+#include <set>
 
 #include "backend/check/suite.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/instruction_sets.h"
+#include "backend/cuda/gpu.h"
 #include "backend/reference/reference_backend.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -20,9 +23,32 @@ int choose_threads(const Options& options) {
   return threads;
 }
 
+std::optional<int> gpu_of(const Options& options) {
+  constexpr int kMaxGpus = 64;
+  if (options.device == "cpu") return {};
+  if (options.device == "cuda") return 0;
+  for (int ordinal = 0; ordinal < kMaxGpus; ++ordinal) {
+    if (options.device == concat("cuda:", ordinal)) return ordinal;
+  }
+  fail("device must be cpu, cuda, or one of several GPUs such as cuda:1, not ",
+       quote(options.device));
+}
+
+void require_sound_gpu(int ordinal) {
+  static std::mutex mutex;
+  static std::set<int> sound;  // A fact about the machine.
+  const std::lock_guard lock(mutex);
+  if (sound.contains(ordinal)) return;
+  const std::unique_ptr<Backend> backend = cuda::make_backend(ordinal);
+  if (const std::optional<std::string> operation = check::fails_quick_cases(*backend)) {
+    fail("the ", backend->name(), " kernels gave a wrong result for '", *operation,
+         "' in their self-check: use device=cpu, and please report the output of `abyssal check "
+         "--device cuda`");
+  }
+  sound.insert(ordinal);
+}
+
 std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
-  require(options.device == "cpu", "device ", quote(options.device),
-          " is not in this build, which has only 'cpu'");
   const char* variable = std::getenv("ABYSSAL_ISA");
   const std::string forced = options.isa.empty() && variable != nullptr ? variable : options.isa;
   if (forced == "scalar") return {nullptr};
@@ -45,7 +71,7 @@ const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tabl
       std::find_if(tables.rbegin(), tables.rend(), [](const cpu::KernelTable* table) {
         if (table->rounds_to_bf16()) return false;
         return table->trust == cpu::Trust::kRunOnHardware ||
-               check::passes_quick_cases(*make_backend(table, 1));
+               !check::fails_quick_cases(*make_backend(table, 1));
       });
   return found == tables.rend() ? nullptr : *found;
 }
@@ -62,8 +88,15 @@ std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int t
   return std::make_unique<cpu::CpuBackend>(*kernels, threads);
 }
 
-std::unique_ptr<Backend> make_backend(const Options& options) {
+std::unique_ptr<Backend> make_unchecked_backend(const Options& options) {
+  if (const std::optional<int> gpu = gpu_of(options))
+    return cuda::make_backend(*gpu, options.graphs);
   return make_backend(choose_kernels(options), choose_threads(options));
+}
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  if (const std::optional<int> gpu = gpu_of(options)) require_sound_gpu(*gpu);
+  return make_unchecked_backend(options);
 }
 
 }  // namespace abyssal

@@ -12,6 +12,11 @@ namespace abyssal {
 
 int choose_threads(const Options& options);
 
+// The number of the GPU that the options name, or nothing for the CPU.
+std::optional<int> gpu_of(const Options& options);
+// The first time, holds its kernels to the reference, and throws if they fail.
+void require_sound_gpu(int ordinal);
+
 // The CPU kernels that the options allow, best last: all that can run here, or the one that is
 // forced. Null stands for the scalar reference.
 std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options);
@@ -24,5 +29,7 @@ const cpu::KernelTable* choose_kernels(const Options& options);
 
 std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int threads);
 std::unique_ptr<Backend> make_backend(const Options& options);
+// Without require_sound_gpu().
+std::unique_ptr<Backend> make_unchecked_backend(const Options& options);
 
 }  // namespace abyssal

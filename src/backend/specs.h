@@ -22,11 +22,11 @@ struct CacheSpec {
   int first_width = 0;
   int second_width = 0;
 
-  bool latent() const { return record == Record::kLatent; }
-  int width() const { return first_width + second_width; }
-  int key_width() const { return latent() ? width() : first_width; }
-  int value_offset() const { return latent() ? 0 : first_width; }
-  int value_width() const { return latent() ? first_width : second_width; }
+  constexpr bool latent() const { return record == Record::kLatent; }
+  constexpr int width() const { return first_width + second_width; }
+  constexpr int key_width() const { return latent() ? width() : first_width; }
+  constexpr int value_offset() const { return latent() ? 0 : first_width; }
+  constexpr int value_width() const { return latent() ? first_width : second_width; }
 };
 
 constexpr int kMaxIndexHeads = 128;
@@ -47,6 +47,28 @@ struct RouterSpec {
   float scale = 1;
 };
 
+// One token's draw. Top-k, then top-p, then min-p each keep the likeliest tokens, with ties going
+// to the lowest ids. `point` says how far through their weight, from the likeliest on, the token
+// lies.
+struct Draw {
+  float temperature = 0;  // 0: the likeliest.
+  int top_k = 0;          // 0: all.
+  float top_p = 1;
+  float min_p = 0;
+  double point = 0;  // In [0, 1).
+};
+
+constexpr int32_t kNotDrawn = -1;
+
+// What a back end rounds to 16 bits on its way into a product.
+struct Rounding {
+  bool products =
+      false;  // The inputs of FP8 and BF16 weights, and the queries of 8-bit index keys.
+  bool attention = false;  // Queries, keys and values, unless the cache is float32.
+
+  bool operator==(const Rounding&) const = default;
+};
+
 // Upper bounds on every call, from which a back end sizes its scratch once.
 struct Limits {
   int rows = 0;
@@ -58,6 +80,7 @@ struct Limits {
   int record_width = 0;
   int expanded_width = 0;  // An expanded key and its value together; 0 without MLA.
   bool indexed = false;
+  int stream_width = 0;  // The residual stream, padded to 32.
 };
 
 }  // namespace abyssal

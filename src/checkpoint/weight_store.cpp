@@ -1,47 +1,101 @@
 #include "checkpoint/weight_store.h"
 
+#include <utility>
+
 #include "checkpoint/pack.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
 
-WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source, int threads,
-                         const Progress& progress)
-    : memory_(plan.bytes, Mapping::Pages::kHuge) {
-  ThreadPool pool(threads);
-  for (const PlannedWeight& weight : plan.weights) {
-    pack_weight(weight, source, pool, memory_.data() + weight.offset);
-    if (progress) progress(weight.offset + weight.bytes(), plan.bytes);
+struct WeightStore::Loading {
+  Loading(WeightSource* source, int threads, Progress progress)
+      : source(source), pool(threads), progress(std::move(progress)) {}
+
+  void advance(int64_t bytes) {
+    done += bytes;
+    if (progress) progress(done, total);
   }
-  index(plan);
+
+  WeightSource* source;  // Null for a converted file.
+  ThreadPool pool;
+  Progress progress;
+  int64_t total = 0;
+  int64_t done = 0;
+  std::unordered_map<std::string, const PlannedWeight*> passing;
+  Mapping latest;
+};
+
+WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source, int threads,
+                         const Progress& progress, const Stays& stays)
+    : memory_(plan.bytes, Mapping::Pages::kHuge),
+      loading_(std::make_unique<Loading>(&source, threads, progress)) {
+  for (const PlannedWeight* weight : index(plan, stays)) {
+    pack_weight(*weight, source, loading_->pool, memory_.data() + weight->offset);
+    loading_->advance(weight->bytes());
+  }
+  if (loading_->passing.empty()) finish_loading();
 }
 
 WeightStore::WeightStore(const WeightPlan& plan, const File& file, int threads,
-                         const Progress& progress)
-    : memory_(file) {
+                         const Progress& progress, const Stays& stays)
+    : memory_(file), loading_(std::make_unique<Loading>(nullptr, threads, progress)) {
   constexpr int64_t kTaskBytes = int64_t{32} << 20;
-  ThreadPool pool(threads);
-  const int64_t size = file.size();
-  for (int64_t done = 0; done < size;) {
-    const int64_t end = std::min(done + 2L * threads * kTaskBytes, size);
-    pool.run(static_cast<int>(ceil_div(end - done, kTaskBytes)), [&](int task, int) {
-      const int64_t first = done + task * kTaskBytes;
-      memory_.populate(first, std::min(kTaskBytes, end - first));
-    });
-    done = end;
-    if (progress) progress(done, size);
+  struct Range {
+    int64_t offset;
+    int64_t bytes;
+  };
+  std::vector<Range> ranges;
+  for (const PlannedWeight* weight : index(plan, stays)) {
+    if (ranges.empty() || ranges.back().offset + ranges.back().bytes != weight->offset)
+      ranges.push_back({weight->offset, 0});
+    ranges.back().bytes += weight->bytes();
+    while (ranges.back().bytes > kTaskBytes) {
+      const Range whole = std::exchange(ranges.back(), {ranges.back().offset, kTaskBytes});
+      ranges.push_back({whole.offset + kTaskBytes, whole.bytes - kTaskBytes});
+    }
   }
-  index(plan);
+  for (std::span left(ranges); !left.empty();) {
+    const std::span round = left.first(std::min<size_t>(2L * threads, left.size()));
+    loading_->pool.run(static_cast<int>(round.size()), [&](int task, int) {
+      memory_.populate(round[task].offset, round[task].bytes);
+    });
+    for (const Range& range : round) loading_->advance(range.bytes);
+    left = left.subspan(round.size());
+  }
+  if (loading_->passing.empty()) finish_loading();
 }
 
-void WeightStore::index(const WeightPlan& plan) {
+WeightStore::~WeightStore() = default;
+
+void WeightStore::finish_loading() { loading_.reset(); }
+
+// Returns those that stay.
+std::vector<const PlannedWeight*> WeightStore::index(const WeightPlan& plan, const Stays& stays) {
+  std::vector<const PlannedWeight*> staying;
   for (const PlannedWeight& weight : plan.weights) {
-    weights_[weight.spec.name] = {weight.layout, memory_.data() + weight.offset};
+    loading_->total += weight.bytes();
+    if (stays && !stays(weight.spec)) {
+      loading_->passing[weight.spec.name] = &weight;
+    } else {
+      weights_[weight.spec.name] = {weight.layout, memory_.data() + weight.offset};
+      staying.push_back(&weight);
+    }
   }
+  return staying;
+}
+
+PackedMatrix WeightStore::matrix(const std::string& name) const {
+  if (!loading_ || weights_.contains(name)) return weights_.at(name);
+  const PlannedWeight& weight = *loading_->passing.at(name);
+  loading_->advance(weight.bytes());
+  if (loading_->source == nullptr) return {weight.layout, memory_.data() + weight.offset};
+  loading_->latest = Mapping(weight.bytes(), Mapping::Pages::kHuge);
+  pack_weight(weight, *loading_->source, loading_->pool, loading_->latest.data());
+  return {weight.layout, loading_->latest.data()};
 }
 
 std::span<const float> WeightStore::vector(const std::string& name) const {
-  const PackedMatrix& weight = weights_.at(name);
+  const PackedMatrix weight = matrix(name);
   return {reinterpret_cast<const float*>(weight.data), static_cast<size_t>(weight.layout.rows)};
 }
 

@@ -12,21 +12,35 @@
 namespace abyssal {
 
 // Every packed weight of a model, in host memory.
+//
+// Weights that a device copies only pass through. Each is read when it is asked for, and is valid
+// until the next such one is, so they never fill the RAM. That needs the plan and its source, and
+// ends with finish_loading().
 class WeightStore {
  public:
-  // Packs them now.
-  WeightStore(const WeightPlan& plan, WeightSource& source, int threads, const Progress& progress);
-  // Maps a converted file, and waits until all of it is in memory.
-  WeightStore(const WeightPlan& plan, const File& file, int threads, const Progress& progress);
+  using Stays = std::function<bool(const WeightSpec&)>;  // Unset: all do.
 
-  PackedMatrix matrix(const std::string& name) const { return weights_.at(name); }
+  // Packs those that stay now.
+  WeightStore(const WeightPlan& plan, WeightSource& source, int threads, const Progress& progress,
+              const Stays& stays = {});
+  // Maps a converted file, and waits until those that stay are in memory.
+  WeightStore(const WeightPlan& plan, const File& file, int threads, const Progress& progress,
+              const Stays& stays = {});
+  ~WeightStore();
+
+  PackedMatrix matrix(const std::string& name) const;
   std::span<const float> vector(const std::string& name) const;
 
+  void finish_loading();
+
  private:
-  void index(const WeightPlan& plan);
+  struct Loading;
+
+  std::vector<const PlannedWeight*> index(const WeightPlan& plan, const Stays& stays);
 
   Mapping memory_;
   std::unordered_map<std::string, PackedMatrix> weights_;
+  std::unique_ptr<Loading> loading_;
 };
 
 }  // namespace abyssal

@@ -1,5 +1,6 @@
 // Scalar conversions between float and the narrow formats. Narrowing rounds to nearest even. They
-// are written with selects and no branches, so that loops over them vectorise.
+// are written with selects and no branches, so that loops over them vectorise. Being constexpr lets
+// GPU kernels call them.
 #pragma once
 
 #include <algorithm>
@@ -35,11 +36,11 @@ void store(std::byte* array, int64_t index, T value) {
   std::memcpy(array + index * sizeof(T), &value, sizeof(T));
 }
 
-inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
-inline float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
+constexpr uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
+constexpr float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 
 // For |value| < 2^22. Adding 1.5 * 2^23 leaves the rounded integer in the mantissa.
-inline int32_t round_to_int(float value) {
+constexpr int32_t round_to_int(float value) {
   return static_cast<int32_t>(bits_of(value + 0x1.8p23F) - bits_of(0x1.8p23F));
 }
 
@@ -50,9 +51,9 @@ inline float max_magnitude(std::span<const float> values) {
   return float_of(largest);
 }
 
-inline float from_bf16(uint16_t code) { return float_of(uint32_t{code} << 16); }
+constexpr float from_bf16(uint16_t code) { return float_of(uint32_t{code} << 16); }
 
-inline uint16_t to_bf16(float value) {
+constexpr uint16_t to_bf16(float value) {
   const uint32_t bits = bits_of(value);
   const bool nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
   return (nan ? bits | 0x400000U : bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
@@ -69,12 +70,12 @@ struct Minifloat {
   // A float whose last mantissa bit weighs as much as the smallest subnormal.
   static constexpr uint32_t kSubnormalBase = kSmallestNormal + (uint32_t{kShift} << 23);
 
-  static uint32_t widen(uint32_t code) {
+  static constexpr uint32_t widen(uint32_t code) {
     const uint32_t subnormal = bits_of(float_of(kSubnormalBase + code) - float_of(kSubnormalBase));
     return code < (1U << kMantissa) ? subnormal : (code << kShift) + kRebias;
   }
 
-  static uint32_t narrow(uint32_t bits) {
+  static constexpr uint32_t narrow(uint32_t bits) {
     const uint32_t subnormal = bits_of(float_of(bits) + float_of(kSubnormalBase)) - kSubnormalBase;
     const uint32_t half = (1U << (kShift - 1)) - 1 + ((bits >> kShift) & 1);
     return bits < kSmallestNormal ? subnormal : (bits - kRebias + half) >> kShift;
@@ -86,33 +87,33 @@ using E4m3 = Minifloat<3, 7>;
 
 }  // namespace detail
 
-inline float from_f16(uint16_t code) {
+constexpr float from_f16(uint16_t code) {
   const uint32_t magnitude = code & 0x7FFFU;
   const uint32_t special = magnitude >= 0x7C00 ? 0x7F800000U : 0;
   return float_of(detail::Half::widen(magnitude) | special | (code & 0x8000U) << 16);
 }
 
 // Overflows to infinity.
-inline uint16_t to_f16(float value) {
+constexpr uint16_t to_f16(float value) {
   const uint32_t magnitude = bits_of(value) & 0x7FFFFFFFU;
   const uint32_t nan = magnitude > 0x7F800000U ? 0x200 : 0;
   return std::min(detail::Half::narrow(magnitude), 0x7C00U) | nan | (bits_of(value) >> 31) << 15;
 }
 
 // E4M3: no infinity, and 0x7F and 0xFF are NaN.
-inline float from_fp8(uint8_t code) {
+constexpr float from_fp8(uint8_t code) {
   const uint32_t magnitude = code & 0x7FU;
   const uint32_t nan = magnitude == 0x7F ? 0x7FC00000U : 0;
   return float_of(detail::E4m3::widen(magnitude) | nan | (code & 0x80U) << 24);
 }
 
 // Saturates at 448 and never gives the NaN code: a block that holds a NaN has a NaN scale.
-inline uint8_t to_fp8(float value) {
+constexpr uint8_t to_fp8(float value) {
   const uint32_t magnitude = bits_of(value) & 0x7FFFFFFFU;
   return std::min(detail::E4m3::narrow(magnitude), 0x7EU) | (bits_of(value) >> 31) << 7;
 }
 
 // The factor that takes a block to its codes. A block too small to scale becomes zeros.
-inline float inverse_scale(float scale) { return scale > 0x1p-120F ? 1 / scale : 0; }
+constexpr float inverse_scale(float scale) { return scale > 0x1p-120F ? 1 / scale : 0; }
 
 }  // namespace abyssal

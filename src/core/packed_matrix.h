@@ -25,10 +25,14 @@ struct MatrixLayout {
   int columns = 0;
   int scale_group = kMaxScaleGroup;  // Columns to an FP8 scale: a power of two.
 
-  int padded_columns() const { return round_up(columns, kBlockColumns); }
-  int panels_per_head() const { return ceil_div(rows, kPanelRows); }
+  bool operator==(const MatrixLayout&) const = default;
+
+  constexpr int padded_columns() const { return round_up(columns, kBlockColumns); }
+  constexpr int panels_per_head() const { return ceil_div(rows, kPanelRows); }
   int panels() const { return heads * panels_per_head(); }
-  int columns_per_scale() const { return is_integer(format) ? kBlockColumns : scale_group; }
+  constexpr int columns_per_scale() const {
+    return is_integer(format) ? kBlockColumns : scale_group;
+  }
   int scales_per_row() const { return ceil_div(padded_columns(), columns_per_scale()); }
   int64_t panel_bytes() const;
   int64_t bytes() const { return panels() * panel_bytes(); }

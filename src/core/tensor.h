@@ -19,7 +19,9 @@ struct View {
     return {data, rows, 1, width, width, width};
   }
 
-  T* at(int row, int head = 0) const { return data + row * row_stride + head * head_stride; }
+  constexpr T* at(int row, int head = 0) const {
+    return data + row * row_stride + head * head_stride;
+  }
 
   View slice_rows(int first, int count) const {
     return {at(first), count, heads, width, row_stride, head_stride};

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <span>
 #include <vector>
 
 #include "backend/batch.h"
+#include "model/logits.h"
 
 namespace abyssal {
 
@@ -22,13 +22,11 @@ struct DraftJob {
 // Guesses the tokens to come. The model checks every guess, so a bad one costs only time.
 class Drafter {
  public:
-  // Picks a job's next draft as its request's sampler would.
-  using Choose = std::function<Token(size_t job, std::span<const float> logits)>;
-
   virtual ~Drafter() = default;
 
-  // Follows every step, those inside a prompt too, and adds up to `wanted` drafts to each job.
-  virtual void follow(std::span<DraftJob> jobs, const Choose& choose) = 0;
+  // Follows every step, those inside a prompt too, and offers logits for each draft `wanted`.
+  // The reader is given a job's index, and must append the draft that it picks to that job.
+  virtual void follow(std::span<DraftJob> jobs, const LogitsReader& reader) = 0;
 };
 
 }  // namespace abyssal

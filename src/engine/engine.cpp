@@ -92,13 +92,15 @@ std::vector<float> Engine::logits(std::span<const Token> tokens, const Progress&
 
   std::vector<float> all;
   all.reserve(count * vocab);
+  const auto take = [&](int, Logits& row) {
+    const std::span<const float> logits = row.values();
+    require(std::isfinite(max_magnitude(logits)), kNotFinite);
+    all.insert(all.end(), logits.begin(), logits.end());
+  };
   impl_->for_each_chunk(tokens, 0, [&](Batch& batch) {
     batch.output_rows.resize(batch.rows());
     std::iota(batch.output_rows.begin(), batch.output_rows.end(), 0);
-    impl_->runner.run(batch, [&](int, std::span<const float> logits) {
-      require(std::isfinite(max_magnitude(logits)), kNotFinite);
-      all.insert(all.end(), logits.begin(), logits.end());
-    });
+    impl_->runner.run(batch, {take});
     if (progress) progress(batch.segments[0].length(), count);
   });
   return all;
@@ -118,10 +120,12 @@ std::vector<float> Engine::draft_logits(std::span<const Token> tokens, const Pro
     const Segment& chunk = batch.segments[0];
     DraftJob job{chunk, tokens.first(chunk.length() + 1),
                  chunk.length() == std::ssize(read) ? drafts : 0};
-    impl_->runner.drafter()->follow({&job, 1}, [&](size_t, std::span<const float> logits) {
+    const auto take = [&](int, Logits& row) {
+      const std::span<const float> logits = row.values();
       all.insert(all.end(), logits.begin(), logits.end());
-      return static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
-    });
+      job.drafts.push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));
+    };
+    impl_->runner.drafter()->follow({&job, 1}, {take});
     if (progress) progress(chunk.length(), std::ssize(read));
   });
   return all;

@@ -84,23 +84,28 @@ std::vector<uint32_t> Generation::allowed_after(std::span<const Token> tokens, s
   return allowed;
 }
 
-Event Generation::next_event(RequestId id, std::span<const Token> tokens,
-                             std::span<const float> logits) {
+std::optional<Draw> Generation::draw_after(size_t tokens) const {
+  return constraint_ || tokens < prompt_size_ ? std::nullopt : sampler_.draw_at(tokens);
+}
+
+Event Generation::next_event(RequestId id, std::span<const Token> tokens, Logits& logits) {
   Event event;
   event.request = id;
+  const std::optional<Token> drawn = logits.drawn();
+  const std::span<const float> values = drawn ? std::span<const float>() : logits.values();
   std::vector<uint32_t> allowed;
   try {
-    require(std::isfinite(max_magnitude(logits)), kNotFinite);
-    allowed = allowed_after(tokens, logits.size());
+    require(std::isfinite(max_magnitude(values)), kNotFinite);
+    allowed = allowed_after(tokens, values.size());
   } catch (const std::exception& failure) {
     event.finish_reason = FinishReason::kError;
     event.error = failure.what();
     return event;
   }
-  const Token token = sampler_.sample(logits, tokens, prompt_size_, allowed);
+  const Token token = drawn ? *drawn : sampler_.sample(values, tokens, prompt_size_, allowed);
   event.token = token;
   event.prompt_logprobs = std::exchange(prompt_scores_, {});
-  if (logprobs_) event.logprobs = logprobs_of(token, logits, *logprobs_);
+  if (logprobs_) event.logprobs = logprobs_of(token, logits.values(), *logprobs_);
   if (std::ranges::binary_search(stop_tokens_, token)) {
     event.finish_reason = FinishReason::kStop;
   } else if (tokens.size() + 1 == final_size_) {
@@ -109,9 +114,11 @@ Event Generation::next_event(RequestId id, std::span<const Token> tokens,
   return event;
 }
 
-Token Generation::choose_draft(std::span<const Token> tokens, std::span<const float> logits) const {
+Token Generation::choose_draft(std::span<const Token> tokens, Logits& logits) const {
+  if (const std::optional<Token> drawn = logits.drawn()) return *drawn;
+  const std::span<const float> values = logits.values();
   // Any token will do for a guess, so a damaged drafter fails no request.
-  return std::isfinite(max_magnitude(logits)) ? sampler_.sample(logits, tokens, prompt_size_) : 0;
+  return std::isfinite(max_magnitude(values)) ? sampler_.sample(values, tokens, prompt_size_) : 0;
 }
 
 }  // namespace abyssal

@@ -3,6 +3,7 @@
 
 #include "abyssal/info.h"
 #include "engine/sampler.h"
+#include "model/logits.h"
 
 namespace abyssal {
 
@@ -22,9 +23,11 @@ class Generation {
   // that aren't finite, of which next_event() makes an error.
   bool score(Token next, std::span<const float> logits);
   // `tokens` is the prompt and then what has been generated.
-  Event next_event(RequestId id, std::span<const Token> tokens, std::span<const float> logits);
+  Event next_event(RequestId id, std::span<const Token> tokens, Logits& logits);
   // With the random number that next_event() will use there, so that equal logits give a hit.
-  Token choose_draft(std::span<const Token> tokens, std::span<const float> logits) const;
+  Token choose_draft(std::span<const Token> tokens, Logits& logits) const;
+  // Of the token that follows so many, if a device can make it.
+  std::optional<Draw> draw_after(size_t tokens) const;
 
   size_t prompt_size() const { return prompt_size_; }
   int tokens_left(size_t size) const { return static_cast<int>(final_size_ - size); }

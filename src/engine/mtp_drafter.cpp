@@ -19,7 +19,7 @@ void MtpDrafter::remember(std::span<const DraftJob> jobs) {
   layer_.remember();
 }
 
-void MtpDrafter::follow(std::span<DraftJob> jobs, const Choose& choose) {
+void MtpDrafter::follow(std::span<DraftJob> jobs, const LogitsReader& reader) {
   remember(jobs);
 
   std::vector<int32_t> state_row_of(jobs.size());
@@ -28,20 +28,22 @@ void MtpDrafter::follow(std::span<DraftJob> jobs, const Choose& choose) {
   for (int place = 0;; ++place) {
     Batch batch;
     std::vector<int32_t> state_rows;
-    std::vector<size_t> job_of;
+    std::vector<int> job_of;
     for (size_t i = 0; i < jobs.size(); ++i) {
       const DraftJob& job = jobs[i];
       if (place >= job.wanted) continue;
       state_rows.push_back(std::exchange(state_row_of[i], batch.rows()));
-      job_of.push_back(i);
+      job_of.push_back(static_cast<int>(i));
       const Token latest = place == 0 ? job.tokens.back() : job.drafts.back();
       batch.append({&latest, 1}, job.stood.length() - 1 + place, job.stood.pages);
     }
     if (batch.rows() == 0) return;
     layer_.prepare(batch, state_rows);
-    decoder_.read_logits(layer_.forward(), [&](int row, std::span<const float> logits) {
-      jobs[job_of[row]].drafts.push_back(choose(job_of[row], logits));
-    });
+    const auto take = [&](int row, Logits& logits) { reader.take(job_of[row], logits); };
+    const auto draw = [&](int row) {
+      return reader.draw ? reader.draw(job_of[row]) : std::nullopt;
+    };
+    decoder_.read_logits(layer_.forward(), {take, draw});
   }
 }
 

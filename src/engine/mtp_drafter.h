@@ -13,7 +13,7 @@ class MtpDrafter final : public Drafter {
  public:
   explicit MtpDrafter(Decoder& decoder) : decoder_(decoder), layer_(*decoder.draft_layer()) {}
 
-  void follow(std::span<DraftJob> jobs, const Choose& choose) override;
+  void follow(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 
  private:
   void remember(std::span<const DraftJob> jobs);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "backend/devices.h"
 #include "core/error.h"
@@ -15,6 +16,8 @@ namespace {
 
 // The context shrinks to fit memory unasked, but not below this.
 constexpr int kLeastAutomaticContext = 2048;
+// On a GPU, up to this much context comes before experts, and more comes after all of them.
+constexpr int kContextBeforeExperts = 32768;
 
 int bounded(const char* name, std::optional<int> value, int fallback, int most) {
   require(!value || (*value >= 1 && *value <= most), name, " must be from 1 to ", most, ", not ",
@@ -73,10 +76,13 @@ void plan_context(const ModelConfig& config, const Backend& backend, int context
 }
 
 // The most precise smaller format that would leave room, if there is one.
-std::string suggest_weights(const ModelFiles& files, int64_t room) {
+std::string suggest_weights(const ModelFiles& files, int64_t room, bool without_experts = false) {
   if (!files.source) return "";
   for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kQ8, WeightFormat::kQ4}) {
-    const int64_t bytes = plan_weights(weight_table(files.config), *files.source, format).bytes;
+    const WeightPlan plan = plan_weights(weight_table(files.config), *files.source, format);
+    int64_t bytes = plan.bytes;
+    for (const PlannedWeight& weight : plan.weights)
+      bytes -= without_experts && weight.spec.role == Role::kRoutedExpert ? weight.bytes() : 0;
     if (bytes <= room)
       return concat("with weights=", name_of(format), " they would take ", format_bytes(bytes));
     if (format == WeightFormat::kQ4)
@@ -90,12 +96,55 @@ bool fits_easily(const MemoryPlan& memory) {
   return memory.total <= memory.available - (memory.available - memory.weights) / 10;
 }
 
+void fit_context(const ModelConfig& config, const Options& options, const Backend& backend,
+                 int context, ModelInfo& info) {
+  plan_context(config, backend, context, info);
+  while (!options.max_context && !fits_easily(info.memory) && context > kLeastAutomaticContext) {
+    context = std::max(context * 7 / 8 / kPageTokens * kPageTokens, kLeastAutomaticContext);
+    plan_context(config, backend, context, info);
+  }
+}
+
+int layer_of(const WeightSpec& spec, const ModelConfig& config) {
+  return spec.draft ? config.layers() : std::stoi(spec.name.substr(spec.name.find('.') + 1));
+}
+
+// Leaves the routed experts of one layer after another in RAM, while `more` says so.
+template <typename More>
+void leave_experts(const ModelFiles& files, ModelInfo& info, const More& more) {
+  std::map<int, int64_t> bytes_by_layer;
+  for (const PlannedWeight& weight : files.plan.weights) {
+    if (weight.spec.role == Role::kRoutedExpert)
+      bytes_by_layer[layer_of(weight.spec, files.config)] += weight.bytes();
+  }
+  for (const auto& [layer, bytes] : bytes_by_layer) {
+    if (!more()) return;
+    info.cpu_expert_layers += 1;
+    info.memory.host_weights += bytes;
+    info.memory.weights -= bytes;
+    info.memory.total -= bytes;
+  }
+}
+
+void plan_gpu(const ModelFiles& files, const Options& options, const Backend& backend, int context,
+              ModelInfo& info) {
+  info.memory.host_available = available_memory();
+  if (options.experts == "cpu") leave_experts(files, info, [] { return true; });
+  if (options.experts == "auto") {
+    const int modest = options.max_context.value_or(std::min(context, kContextBeforeExperts));
+    plan_context(files.config, backend, modest, info);
+    leave_experts(files, info, [&] { return !fits_easily(info.memory); });
+  }
+  fit_context(files.config, options, backend, context, info);
+}
+
 ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const Backend& backend) {
   const ModelConfig& config = files.config;
   const CacheFormat cache = choose_cache(options.cache, files.plan);
   ModelInfo info;
   describe_weights(files, info);
   info.cache = name_of(cache);
+  info.device = options.device;
   info.kernels = backend.name();
   info.threads = choose_threads(options);
   info.prefill_chunk = bounded("prefill_chunk", options.prefill_chunk, 512, kMaxContext);
@@ -106,17 +155,22 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
   info.default_sampling = config.sampling;
 
   MemoryPlan& memory = info.memory;
-  memory.available = available_memory();
+  const std::optional<int64_t> own_memory = backend.own_memory();
+  memory.available = own_memory ? *own_memory : available_memory();
   for (int layer = 0; layer < config.layers() + (config.draft_layer ? 1 : 0); ++layer) {
     memory.cache_per_token += backend.cache_bytes_per_token(cache_spec(config, cache));
     if (config.is_indexed(layer))
       memory.cache_per_token += backend.cache_bytes_per_token(index_cache_spec(config, cache));
   }
-  int context = bounded("max_context", options.max_context, config.max_positions, kMaxContext);
-  plan_context(config, backend, context, info);
-  while (!options.max_context && !fits_easily(memory) && context > kLeastAutomaticContext) {
-    context = std::max(context * 7 / 8 / kPageTokens * kPageTokens, kLeastAutomaticContext);
-    plan_context(config, backend, context, info);
+  const int context =
+      bounded("max_context", options.max_context, config.max_positions, kMaxContext);
+  require(options.experts == "auto" || options.experts == "cpu" || options.experts == "gpu",
+          "experts must be auto, cpu or gpu, not ", quote(options.experts));
+  require(own_memory || options.experts != "gpu", "experts=gpu needs device=cuda");
+  if (own_memory) {
+    plan_gpu(files, options, backend, context, info);
+  } else {
+    fit_context(config, options, backend, context, info);
   }
   return info;
 }
@@ -131,6 +185,18 @@ double share_read(const WeightSpec& spec, const ModelConfig& config) {
   return spec.name.ends_with(".key_up") ? 0 : 1;  // Decoding uses its transposed copy.
 }
 
+std::set<int> cpu_expert_layers(const ModelConfig& config, int count) {
+  std::set<int> layers;
+  for (int layer = 0; std::ssize(layers) < count; ++layer) {
+    if (config.is_moe(layer)) layers.insert(layer);
+  }
+  return layers;
+}
+
+bool is_expert_in(const std::set<int>& layers, const WeightSpec& spec, const ModelConfig& config) {
+  return spec.role == Role::kRoutedExpert && layers.contains(layer_of(spec, config));
+}
+
 Capacity capacity_of(const ModelInfo& info) {
   const int pages = ceil_div(info.max_context, kPageTokens);
   const int decode_rows = info.max_sequences * (1 + info.draft_tokens);
@@ -139,33 +205,45 @@ Capacity capacity_of(const ModelInfo& info) {
 
 ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& backend) {
   ModelInfo info = plan_as_given(files, options, backend);
-  const bool whole_context =
-      info.max_context == options.max_context.value_or(files.config.max_positions);
-  if (options.draft_tokens || info.draft_tokens == 0 || (whole_context && fits_easily(info.memory)))
-    return info;
+  const int longest = files.config.max_positions;
+  const int enough = backend.own_memory() ? std::min(longest, kContextBeforeExperts) : longest;
+  const bool roomy = info.max_context >= options.max_context.value_or(enough) &&
+                     fits_easily(info.memory) &&
+                     info.memory.host_weights <= info.memory.host_available;
+  if (options.draft_tokens || info.draft_tokens == 0 || roomy) return info;
   files.drop_draft_layer();
   return plan_as_given(files, options, backend);
 }
 
 void require_fit(const ModelFiles& files, const ModelInfo& info) {
   const MemoryPlan& memory = info.memory;
+  if (memory.host_weights > memory.host_available) {
+    const std::string advice = suggest_weights(files, memory.host_available + memory.weights);
+    fail("the experts that stay in RAM take ", format_bytes(memory.host_weights), ", but ",
+         format_bytes(memory.host_available), " is available",
+         advice.empty() ? "" : ": as for all the weights, ", advice);
+  }
   if (memory.total <= memory.available) return;
+  const bool on_gpu = info.device != "cpu";
   const std::string shortfall =
-      concat("the model needs ", format_bytes(memory.total), " of memory, but ",
-             format_bytes(memory.available), " is available: ");
+      concat("the model needs ", format_bytes(memory.total), on_gpu ? " of GPU" : " of",
+             " memory, but ", format_bytes(memory.available), " is available: ");
   const int64_t rest = memory.total - memory.weights;
   if (memory.weights < memory.available && info.max_context > kLeastAutomaticContext) {
     fail(shortfall, "cache and scratch take ", format_bytes(rest),
          ", so lower max_context or prefill_chunk, or use cache=q8");
   }
-  const std::string advice = suggest_weights(files, memory.available - rest);
+  require(!on_gpu || info.cpu_expert_layers >= info.architecture.moe_layers, shortfall,
+          "use experts=auto, which leaves some in RAM");
+  const std::string advice =
+      suggest_weights(files, memory.available - rest, memory.host_weights > 0);
   fail(shortfall, "its ", info.weights, " weights take ", format_bytes(memory.weights),
        advice.empty() ? "" : ", and ", advice);
 }
 
 ModelInfo describe(const ModelSource& model, const Options& options) {
   ModelFiles files(model, options, ModelFiles::Need::kConfig);
-  return plan_engine(files, options, *make_backend(options));
+  return plan_engine(files, options, *make_unchecked_backend(options));
 }
 
 std::string version() { return ABYSSAL_VERSION; }

@@ -1,6 +1,8 @@
 // Settles the options and the memory of an engine before it loads anything.
 #pragma once
 
+#include <set>
+
 #include "abyssal/info.h"
 #include "backend/backend.h"
 #include "engine/model_files.h"
@@ -16,6 +18,10 @@ void require_fit(const ModelFiles& files, const ModelInfo& info);
 
 // How much of a weight one token's decode step multiplies with.
 double share_read(const WeightSpec& spec, const ModelConfig& config);
+
+// The first `count` layers that have experts. The draft layer is the last.
+std::set<int> cpu_expert_layers(const ModelConfig& config, int count);
+bool is_expert_in(const std::set<int>& layers, const WeightSpec& spec, const ModelConfig& config);
 
 Capacity capacity_of(const ModelInfo& info);
 

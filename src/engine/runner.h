@@ -13,14 +13,15 @@ class Runner {
   Runner(const ModelSource& model, const Options& options, const Progress& progress);
   Runner(const ModelSource& model, const Options& options, std::unique_ptr<Backend> backend,
          const Progress& progress);
+  ~Runner();
 
   const ModelInfo& info() const { return info_; }
   Backend& backend() const { return *backend_; }
   int pages() const;
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
 
-  // The sink is given indices into the batch's output rows.
-  void run(const Batch& batch, const Decoder::LogitsSink& sink);
+  // The reader is given indices into the batch's output rows.
+  void run(const Batch& batch, const LogitsReader& reader);
   void fill_cache(const Batch& batch);
 
  private:
@@ -29,6 +30,7 @@ class Runner {
 
   std::unique_ptr<Backend> backend_;
   ModelInfo info_;
+  std::unique_ptr<ExpertRunner> offloaded_;  // Null unless a GPU leaves experts in RAM.
   WeightStore weights_;
   Decoder decoder_;
   std::unique_ptr<Drafter> drafter_;

@@ -126,9 +126,18 @@ Sampler::Sampler(const Sampling& asked, const Sampling& defaults)
   for (const auto& [token, bias] : logit_bias_) setting<float>("a logit_bias", bias, 0, -1e6, 1e6);
 }
 
+bool Sampler::penalizes() const {
+  return repetition_penalty_ != 1 || presence_penalty_ != 0 || frequency_penalty_ != 0;
+}
+
+std::optional<Draw> Sampler::draw_at(size_t position) const {
+  if (penalizes() || !logit_bias_.empty()) return {};
+  return Draw{temperature_, top_k_, top_p_, min_p_, random_unit(seed_, position)};
+}
+
 Token Sampler::sample(std::span<const float> logits, std::span<const Token> tokens,
                       size_t prompt_size, std::span<const uint32_t> allowed) const {
-  const bool plain = repetition_penalty_ == 1 && presence_penalty_ == 0 && frequency_penalty_ == 0;
+  const bool plain = !penalizes();
   if (plain && logit_bias_.empty() && allowed.empty()) return draw(logits, tokens.size());
 
   std::vector<float> changed =

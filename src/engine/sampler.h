@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "abyssal/request.h"
+#include "backend/specs.h"
 
 namespace abyssal {
 
@@ -22,8 +24,11 @@ class Sampler {
   // empty, or as a Constraint leaves it with a bit still set.
   Token sample(std::span<const float> logits, std::span<const Token> tokens, size_t prompt_size,
                std::span<const uint32_t> allowed = {}) const;
+  // For a device to sample by, unless a penalty or a bias changes the logits first.
+  std::optional<Draw> draw_at(size_t position) const;
 
  private:
+  bool penalizes() const;
   std::vector<float> penalize(std::span<const float> logits, std::span<const Token> tokens,
                               size_t prompt_size) const;
   Token draw(std::span<const float> logits, uint64_t position) const;

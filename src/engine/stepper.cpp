@@ -57,19 +57,29 @@ std::vector<Event> Stepper::step() {
 // The events of each segment: one for every draft that stands, and one more unless those end it.
 Stepper::EventsBySegment Stepper::sample(const Scheduler::Step& step) {
   EventsBySegment by_segment(step.requests.size());
-  size_t index = 0;
-  std::optional<RequestId> done;  // Its remaining rows count for nothing.
-  runner_.run(step.batch, [&](int output, std::span<const float> logits) {
+  // An output row's segment, and how many tokens its logits follow.
+  const auto place_of = [&](int output) {
     const std::span segments(step.batch.segments);
     const int row = step.batch.output_rows[output];
-    while (row >= segments[index].first_row + segments[index].rows) ++index;
+    const auto segment = std::ranges::upper_bound(segments, row, {}, &Segment::first_row) - 1;
+    return std::pair<size_t, size_t>(segment - segments.begin(),
+                                     segment->cached + row - segment->first_row + 1);
+  };
+  const auto draw = [&](int output) {
+    const auto [index, known] = place_of(output);
+    return generations_.at(step.requests[index]).draw_after(known);
+  };
+
+  std::optional<RequestId> done;  // Its remaining rows count for nothing.
+  const auto take = [&](int output, Logits& logits) {
+    const auto [index, known] = place_of(output);
     const RequestId id = step.requests[index];
     if (done == id) return;
 
     const std::span<const Token> tokens = scheduler_.tokens(id);
-    const size_t known = segments[index].cached + row - segments[index].first_row + 1;
     Generation& generation = generations_.at(id);
-    if (known < generation.prompt_size() && generation.score(tokens[known], logits)) return;
+    if (known < generation.prompt_size() && generation.score(tokens[known], logits.values()))
+      return;
 
     std::vector<Event>& events = by_segment[index];
     Event event = generation.next_event(id, tokens.first(known), logits);
@@ -80,7 +90,8 @@ Stepper::EventsBySegment Stepper::sample(const Scheduler::Step& step) {
     }
     if (!event.draft_accepted || event.finish_reason != FinishReason::kNone) done = id;
     events.push_back(std::move(event));
-  });
+  };
+  runner_.run(step.batch, {take, draw});
   return by_segment;
 }
 
@@ -121,11 +132,15 @@ void Stepper::draft(const Scheduler::Step& step, const EventsBySegment& by_segme
 
   // Only now, since a sequence may have several segments and its last may have taken a page.
   for (size_t job = 0; job < jobs.size(); ++job) jobs[job].stood.pages = scheduler_.pages(ids[job]);
-  runner_.drafter()->follow(jobs, [&](size_t job, std::span<const float> logits) {
+  const auto draw = [&](int job) {
+    return generations_.at(ids[job]).draw_after(jobs[job].tokens.size() + jobs[job].drafts.size());
+  };
+  const auto take = [&](int job, Logits& logits) {
     std::vector<Token> tokens(jobs[job].tokens.begin(), jobs[job].tokens.end());
     tokens.insert(tokens.end(), jobs[job].drafts.begin(), jobs[job].drafts.end());
-    return generations_.at(ids[job]).choose_draft(tokens, logits);
-  });
+    jobs[job].drafts.push_back(generations_.at(ids[job]).choose_draft(tokens, logits));
+  };
+  runner_.drafter()->follow(jobs, {take, draw});
   for (size_t job = 0; job < jobs.size(); ++job) scheduler_.add_drafts(ids[job], jobs[job].drafts);
 }
 

@@ -73,7 +73,8 @@ Limits limits_of(const ModelConfig& config, int rows, int context) {
       .experts = moe.experts,
       .experts_per_token = moe.experts_per_token,
       .record_width = std::max(cache_spec(config, CacheFormat::kF32).width(), config.indexer.width),
-      .indexed = config.indexer.top_k > 0};
+      .indexed = config.indexer.top_k > 0,
+      .stream_width = padded(config.hidden_size)};
   int head_input = config.rope.width;
   if (const auto* mla = config.latent()) {
     head_input = std::max({mla->latent_rank, mla->content_width, mla->value_width});

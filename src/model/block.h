@@ -52,11 +52,8 @@ class Loader {
 
   Backend& backend() const { return backend_; }
   Loader within(const std::string& name) const { return {store_, backend_, prefix_ + name + "."}; }
-  Loader onto(Backend& backend) const { return {store_, backend, prefix_}; }
 
-  std::unique_ptr<Matrix> matrix(const std::string& name) const {
-    return backend_.load(store_.matrix(prefix_ + name));
-  }
+  std::unique_ptr<Matrix> matrix(const std::string& name) const { return load(backend_, name); }
 
   Owned<float> vector(const std::string& name) const {
     const std::span<const float> values = store_.vector(prefix_ + name);
@@ -69,9 +66,16 @@ class Loader {
     return present ? vector(name) : Owned<float>();
   }
 
-  Mlp mlp() const { return {matrix("gate"), matrix("up"), matrix("down")}; }
+  Mlp mlp(ExpertRunner& onto) const {
+    return {load(onto, "gate"), load(onto, "up"), load(onto, "down")};
+  }
+  Mlp mlp() const { return mlp(backend_); }
 
  private:
+  std::unique_ptr<Matrix> load(ExpertRunner& onto, const std::string& name) const {
+    return onto.load(store_.matrix(prefix_ + name));
+  }
+
   const WeightStore& store_;
   Backend& backend_;
   std::string prefix_;

@@ -1,5 +1,7 @@
 #include "model/decoder.h"
 
+#include <set>
+
 #include "core/random.h"
 
 namespace abyssal {
@@ -8,11 +10,12 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
                  CacheFormat cache_format, const Capacity& capacity)
     : workspace_(config, placement.main, capacity.rows), host_logits_(config.vocab_size) {
   const Limits limits = limits_of(config, capacity.rows, capacity.pages * kPageTokens);
-  placement.main.reserve(limits);
-  for (const auto& [layer, backend] : placement.routed_experts) backend->reserve(limits);
+  std::set<ExpertRunner*> runners = {&placement.main};
+  for (const auto& [layer, runner] : placement.routed_experts) runners.insert(runner);
+  for (ExpertRunner* runner : runners) runner->reserve(limits);
 
   const auto plan = [&](int index) {
-    Backend* experts = config.is_moe(index) ? &placement.experts_of(index) : nullptr;
+    ExpertRunner* experts = config.is_moe(index) ? &placement.experts_of(index) : nullptr;
     return LayerPlan{config.is_indexed(index), experts, cache_format, capacity.pages};
   };
   const Loader top(weights, placement.main);
@@ -28,11 +31,17 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
 }
 
 Tensor Decoder::forward() {
+  const Tensor kept = workspace_.activations().kept;
+  workspace_.run(Workspace::Errand::kModel,
+                 [&] { run_layers(kept.first_rows(workspace_.output_rows())); });
+  return kept.first_rows(static_cast<int>(workspace_.batch().output_rows.size()));
+}
+
+void Decoder::run_layers(Tensor kept) {
   const Pass pass = workspace_.pass();
-  const Batch& batch = workspace_.batch();
   Backend& backend = pass.backend;
   const Activations& activations = pass.activations;
-  const Tensor stream = activations.stream.first_rows(batch.rows());
+  const Tensor stream = activations.stream.first_rows(workspace_.rows());
   backend.embed(*embedding_, activations.tokens, stream);
   for (const Layer& layer : layers_) {
     layer.add_attention(pass, stream);
@@ -43,7 +52,6 @@ Tensor Decoder::forward() {
     layers_.back().add_mlp(pass, rows);
     backend.rms_norm(rows, norm_.view(), workspace_.config().norm_epsilon, states);
   };
-  const Tensor kept = activations.kept.first_rows(static_cast<int>(batch.output_rows.size()));
   if (draft_layer_) {
     finish(stream, activations.states.first_rows(stream.rows));
     backend.gather_rows(activations.states, activations.output_rows, kept);
@@ -52,7 +60,6 @@ Tensor Decoder::forward() {
     backend.gather_rows(stream, activations.output_rows, kept);
     finish(kept, kept);
   }
-  return kept;
 }
 
 Tensor Decoder::logits(Tensor states) {
@@ -61,12 +68,34 @@ Tensor Decoder::logits(Tensor states) {
   return logits;
 }
 
-void Decoder::read_logits(Tensor states, const LogitsSink& sink) {
+std::array<std::optional<Token>, kLogitRows> Decoder::draw(Tensor logits, int first,
+                                                           const LogitsReader& reader) {
+  if (!reader.draw || !workspace_.backend().samples()) return {};
+  std::array<Draw, kLogitRows> draws;
+  std::array<bool, kLogitRows> wanted{};
+  for (int row = 0; row < logits.rows; ++row) {
+    const std::optional<Draw> given = reader.draw(first + row);
+    draws[row] = given.value_or(Draw());
+    wanted[row] = given.has_value();
+  }
+  if (std::ranges::count(wanted, true) == 0) return {};
+  std::array<Token, kLogitRows> tokens{};
+  workspace_.backend().sample(logits, std::span(draws).first(logits.rows),
+                              std::span(tokens).first(logits.rows));
+  std::array<std::optional<Token>, kLogitRows> drawn;
+  for (int row = 0; row < logits.rows; ++row) {
+    if (wanted[row] && tokens[row] != kNotDrawn) drawn[row] = tokens[row];
+  }
+  return drawn;
+}
+
+void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
   for (int first = 0; first < states.rows; first += kLogitRows) {
     const Tensor rows = logits(states.slice_rows(first, std::min(kLogitRows, states.rows - first)));
+    const auto drawn = draw(rows, first, reader);
     for (int row = 0; row < rows.rows; ++row) {
-      workspace_.backend().download(rows.at(row), std::as_writable_bytes(std::span(host_logits_)));
-      sink(first + row, host_logits_);
+      Logits own(workspace_.backend(), rows.at(row), host_logits_, drawn[row]);
+      reader.take(first + row, own);
     }
   }
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <map>
 
+#include "model/logits.h"
 #include "model/mtp.h"
 
 namespace abyssal {
@@ -10,9 +12,9 @@ namespace abyssal {
 struct Placement {
   Backend& main;
   // By layer, where it isn't `main`. It must be able to take `main`'s tensors.
-  std::map<int, Backend*> routed_experts;
+  std::map<int, ExpertRunner*> routed_experts;
 
-  Backend& experts_of(int layer) const {
+  ExpertRunner& experts_of(int layer) const {
     return routed_experts.contains(layer) ? *routed_experts.at(layer) : main;
   }
 };
@@ -25,9 +27,6 @@ struct Capacity {
 // The whole model, from tokens to logits. The weights and back ends must outlive it.
 class Decoder {
  public:
-  // Given an index into some states, and that row's logits.
-  using LogitsSink = std::function<void(int row, std::span<const float> logits)>;
-
   Decoder(const ModelConfig& config, const WeightStore& weights, const Placement& placement,
           CacheFormat cache_format, const Capacity& capacity);
   Decoder(Decoder&&) = delete;
@@ -38,8 +37,8 @@ class Decoder {
   Tensor forward();
   // Of up to kLogitRows states; valid until the next call.
   Tensor logits(Tensor states);
-  // Brings the logits of any number of states to the host.
-  void read_logits(Tensor states, const LogitsSink& sink);
+  // Of any number of states.
+  void read_logits(Tensor states, const LogitsReader& reader);
 
   DraftLayer* draft_layer() const { return draft_layer_.get(); }  // May be null.
 
@@ -47,6 +46,10 @@ class Decoder {
   void fill_cache();
 
  private:
+  void run_layers(Tensor kept);
+  std::array<std::optional<Token>, kLogitRows> draw(Tensor logits, int first,
+                                                    const LogitsReader& reader);
+
   Workspace workspace_;
   std::unique_ptr<Matrix> embedding_;
   std::vector<Layer> layers_;

@@ -6,7 +6,7 @@ namespace abyssal {
 
 struct LayerPlan {
   bool indexed = false;
-  Backend* routed_experts = nullptr;  // Null: the MLP is dense.
+  ExpertRunner* routed_experts = nullptr;  // Null: the MLP is dense.
   CacheFormat cache_format = CacheFormat::kF32;
   int pages = 0;
 };

@@ -3,15 +3,16 @@
 namespace abyssal {
 
 MixtureOfExperts::MixtureOfExperts(const MoeConfig& config, const Loader& weights,
-                                   Backend& expert_backend)
+                                   ExpertRunner& runner)
     : router_spec_(config.router),
-      expert_backend_(expert_backend),
+      runner_(runner),
       router_(weights.matrix("router")),
       router_bias_(weights.vector_if(config.router_bias, "router_bias")) {
-  const Loader experts = weights.within("experts").onto(expert_backend);
+  const Loader experts = weights.within("experts");
   for (int expert = 0; expert < config.experts; ++expert) {
-    routed_.push_back(experts.within(std::to_string(expert)).mlp());
+    routed_.push_back(experts.within(std::to_string(expert)).mlp(runner));
   }
+  directory_ = runner.list_experts(routed_);
   if (config.shared_width > 0) shared_ = weights.within("shared").mlp();
 }
 
@@ -25,12 +26,13 @@ void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
   backend.route(logits, router_bias_.view(), router_spec_, routing);
 
   // The shared expert joins the routed ones' task list, or runs here while they run elsewhere.
-  const bool apart = shared_ && &expert_backend_ != &backend;
-  const ExpertWork work{x, routing, routed_, shared_ && !apart ? &*shared_ : nullptr};
+  const bool apart = shared_ && &runner_ != &backend;
+  const ExpertWork work{x, routing, routed_, shared_ && !apart ? &*shared_ : nullptr,
+                        directory_.get()};
   const Tensor shared = activations.shared.first_rows(x.rows);
-  expert_backend_.begin_experts(work);
+  runner_.begin_experts(work);
   if (apart) backend.mlp(x, *shared_, shared);
-  expert_backend_.finish_experts(work, out);
+  runner_.finish_experts(work, out);
   if (apart) backend.add(shared, 1, out);
 }
 

@@ -18,16 +18,17 @@ class DenseMlp final : public Block {
 
 class MixtureOfExperts final : public Block {
  public:
-  MixtureOfExperts(const MoeConfig& config, const Loader& weights, Backend& expert_backend);
+  MixtureOfExperts(const MoeConfig& config, const Loader& weights, ExpertRunner& runner);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
 
  private:
   RouterSpec router_spec_;
-  Backend& expert_backend_;
+  ExpertRunner& runner_;
   std::unique_ptr<Matrix> router_;
   Owned<float> router_bias_;
   std::vector<Mlp> routed_;
+  std::unique_ptr<Buffer> directory_;
   std::optional<Mlp> shared_;
 };
 

@@ -21,7 +21,7 @@ Tensor DraftLayer::join() {
   Backend& backend = workspace_.backend();
   const Activations& activations = workspace_.activations();
   const float epsilon = workspace_.config().norm_epsilon;
-  const Tensor stream = activations.stream.first_rows(workspace_.batch().rows());
+  const Tensor stream = activations.stream.first_rows(workspace_.rows());
   const Tensor joined = activations.joined.first_rows(stream.rows);
   const Tensor embedded = joined.columns(0, stream.width);
   const Tensor states = joined.columns(stream.width, stream.width);
@@ -33,16 +33,22 @@ Tensor DraftLayer::join() {
   return stream;
 }
 
-void DraftLayer::remember() { layer_.remember(workspace_.pass(), join()); }
+void DraftLayer::remember() {
+  workspace_.run(Workspace::Errand::kDraftCaches,
+                 [&] { layer_.remember(workspace_.pass(), join()); });
+}
 
 Tensor DraftLayer::forward() {
   const Pass pass = workspace_.pass();
-  const Tensor stream = join();
-  layer_.add_attention(pass, stream);
-  layer_.add_mlp(pass, stream);
-  const Tensor states = pass.activations.states.first_rows(stream.rows);
-  pass.backend.rms_norm(stream, norm_.view(), workspace_.config().norm_epsilon, states);
-  return states;
+  const Tensor states = pass.activations.states;
+  workspace_.run(Workspace::Errand::kDraft, [&] {
+    const Tensor stream = join();
+    layer_.add_attention(pass, stream);
+    layer_.add_mlp(pass, stream);
+    pass.backend.rms_norm(stream, norm_.view(), workspace_.config().norm_epsilon,
+                          states.first_rows(stream.rows));
+  });
+  return states.first_rows(workspace_.batch().rows());
 }
 
 }  // namespace abyssal

@@ -1,5 +1,7 @@
 #include "model/workspace.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "model/mla.h"
 
@@ -35,6 +37,25 @@ void Workspace::prepare(const Batch& batch) {
   upload(backend_, batch.output_rows, activations_.output_rows);
   upload(backend_, angles_, activations_.angles);
   backend_.prepare(batch);
+  pad_decode_step();
+}
+
+// All rows of a replayed step take one form. Selection keeps all of a short sequence, so sparse
+// attention serves every length.
+void Workspace::pad_decode_step() {
+  const Batch& batch = *batch_;
+  const auto decodes = [](const Segment& segment) { return segment.rows <= kMaxDecodeRows; };
+  const bool regular = batch.output_rows.empty() || std::ssize(batch.output_rows) == batch.rows();
+  padded_rows_ = regular && std::ranges::all_of(batch.segments, decodes) ? backend_.pad() : 0;
+  if (padded_rows_ == 0) return;
+  const bool sparse = std::ranges::count(runs_, Run::Form::kSparse, &Run::form) > 0;
+  runs_.assign(
+      1, {pass().segments, 0, padded_rows_, sparse ? Run::Form::kSparse : Run::Form::kAbsorbed});
+}
+
+int Workspace::output_rows() const {
+  const auto wanted = static_cast<int>(batch_->output_rows.size());
+  return wanted > 0 && padded_rows_ > 0 ? padded_rows_ : wanted;
 }
 
 Pass Workspace::pass() const {

@@ -20,7 +20,24 @@ class Workspace {
   const Batch& batch() const { return *batch_; }
   Pass pass() const;
 
+  // Both count any padding. Its tokens and indices are left from earlier batches, so are in range.
+  int rows() const { return padded_rows_ > 0 ? padded_rows_ : batch_->rows(); }
+  int output_rows() const;
+
+  enum class Errand : uint8_t { kModel, kDraft, kDraftCaches };
+
+  // Calls body(), or for a decode step lets the back end replay what that did before.
+  template <typename Body>
+  void run(Errand errand, const Body& body) {
+    if (padded_rows_ == 0) return body();
+    const bool sparse = runs_[0].form == Run::Form::kSparse;
+    backend_.replay(4 * static_cast<int>(errand) + (sparse ? 2 : 0) + (output_rows() > 0 ? 1 : 0),
+                    std::cref(body));
+  }
+
  private:
+  void pad_decode_step();
+
   ModelConfig config_;
   Backend& backend_;
   Rope rope_;
@@ -28,6 +45,7 @@ class Workspace {
   Activations activations_;
 
   const Batch* batch_ = nullptr;
+  int padded_rows_ = 0;  // 0: the batch is not replayed.
   std::vector<Run> runs_;
   std::vector<float> angles_;
 };

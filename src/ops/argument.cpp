@@ -84,6 +84,15 @@ Argument Argument::batched() const {
   return result;
 }
 
+bool Argument::contiguous() const {
+  if (std::count(sizes_.begin(), sizes_.begin() + axes_, 0) > 0) return true;
+  int64_t dense = element_bytes(dtype_);
+  for (int axis = axes_ - 1; axis >= 0; dense *= sizes_[axis--]) {
+    if (sizes_[axis] > 1 && strides_[axis] != dense) return false;
+  }
+  return true;
+}
+
 Argument Argument::with_dense_rows() const {
   require(sizes_[axes_ - 1] <= 1 || strides_[axes_ - 1] == element_bytes(dtype_) ||
               std::count(sizes_.begin(), sizes_.begin() + axes_, 0) > 0,
@@ -112,11 +121,10 @@ void Argument::widen(const std::byte* first, float* out) const {
   }
 }
 
-PageTables::PageTables(const Array& block_table, int sequences, int pages, int page_tokens)
-    : table_(Argument("block_table", block_table, {DType::kInt32}, {sequences, "pages"})
-                 .with_dense_rows()),
-      pages_(pages),
-      page_tokens_(page_tokens) {}
+Argument block_table_of(const Array& block_table, int sequences) {
+  return Argument("block_table", block_table, {DType::kInt32}, {sequences, "pages"})
+      .with_dense_rows();
+}
 
 std::span<const PageId> PageTables::of(int sequence, int tokens) const {
   const size_t used = tokens == 0 ? 0 : (tokens - 1) / page_tokens_ + 1;
@@ -131,7 +139,8 @@ int checked_product(const char* name, int a, int b) {
   return a * b;
 }
 
-Array make_result(DType dtype, std::vector<int64_t> shape, int row_alignment) {
+Array make_result(DType dtype, std::vector<int64_t> shape, int row_alignment,
+                  const std::function<std::shared_ptr<void>(int64_t bytes)>& allocate) {
   double most_bytes = element_bytes(dtype);
   for (const int64_t size : shape) most_bytes *= static_cast<double>(std::max<int64_t>(size, 1));
   require(most_bytes <= kMaxResultBytes, "a result of shape [", join(shape, ", ", std::identity()),
@@ -139,7 +148,7 @@ Array make_result(DType dtype, std::vector<int64_t> shape, int row_alignment) {
   std::vector<int64_t> strides = dense_strides(shape, row_alignment);
   const int64_t bytes = std::max<int64_t>(shape[0] * strides[0], 1) * element_bytes(dtype);
   // Large blocks come untouched from the system, so parts that are never written cost nothing.
-  std::shared_ptr<void> owner(std::calloc(bytes, 1), std::free);
+  auto owner = allocate ? allocate(bytes) : std::shared_ptr<void>(std::calloc(bytes, 1), std::free);
   if (!owner) fail("there is no memory for a result of ", format_bytes(bytes));
   void* data = owner.get();
   return {data, dtype, std::move(shape), std::move(strides), std::move(owner)};

@@ -13,6 +13,8 @@
 
 namespace abyssal::ops {
 
+constexpr int kMaxKeys = 1 << 30;  // That one query reads.
+
 int element_bytes(DType dtype);
 
 // What one axis must be: that size, or any, which a message shows by its name.
@@ -34,6 +36,9 @@ class Argument {
   DType dtype() const { return dtype_; }
   int size(int axis) const { return sizes_[axis]; }
   int64_t byte_stride(int axis) const { return strides_[axis]; }
+  // The same, but 0 for an axis that is never stepped along.
+  int64_t stride_used(int axis) const { return sizes_[axis] > 1 ? strides_[axis] : 0; }
+  bool contiguous() const;
 
   // The same with an axis of one in front.
   Argument batched() const;
@@ -63,12 +68,19 @@ class Argument {
   std::array<int64_t, kMaxAxes> strides_{};
 };
 
-// A block_table of [sequences, pages], of which only the entries in use are looked at.
+// [sequences, pages].
+Argument block_table_of(const Array& block_table, int sequences);
+
+// Only the entries in use are looked at.
 class PageTables {
  public:
-  PageTables(const Array& block_table, int sequences, int pages, int page_tokens);
+  PageTables(const Argument& table, int pages, int page_tokens)
+      : table_(table), pages_(pages), page_tokens_(page_tokens) {}
 
-  int64_t most_tokens() const { return int64_t{table_.size(1)} * page_tokens_; }
+  const Argument& table() const { return table_; }
+  int most_tokens() const {
+    return static_cast<int>(std::min<int64_t>(int64_t{table_.size(1)} * page_tokens_, kMaxKeys));
+  }
   // The pages that hold a sequence's first `tokens`. Throws if one is not in the cache.
   std::span<const PageId> of(int sequence, int tokens) const;
 
@@ -78,11 +90,29 @@ class PageTables {
   int page_tokens_;
 };
 
+// Where one thing of each token lies. Strides are in bytes.
+struct TokenGrid {
+  const std::byte* data = nullptr;
+  int64_t page_stride = 0;
+  int64_t token_stride = 0;
+};
+
+// A caller's index keys.
+struct KeyGrid {
+  DType dtype;
+  int pages;
+  int page_tokens;
+  TokenGrid keys;
+  TokenGrid scales = {};  // Only FP8 has them.
+};
+
 // For the product of two sizes, which must count in an int.
 int checked_product(const char* name, int a, int b);
 
-// Zeros. Rows of the last axis start at multiples of `row_alignment` elements.
-Array make_result(DType dtype, std::vector<int64_t> shape, int row_alignment = 1);
+// Rows of the last axis start at multiples of `row_alignment` elements. Without `allocate`, it is
+// zeros in host memory.
+Array make_result(DType dtype, std::vector<int64_t> shape, int row_alignment = 1,
+                  const std::function<std::shared_ptr<void>(int64_t bytes)>& allocate = {});
 
 // Rounds to BF16 or FP16.
 void narrow(std::span<const float> values, float factor, DType dtype, std::byte* out);

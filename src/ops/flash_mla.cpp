@@ -1,4 +1,4 @@
-// FlashMLA's operators, as calls of Backend::attend on a view of the caller's cache.
+// FlashMLA's operators, which on a CPU call Backend::attend on a view of the caller's cache.
 #include <cmath>
 
 #include "backend/host/host_cache.h"
@@ -22,13 +22,11 @@ struct Keys {
   int count = 0;
 };
 
+using KeysOf = std::function<Keys(int sequence, int index, int32_t* selection)>;
+
 struct Problem {
-  Argument q;  // [batch, rows, heads, width]
-  const HostCache& cache;
-  float scale;
-  std::optional<Argument> sink;
-  int selection_width;  // 0: dense.
-  std::function<Keys(int sequence, int index, int32_t* selection)> keys_of;
+  const MlaCall& call;
+  KeysOf keys_of;
   // Takes a query's largest score and its log-sum-exp.
   std::function<void(int64_t row, int head, float largest, float log_sum)> report;
 };
@@ -42,14 +40,18 @@ void check_queries(const Argument& q, const char* value_name, int value_width) {
   checked_product("q", q.size(0), q.size(1));
 }
 
-// `records` is [pages, page size, groups, width].
-HostCache view_cache(const Argument& records, int width) {
+CacheSpec spec_of(const Argument& records, int width) {
   const CacheFormat format = records.dtype() == kBFloat16  ? CacheFormat::kBf16
                              : records.dtype() == kFloat16 ? CacheFormat::kF16
                                                            : CacheFormat::kFp8;
-  return {{CacheSpec::Record::kLatent, format, records.size(2), kValueWidth, width - kValueWidth},
-          {records.with_dense_rows().at(), records.size(1), records.byte_stride(0),
-           records.byte_stride(2), records.byte_stride(1)}};
+  return {CacheSpec::Record::kLatent, format, records.size(2), kValueWidth, width - kValueWidth};
+}
+
+HostCache view_cache(const MlaCall& call) {
+  const Argument& records = call.records;
+  return {call.spec,
+          {records.at(), records.size(1), records.byte_stride(0), records.byte_stride(2),
+           records.byte_stride(1)}};
 }
 
 std::optional<Argument> sink_of(const std::optional<Array>& sink, int heads) {
@@ -79,11 +81,13 @@ void add_row(Batch& batch, int row, const Keys& keys, bool may_join) {
 
 void attend_rows(Operators::Impl& state, const Problem& problem, int first, int rows,
                  std::byte* out) {
-  const Argument& q = problem.q;
+  const MlaCall& call = problem.call;
+  const Argument& q = call.q;
   const int heads = q.size(2);
   const Tensor queries = state.queries.view<float>(rows, heads * q.size(3)).split_heads(heads);
   const Tensor statistics = state.per_head.view<float>(rows, heads * 2).split_heads(heads);
-  const IndexTensor selection = state.per_key.view<int32_t>(rows, problem.selection_width);
+  const IndexTensor selection =
+      state.per_key.view<int32_t>(rows, call.sparse ? call.table.size(2) : 0);
   ThreadPool& pool = state.backend->pool();
 
   Batch batch;
@@ -92,7 +96,7 @@ void attend_rows(Operators::Impl& state, const Problem& problem, int first, int 
     const Keys keys =
         problem.keys_of((first + i) / q.size(1), (first + i) % q.size(1), selection.at(i));
     state.reserve(keys.count);
-    add_row(batch, i, keys, problem.selection_width == 0);
+    add_row(batch, i, keys, !call.sparse);
     empty[i] = keys.count == 0;
   }
   pool.run_rows(rows * heads, q.size(3), [&](int i) {
@@ -103,8 +107,8 @@ void attend_rows(Operators::Impl& state, const Problem& problem, int first, int 
   const Tensor values = queries.columns(0, kValueWidth);
   const Tensor rotary = queries.columns(kValueWidth, q.size(3) - kValueWidth);
   state.backend->prepare(batch);
-  state.backend->attend(problem.cache, {0, static_cast<int>(batch.segments.size())},
-                        {values, rotary, problem.scale, selection, statistics}, values);
+  state.backend->attend(view_cache(call), {0, static_cast<int>(batch.segments.size())},
+                        {values, rotary, call.scale, selection, statistics}, values);
 
   pool.run_rows(rows * heads, kValueWidth, [&](int i) {
     const int row = i / heads;
@@ -112,59 +116,79 @@ void attend_rows(Operators::Impl& state, const Problem& problem, int first, int 
     if (empty[row]) return problem.report(first + row, head, -INFINITY, INFINITY);
     const float log_sum = statistics.at(row, head)[1];
     problem.report(first + row, head, statistics.at(row, head)[0], log_sum);
-    const float sink = problem.sink ? load<float>(problem.sink->at(head)) : -INFINITY;
+    const float sink = call.sink ? load<float>(call.sink->at(head)) : -INFINITY;
     narrow({values.at(row, head), kValueWidth}, 1 / (1 + std::exp(sink - log_sum)), q.dtype(),
            out + (int64_t{first} * heads + i) * kValueWidth * 2);
   });
 }
 
 void attend(Operators::Impl& state, const Problem& problem, const Array& out) {
-  const int rows = problem.q.size(0) * problem.q.size(1);
-  const int step = std::clamp(kQueriesAtOnce / problem.q.size(2), 1, 64);
+  const Argument& q = problem.call.q;
+  const int rows = q.size(0) * q.size(1);
+  const int step = std::clamp(kQueriesAtOnce / q.size(2), 1, 64);
   for (int first = 0; first < rows; first += step) {
     attend_rows(state, problem, first, std::min(step, rows - first),
                 static_cast<std::byte*>(out.data));
   }
 }
 
-void read_pages(Problem& problem, const Argument& records, const std::optional<Array>& block_table,
-                const std::optional<Array>& cache_seqlens, const DecodeOptions& options) {
+MlaCall dense_call(const Argument& q, const Argument& records, float scale,
+                   const std::optional<Array>& block_table,
+                   const std::optional<Array>& cache_seqlens, const DecodeOptions& options) {
   require(!options.attn_sink, "attn_sink goes only with indices");
   require(!options.topk_length, "topk_length goes only with indices");
   require(block_table.has_value(), "block_table is needed without indices");
   require(cache_seqlens.has_value(), "cache_seqlens is needed without indices");
-  const int batch = problem.q.size(0);
-  const Argument lengths("cache_seqlens", *cache_seqlens, {kInt32}, {batch});
-  const PageTables tables(*block_table, batch, records.size(0), records.size(1));
-  std::vector<Keys> sequences(batch);
-  for (int i = 0; i < batch; ++i) {
-    const int length = lengths.bounded(0, std::min<int64_t>(tables.most_tokens(), kMaxKeys),
-                                       "the room in block_table", i);
+  const Argument lengths("cache_seqlens", *cache_seqlens, {kInt32}, {q.size(0)});
+  return {q,       records,       spec_of(records, q.size(3)),
+          scale,   false,         block_table_of(*block_table, q.size(0)),
+          lengths, options.causal};
+}
+
+MlaCall sparse_call(const Argument& q, const Argument& records, float scale, const Array& listed,
+                    const DecodeOptions& options) {
+  require(options.is_fp8_kvcache, "indices needs is_fp8_kvcache to be true");
+  require(!options.causal, "causal must be false with indices");
+  const Argument indices("indices", listed, {kInt32}, {q.size(0), q.size(1), "topk"});
+  checked_product("indices", indices.size(2), 1);
+  checked_product("k_cache", records.size(0), records.size(1));
+  return {q,
+          records,
+          spec_of(records, q.size(3)),
+          scale,
+          true,
+          indices,
+          topk_length_of(options.topk_length, q.size(0)),
+          false,
+          sink_of(options.attn_sink, q.size(2))};
+}
+
+KeysOf read_pages(const MlaCall& call) {
+  const PageTables tables(call.table, call.records.size(0), call.records.size(1));
+  std::vector<Keys> sequences(call.q.size(0));
+  for (int i = 0; i < call.q.size(0); ++i) {
+    const int length =
+        call.lengths.value().bounded(0, tables.most_tokens(), "the room in block_table", i);
     sequences[i] = {tables.of(i, length), length};
   }
-  const int last = options.causal ? problem.q.size(1) - 1 : 0;
-  problem.keys_of = [sequences = std::move(sequences), last](int sequence, int index, int32_t*) {
+  const int last = call.causal ? call.q.size(1) - 1 : 0;
+  return [sequences = std::move(sequences), last](int sequence, int index, int32_t*) {
     const Keys& all = sequences[sequence];
     return Keys{all.pages, std::max(all.count - std::max(last - index, 0), 0)};
   };
 }
 
-void read_slots(Problem& problem, const Argument& records, std::span<const PageId> pages,
-                const Array& indices_array, const DecodeOptions& options) {
-  require(options.is_fp8_kvcache, "indices needs is_fp8_kvcache to be true");
-  require(!options.causal, "causal must be false with indices");
-  const Argument& q = problem.q;
-  const Argument indices("indices", indices_array, {kInt32}, {q.size(0), q.size(1), "topk"});
-  const std::optional<Argument> lengths = topk_length_of(options.topk_length, q.size(0));
-  const int slots = checked_product("k_cache", records.size(0), records.size(1));
-  problem.sink = sink_of(options.attn_sink, q.size(2));
-  problem.selection_width = checked_product("indices", indices.size(2), 1);
-  problem.keys_of = [=](int sequence, int index, int32_t* selection) {
-    const int topk = indices.size(2);
-    const int used = lengths ? lengths->bounded(0, topk, "the width of indices", sequence) : topk;
+int entries_used(const MlaCall& call, int index) {
+  const int topk = call.table.size(2);
+  return call.lengths ? call.lengths->bounded(0, topk, "the width of indices", index) : topk;
+}
+
+KeysOf read_slots(const MlaCall& call, std::span<const PageId> pages) {
+  return [&call, pages](int sequence, int index, int32_t* selection) {
+    const int slots = call.records.size(0) * call.records.size(1);
     Keys keys{pages};
-    for (int i = 0; i < used; ++i) {
-      const int32_t slot = indices.integer(sequence, index, i);
+    for (int i = 0, used = entries_used(call, sequence); i < used; ++i) {
+      const int32_t slot = call.table.integer(sequence, index, i);
       require(slot >= -1 && slot < slots, "indices[", sequence, ", ", index, ", ", i, "] is ", slot,
               ", but must be -1 or one of k_cache's ", slots, " slots");
       if (slot >= 0) selection[keys.count++] = slot;
@@ -195,20 +219,23 @@ DecodeResult Operators::flash_mla_with_kvcache(const Array& q, const Array& k_ca
   require(records.size(2) > 0 && heads % records.size(2) == 0, "k_cache has ", records.size(2),
           " heads, which doesn't divide the ", heads, " of q");
 
-  const HostCache cache = view_cache(records, width);
   const float scale = options.softmax_scale.value_or(1 / std::sqrt(static_cast<float>(width)));
-  Problem problem{queries, cache, scale, {}, 0, {}, {}};
-  if (options.indices) {
-    read_slots(problem, records, impl_->pages_in_order(records.size(0)), *options.indices, options);
-  } else {
-    read_pages(problem, records, block_table, cache_seqlens, options);
+  const MlaCall call = options.indices ? sparse_call(queries, records.with_dense_rows(), scale,
+                                                     *options.indices, options)
+                                       : dense_call(queries, records.with_dense_rows(), scale,
+                                                    block_table, cache_seqlens, options);
+  DecodeResult result{impl_->make_result(q.dtype, {queries.size(0), rows, heads, kValueWidth}),
+                      impl_->make_result(kFloat32, {queries.size(0), heads, rows})};
+  if (impl_->gpu) {
+    impl_->gpu->attend(call, false, result.out, result.lse, nullptr);
+    return result;
   }
-  DecodeResult result{make_result(q.dtype, {queries.size(0), rows, heads, kValueWidth}),
-                      make_result(kFloat32, {queries.size(0), heads, rows})};
-  problem.report = [&](int64_t row, int head, float, float log_sum) {
+  const auto report = [&](int64_t row, int head, float, float log_sum) {
     static_cast<float*>(result.lse.data)[(row / rows * heads + head) * rows + row % rows] = log_sum;
   };
-  attend(*impl_, problem, result.out);
+  const KeysOf keys_of =
+      call.sparse ? read_slots(call, impl_->pages_in_order(records.size(0))) : read_pages(call);
+  attend(*impl_, {call, keys_of, report}, result.out);
   return result;
 }
 
@@ -223,28 +250,38 @@ SparseResult Operators::flash_mla_sparse_fwd(const Array& q, const Array& kv, co
   const int heads = queries.size(2);
   const Argument records = Argument("kv", kv, {q.dtype}, {"s_kv", 1, queries.size(3)}).batched();
   const Argument listed("indices", indices, {kInt32}, {rows, 1, "topk"});
-  const std::optional<Argument> lengths = topk_length_of(topk_length, rows);
-  const int topk = checked_product("indices", listed.size(2), 1);
+  checked_product("indices", listed.size(2), 1);
+  const MlaCall call{queries,
+                     records.with_dense_rows(),
+                     spec_of(records, queries.size(3)),
+                     sm_scale,
+                     true,
+                     listed,
+                     topk_length_of(topk_length, rows),
+                     false,
+                     sink_of(attn_sink, heads)};
+  SparseResult result{impl_->make_result(q.dtype, {rows, heads, kValueWidth}),
+                      impl_->make_result(kFloat32, {rows, heads}),
+                      impl_->make_result(kFloat32, {rows, heads})};
+  if (impl_->gpu) {
+    impl_->gpu->attend(call, true, result.out, result.lse, &result.max_logits);
+    return result;
+  }
 
   const std::span<const PageId> pages = impl_->pages_in_order(1);
   const auto keys_of = [&](int, int row, int32_t* selection) {
-    const int used = lengths ? lengths->bounded(0, topk, "the width of indices", row) : topk;
     Keys keys{pages};
-    for (int i = 0; i < used; ++i) {
+    for (int i = 0, used = entries_used(call, row); i < used; ++i) {
       const int32_t position = listed.integer(row, 0, i);
       if (position >= 0 && position < records.size(1)) selection[keys.count++] = position;
     }
     return keys;
   };
-  SparseResult result{make_result(q.dtype, {rows, heads, kValueWidth}),
-                      make_result(kFloat32, {rows, heads}), make_result(kFloat32, {rows, heads})};
   const auto report = [&](int64_t row, int head, float largest, float log_sum) {
     static_cast<float*>(result.max_logits.data)[row * heads + head] = largest;
     static_cast<float*>(result.lse.data)[row * heads + head] = log_sum;
   };
-  const HostCache cache = view_cache(records, queries.size(3));
-  attend(*impl_, {queries, cache, sm_scale, sink_of(attn_sink, heads), topk, keys_of, report},
-         result.out);
+  attend(*impl_, {call, keys_of, report}, result.out);
   return result;
 }
 

@@ -40,27 +40,25 @@ void transpose_bytes(const Rows& rows, int bytes, std::byte* out) {
 
 }  // namespace
 
-ForeignKeys::ForeignKeys(DType dtype, int width, int page_tokens, TokenGrid keys, TokenGrid scales)
-    : IndexKeys({format_of(dtype), 1, kPageTokens, width}),
-      page_tokens_(page_tokens),
-      keys_(keys),
-      scales_(scales) {}
+ForeignKeys::ForeignKeys(const KeyGrid& grid, int width)
+    : IndexKeys({format_of(grid.dtype), 1, kPageTokens, width}), grid_(grid) {}
 
 PackedMatrix ForeignKeys::tile(std::span<const PageId> pages, int first, int count,
                                std::byte* scratch) const {
   const auto locate = [&](const TokenGrid& grid, int index) {
     const int position = first + std::min(index, count - 1);  // Spare lanes repeat the last key.
-    return grid.data + pages[position / page_tokens_] * grid.page_stride +
-           position % page_tokens_ * grid.token_stride;
+    return grid.data + pages[position / grid_.page_tokens] * grid.page_stride +
+           position % grid_.page_tokens * grid.token_stride;
   };
   const MatrixLayout& shape = layout();
   for (int panel = 0; panel < shape.panels(); ++panel) {
     Rows rows;
-    for (int row = 0; row < kPanelRows; ++row) rows[row] = locate(keys_, panel * kPanelRows + row);
+    for (int row = 0; row < kPanelRows; ++row)
+      rows[row] = locate(grid_.keys, panel * kPanelRows + row);
     std::byte* out = scratch + panel * shape.panel_bytes();
     if (shape.format == WeightFormat::kFp8) {
       for (int row = 0; row < kPanelRows; ++row)
-        store(out, row, load<float>(locate(scales_, panel * kPanelRows + row)));
+        store(out, row, load<float>(locate(grid_.scales, panel * kPanelRows + row)));
       transpose_bytes(rows, shape.columns, out + kFp8ScaleBytes);
     } else if (shape.format == WeightFormat::kBf16) {
       transpose<uint32_t>(rows, shape.columns / 2, out);

@@ -13,16 +13,20 @@ constexpr int kScheduleUnit = 256;  // Keys.
 constexpr int kMaxProcessors = 1 << 16;
 
 // Writes scores at their positions, or if `packed` from column 0.
-Array write_logits(Operators::Impl& state, const ForeignKeys& keys, const Argument& queries,
-                   const Argument& weights, std::span<const ScoredRow> rows, int columns,
+Array write_logits(Operators::Impl& state, const IndexerCall& call,
+                   const std::function<std::vector<ScoredRow>()>& list_rows, int columns,
                    bool clean, bool packed) {
-  Array logits = make_result(kFloat32, {std::ssize(rows), columns}, kRowAlignment);
-  score_rows(state, keys, queries, weights, rows,
-             [&](const ScoredRow& row, std::span<const float> scores) {
-               float* out = static_cast<float*>(logits.data) + row.row * logits.strides[0];
-               if (clean) std::fill_n(out, columns, -INFINITY);
-               std::ranges::copy(scores, out + (packed ? 0 : row.begin));
-             });
+  const int count = call.queries.size(0) * call.queries.size(1);
+  Array logits = state.make_result(kFloat32, {count, columns}, kRowAlignment);
+  if (state.gpu) {
+    state.gpu->score(call, clean, packed, logits);
+    return logits;
+  }
+  score_rows(state, call, list_rows(), [&](const ScoredRow& row, std::span<const float> scores) {
+    float* out = static_cast<float*>(logits.data) + row.row * logits.strides[0];
+    if (clean) std::fill_n(out, columns, -INFINITY);
+    std::ranges::copy(scores, out + (packed ? 0 : row.begin));
+  });
   return logits;
 }
 
@@ -79,19 +83,27 @@ Array Operators::fp8_mqa_logits(const Array& q, const std::pair<Array, Array>& k
   const bool packed = max_seqlen_k > 0;
   require(!packed || !clean_logits, "clean_logits must be false with max_seqlen_k");
 
-  const std::span<const PageId> pages = impl_->pages_in_order(total);
-  std::vector<ScoredRow> rows;
-  for (int i = 0; i < count; ++i) {
-    const int begin = starts.bounded(0, total, "the keys in kv", i);
-    const int end = std::max(begin, ends.bounded(0, total, "the keys in kv", i));
-    require(!packed || end - begin <= max_seqlen_k, "max_seqlen_k is ", max_seqlen_k, ", but row ",
-            i, " has ", end - begin, " keys");
-    rows.push_back({i, queries.at(0, i), head_weights.at(i), pages, begin, end});
-  }
-  const ForeignKeys keys(kFloat8E4M3, queries.size(3), 1, {codes.at(), codes.byte_stride(0)},
-                         {scales.at(), scales.byte_stride(0)});
-  return write_logits(*impl_, keys, queries, head_weights, rows, packed ? max_seqlen_k : total,
-                      clean_logits, packed);
+  const auto list_rows = [&] {
+    const std::span<const PageId> pages = impl_->pages_in_order(total);
+    std::vector<ScoredRow> rows;
+    for (int i = 0; i < count; ++i) {
+      const int begin = starts.bounded(0, total, "the keys in kv", i);
+      const int end = std::max(begin, ends.bounded(0, total, "the keys in kv", i));
+      require(!packed || end - begin <= max_seqlen_k, "max_seqlen_k is ", max_seqlen_k,
+              ", but row ", i, " has ", end - begin, " keys");
+      rows.push_back({i, queries.at(0, i), head_weights.at(i), pages, begin, end});
+    }
+    return rows;
+  };
+  const KeyGrid keys{kFloat8E4M3,
+                     total,
+                     1,
+                     {codes.at(), codes.byte_stride(0)},
+                     {scales.at(), scales.byte_stride(0)}};
+  const KeyRanges ranges{
+      .starts = starts, .key_lengths = ends, .per_row = true, .most_keys = total};
+  return write_logits(*impl_, {queries, head_weights, keys, ranges}, list_rows,
+                      packed ? max_seqlen_k : total, clean_logits, packed);
 }
 
 Array Operators::fp8_paged_mqa_logits(const Array& q, const Array& kv_cache, const Array& weights,
@@ -112,7 +124,7 @@ Array Operators::fp8_paged_mqa_logits(const Array& q, const Array& kv_cache, con
   const Argument head_weights("weights", weights, {kFloat32}, {batch * next_n, queries.size(2)});
   const Argument lengths = context_lens_of(context_lens, batch, next_n);
   const bool per_query = context_lens.shape.size() == 2;
-  const PageTables tables(block_table, batch, cache.size(0), page_tokens);
+  const PageTables tables(block_table_of(block_table, batch), cache.size(0), page_tokens);
   if (schedule_meta) Argument("schedule_meta", *schedule_meta, {kInt32}, {"num_sms + 1", 2}).at();
   require(max_context_len >= 0 && max_context_len <= kMaxKeys, "max_context_len must be from 0 to ",
           kMaxKeys, ", not ", max_context_len);
@@ -122,24 +134,35 @@ Array Operators::fp8_paged_mqa_logits(const Array& q, const Array& kv_cache, con
     lengths.bounded(0, max_context_len, "max_context_len", sequence, query);
     return lengths.bounded(0, tables.most_tokens(), "the room in block_table", sequence, query);
   };
-  std::vector<ScoredRow> rows;
-  for (int sequence = 0; sequence < batch; ++sequence) {
-    int longest = 0;
-    for (int i = 0; i < next_n; ++i) {
-      const int64_t row = int64_t{sequence} * next_n + i;
-      const int end =
-          per_query ? length_at(sequence, i) : std::max(length_at(sequence, 0) - next_n + i + 1, 0);
-      rows.push_back({row, queries.at(sequence, i), head_weights.at(row), {}, 0, end});
-      longest = std::max(longest, end);
+  const auto list_rows = [&] {
+    std::vector<ScoredRow> rows;
+    for (int sequence = 0; sequence < batch; ++sequence) {
+      int longest = 0;
+      for (int i = 0; i < next_n; ++i) {
+        const int64_t row = int64_t{sequence} * next_n + i;
+        const int end = per_query ? length_at(sequence, i)
+                                  : std::max(length_at(sequence, 0) - next_n + i + 1, 0);
+        rows.push_back({row, queries.at(sequence, i), head_weights.at(row), {}, 0, end});
+        longest = std::max(longest, end);
+      }
+      const std::span<const PageId> pages = tables.of(sequence, longest);
+      for (ScoredRow& row : std::span(rows).last(next_n)) row.pages = pages;
     }
-    const std::span<const PageId> pages = tables.of(sequence, longest);
-    for (ScoredRow& row : std::span(rows).last(next_n)) row.pages = pages;
-  }
+    return rows;
+  };
   // Despite its declared shape, a page holds all its keys and then all their scales.
-  const ForeignKeys keys(kFloat8E4M3, width, page_tokens, {cache.at(), cache.byte_stride(0), width},
-                         {cache.at() + int64_t{page_tokens} * width, cache.byte_stride(0), 4});
-  return write_logits(*impl_, keys, queries, head_weights, rows, max_context_len, clean_logits,
-                      false);
+  const KeyGrid keys{kFloat8E4M3,
+                     cache.size(0),
+                     page_tokens,
+                     {cache.at(), cache.byte_stride(0), width},
+                     {cache.at() + int64_t{page_tokens} * width, cache.byte_stride(0), 4}};
+  const KeyRanges ranges{.key_lengths = lengths,
+                         .per_row = per_query,
+                         .block_table = tables.table(),
+                         .causal = !per_query,
+                         .most_keys = std::min(max_context_len, tables.most_tokens())};
+  return write_logits(*impl_, {queries, head_weights, keys, ranges}, list_rows, max_context_len,
+                      clean_logits, false);
 }
 
 }  // namespace abyssal::ops

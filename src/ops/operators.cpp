@@ -7,8 +7,20 @@
 
 namespace abyssal::ops {
 
-Operators::Impl::Impl(const Options& options)
-    : backend(make_backend(choose_kernels(options), choose_threads(options))) {}
+Operators::Impl::Impl(const Options& options) {
+  if (const std::optional<int> ordinal = gpu_of(options)) {
+    require_sound_gpu(*ordinal);
+    gpu = make_gpu(*ordinal);
+  } else {
+    backend = make_backend(choose_kernels(options), choose_threads(options));
+  }
+}
+
+Array Operators::Impl::make_result(DType dtype, std::vector<int64_t> shape,
+                                   int row_alignment) const {
+  return gpu ? gpu->make_result(dtype, std::move(shape), row_alignment)
+             : ops::make_result(dtype, std::move(shape), row_alignment);
+}
 
 void Operators::Impl::reserve(int keys) {
   constexpr int kWidestRecord = 576;
@@ -29,5 +41,10 @@ Operators::Operators(const Options& options) : impl_(std::make_unique<Impl>(opti
 Operators::Operators(Operators&&) noexcept = default;
 Operators& Operators::operator=(Operators&&) noexcept = default;
 Operators::~Operators() = default;
+
+void Operators::use(const CudaStream& stream) {
+  require(impl_->gpu != nullptr, "a stream needs operators whose device is cuda");
+  impl_->gpu->use(stream);
+}
 
 }  // namespace abyssal::ops

@@ -3,11 +3,11 @@
 #include "abyssal/ops.h"
 #include "backend/host/host_backend.h"
 #include "core/memory.h"
+#include "ops/gpu.h"
 
 namespace abyssal::ops {
 
 constexpr int kMaxHeads = 4096;
-constexpr int kMaxKeys = 1 << 30;  // That one query reads.
 
 // Scratch that only grows, so that a call like the last finds it ready.
 class Scratch {
@@ -34,6 +34,10 @@ struct Operators::Impl {
   // A page table in which page i is i.
   std::span<const PageId> pages_in_order(int count);
 
+  Array make_result(DType dtype, std::vector<int64_t> shape, int row_alignment = 1) const;
+
+  // Exactly one of these two is set.
+  std::unique_ptr<Gpu> gpu;
   std::unique_ptr<HostBackend> backend;
   Scratch queries;
   Scratch per_head;  // Attention's statistics, or the indexer's head weights.

@@ -39,9 +39,10 @@ void check_index_queries(const Argument& queries) {
   checked_product(queries.name(), queries.size(0), queries.size(1));
 }
 
-void score_rows(Operators::Impl& state, const ForeignKeys& keys, const Argument& queries,
-                const Argument& weights, std::span<const ScoredRow> rows,
+void score_rows(Operators::Impl& state, const IndexerCall& call, std::span<const ScoredRow> rows,
                 const std::function<void(const ScoredRow&, std::span<const float>)>& take) {
+  const Argument& queries = call.queries;
+  const ForeignKeys keys(call.keys, queries.size(3));
   state.reserve(1);
   ThreadPool& pool = state.backend->pool();
   const int heads = queries.size(2);
@@ -56,7 +57,7 @@ void score_rows(Operators::Impl& state, const ForeignKeys& keys, const Argument&
     const Tensor scores = state.per_key.view<float>(count, round_up(span, kPageTokens));
 
     pool.run_rows(count, heads * wide.width, [&](int i) {
-      weights.widen(group.rows[i].weights, head_weights.at(i));
+      call.weights.widen(group.rows[i].weights, head_weights.at(i));
       for (int head = 0; head < heads; ++head)
         queries.widen(group.rows[i].query + head * queries.byte_stride(2), wide.at(i, head));
     });

@@ -25,8 +25,7 @@ void check_index_queries(const Argument& queries);
 
 // Calls `take` for every row, from any thread, with the scores of its positions. Neighbours that
 // read much the same keys share one pass over them.
-void score_rows(Operators::Impl& state, const ForeignKeys& keys, const Argument& queries,
-                const Argument& weights, std::span<const ScoredRow> rows,
+void score_rows(Operators::Impl& state, const IndexerCall& call, std::span<const ScoredRow> rows,
                 const std::function<void(const ScoredRow&, std::span<const float>)>& take);
 
 }  // namespace abyssal::ops

@@ -26,8 +26,8 @@ class Rig {
     const CacheSpec spec = cache_spec(config, format);
     const int64_t bytes =
         tokens * (backend.cache_bytes_per_token(spec) + backend.cache_bytes_per_token(index_spec));
-    require(bytes <= available_memory(), "the cache would take ", format_bytes(bytes),
-            ", which is more memory than is available");
+    require(bytes <= backend.own_memory().value_or(available_memory()), "the cache would take ",
+            format_bytes(bytes), ", which is more memory than is available");
     std::iota(pages_.begin(), pages_.end(), 0);
     backend.reserve(limits_of(config, kFillRows, pages * kPageTokens));
     cache_ = backend.make_cache(spec, pages);
@@ -63,12 +63,19 @@ class Rig {
                       {heads.columns(0, rank), heads.columns(rank, width - rank), scale, chosen},
                       out.view().split_heads(config_.heads));
     };
+    const auto seconds_for = [&](const auto& work) {
+      backend_.synchronize();
+      return seconds_taken([&] {
+        work();
+        backend_.synchronize();
+      });
+    };
     // The three take turns, so that they share the machine's moods.
     std::vector<double> seconds[3];
     for (int run = 0; run <= repeats; ++run) {
-      seconds[0].push_back(seconds_taken(select));
-      seconds[1].push_back(seconds_taken([&] { attend(selection.view()); }));
-      seconds[2].push_back(seconds_taken([&] { attend({}); }));
+      seconds[0].push_back(seconds_for(select));
+      seconds[1].push_back(seconds_for([&] { attend(selection.view()); }));
+      seconds[2].push_back(seconds_for([&] { attend({}); }));
     }
     const auto median = [](std::vector<double>& runs) {
       std::sort(runs.begin() + 1, runs.end());

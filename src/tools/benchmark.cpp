@@ -85,7 +85,7 @@ double Benchmark::Impl::seconds_for(const Workload& workload, const std::functio
 
   const int end = workload.depth + workload.tokens;
   const auto run = [&](const Batch& batch) {
-    runner.run(batch, [](int, std::span<const float>) {});
+    runner.run(batch, {[](int, Logits& logits) { logits.values(); }});
   };
   const auto prefill = [&] {
     for (const auto sequence : sequences) for_each_chunk(sequence, workload.depth, end, run);
@@ -100,6 +100,7 @@ double Benchmark::Impl::seconds_for(const Workload& workload, const std::functio
       run(batch);
     }
   };
+  runner.backend().synchronize();
   ready();
   return workload.phase == Phase::kPrefill ? seconds_taken(prefill) : seconds_taken(decode);
 }

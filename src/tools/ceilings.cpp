@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "abyssal/benchmark.h"
+#include "backend/cuda/gpu.h"
 #include "backend/devices.h"
 #include "core/error.h"
 #include "core/memory.h"
@@ -26,6 +27,7 @@ void try_rate(ThreadPool& pool, double& best, const Work& work) {
 }  // namespace
 
 Ceilings measure_ceilings(const Options& options) {
+  if (const std::optional<int> gpu = gpu_of(options)) return cuda::measure_ceilings(*gpu);
   const cpu::KernelTable* kernels = choose_kernels(options);
   require(kernels != nullptr, "ceilings need vector kernels, and the scalar reference is in use");
   const int threads = choose_threads(options);

@@ -32,7 +32,11 @@ template <typename Call, typename Count>
 void Profiler::measure(const Call& call, const Count& count) {
   if (!ceilings_) return call();
   const Ceilings ceilings = *ceilings_;
-  const double seconds = seconds_taken(call);
+  inner_->synchronize();
+  const double seconds = seconds_taken([&] {
+    call();
+    inner_->synchronize();
+  });
   const Work work = count();
   OperationProfile& profile = profiles_[work.name];
   double arithmetic_seconds = 0;

@@ -21,6 +21,7 @@ class Profiler final : public Backend {
   std::vector<OperationProfile> stop();
 
   std::string name() const override { return inner_->name(); }
+  std::optional<int64_t> own_memory() const override { return inner_->own_memory(); }
   std::unique_ptr<Buffer> allocate(int64_t bytes) override { return inner_->allocate(bytes); }
   void upload(std::span<const std::byte> host, void* device) override {
     inner_->upload(host, device);
@@ -29,6 +30,9 @@ class Profiler final : public Backend {
     inner_->download(device, host);
   }
   std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override { return inner_->load(matrix); }
+  std::unique_ptr<Buffer> list_experts(std::span<const Mlp> experts) override {
+    return inner_->list_experts(experts);
+  }
   std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) override;
   int64_t cache_bytes_per_token(const CacheSpec& spec) const override {
     return inner_->cache_bytes_per_token(spec);
@@ -37,7 +41,13 @@ class Profiler final : public Backend {
     return inner_->scratch_bytes(limits);
   }
   void reserve(const Limits& limits) override { inner_->reserve(limits); }
+  std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) override {
+    return inner_->offload_to(std::move(host));
+  }
   void prepare(const Batch& batch) override;
+  int pad() override { return ceilings_ ? 0 : inner_->pad(); }
+  void replay(int key, const std::function<void()>& pass) override { inner_->replay(key, pass); }
+  void synchronize() override { inner_->synchronize(); }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
   void gather_rows(Tensor x, IndexTensor rows, Tensor out) override;

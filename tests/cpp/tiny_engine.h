@@ -16,6 +16,7 @@ class TinyCheckpoint {
   // `changes` is a JSON object with keys that replace those of kTinyConfig.
   explicit TinyCheckpoint(const std::string& changes = "{}");
 
+  const std::filesystem::path& path() const { return folder_.path(); }
   Engine load(const Options& options) const { return Engine(folder_.path(), options); }
 
  private:

@@ -22,7 +22,7 @@ _MODEL = Argument(metavar="MODEL", help="A folder, a file in one, a hub name, or
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Weights = Annotated[str, Option(help="auto (as published), f32, bf16, fp8, q8 or q4.")]
-Device = Annotated[str, Option(help="cpu.")]
+Device = Annotated[str, Option(help="cpu, cuda, or such as cuda:1.")]
 Threads = Annotated[int | None, Option("--threads", "-t", help="By default, the physical cores.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -46,6 +46,8 @@ class EngineFlags:
     prefix_cache: Annotated[
         bool | None, Option(help="Reuse what earlier prompts computed. On in chat and serve.")
     ] = None
+    experts: Annotated[str, Option(help="With a GPU, where they are: auto, cpu or gpu.")] = "auto"
+    graphs: Annotated[bool, Option(help="Let a GPU replay decode steps.")] = True
 
     def reusing_prefixes(self) -> "EngineFlags":
         """With the prefix cache on, unless it was turned off."""

@@ -5,7 +5,7 @@ from typing import Any
 from abyssal import _core
 from abyssal._cli import flags
 from abyssal._cli.output import fields_of, print_facts, print_json, print_table
-from abyssal._loading import locate_config
+from abyssal._loading import fits, locate_config
 from abyssal._options import CACHE_FORMATS, WEIGHT_FORMATS, with_formats
 from abyssal._units import format_bytes, format_count
 
@@ -40,9 +40,9 @@ def _report(source: Path | _core.Shape, options: _core.Options) -> dict[str, Any
     def with_weights(weights: str) -> dict[str, Any]:
         memory = _core.describe(source, with_formats(options, weights=weights)).memory
         return {
-            "bytes": memory.weights,
+            "bytes": memory.weights + memory.host_weights,
             "read_per_token": memory.weights_read_per_token,
-            "fits": memory.total <= memory.available,
+            "fits": fits(memory),
         }
 
     def with_cache(cache: str) -> dict[str, int]:
@@ -59,7 +59,7 @@ def _report(source: Path | _core.Shape, options: _core.Options) -> dict[str, Any
         "default_sampling": {
             name: round(value, 6) for name, value in sampling.items() if value is not None
         },
-        "fits": plan.memory.total <= plan.memory.available,
+        "fits": fits(plan.memory),
         "weight_formats": {plan.weights: with_weights("auto")}
         if plan.converted
         else {weights: with_weights(weights) for weights in WEIGHT_FORMATS},
@@ -85,7 +85,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         f"{model['experts_per_token']} of {model['routed_experts']} for each token, "
         f"in {model['moe_layers']} layers"
     )
-    return {
+    facts = {
         "Model": f"{model['model_type']}, {model['layers']} layers, width {model['hidden_size']}, "
         f"vocabulary {model['vocab_size']}",
         "Parameters": f"{format_count(model['parameters'])}, of which a token uses "
@@ -103,6 +103,17 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Peak memory": f"{size['peak']}, with {size['scratch']} of scratch and "
         f"{size['interpreter']} for Python",
         "Fits": f"{'yes' if report['fits'] else 'no'}, {size['available']} is available",
+    }
+    if report["device"] == "cpu":
+        return facts
+    layers = report["cpu_expert_layers"]
+    return facts | {
+        "Weights": f"{facts['Weights']}, on the GPU",
+        "Peak memory": f"{size['total']} of the GPU's, with {size['scratch']} of scratch",
+        "Placement": f"the routed experts of {layers} layers in RAM, {size['host_weights']} of the "
+        f"{size['host_available']} available"
+        if layers
+        else "all on the GPU",
     }
 
 

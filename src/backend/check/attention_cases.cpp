@@ -17,6 +17,12 @@ constexpr double kPeakedRounding = 5e-5;
 // = 2.4e-4, and the worst row by some four of those. The q8 cache's own rounding is 64 times as
 // coarse.
 constexpr double kIntegerRounding = 1.5e-3;
+// The reference rounds queries, keys and values as the tensor cores' operands are. That leaves the
+// softmax's weights, each of which BF16 moves by up to 2^-8, and FP16 by up to 2^-11.
+double weight_rounding(CacheFormat format) {
+  if (format == CacheFormat::kF32) return kPeakedRounding;
+  return format == CacheFormat::kF16 ? 0x1p-11 : 0x1p-8;
+}
 
 Scene make_scene(Backend& backend, Operands& make, const CacheSpec& spec,
                  const std::vector<Sequence>& sequences) {
@@ -93,6 +99,7 @@ void add_attention_operations(std::vector<Operation>& operations) {
                                        {700, 1}, {126, 4}, {0, 70}, {119, 9}};
   for (const CacheFormat format : {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kF16,
                                    CacheFormat::kFp8, CacheFormat::kQ8}) {
+    const size_t first = operations.size();
     const int ragged = format == CacheFormat::kQ8 ? 8 : 0;  // Keeps a q8 cache on the float kernel.
     operations.push_back(
         {concat("attend ", name_of(format)),
@@ -102,7 +109,8 @@ void add_attention_operations(std::vector<Operation>& operations) {
           attend({kLatent, format, 1, 32, 8}, 133, {{0, 1}, {1500, 8}, {5, 9}}),
           attend({kKeyValue, format, 3, 64, 64 - ragged}, 9, mixed),
           attend({kKeyValue, format, 2, 18, 18}, 2, {{0, 1}, {10, 300}, {2000, 2}}),
-          attend({kLatent, format, 1, 160, 8}, 3, {{0, 1}, {70, 1}, {2, 12}})},
+          attend({kLatent, format, 1, 160, 8}, 3, {{0, 1}, {70, 1}, {2, 12}}),
+          attend({kKeyValue, format, 2, 128, 128 - ragged}, 8, {{0, 1}, {400, 1}, {30, 40}})},
          false,
          {5}});
 
@@ -116,7 +124,9 @@ void add_attention_operations(std::vector<Operation>& operations) {
         attend_expanded({kLatent, format, 1, 512, 64 - ragged}, {WeightFormat::kQ8, 2, 192, 512},
                         256, {{0, 1}, {50, 20}}),
         attend_expanded({kLatent, format, 1, 32, 8}, {WeightFormat::kF32, 1, 16, 32}, 16,
-                        {{0, 1}, {9, 600}})};
+                        {{0, 1}, {9, 600}}),
+        attend_expanded({kLatent, format, 1, 64, 64 - ragged}, {WeightFormat::kFp8, 3, 128, 64},
+                        128, {{0, 1}, {200, 20}})};
     for (const WeightFormat weights :
          {WeightFormat::kQ4, WeightFormat::kFp8, WeightFormat::kBf16}) {
       expanded.push_back(
@@ -124,6 +134,15 @@ void add_attention_operations(std::vector<Operation>& operations) {
     }
     operations.push_back(
         {concat("attend_expanded ", name_of(format)), kPeakedRounding, std::move(expanded)});
+    for (Operation& operation : std::span(operations).subspan(first)) {
+      operation.attention_tolerance = weight_rounding(format);
+      if (format == CacheFormat::kBf16 || format == CacheFormat::kFp8)
+        operation.quick_gpu_cases = {0};
+    }
+    // A sum in another order can round an expanded key's element the other way. One step of it,
+    // times a peaked query's, moves a score by up to three times the weights' rounding.
+    if (format != CacheFormat::kF32)
+      operations.back().attention_tolerance = 4 * weight_rounding(format);
   }
 
   // With widths that are multiples of 32, a q8 cache is attended to in integers.
@@ -149,6 +168,7 @@ void add_attention_operations(std::vector<Operation>& operations) {
         attend_expanded(q8(kLatent, 1, 44, 32), {WeightFormat::kQ4, 3, 64, 44}, 32, mixed)},
        false,
        {0, 1}});
+  operations.back().attention_tolerance = 4 * weight_rounding(CacheFormat::kQ8);
 }
 
 }  // namespace abyssal::check

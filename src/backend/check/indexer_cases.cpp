@@ -59,9 +59,11 @@ void add_indexer_operations(std::vector<Operation>& operations) {
          {select(format, 64, 128, 40, {{50, 1}, {500, 1}, {126, 3}, {190, 4}, {64, 8}}),
           select(format, 2, 40, 24, {{3, 2}, {0, 1}, {23, 2}, {2000, 2}, {0, 100}}),
           select(format, 50, 32, 1, {{0, 1}, {60, 40}}),
-          select(format, 3, 32, 9, {{0, 1}, {70, 2}})},
+          select(format, 3, 32, 9, {{0, 1}, {70, 2}}),
+          select(format, 40, 128, 30, {{0, 1}, {300, 4}, {61, 4}, {9, 1}})},
          false,
          {3}});
+    operations.back().quick_gpu_cases = {4};
   }
 }
 

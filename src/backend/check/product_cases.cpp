@@ -53,10 +53,12 @@ Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int
     std::vector<float> weights(chosen.size());
     fill_random(1, 1, weights.data(), std::ssize(weights));
 
+    const std::unique_ptr<Buffer> directory = backend.list_experts(routed);
     const ExpertWork work{make.random(rows, 1, kHidden),
                           {make.indices(rows, chosen), make.contiguous(rows, weights)},
                           routed,
-                          shared_format ? &shared : nullptr};
+                          shared_format ? &shared : nullptr,
+                          directory.get()};
     const Tensor out = make.poisoned(rows, 1, kHidden);
     backend.begin_experts(work);
     backend.finish_experts(work, out);
@@ -85,6 +87,9 @@ void add_product_operations(std::vector<Operation>& operations) {
                           std::move(products),
                           false,
                           {0, 1, 2, 3, 19, 130}});
+    // Enough heads to fill a large GPU with its widest tiles.
+    operations.back().quick_gpu_cases = {operations.back().cases.size()};
+    operations.back().cases.push_back(linear({format, 100, 20, 32}, 40));
 
     const double tolerance = is_integer(format) ? kRequantized : kRounding;
     const double bf16_tolerance = format == kFp8 || format == kBf16 ? kRequantized : tolerance;
@@ -102,6 +107,7 @@ void add_product_operations(std::vector<Operation>& operations) {
                           false,
                           {},
                           kRequantized});
+    if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
   }
 }
 

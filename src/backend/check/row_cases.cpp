@@ -123,6 +123,7 @@ void add_row_operations(std::vector<Operation>& operations) {
                            return route(backend, {kSigmoid, 8, 4, 2, true, 2.5}, true);
                          }},
                         true});
+  operations.back().quick_gpu_cases = {1, 2};
 }
 
 }  // namespace abyssal::check

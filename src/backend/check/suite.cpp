@@ -16,6 +16,7 @@ std::vector<Operation> operations() {
   add_product_operations(all);
   add_attention_operations(all);
   add_indexer_operations(all);
+  add_sampling_operations(all);
   return all;
 }
 
@@ -28,7 +29,8 @@ void reserve(Backend& backend) {
                    .experts_per_token = 6,
                    .record_width = 576,
                    .expanded_width = 512,
-                   .indexed = true});
+                   .indexed = true,
+                   .stream_width = 128});
 }
 
 double distance(const Outcome& expected, const Outcome& actual) {
@@ -54,7 +56,8 @@ std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> b
   std::erase_if(backends, [&](Backend* backend) {
     return operation.common_to_hosts && dynamic_cast<HostBackend*>(backend) != nullptr;
   });
-  ReferenceBackend references[] = {ReferenceBackend(threads), ReferenceBackend(threads, true)};
+  ReferenceBackend references[] = {ReferenceBackend(threads), ReferenceBackend(threads, {true}),
+                                   ReferenceBackend(threads, {true, true})};
   for (Backend& reference : references) reserve(reference);
   std::vector<CheckResult> results;
   results.reserve(backends.size());
@@ -66,7 +69,7 @@ std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> b
     for (Backend& reference : references) {
       std::optional<Outcome> expected;
       for (size_t i = 0; i < backends.size(); ++i) {
-        if (backends[i]->rounds_to_bf16() != reference.rounds_to_bf16()) continue;
+        if (backends[i]->rounding() != reference.rounding()) continue;
         if (!expected) expected = problem(reference);
         results[i].error = std::max(results[i].error, distance(*expected, problem(*backends[i])));
       }
@@ -75,18 +78,21 @@ std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> b
   return results;
 }
 
-bool passes_quick_cases(Backend& backend) {
-  ReferenceBackend reference(1, backend.rounds_to_bf16());
+std::optional<std::string> fails_quick_cases(Backend& backend) {
+  ReferenceBackend reference(1, backend.rounding());
   reserve(reference);
   reserve(backend);
   for (const Operation& operation : operations()) {
-    for (const size_t index : operation.quick_cases) {
+    std::vector<size_t> indices = operation.quick_cases;
+    if (backend.own_memory())
+      std::ranges::copy(operation.quick_gpu_cases, std::back_inserter(indices));
+    for (const size_t index : indices) {
       const Case& problem = operation.cases.at(index);
       if (!(distance(problem(reference), problem(backend)) <= operation.tolerance_for(backend)))
-        return false;
+        return operation.name;
     }
   }
-  return true;
+  return {};
 }
 
 }  // namespace check
@@ -95,10 +101,13 @@ std::vector<CheckResult> check_device(const Options& options, const Progress& pr
   const int threads = choose_threads(options);
   std::vector<std::unique_ptr<Backend>> owned;
   std::vector<Backend*> backends;
-  for (const cpu::KernelTable* kernels : allowed_kernels(options)) {
-    backends.push_back(owned.emplace_back(make_backend(kernels, threads)).get());
-    check::reserve(*backends.back());
+  if (gpu_of(options)) {
+    owned.push_back(make_unchecked_backend(options));
+  } else {
+    for (const cpu::KernelTable* kernels : allowed_kernels(options))
+      owned.push_back(make_backend(kernels, threads));
   }
+  for (const auto& backend : owned) check::reserve(*backends.emplace_back(backend.get()));
   const std::vector<check::Operation> operations = check::operations();
   std::vector<CheckResult> results;
   for (int64_t done = 0; const check::Operation& operation : operations) {

@@ -30,9 +30,13 @@ struct Operation {
   std::vector<size_t> quick_cases = {};  // Small ones that together reach every kernel.
   // For a back end that rounds inputs to BF16, if the operation feeds one product into another.
   std::optional<double> bf16_tolerance = {};
+  // For one that rounds attention's operands, and so also its weights, to 16 bits.
+  std::optional<double> attention_tolerance = {};
+  std::vector<size_t> quick_gpu_cases = {};  // What else it takes to reach a GPU's kernels.
 
   double tolerance_for(const Backend& backend) const {
-    return backend.rounds_to_bf16() ? bf16_tolerance.value_or(tolerance) : tolerance;
+    if (backend.rounding().attention && attention_tolerance) return *attention_tolerance;
+    return backend.rounding().products ? bf16_tolerance.value_or(tolerance) : tolerance;
   }
 };
 
@@ -48,7 +52,8 @@ double distance(const Outcome& expected, const Outcome& actual);
 std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> backends,
                              int threads);
 
-// Runs the quick cases, which takes some hundredths of a second.
-bool passes_quick_cases(Backend& backend);
+// Runs the quick cases, which takes some hundredths of a second for a CPU's, and names the first
+// operation that fails.
+std::optional<std::string> fails_quick_cases(Backend& backend);
 
 }  // namespace abyssal::check

@@ -14,7 +14,7 @@ class CpuBackend final : public HostBackend {
       : HostBackend(threads), workers_(kernels, pool()) {}
 
   std::string name() const override { return workers_.name(); }
-  bool rounds_to_bf16() const override { return workers_.rounds_to_bf16(); }
+  Rounding rounding() const override { return {.products = workers_.rounds_to_bf16()}; }
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
 

@@ -78,14 +78,25 @@ Table read_records(const HostCache& cache, const Segment& segment, int group,
   return records;
 }
 
+void round_to(CacheFormat format, Tensor x) {
+  for (int row = 0; format != CacheFormat::kF32 && row < x.rows; ++row) {
+    for (float& value : std::span(x.at(row), x.width))
+      value = format == CacheFormat::kF16 ? from_f16(to_f16(value)) : from_bf16(to_bf16(value));
+  }
+}
+
 // Over all rows of `values`. Keys come in the same two parts as the queries.
-void attend_query(int row, int head, const Queries& queries, Tensor first_keys, Tensor second_keys,
-                  Tensor values, Tensor out) {
+void attend_query(CacheFormat operands, int row, int head, const Queries& queries,
+                  Tensor first_keys, Tensor second_keys, Tensor values, Tensor out) {
+  Table table(1, first_keys.width + second_keys.width);
+  float* first = table.view().data;
+  float* second = std::copy_n(queries.first.at(row, head), first_keys.width, first);
+  std::copy_n(queries.second.at(row, head), second_keys.width, second);
+  round_to(operands, table.view());
   std::vector<double> scores(values.rows);
   for (int key = 0; key < values.rows; ++key) {
-    scores[key] =
-        queries.scale * (dot(queries.first.at(row, head), first_keys.at(key), first_keys.width) +
-                         dot(queries.second.at(row, head), second_keys.at(key), second_keys.width));
+    scores[key] = queries.scale * (dot(first, first_keys.at(key), first_keys.width) +
+                                   dot(second, second_keys.at(key), second_keys.width));
   }
   const double largest = *std::max_element(scores.begin(), scores.end());
   double total = 0;
@@ -145,8 +156,13 @@ void ReferenceBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor o
 
 void ReferenceBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   for (int head = 0; head < x.heads; ++head) {
-    multiply(pool(), rounds_to_bf16_, x, head, host(weight), head, out, head);
+    multiply(pool(), rounding_.products, x, head, host(weight), head, out, head);
   }
+}
+
+CacheFormat ReferenceBackend::operand_format(const CacheSpec& spec) const {
+  if (!rounding_.attention || spec.format == CacheFormat::kF32) return CacheFormat::kF32;
+  return spec.format == CacheFormat::kF16 ? spec.format : CacheFormat::kBf16;
 }
 
 void ReferenceBackend::attend(const Cache& cache, SegmentRange range, const Queries& queries,
@@ -160,8 +176,9 @@ void ReferenceBackend::attend(const Cache& cache, SegmentRange range, const Quer
       for (int group = 0; group < spec.groups; ++group) {
         Table table = read_records(host(cache), segment, group, positions);
         const Tensor records = table.view();
+        round_to(operand_format(spec), records);
         pool().run(heads_per_group, [&](int member, int) {
-          attend_query(row, group * heads_per_group + member, queries,
+          attend_query(operand_format(spec), row, group * heads_per_group + member, queries,
                        records.columns(0, queries.first.width),
                        records.columns(queries.first.width, queries.second.width),
                        records.columns(spec.value_offset(), spec.value_width()), out);
@@ -180,14 +197,18 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
         read_records(host(cache), segment, 0, attended_positions(segment, segment.rows - 1, {}));
     const Tensor latents = records.view().columns(0, spec.first_width);
     const Tensor rotary_keys = records.view().columns(spec.first_width, spec.second_width);
+    const CacheFormat operands = operand_format(spec);
+    round_to(operands, rotary_keys);
     pool().run(out.heads, [&](int head, int) {
       Table keys(segment.length(), key_up.layout().rows);
       Table values(segment.length(), value_up.layout().rows);
       ThreadPool alone(1);
-      multiply(alone, rounds_to_bf16_, latents, 0, host(key_up), head, keys.view(), 0);
-      multiply(alone, rounds_to_bf16_, latents, 0, host(value_up), head, values.view(), 0);
+      multiply(alone, rounding_.products, latents, 0, host(key_up), head, keys.view(), 0);
+      multiply(alone, rounding_.products, latents, 0, host(value_up), head, values.view(), 0);
+      round_to(operands, keys.view());
+      round_to(operands, values.view());
       for (int index = 0; index < segment.rows; ++index) {
-        attend_query(segment.first_row + index, head, queries, keys.view(), rotary_keys,
+        attend_query(operands, segment.first_row + index, head, queries, keys.view(), rotary_keys,
                      values.view().first_rows(segment.cached + index + 1), out);
       }
     });
@@ -197,7 +218,7 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
 void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights,
                                   Tensor out) {
   pool().run(queries.rows, [&](int row, int) {
-    score_row(rounds_to_bf16_, run, queries, head_weights, row, out.at(row));
+    score_row(rounding_.products, run, queries, head_weights, row, out.at(row));
   });
 }
 
@@ -208,8 +229,8 @@ void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor que
       const int row = segment.first_row + index;
       const int visible = segment.cached + index + 1;
       std::vector<float> scores(visible);
-      score_row(rounds_to_bf16_, {host_index(cache), segment.pages, visible}, queries, head_weights,
-                row, scores.data());
+      score_row(rounding_.products, {host_index(cache), segment.pages, visible}, queries,
+                head_weights, row, scores.data());
       std::ranges::replace_if(
           scores, [](float score) { return std::isnan(score); }, INFINITY);
 

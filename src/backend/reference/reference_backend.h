@@ -8,11 +8,11 @@ namespace abyssal {
 // and runs models, slowly, on a CPU that has no kernel table.
 class ReferenceBackend final : public HostBackend {
  public:
-  explicit ReferenceBackend(int threads, bool rounds_to_bf16 = false)
-      : HostBackend(threads), rounds_to_bf16_(rounds_to_bf16) {}
+  explicit ReferenceBackend(int threads, Rounding rounding = {})
+      : HostBackend(threads), rounding_(rounding) {}
 
   std::string name() const override { return "scalar"; }
-  bool rounds_to_bf16() const override { return rounds_to_bf16_; }
+  Rounding rounding() const override { return rounding_; }
 
   void silu_multiply(Tensor gate, Tensor up) override;
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
@@ -25,7 +25,10 @@ class ReferenceBackend final : public HostBackend {
   void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
 
  private:
-  bool rounds_to_bf16_;
+  // The 16-bit type that attention rounds to with such a cache, or else float32.
+  CacheFormat operand_format(const CacheSpec& spec) const;
+
+  Rounding rounding_;
 };
 
 }  // namespace abyssal

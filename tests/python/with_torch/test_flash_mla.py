@@ -20,6 +20,11 @@ def random(size, *shape, dtype=torch.bfloat16):
     return (size * torch.randn(shape)).to(dtype)
 
 
+def absolute_bound(published, size, isa):
+    """Like FlashMLA, a GPU rounds the softmax's weights, so its errors grow with the values."""
+    return published * size / 0.1 if isa == "cuda" else published
+
+
 def decode(q, k_cache, block_table=None, cache_seqlens=None, head_dim_v=512, **keywords):
     schedule, splits = ops.get_mla_metadata(cache_seqlens, q.shape[1], 1)
     return ops.flash_mla_with_kvcache(
@@ -36,7 +41,6 @@ def assert_decoded(actual, q, keys_of, scale, absolute, sink=None):
     assert_close(actual[1], lse.transpose(1, 2), *LSE_BOUNDS)
 
 
-@pytest.mark.usefixtures("isa")
 @SIZES
 @pytest.mark.parametrize(
     ("h_q", "h_kv", "s_q", "causal", "dtype", "width"),
@@ -51,7 +55,7 @@ def assert_decoded(actual, q, keys_of, scale, absolute, sink=None):
         (2, 1, 70, True, torch.bfloat16, 576),
     ],
 )
-def test_dense_decode(size, h_q, h_kv, s_q, causal, dtype, width):
+def test_dense_decode(isa, size, h_q, h_kv, s_q, causal, dtype, width):
     lengths = [20, 0, 140, 1, 64, 4096 if h_q * s_q < 40 else 333]
     sequences = [random(size, length, h_kv, width, dtype=dtype) for length in lengths]
     q = random(size, len(lengths), s_q, h_q, width, dtype=dtype)
@@ -60,18 +64,19 @@ def test_dense_decode(size, h_q, h_kv, s_q, causal, dtype, width):
     def keys_of(b, i):
         return sequences[b][: max(lengths[b] - s_q + i + 1, 0)] if causal else sequences[b]
 
-    assert_decoded(actual, q, keys_of, width**-0.5, 8e-4)
+    assert_decoded(actual, q, keys_of, width**-0.5, absolute_bound(8e-4, size, isa))
 
 
-def test_dense_decode_over_fp8_rows():
+def test_dense_decode_over_fp8_rows(isa):
     sequences = [random(1, length, 1, 576) for length in (70, 5)]
     cache, table = paged(sequences, 16)
     q = random(1, 2, 2, 5, 576)
     actual = decode(q, fp8_rows(cache)[0], table, ints([70, 5]), is_fp8_kvcache=True)
-    assert_decoded(actual, q, lambda b, _: fp8_rows(sequences[b])[1], 576**-0.5, 8e-4)
+    assert_decoded(
+        actual, q, lambda b, _: fp8_rows(sequences[b])[1], 576**-0.5, absolute_bound(8e-4, 1, isa)
+    )
 
 
-@pytest.mark.usefixtures("isa")
 @SIZES
 @pytest.mark.parametrize(
     ("h_q", "s_q", "page_size", "topk", "extras"),
@@ -82,7 +87,7 @@ def test_dense_decode_over_fp8_rows():
         (20, 3, 69, 2048, False),
     ],
 )
-def test_sparse_decode(size, h_q, s_q, page_size, topk, extras):
+def test_sparse_decode(isa, size, h_q, s_q, page_size, topk, extras):
     batch, pages = 3, math.ceil(3000 / page_size)
     indices = torch.randint(pages * page_size, (batch, s_q, topk), dtype=torch.int32)
     indices[torch.rand(indices.shape) < 0.3] = -1
@@ -103,16 +108,17 @@ def test_sparse_decode(size, h_q, s_q, page_size, topk, extras):
         listed = indices[b, i, : lengths[b] if extras else topk]
         return values[listed[listed >= 0]]
 
-    assert_decoded(actual, q, keys_of, 0.05, 1e-3, sink if extras else None)
+    assert_decoded(
+        actual, q, keys_of, 0.05, absolute_bound(1e-3, size, isa), sink if extras else None
+    )
 
 
-@pytest.mark.usefixtures("isa")
 @SIZES
 @pytest.mark.parametrize(
     ("s_q", "h_q", "s_kv", "topk", "width", "extras"),
     [(35, 128, 600, 128, 576, False), (70, 3, 50, 99, 512, True), (2, 64, 8192, 2048, 576, False)],
 )
-def test_sparse_prefill(size, s_q, h_q, s_kv, topk, width, extras):
+def test_sparse_prefill(isa, size, s_q, h_q, s_kv, topk, width, extras):
     q, kv = random(size, s_q, h_q, width), random(size, s_kv, 1, width)
     indices = torch.randint(-20, s_kv + 20, (s_q, 1, topk), dtype=torch.int32)
     indices[1] = 2147483647
@@ -126,7 +132,7 @@ def test_sparse_prefill(size, s_q, h_q, s_kv, topk, width, extras):
         return kv[listed[(listed >= 0) & (listed < s_kv)]]
 
     expected = stacked(attend(q[i], keys_of(i), 0.04, sink) for i in range(s_q))
-    assert_close(out, expected[0], 8e-4, 3.01 / 128, 7e-6)
+    assert_close(out, expected[0], absolute_bound(8e-4, size, isa), 3.01 / 128, 7e-6)
     assert_close(max_logits, expected[1], 1e-6, 2.01 / 65536)
     assert_close(lse, expected[2], 1e-6, 2.01 / 65536)
 
@@ -146,6 +152,7 @@ def test_a_cache_is_read_where_it_lies():
     assert_decoded(actual, arguments["q"], lambda b, _: page[: (64, 3)[b]], 576**-0.5, 8e-4)
 
 
+@pytest.mark.usefixtures("isa")
 def test_strides_and_threads_change_no_bit():
     arguments = dense_arguments()
     expected, _ = decode(**arguments)
@@ -183,6 +190,7 @@ def test_a_process_can_end_while_a_daemon_thread_attends():
     assert process.returncode == 0, process.stderr
 
 
+@pytest.mark.usefixtures("isa")
 def test_an_empty_batch_gives_empty_results():
     arguments = dense_arguments()
     empty = {name: value if name == "k_cache" else value[:0] for name, value in arguments.items()}

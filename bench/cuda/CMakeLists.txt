@@ -1,0 +1,11 @@
+add_executable(abyssal_gpu_bench main.cpp model.cpp operators.cpp products.cpp)
+target_link_libraries(abyssal_gpu_bench PRIVATE abyssal::abyssal abyssal_cuda)
+target_compile_options(abyssal_gpu_bench PRIVATE -O1)
+# So that the one file runs on a machine with older libraries.
+if(NOT ABYSSAL_SANITIZE)
+  target_link_options(abyssal_gpu_bench PRIVATE -static-libstdc++ -static-libgcc)
+endif()
+
+add_test(NAME gpu_bench_runs
+         COMMAND abyssal_gpu_bench small ${PROJECT_SOURCE_DIR}/python/abyssal/_demo)
+set_tests_properties(gpu_bench_runs PROPERTIES LABELS cuda)

@@ -1,0 +1,40 @@
+# Settles ABYSSAL_CUDA to ON, OFF or STAND_IN, and readies the compiler.
+
+set(ABYSSAL_GPU "$CACHE{ABYSSAL_CUDA}")
+if(ABYSSAL_GPU STREQUAL "AUTO")
+  set(ABYSSAL_GPU OFF)
+  find_program(NVIDIA_SMI nvidia-smi)
+  find_program(NVCC nvcc HINTS /usr/local/cuda/bin)
+  if(NVIDIA_SMI AND NVCC)
+    execute_process(COMMAND ${NVIDIA_SMI} --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE capabilities ERROR_QUIET)
+    string(REGEX MATCHALL "([89]|1[0-9])\\.[0-9]" capabilities "${capabilities}")
+    string(REPLACE "." "" present "${capabilities}")
+    if(present)
+      set(ABYSSAL_GPU ON)
+    endif()
+  endif()
+endif()
+
+if(NOT ABYSSAL_GPU)
+  message(STATUS "Leaving out CUDA, which needs nvcc and a GPU from SM80 on, or ABYSSAL_CUDA=ON")
+elseif(NOT ABYSSAL_GPU STREQUAL "STAND_IN")
+  set(ABYSSAL_GPU ON)
+  # CUDAARCHS, else the GPUs that are here, else all.
+  if(DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+  elseif(present)
+    list(REMOVE_DUPLICATES present)
+    set(CMAKE_CUDA_ARCHITECTURES ${present})
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90-real 100-real 120)
+  endif()
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS /usr/local/cuda/bin REQUIRED)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  set(CMAKE_CUDA_STANDARD 20)
+  enable_language(CUDA)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake knows it only from 3.25.2.
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  # The runtime is linked statically, so that a machine without the driver can still use its CPU.
+  find_package(CUDAToolkit 12.0 REQUIRED)
+endif()

@@ -1,0 +1,115 @@
+"""Takes torch tensors to the engine's operators, on the CPU or a GPU, and brings the results back."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from abyssal import _core
+from abyssal._arguments import wrong
+from abyssal._errors import Error
+from abyssal._fair_lock import FairLock
+from abyssal._options import make_options
+
+
+def gpu_stream(device: torch.device) -> tuple[int, int] | None:
+    """The number of the device's GPU, and the handle of the caller's current stream on it."""
+    if device.type != "cuda":
+        return None
+    return device.index, torch.cuda.current_stream(device).cuda_stream
+
+
+class Call:
+    """One call of an operator, on the device of its first tensor."""
+
+    def __init__(self, name: str, first: object) -> None:
+        self._first_name = name
+        self._device = _tensor(name, first).device
+        self._stream = gpu_stream(self._device)
+        self._held: dict[int, Tensor] = {}  # By address.
+
+    @property
+    def on_gpu(self) -> bool:
+        return self._stream is not None
+
+    def cache(self, name: str, given: object) -> _core.Array:
+        """A view of a tensor that is too large to copy."""
+        tensor = _tensor(name, given)
+        if tensor.device != self._device:
+            raise Error(
+                f"{name} is on {tensor.device}, but {self._first_name} is on {self._device}"
+            )
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if dtype not in _core.DType.__members__:
+            raise Error(f"{name} has dtype {dtype}, which no operator takes (integers are int32)")
+        return _core.Array(tensor.data_ptr(), _core.DType[dtype], tensor.shape, tensor.stride())
+
+    def array(self, name: str, given: object) -> _core.Array:
+        """The same, but of a copy if a GPU's kernels could not read it as it lies."""
+        tensor = _tensor(name, given)
+        if self.on_gpu and (not tensor.is_contiguous() or tensor.data_ptr() % 4):
+            tensor = self._hold(tensor.clone(memory_format=torch.contiguous_format))
+        return self.cache(name, tensor)
+
+    def run(
+        self, method: Callable[..., _core.Array | list[_core.Array]], *arguments: object
+    ) -> list[Tensor]:
+        worker = _worker("cpu" if self._stream is None else f"cuda:{self._stream[0]}")
+        with worker.lock.turn():
+            try:
+                if self._stream is not None:
+                    worker.operators.use(self._stream[1], self._allocate)
+                results = method(worker.operators, *arguments)
+                return [*map(self._result, results if isinstance(results, list) else [results])]
+            finally:
+                self._held.clear()
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        self._held[tensor.data_ptr()] = tensor
+        return tensor
+
+    def _allocate(self, size: int) -> int:
+        """From PyTorch, whose allocator follows its streams and its graphs."""
+        return int(self._hold(torch.empty(size, dtype=torch.uint8, device=self._device)).data_ptr())
+
+    def _result(self, array: _core.Array) -> Tensor:
+        if not self.on_gpu:
+            return array.to_torch()
+        memory = self._held[array.address].view(getattr(torch, array.dtype.name))
+        return memory.as_strided(array.shape, array.strides)
+
+
+@dataclass
+class _Worker:
+    setting: object
+    operators: _core.Operators
+    lock: FairLock = field(default_factory=FairLock)
+
+
+_per_thread = threading.local()
+
+
+def _worker(device: str) -> _Worker:
+    """Each calling thread has its own, since `Operators` serve one caller at a time."""
+    workers: dict[str, _Worker] = vars(_per_thread)
+    setting = (torch.get_num_threads(), os.environ.get("ABYSSAL_ISA"))
+    if device not in workers or workers[device].setting != setting:
+        options = make_options(device=device, threads=setting[0])
+        workers[device] = _Worker(setting, _core.Operators(options))
+    return workers[device]
+
+
+def _tensor(name: str, tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise wrong(name, "a torch tensor", type(tensor))
+    plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_neg()
+    if not plain or tensor.device.type not in ("cpu", "cuda"):
+        raise Error(
+            f"{name} must be a plain CPU or CUDA tensor, not {tensor.layout} on {tensor.device}"
+        )
+    return tensor

@@ -1,0 +1,227 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include "backend/cuda/expansion.h"
+#include "backend/cuda/gpu.h"
+#include "backend/cuda/kernels/indexer.h"
+#include "backend/cuda/kernels/routing.h"
+#include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/kernels/sample.h"
+#include "backend/cuda/offload.h"
+#include "core/error.h"
+
+namespace abyssal::cuda {
+namespace {
+
+constexpr int64_t kSlabBytes = int64_t{256} << 20;
+
+bool is_index(const CacheSpec& spec) { return spec.record == CacheSpec::Record::kIndexKey; }
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int ordinal, bool graphs) {
+  return std::make_unique<CudaBackend>(ordinal, graphs);
+}
+
+std::string CudaBackend::name() const { return concat("cuda sm", device_.capability); }
+
+// What is held back goes to the last slab, to graphs, and to kernels as they are first loaded.
+std::optional<int64_t> CudaBackend::own_memory() const {
+  return std::max<int64_t>(device_.free_bytes() - 2 * kSlabBytes, 0);
+}
+
+std::unique_ptr<Buffer> CudaBackend::allocate(int64_t bytes) {
+  auto buffer = std::make_unique<DeviceBuffer>(allocate_on(device_, bytes));
+  stream_.zero(buffer->data(), bytes);
+  return buffer;
+}
+
+void CudaBackend::upload(std::span<const std::byte> host, void* device) {
+  stream_.copy(device, host.data(), std::ssize(host));
+}
+
+void CudaBackend::download(const void* device, std::span<std::byte> host) {
+  stream_.copy(host.data(), device, std::ssize(host));
+  stream_.synchronize();
+}
+
+// The driver rounds all but small blocks up to 2 MiB, which would waste a fifth of a small expert.
+Memory CudaBackend::place_weights(int64_t bytes) {
+  if (bytes < kSlabBytes / 512 || bytes > kSlabBytes / 8) return allocate_on(device_, bytes);
+  if (!slab_ || slab_used_ + bytes > kSlabBytes) {
+    slab_ = allocate_on(device_, kSlabBytes);
+    slab_used_ = 0;
+  }
+  Memory place(slab_, slab_.get() + slab_used_);
+  slab_used_ += round_up(bytes, Scratch::kAlignment);
+  return place;
+}
+
+std::unique_ptr<Matrix> CudaBackend::load(const PackedMatrix& matrix) {
+  Memory memory = place_weights(matrix.layout.bytes());
+  stream_.copy(memory.get(), matrix.data, matrix.layout.bytes());
+  return std::make_unique<DeviceMatrix>(matrix.layout, std::move(memory));
+}
+
+std::unique_ptr<Buffer> CudaBackend::list_experts(std::span<const Mlp> experts) {
+  const std::vector<const std::byte*> directory = directory_of(experts);
+  const std::span bytes = std::as_bytes(std::span(directory));
+  std::unique_ptr<Buffer> buffer = allocate(std::ssize(bytes));
+  upload(bytes, buffer->data());
+  return buffer;
+}
+
+std::unique_ptr<Cache> CudaBackend::make_cache(const CacheSpec& spec, int pages) {
+  const Memory memory = allocate_on(device_, cache_bytes_per_token(spec) * kPageTokens * pages);
+  if (is_index(spec))
+    return std::make_unique<DeviceCache<IndexKeys>>(IndexKeys::own(spec, pages, memory.get()),
+                                                    memory);
+  return std::make_unique<DeviceCache<Records>>(
+      Records::own(spec, pages, kPageTokens, memory.get()), memory);
+}
+
+int64_t CudaBackend::cache_bytes_per_token(const CacheSpec& spec) const {
+  const Pages pages = is_index(spec) ? IndexKeys::own(spec, 0, nullptr).codes
+                                     : Records::own(spec, 0, kPageTokens, nullptr).pages;
+  return pages.page_stride / kPageTokens;
+}
+
+int64_t CudaBackend::scratch_bytes(const Limits& limits) const {
+  return std::max({4 * int64_t{limits.rows} * limits.input_width + Scratch::kSlack,
+                   mlp_scratch_bytes(limits),
+                   attention_scratch_bytes(device_, limits.rows) + expansion_scratch_bytes(limits),
+                   limits.indexed ? selection_scratch_bytes(limits.rows, limits.context) : 0});
+}
+
+void CudaBackend::reserve(const Limits& limits) {
+  graphs_.clear();
+  scratch_ = {};
+  limits_ = limits;
+  scratch_ = allocate_on(device_, scratch_bytes(limits));
+  batch_.reserve(limits.rows);
+}
+
+std::unique_ptr<ExpertRunner> CudaBackend::offload_to(std::unique_ptr<Backend> host) {
+  return std::make_unique<OffloadedExperts>(stream_, std::move(host));
+}
+
+void CudaBackend::prepare(const Batch& batch) {
+  if (batch_.upload(batch)) graphs_.clear();
+}
+
+// The first time, a pass also runs as it is, so that its kernels are loaded before the capture.
+void CudaBackend::replay(int key, const std::function<void()>& pass) {
+  const Rows rows = batch_.all_rows();
+  const std::tuple shape(key, rows.count, rows.widest);
+  if (const auto graph = graphs_.find(shape); graph != graphs_.end()) return graph->second();
+  pass();
+  graphs_.emplace(shape, stream_.capture(pass));
+}
+
+void CudaBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {
+  cuda::embed(stream_, weights_of(table), tokens, out);
+}
+
+void CudaBackend::gather_rows(Tensor x, IndexTensor rows, Tensor out) {
+  cuda::gather_rows(stream_, x, rows, out);
+}
+
+void CudaBackend::add(Tensor x, float factor, Tensor sum) { cuda::add(stream_, x, factor, sum); }
+
+void CudaBackend::silu_multiply(Tensor gate, Tensor up) { cuda::silu_multiply(stream_, gate, up); }
+
+void CudaBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
+  cuda::rms_norm(stream_, x, weight, epsilon, out);
+}
+
+void CudaBackend::layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) {
+  cuda::layer_norm(stream_, x, weight, bias, epsilon);
+}
+
+void CudaBackend::hadamard(Tensor x) { cuda::hadamard(stream_, x); }
+
+void CudaBackend::rope(Tensor x, Tensor angles, RopeLayout layout) {
+  cuda::rope(stream_, x, angles, layout);
+}
+
+void CudaBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
+  Scratch room = scratch();
+  const Inputs inputs = stage_inputs(stream_, room, weight.layout().format, x);
+  multiply(stream_, {weights_of(weight), inputs, Operand::of(out)}, x.heads);
+}
+
+void CudaBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) {
+  cuda::route(stream_, logits, bias, spec, batch_.live_rows(), out.experts, out.weights);
+}
+
+void CudaBackend::write_cache(Cache& cache, Tensor first, Tensor second) {
+  write_records(stream_, batch_.all_rows(), first, second, records_of(cache));
+}
+
+Attention CudaBackend::attention_of(const Cache& cache, SegmentRange range, const Queries& queries,
+                                    Tensor out) const {
+  const int first = batch_.first_row(range);
+  Attention attention{records_of(cache),
+                      batch_.rows(range),
+                      out.heads,
+                      Operand::of(queries.first).from(first),
+                      Operand::of(queries.second).from(first),
+                      Operand::of(out).from(first),
+                      queries.scale};
+  if (queries.selection.width > 0)
+    attention.selection = queries.selection.slice_rows(first, attention.rows.count);
+  if (const Tensor& both = queries.statistics; both.width > 0)
+    attention.statistics = {both.at(first), both.at(first) + 1, 1, both.row_stride,
+                            both.head_stride};
+  return attention;
+}
+
+void CudaBackend::attend(const Cache& cache, SegmentRange range, const Queries& queries,
+                         Tensor out) {
+  cuda::attend(stream_, scratch(), attention_of(cache, range, queries, out));
+}
+
+void CudaBackend::attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+                                  const Matrix& key_up, const Matrix& value_up, Tensor out) {
+  for (int index = range.first; index < range.first + range.count; ++index) {
+    cuda::attend_expanded(
+        stream_, scratch(), limits_, attention_of(cache, {index, 1}, queries, out),
+        batch_.host().segments[index].length(), weights_of(key_up), weights_of(value_up));
+  }
+}
+
+void CudaBackend::write_index_keys(Cache& cache, Tensor keys) {
+  cuda::write_index_keys(stream_, batch_.all_rows(), keys, index_keys_of(cache));
+}
+
+void CudaBackend::select(const Cache& cache, SegmentRange range, Tensor queries,
+                         Tensor head_weights, IndexTensor out) {
+  const int first = batch_.first_row(range);
+  const Rows rows = batch_.rows(range);
+  select_keys(stream_, scratch(),
+              {index_keys_of(cache), rows, queries.heads, Operand::of(queries).from(first),
+               Operand::of(head_weights).from(first)},
+              limits_.context, {out.slice_rows(first, rows.count)});
+}
+
+void CudaBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {
+  run_mlp(stream_, scratch(), x, weights, out);
+}
+
+void CudaBackend::begin_experts(const ExpertWork& work) {
+  activated_.emplace(stream_, scratch(), work);
+}
+
+void CudaBackend::finish_experts(const ExpertWork& work, Tensor out) {
+  activated_.value().finish(stream_, work, out);
+}
+
+void CudaBackend::sample(Tensor logits, std::span<const Draw> draws, std::span<Token> tokens) {
+  Scratch room = scratch();
+  auto* settings = room.take<Draw>(logits.rows);
+  auto* drawn = room.take<Token>(logits.rows);
+  upload(std::as_bytes(draws), settings);
+  cuda::sample(stream_, logits, settings, drawn);
+  download(drawn, std::as_writable_bytes(tokens));
+}
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "backend/cuda/device_batch.h"
+#include "backend/cuda/experts.h"
+#include "backend/cuda/kernels/attention.h"
+
+namespace abyssal::cuda {
+
+// Every operation is enqueued on one stream, and only those that return something wait for it.
+class CudaBackend : public Backend {
+ public:
+  CudaBackend(int ordinal, bool graphs) : device_(ordinal), uses_graphs_(graphs) {}
+
+  std::string name() const override;
+  Rounding rounding() const override { return {.products = true, .attention = true}; }
+
+  std::optional<int64_t> own_memory() const override;
+  std::unique_ptr<Buffer> allocate(int64_t bytes) override;
+  void upload(std::span<const std::byte> host, void* device) override;
+  void download(const void* device, std::span<std::byte> host) override;
+  std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override;
+  std::unique_ptr<Buffer> list_experts(std::span<const Mlp> experts) override;
+  std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) override;
+  int64_t cache_bytes_per_token(const CacheSpec& spec) const override;
+  int64_t scratch_bytes(const Limits& limits) const override;
+  void reserve(const Limits& limits) override;
+  std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) override;
+
+  void prepare(const Batch& batch) override;
+  int pad() override { return uses_graphs_ ? batch_.pad() : 0; }
+  void replay(int key, const std::function<void()>& pass) override;
+  void synchronize() override { stream_.synchronize(); }
+
+  void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
+  void gather_rows(Tensor x, IndexTensor rows, Tensor out) override;
+  void add(Tensor x, float factor, Tensor sum) override;
+  void silu_multiply(Tensor gate, Tensor up) override;
+  void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
+  void layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) override;
+  void hadamard(Tensor x) override;
+  void rope(Tensor x, Tensor angles, RopeLayout layout) override;
+  void linear(Tensor x, const Matrix& weight, Tensor out) override;
+  void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override;
+  void write_cache(Cache& cache, Tensor first, Tensor second) override;
+  void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
+  void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+                       const Matrix& key_up, const Matrix& value_up, Tensor out) override;
+  void write_index_keys(Cache& cache, Tensor keys) override;
+  void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+              IndexTensor out) override;
+  void mlp(Tensor x, const Mlp& weights, Tensor out) override;
+  void begin_experts(const ExpertWork& work) override;
+  void finish_experts(const ExpertWork& work, Tensor out) override;
+  bool samples() const override { return true; }
+  void sample(Tensor logits, std::span<const Draw> draws, std::span<Token> tokens) override;
+
+ private:
+  Memory place_weights(int64_t bytes);
+  Scratch scratch() const { return {scratch_.get(), scratch_bytes(limits_)}; }
+  Attention attention_of(const Cache& cache, SegmentRange range, const Queries& queries,
+                         Tensor out) const;
+
+  Device device_;
+  Stream stream_{device_};
+  bool uses_graphs_;
+  Limits limits_;
+  Memory scratch_;
+  Memory slab_;  // Weights are being packed into it.
+  int64_t slab_used_ = 0;
+  DeviceBatch batch_{stream_};
+  std::optional<ActivatedExperts> activated_;
+  // By the caller's key, the padded rows and the widest segment.
+  std::map<std::tuple<int, int, int>, std::function<void()>> graphs_;
+};
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,14 @@
+// The way to a GPU, for code that must build without CUDA. In such a build these say so.
+#pragma once
+
+#include "abyssal/benchmark.h"
+#include "backend/backend.h"
+
+namespace abyssal::cuda {
+
+std::unique_ptr<Backend> make_backend(int ordinal, bool graphs = true);
+
+// Float32 stands for BF16, which attention and all but exact products run in.
+Ceilings measure_ceilings(int ordinal);
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,43 @@
+// Groups of query heads over shared records, dense or through a list: MLA and GQA, decode and
+// prefill.
+#pragma once
+
+#include "backend/cuda/kernels/caches.h"
+
+namespace abyssal::cuda {
+
+// Each query's largest score and log-sum-exp, where the pointer is set. Rows go in runs of `run`,
+// and the place of one is run index * run_stride + head * head_stride + its place in the run.
+struct Statistics {
+  float* largest = nullptr;
+  float* log_sum = nullptr;
+  int run = 1;
+  int64_t run_stride = 0;
+  int64_t head_stride = 0;
+};
+
+struct Attention {
+  Records cache;
+  Rows rows;
+  int heads = 0;
+  Operand first;  // The queries, in two parts.
+  Operand second;
+  Operand out;  // It may be `first`. A row without keys gets zeros.
+  float scale = 1;
+  // If not empty, a row's keys are the positions that the start of its list names. A negative one
+  // is a hole.
+  IndexTensor selection = {};
+  const float* sinks = nullptr;  // For each head, a score that has no value.
+  Statistics statistics = {};
+};
+
+int64_t attention_scratch_bytes(const Device& device, int rows);
+
+// Unless the cache is float32, queries and records are rounded to 16 bits: FP16 for such a cache,
+// and otherwise BF16. On the tensor cores, so are the softmax's weights.
+void attend(const Stream& stream, Scratch scratch, const Attention& attention);
+
+// In float32 on the ordinary cores, for the exact mode and for widths that no tile fits.
+void attend_plainly(const Stream& stream, const Attention& attention);
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,104 @@
+#include "backend/batch.h"
+#include "backend/cuda/kernels/caches.h"
+#include "backend/cuda/kernels/threads.h"
+
+namespace abyssal::cuda {
+namespace {
+
+constexpr int kAlignment = 16;
+
+// A warp rounds value_at(first) to value_at(end - 1) to codes, and returns their scale.
+template <typename ValueAt>
+__device__ float encode(const ValueAt& value_at, int first, int end, Element element, void* codes) {
+  uint32_t largest = 0;  // As bits, so that a NaN wins.
+  for (int i = first + lane(); i < end; i += kLanes)
+    largest = max(largest, bits_of(value_at(i)) & 0x7FFFFFFFU);
+  const float scale = float_of(ptx::warp_max(largest)) / (element == Element::kFp8 ? 448 : 127);
+  const float inverse = inverse_scale(scale);
+  for (int i = first + lane(); i < end; i += kLanes)
+    write(codes, element, i, value_at(i) * inverse);
+  return scale;
+}
+
+__device__ Slot own_slot(const Rows& rows, int row, const Pages& pages) {
+  return pages.find(rows.tables, rows.data[row].table, rows.data[row].keys - 1);
+}
+
+}  // namespace
+
+Records Records::own(const CacheSpec& spec, int pages, int page_tokens, std::byte* memory) {
+  const RecordLayout layout(spec);
+  const int64_t stride = round_up(layout.bytes, kAlignment);
+  const int64_t group_bytes = stride * page_tokens;
+  return {
+      spec, layout, {memory, pages, page_tokens, group_bytes * spec.groups, stride, group_bytes}};
+}
+
+IndexKeys IndexKeys::own(const CacheSpec& spec, int pages, std::byte* memory) {
+  const bool kept = spec.format == CacheFormat::kF32 || spec.format == CacheFormat::kQ8;
+  const Element element = kept ? element_of(spec.format) : Element::kFp8;
+  const int width = round_up(spec.first_width, kAlignment);
+  const int64_t key_bytes = int64_t{width} * bytes_of(element);
+  const bool scaled = bytes_of(element) == 1;
+  const int64_t page_bytes = kPageTokens * (key_bytes + (scaled ? 4 : 0));
+  std::byte* scales = scaled && memory != nullptr ? memory + kPageTokens * key_bytes : nullptr;
+  return {element,
+          width,
+          {memory, pages, kPageTokens, page_bytes, key_bytes},
+          {scales, pages, kPageTokens, page_bytes, 4}};
+}
+
+void write_records(const Stream& stream, const Rows& rows, Tensor first, Tensor second,
+                   const Records& cache) {
+  const int size = threads_for(cache.spec.width(), 128);
+  for_each_head(stream, rows.count, first.heads, size, 0, [=] __device__(int row, int group) {
+    const Slot slot = own_slot(rows, row, cache.pages);
+    if (!cache.pages.holds(slot)) return;
+    std::byte* record = cache.pages.data + cache.pages.offset(slot, group);
+    const RecordLayout& layout = cache.layout;
+    const auto value_at = [&](int i) {
+      return i < first.width ? first.at(row, group)[i] : second.at(row, group)[i - first.width];
+    };
+    if (!cache.scaled()) {
+      for (int i = thread(); i < layout.coded; i += threads())
+        write(record, cache.element(), i, value_at(i));
+      return;
+    }
+    for (int run = warp(); run * layout.scale_group < layout.coded; run += warps()) {
+      const int begin = run * layout.scale_group;
+      const int end = min(begin + layout.scale_group, layout.coded);
+      const float scale = encode(value_at, begin, end, cache.element(), record);
+      if (lane() == 0) write(record + layout.scales_offset, Element::kF32, run, scale);
+    }
+    for (int i = thread(); i < layout.tail; i += threads())
+      write(record + layout.tail_offset, Element::kBf16, i, value_at(layout.coded + i));
+  });
+}
+
+void write_index_keys(const Stream& stream, const Rows& rows, Tensor keys, const IndexKeys& cache) {
+  for_each_head(stream, rows.count, 1, kLanes, 0, [=] __device__(int row, int) {
+    const Slot slot = own_slot(rows, row, cache.codes);
+    if (!cache.codes.holds(slot)) return;
+    std::byte* codes = cache.codes.data + cache.codes.offset(slot);
+    const auto value_at = [&](int i) { return i < keys.width ? keys.at(row)[i] : 0; };
+    if (cache.element == Element::kF32) {
+      for (int i = lane(); i < cache.width; i += kLanes)
+        write(codes, cache.element, i, value_at(i));
+      return;
+    }
+    const float scale = encode(value_at, 0, cache.width, cache.element, codes);
+    if (lane() == 0) as<float>(cache.scales.data + cache.scales.offset(slot)) = scale;
+  });
+}
+
+void read_records(const Stream& stream, const Records& cache, const Rows& rows, int first,
+                  int count, int first_column, int heads, const Operand& out) {
+  for_each_element(stream, count, 1, out.width, [=] __device__(int key, int, int column) {
+    const Slot slot = cache.pages.find(rows.tables, rows.data[0].table, first + key);
+    const float value =
+        cache.value(cache.pages.data + cache.pages.offset(slot), first_column + column);
+    for (int head = 0; head < heads; ++head) out.set(key, head, column, value);
+  });
+}
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,58 @@
+// The two kinds of cache, and what fills them.
+#pragma once
+
+#include "backend/cuda/kernels/operand.h"
+#include "backend/cuda/runtime.h"
+#include "backend/host/record_layout.h"
+
+namespace abyssal::cuda {
+
+constexpr Element element_of(CacheFormat format) {
+  if (format == CacheFormat::kF32) return Element::kF32;
+  if (format == CacheFormat::kBf16) return Element::kBf16;
+  if (format == CacheFormat::kF16) return Element::kF16;
+  return format == CacheFormat::kFp8 ? Element::kFp8 : Element::kInt8;
+}
+
+// Attention's records, with the bytes that they have on a CPU. Each starts at a multiple of 16.
+struct Records {
+  // Laid out [page][group][token].
+  static Records own(const CacheSpec& spec, int pages, int page_tokens, std::byte* memory);
+
+  CacheSpec spec;
+  RecordLayout layout;
+  Pages pages;
+
+  constexpr Element element() const { return element_of(layout.format); }
+  constexpr bool scaled() const { return layout.scale_group > 0; }
+
+  __host__ __device__ float value(const std::byte* record, int column) const {
+    if (column >= layout.coded)
+      return read(record + layout.tail_offset, Element::kBf16, column - layout.coded);
+    const float code = read(record, element(), column);
+    if (!scaled()) return code;
+    return code * read(record + layout.scales_offset, Element::kF32, column / layout.scale_group);
+  }
+};
+
+// The indexer's keys. One of 8 bits has a single scale, and zeros fill it up to a multiple of 16.
+struct IndexKeys {
+  // As in DeepGEMM, a page holds all its keys and then all their scales.
+  static IndexKeys own(const CacheSpec& spec, int pages, std::byte* memory);
+
+  Element element;
+  int width;
+  Pages codes;
+  Pages scales;  // Empty unless the keys have 8 bits.
+};
+
+void write_records(const Stream& stream, const Rows& rows, Tensor first, Tensor second,
+                   const Records& cache);
+void write_index_keys(const Stream& stream, const Rows& rows, Tensor keys, const IndexKeys& cache);
+
+// Decodes the columns from `first_column` on, of `count` positions from `first` on, of the sequence
+// of the first of `rows`. Each of the `heads` of `out` gets a copy.
+void read_records(const Stream& stream, const Records& cache, const Rows& rows, int first,
+                  int count, int first_column, int heads, const Operand& out);
+
+}  // namespace abyssal::cuda

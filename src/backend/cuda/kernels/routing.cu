@@ -1,0 +1,162 @@
+#include <cfloat>
+
+#include "backend/cuda/kernels/radix.h"
+#include "backend/cuda/kernels/routing.h"
+
+namespace abyssal::cuda {
+namespace {
+
+// Routing runs on one warp for each row. Its keys are ranks, of which 0 is out of the running.
+
+// A NaN ranks first, so that it reaches the logits and is reported.
+__device__ uint32_t key_of(float value) {
+  return rank_of(value < FLT_MAX ? fmaxf(value, -FLT_MAX) : FLT_MAX);
+}
+
+// The first of the largest keys, which is then out of the running. A lane reads only its own.
+__device__ int take_best(uint32_t* keys, int count) {
+  uint32_t best = 0;
+  int index = 0;
+  for (int i = lane(); i < count; i += kLanes) {
+    if (keys[i] <= best) continue;
+    best = keys[i];
+    index = i;
+  }
+  const bool leads = best == ptx::warp_max(best);
+  index = static_cast<int>(~ptx::warp_max(leads ? ~static_cast<uint32_t>(index) : 0));
+  if (index % kLanes == lane()) keys[index] = 0;
+  return index;
+}
+
+__device__ void score(RouterSpec::Scoring scoring, float* values, int count) {
+  if (scoring == RouterSpec::Scoring::kSigmoid) {
+    for (int i = lane(); i < count; i += kLanes) values[i] = 1 / (1 + expf(-values[i]));
+    return;
+  }
+  float largest = -INFINITY;
+  for (int i = lane(); i < count; i += kLanes) largest = fmaxf(largest, values[i]);
+  largest = warp_reduce(largest, Largest());
+  float sum = 0;
+  for (int i = lane(); i < count; i += kLanes) sum += values[i] = expf(values[i] - largest);
+  sum = warp_reduce(sum, Sum());
+  for (int i = lane(); i < count; i += kLanes) values[i] /= sum;
+}
+
+__device__ void exclude_worst_groups(const RouterSpec& spec, uint32_t* keys, int count) {
+  const int size = count / spec.groups;
+  uint32_t* group_keys = keys + count;
+  for (int group = lane(); group < spec.groups; group += kLanes) {
+    uint32_t best = 0;
+    uint32_t second = 0;
+    for (int i = group * size; i < (group + 1) * size; ++i) {
+      second = max(second, min(best, keys[i]));
+      best = max(best, keys[i]);
+    }
+    const float runner_up = value_of(size > 1 ? second : best);
+    group_keys[group] = key_of(value_of(best) + (spec.keys_per_group_score > 1 ? runner_up : 0));
+  }
+  for (int i = 0; i < spec.groups_kept; ++i) take_best(group_keys, spec.groups);
+  __syncthreads();
+  for (int i = lane(); i < count; i += kLanes) {
+    if (group_keys[i / size] != 0) keys[i] = 0;
+  }
+}
+
+__device__ void route_row(const RouterSpec& spec, float* scores, int count, const float* bias,
+                          int32_t* chosen, int choices, float* weights) {
+  score(spec.scoring, scores, count);
+  auto* keys = shared_array<uint32_t>();
+  for (int i = lane(); i < count; i += kLanes)
+    keys[i] = key_of(scores[i] + (bias != nullptr ? bias[i] : 0));
+  __syncthreads();
+  if (spec.groups_kept < spec.groups) exclude_worst_groups(spec, keys, count);
+
+  float sum = 0;
+  for (int slot = 0; slot < choices; ++slot) {
+    const int expert = take_best(keys, count);
+    sum += scores[expert];
+    if (slot % kLanes == lane()) chosen[slot] = expert;
+  }
+  const float divisor = spec.normalize ? sum + 1e-20F : 1;
+  for (int slot = lane(); slot < choices; slot += kLanes) {
+    const int expert = chosen[slot];
+    const bool damaged = bias != nullptr && bias[expert] != bias[expert];
+    weights[slot] = damaged ? NAN : scores[expert] / divisor * spec.scale;
+  }
+}
+
+// A counting sort by one block. The order within an expert is left to chance, and changes no
+// result.
+__device__ void sort_choices(IndexTensor chosen, int experts, int tile_rows, int tile_count,
+                             RowTile* tiles, int32_t* order) {
+  auto* cursors = shared_array<int>();
+  const auto for_each_choice = [&](const auto& body) {
+    __syncthreads();
+    for (int i = thread(); i < chosen.rows * chosen.width; i += threads()) {
+      const int expert = chosen.at(i / chosen.width)[i % chosen.width];
+      if (expert != kNoExpert) body(i, atomicAdd(&cursors[expert], 1));
+    }
+    __syncthreads();
+  };
+  for (int expert = thread(); expert < experts; expert += threads()) cursors[expert] = 0;
+  for_each_choice([](int, int) {});
+
+  int choices_done = 0;
+  int tiles_done = 0;
+  for (int first = 0; first < experts; first += threads()) {
+    const int expert = first + thread();
+    const int count = expert < experts ? cursors[expert] : 0;
+    const Scan<int> choices = block_scan(count);
+    const Scan<int> runs = block_scan(ceil_div(count, tile_rows));
+    const int start = choices_done + choices.before;
+    if (expert < experts) cursors[expert] = start;
+    for (int done = 0, tile = tiles_done + runs.before; done < count; done += tile_rows, ++tile)
+      tiles[tile] = {expert, start + done, min(tile_rows, count - done)};
+    choices_done += choices.total;
+    tiles_done += runs.total;
+  }
+  for (int tile = tiles_done + thread(); tile < tile_count; tile += threads()) tiles[tile] = {};
+  for_each_choice([&](int choice, int place) { order[place] = choice; });
+}
+
+}  // namespace
+
+void route(const Stream& stream, Tensor logits, Tensor bias, const RouterSpec& spec,
+           const int32_t* live_rows, IndexTensor chosen, Tensor weights) {
+  const int shared_bytes = 4 * (logits.width + spec.groups);
+  for_each_head(stream, logits.rows, 1, kLanes, shared_bytes, [=] __device__(int row, int) {
+    if (live_rows == nullptr || row < *live_rows) {
+      return route_row(spec, logits.at(row), logits.width, bias.data, chosen.at(row), chosen.width,
+                       weights.at(row));
+    }
+    for (int slot = lane(); slot < chosen.width; slot += kLanes) chosen.at(row)[slot] = kNoExpert;
+  });
+}
+
+Grouping group_by_expert(const Stream& stream, Scratch& scratch, IndexTensor chosen, int experts) {
+  const int choices = chosen.rows * chosen.width;
+  // Routing is uneven, so leave room for a third more than the mean.
+  const int tile_rows = tile_rows_for(std::min(chosen.rows, 4 * choices / (3 * experts)));
+  const int tile_count = std::min(choices, experts + choices / tile_rows);
+  auto* tiles = scratch.take<RowTile>(tile_count);
+  auto* order = scratch.take<int32_t>(choices);
+  for_each_head(stream, 1, 1, threads_for(std::max(choices, experts), 1024), 4 * experts,
+                [=] __device__(int, int) {
+                  sort_choices(chosen, experts, tile_rows, tile_count, tiles, order);
+                });
+  return {tiles, order, tile_count, tile_rows};
+}
+
+void add_choices(const Stream& stream, Tensor terms, IndexTensor chosen, Tensor weights, bool onto,
+                 Tensor out) {
+  for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
+    float sum = onto ? out.at(row)[i] : 0;
+    for (int slot = 0; slot < chosen.width; ++slot) {
+      if (chosen.at(row)[slot] != kNoExpert)
+        sum = fmaf(weights.at(row)[slot], terms.at(row, slot)[i], sum);
+    }
+    out.at(row)[i] = sum;
+  });
+}
+
+}  // namespace abyssal::cuda

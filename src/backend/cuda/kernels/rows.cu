@@ -1,0 +1,111 @@
+#include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/kernels/threads.h"
+
+namespace abyssal::cuda {
+namespace {
+
+// For the whole block.
+template <typename Term>
+__device__ float mean_of(const float* values, int count, const Term& term) {
+  float sum = 0;
+  for (int i = thread(); i < count; i += threads()) sum += term(values[i]);
+  return block_reduce(sum, Sum()) / static_cast<float>(count);
+}
+
+int threads_to_norm(int width) { return threads_for(width / 4, 1024); }
+
+}  // namespace
+
+void embed(const Stream& stream, const Weights& table, IndexTensor tokens, Tensor out) {
+  for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
+    const int token = *tokens.at(row);
+    const std::byte* panel = table.data + token / kPanelRows * table.panel_bytes;
+    out.at(row)[i] = table.value(panel, token % kPanelRows, i);
+  });
+}
+
+void gather_rows(const Stream& stream, Tensor x, IndexTensor rows, Tensor out) {
+  for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
+    out.at(row)[i] = x.at(*rows.at(row))[i];
+  });
+}
+
+void fill(const Stream& stream, float value, Tensor out) {
+  for_each_head(stream, out.rows, 1, threads_for(out.width), 0, [=] __device__(int row, int) {
+    for (int i = thread(); i < out.width; i += threads()) out.at(row)[i] = value;
+  });
+}
+
+void add(const Stream& stream, Tensor x, float factor, Tensor sum) {
+  for_each_element(stream, sum.rows, 1, sum.width, [=] __device__(int row, int, int i) {
+    sum.at(row)[i] += factor * x.at(row)[i];
+  });
+}
+
+void silu_multiply(const Stream& stream, Tensor gate, Tensor up) {
+  for_each_element(stream, gate.rows, 1, gate.width, [=] __device__(int row, int, int i) {
+    gate.at(row)[i] = silu(gate.at(row)[i]) * up.at(row)[i];
+  });
+}
+
+void rms_norm(const Stream& stream, Tensor x, Tensor weight, float epsilon, Tensor out) {
+  for_each_head(
+      stream, x.rows, x.heads, threads_to_norm(x.width), 0, [=] __device__(int row, int head) {
+        const float* values = x.at(row, head);
+        const float rms = sqrtf(mean_of(values, x.width, [](float v) { return v * v; }) + epsilon);
+        for (int i = thread(); i < x.width; i += threads())
+          out.at(row, head)[i] = values[i] / rms * weight.data[i];
+      });
+}
+
+void layer_norm(const Stream& stream, Tensor x, Tensor weight, Tensor bias, float epsilon) {
+  for_each_head(stream, x.rows, 1, threads_to_norm(x.width), 0, [=] __device__(int row, int) {
+    float* values = x.at(row);
+    const float mean = mean_of(values, x.width, [](float v) { return v; });
+    const float variance =
+        mean_of(values, x.width, [&](float v) { return (v - mean) * (v - mean); });
+    for (int i = thread(); i < x.width; i += threads())
+      values[i] = (values[i] - mean) / sqrtf(variance + epsilon) * weight.data[i] + bias.data[i];
+  });
+}
+
+void hadamard(const Stream& stream, Tensor x) {
+  const int size = x.width & -x.width;
+  const float factor = 1 / std::sqrt(static_cast<float>(size));
+  for_each_head(stream, x.rows, x.heads, threads_for(x.width / 2), 4 * x.width,
+                [=] __device__(int row, int head) {
+                  auto* values = shared_array<float>();
+                  for (int i = thread(); i < x.width; i += threads())
+                    values[i] = x.at(row, head)[i] * factor;
+                  for (int gap = 1; gap < size; gap *= 2) {
+                    __syncthreads();
+                    for (int pair = thread(); pair < x.width / 2; pair += threads()) {
+                      const int i = 2 * pair - (pair & (gap - 1));
+                      const float sum = values[i] + values[i + gap];
+                      values[i + gap] = values[i] - values[i + gap];
+                      values[i] = sum;
+                    }
+                  }
+                  __syncthreads();
+                  for (int i = thread(); i < x.width; i += threads())
+                    x.at(row, head)[i] = values[i];
+                });
+}
+
+void rope(const Stream& stream, Tensor x, Tensor angles, RopeLayout layout) {
+  const int pairs = x.width / 2;
+  const bool interleaved = layout == RopeLayout::kInterleaved;
+  for_each_element(stream, x.rows, 1, x.heads * pairs, [=] __device__(int row, int, int index) {
+    const int i = index % pairs;
+    float* first = x.at(row, index / pairs) + (interleaved ? 2 * i : i);
+    float* second = first + (interleaved ? 1 : pairs);
+    const float cosine = angles.at(row)[i];
+    const float sine = angles.at(row)[pairs + i];
+    const float u = *first;
+    const float v = *second;
+    *first = u * cosine - v * sine;
+    *second = u * sine + v * cosine;
+  });
+}
+
+}  // namespace abyssal::cuda

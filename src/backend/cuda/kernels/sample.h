@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backend/cuda/runtime.h"
+#include "backend/specs.h"
+#include "core/tensor.h"
+
+namespace abyssal::cuda {
+
+// Backend::sample, with `draws` and `tokens` on the device.
+void sample(const Stream& stream, Tensor logits, const Draw* draws, int32_t* tokens);
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,204 @@
+#include "backend/cuda/runtime.h"
+
+#include "backend/cuda/kernels/ceilings.h"
+#include "core/error.h"
+#include "core/numbers.h"
+
+namespace abyssal::cuda {
+namespace {
+
+constexpr int kLeastCapability = 80;
+constexpr int kClusterCapability = 90;
+constexpr int kUnaskedSharedBytes = 48 << 10;
+
+int count_devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  require(status != cudaErrorInsufficientDriver, "device 'cuda' needs NVIDIA's driver for CUDA ",
+          CUDART_VERSION / 1000, " or later, and this machine has none that is so new");
+  require(status != cudaErrorNoDevice, "device 'cuda' needs an NVIDIA GPU, and none is visible");
+  check(status, "list the GPUs");
+  return count;
+}
+
+std::shared_ptr<CUevent_st> make_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "make an event");
+  return {event, cudaEventDestroy};
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) fail("CUDA could not ", action, ": ", cudaGetErrorString(status));
+}
+
+Device::Device(int ordinal) : ordinal(ordinal) {
+  const int count = count_devices();
+  require(ordinal < count, "there is no device 'cuda:", ordinal, "': the GPUs are 0 to ",
+          count - 1);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");
+  name = properties.name;
+  capability = 10 * properties.major + properties.minor;
+  processors = properties.multiProcessorCount;
+  shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
+  shared_per_processor = static_cast<int>(properties.sharedMemPerMultiprocessor);
+  require(capability >= kLeastCapability, "the ", name, " is SM", capability,
+          ", but the kernels need SM", kLeastCapability, " (Ampere) or later");
+
+  const Current current(ordinal);
+  cudaFuncAttributes code{};
+  const cudaError_t status = cudaFuncGetAttributes(&code, any_kernel());
+  require(status != cudaErrorNoKernelImageForDevice, "this build has no kernels for the ", name,
+          ": build with CUDAARCHS=", capability);
+  check(status, "load the kernels");
+  has_clusters = code.ptxVersion >= kClusterCapability;
+}
+
+int64_t Device::free_bytes() const {
+  const Current current(ordinal);
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
+  return static_cast<int64_t>(free);
+}
+
+Device::Current::Current(int ordinal) : wanted_(ordinal) {
+  check(cudaGetDevice(&before_), "find the current GPU");
+  if (before_ != wanted_) check(cudaSetDevice(wanted_), "select the GPU");
+}
+
+Device::Current::~Current() {
+  if (before_ != wanted_) cudaSetDevice(before_);
+}
+
+Memory allocate_on(const Device& device, int64_t bytes) {
+  if (bytes == 0) return {};
+  const Device::Current current(device.ordinal);
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    fail("the GPU has no room for another ", format_bytes(bytes),
+         ": lower max_context, or use experts=cpu");
+  }
+  check(status, "allocate memory");
+  return {static_cast<std::byte*>(memory), cudaFree};
+}
+
+Memory allocate_pinned(const Device& device, int64_t bytes) {
+  const Device::Current current(device.ordinal);
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault), "pin memory");
+  return {static_cast<std::byte*>(memory), cudaFreeHost};
+}
+
+Stream::Stream(const Device& device) : device_(device) {
+  const Device::Current current(device.ordinal);
+  check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "make a stream");
+  owned_ = {handle_, cudaStreamDestroy};
+  event_ = make_event(cudaEventDisableTiming);
+}
+
+cudaLaunchConfig_t Stream::configure(const void* kernel, const Grid& grid,
+                                     cudaLaunchAttribute& cluster) const {
+  // Always the most, since the setting is the process's and another engine may need more.
+  if (grid.shared_bytes > kUnaskedSharedBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               device_.shared_per_block),
+          "allow a kernel its shared memory");
+  }
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  return {grid.blocks, dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+          handle_,     &cluster,           grid.cluster > 1 ? 1U : 0U};
+}
+
+void Stream::copy(void* to, const void* from, int64_t bytes) const {
+  if (bytes == 0) return;
+  const Device::Current current(device_.ordinal);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle_), "copy memory");
+}
+
+void Stream::zero(void* memory, int64_t bytes) const {
+  if (bytes == 0) return;
+  const Device::Current current(device_.ordinal);
+  check(cudaMemsetAsync(memory, 0, bytes, handle_), "clear memory");
+}
+
+void Stream::call(void (*function)(void*), void* argument) const {
+  const Device::Current current(device_.ordinal);
+  check(cudaLaunchHostFunc(handle_, function, argument), "queue work for the CPU");
+}
+
+Memory Stream::allocate(int64_t bytes) const {
+  const Device::Current current(device_.ordinal);
+  void* memory = nullptr;
+  check(cudaMallocAsync(&memory, bytes, handle_), "allocate memory");
+  return {static_cast<std::byte*>(memory),
+          [stream = handle_, ordinal = device_.ordinal](std::byte* block) {
+            int before = ordinal;  // The default stream is the current device's.
+            cudaGetDevice(&before);
+            cudaSetDevice(ordinal);
+            cudaFreeAsync(block, stream);
+            cudaSetDevice(before);
+          }};
+}
+
+void Stream::follow(const Stream& other) const {
+  const Device::Current current(device_.ordinal);
+  check(cudaEventRecord(event_.get(), other.handle_), "record an event");
+  check(cudaStreamWaitEvent(handle_, event_.get(), 0), "wait for an event");
+}
+
+void Stream::synchronize() const {
+  const Device::Current current(device_.ordinal);
+  check(cudaStreamSynchronize(handle_), "finish its work");
+}
+
+double Stream::seconds_for(const std::function<void()>& work) const {
+  const Device::Current current(device_.ordinal);
+  const auto start = make_event(cudaEventDefault);
+  const auto end = make_event(cudaEventDefault);
+  check(cudaEventRecord(start.get(), handle_), "record an event");
+  work();
+  check(cudaEventRecord(end.get(), handle_), "record an event");
+  synchronize();
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "read its clock");
+  return milliseconds / 1e3;
+}
+
+std::function<void()> Stream::capture(const std::function<void()>& work) const {
+  const Device::Current current(device_.ordinal);
+  check(cudaStreamBeginCapture(handle_, cudaStreamCaptureModeThreadLocal), "begin a graph");
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  cudaGraph_t graph = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(handle_, &graph);
+  const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> recording(graph,
+                                                                            cudaGraphDestroy);
+  if (failure) std::rethrow_exception(failure);
+  check(status, "end a graph");
+
+  cudaGraphExec_t made = nullptr;
+  check(cudaGraphInstantiateWithFlags(&made, graph, 0), "instantiate a graph");
+  return [this, executable = std::shared_ptr<CUgraphExec_st>(made, cudaGraphExecDestroy)] {
+    const Device::Current launching(device_.ordinal);
+    check(cudaGraphLaunch(executable.get(), handle_), "launch a graph");
+  };
+}
+
+std::byte* Scratch::take_bytes(int64_t bytes) {
+  const int64_t taken = round_up(bytes, kAlignment);
+  require(taken <= left_, "internal error: an operation is over the GPU's scratch");
+  left_ -= taken;
+  next_ += taken;
+  return next_ - taken;
+}
+
+}  // namespace abyssal::cuda

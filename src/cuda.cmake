@@ -1,0 +1,45 @@
+# The CUDA back end, as objects of the library.
+
+set(kernels
+  backend/cuda/kernels/attention.cu
+  backend/cuda/kernels/caches.cu
+  backend/cuda/kernels/ceilings.cu
+  backend/cuda/kernels/indexer.cu
+  backend/cuda/kernels/inputs.cu
+  backend/cuda/kernels/plain_attention.cu
+  backend/cuda/kernels/plan.cu
+  backend/cuda/kernels/product.cu
+  backend/cuda/kernels/routing.cu
+  backend/cuda/kernels/rows.cu
+  backend/cuda/kernels/sample.cu
+  backend/cuda/kernels/top_k.cu
+  ops/gpu.cu
+)
+add_library(abyssal_cuda OBJECT ${kernels}
+  backend/cuda/ceilings.cpp
+  backend/cuda/cuda_backend.cpp
+  backend/cuda/device_batch.cpp
+  backend/cuda/expansion.cpp
+  backend/cuda/experts.cpp
+  backend/cuda/offload.cpp
+  backend/cuda/runtime.cpp
+)
+target_include_directories(abyssal_cuda PUBLIC . ${PROJECT_SOURCE_DIR}/include)
+target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_cuda>)
+
+if(ABYSSAL_GPU STREQUAL "STAND_IN")
+  set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda/stand_in stand_in)
+  return()
+endif()
+
+target_link_libraries(abyssal_cuda PUBLIC CUDA::cudart_static)
+target_link_libraries(abyssal PRIVATE CUDA::cudart_static)
+# As on the host, only the code may fuse a multiply with an add.
+target_compile_options(abyssal_cuda PRIVATE
+                       $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda --expt-relaxed-constexpr --fmad=false>)
+if(ABYSSAL_TESTS)
+  # A spilled register fails the build, as does a call of host code from a kernel.
+  target_compile_options(abyssal_cuda PRIVATE
+                         $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills --Werror=all-warnings>)
+endif()

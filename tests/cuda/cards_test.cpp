@@ -1,0 +1,132 @@
+// What only the stand-in can show: other cards, and counts of launches and bytes.
+#include "backend/check/cases.h"
+#include "backend/check/scene.h"
+#include "backend/cuda/gpu.h"
+#include "machine.h"
+#include "tensor_cores.h"
+#include "tiny_engine.h"
+
+namespace abyssal {
+namespace {
+
+using stand_in::card;
+using stand_in::counts;
+
+class Cards : public testing::Test {
+ protected:
+  ~Cards() override {
+    card = {};
+    stand_in::damaged = false;
+  }
+
+  static Options on_gpu(const char* device = "cuda") {
+    Options options = serving(4, 64);
+    options.device = device;
+    return options;
+  }
+};
+
+TEST_F(Cards, KernelsFitAnRtxCardsSharedMemory) {
+  card = {.capability = 86, .processors = 23, .shared_per_block = 99 << 10};
+  const auto backend = cuda::make_backend(0);
+  EXPECT_EQ(check::fails_quick_cases(*backend), std::nullopt);
+  // The largest buffers: a q8 cache at MLA's width, and 32 rows of BF16 inputs.
+  const std::vector<check::Operation> all = check::operations();
+  for (const auto& [name, index] : {std::pair("attend in integers", 2), {"linear bf16", 139}}) {
+    const check::Operation& operation = *std::ranges::find(all, name, &check::Operation::name);
+    EXPECT_NO_THROW(operation.cases.at(index)(*backend)) << name;
+  }
+}
+
+TEST_F(Cards, TheIndexerReadsEachKeyOnceAndClustersTakeFourQueries) {
+  constexpr int kKeys = 700;
+  for (const int capability : {89, 90}) {
+    card.capability = capability;
+    const auto backend = cuda::make_backend(0);
+    check::reserve(*backend);
+    for (int next_n = 1; next_n <= kMaxDecodeRows; ++next_n) {
+      check::Operands make(*backend);
+      const check::Scene scene(*backend, {CacheSpec::Record::kIndexKey, CacheFormat::kFp8, 1, 128},
+                               {{kKeys - next_n, next_n}}, [&](Cache& cache, int rows, bool) {
+                                 backend->write_index_keys(cache, make.random(rows, 1, 128));
+                               });
+      counts = {};
+      backend->select(scene.cache(), {0, 1}, make.random(next_n, 64, 128),
+                      make.random(next_n, 1, 64), make.indices(next_n, std::vector(next_n, 0)));
+      backend->synchronize();
+      EXPECT_EQ(counts.bytes_fetched, kKeys * 132) << next_n;
+      EXPECT_EQ(counts.cluster_launches, capability == 90 && next_n == 4 ? 1 : 0) << next_n;
+    }
+  }
+}
+
+TEST_F(Cards, ADecodeStepIsOneGraphAndBringsBackOneToken) {
+  const TinyCheckpoint model;
+  for (const char* experts : {"gpu", "cpu"}) {
+    Options options = on_gpu();
+    options.experts = experts;
+    options.draft_tokens = 0;
+    Engine engine = model.load(options);
+    Request request;
+    request.prompt = {1, 2, 3};
+    engine.submit(request);
+    for (int i = 0; i < 2; ++i) engine.step();
+    counts = {};
+    ASSERT_TRUE(engine.step().at(0).token);
+    EXPECT_EQ(counts.replays, 1);
+    EXPECT_EQ(counts.launches, 3);  // The output head's two, and the sampler.
+    EXPECT_EQ(counts.bytes_to_host, sizeof(Token));
+  }
+}
+
+TEST_F(Cards, SpareMemoryIsFilledWithWholeLayersOfExperts) {
+  Options options;
+  options.weights = "q4";
+  options.device = "cuda";
+  const Shape v3{"deepseek-v3", {}};
+  const ModelInfo rtx = describe(v3, options);
+  const int64_t layer_bytes = rtx.memory.host_weights / rtx.cpu_expert_layers;
+  EXPECT_EQ(rtx.cpu_expert_layers, 57);
+  EXPECT_GE(rtx.max_context, 32768);
+  EXPECT_LE(rtx.memory.total, rtx.memory.available);
+
+  card.memory += 10 * layer_bytes;
+  const ModelInfo larger = describe(v3, options);
+  EXPECT_EQ(larger.cpu_expert_layers, 47);
+  EXPECT_EQ(larger.memory.weights + larger.memory.host_weights,
+            rtx.memory.weights + rtx.memory.host_weights);
+  EXPECT_EQ(describe(Shape{"deepseek-v2-lite", {}}, options).cpu_expert_layers, 0);
+}
+
+TEST_F(Cards, SomeLayersOfExpertsInRamGiveTheSameLogits) {
+  const TinyCheckpoint model(R"({"moe_intermediate_size": 256})");
+  const Request request = request_for(random_tokens(3, 1), 3);
+  Options options = on_gpu();
+  const Completion expected = model.load(options).generate({request})[0];
+  const MemoryPlan all = describe(model.path(), options).memory;
+  card.memory -= all.available - all.total;  // Leaves none of the spare tenth.
+  Engine engine = model.load(options);
+  EXPECT_GT(engine.info().cpu_expert_layers, 0);
+  EXPECT_LT(engine.info().cpu_expert_layers, 3);
+  EXPECT_TRUE(agree(expected, engine.generate({request})[0], 1e-4));
+}
+
+TEST_F(Cards, RefusalsSayWhatIsMissing) {
+  const TinyCheckpoint model;
+  const auto load = [&](const char* device) { return [=, &model] { model.load(on_gpu(device)); }; };
+  Options options = on_gpu();
+  options.experts = "gpu";
+  options.weights = "q4";
+  options.draft_tokens = {};
+  EXPECT_TRUE(fails_with("use experts=auto", [&] { Engine(Shape{"deepseek-v3", {}}, options); }));
+  EXPECT_TRUE(fails_with("the GPUs are 0 to 1", load("cuda:2")));
+  stand_in::damaged = true;
+  EXPECT_TRUE(fails_with("self-check", load("cuda:1")));
+  card.capability = 75;
+  EXPECT_TRUE(fails_with("SM80", load("cuda")));
+  card.count = 0;
+  EXPECT_TRUE(fails_with("none is visible", load("cuda")));
+}
+
+}  // namespace
+}  // namespace abyssal

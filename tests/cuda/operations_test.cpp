@@ -1,0 +1,135 @@
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "backend/check/cases.h"
+#include "backend/cuda/gpu.h"
+#include "backend/cuda/kernels/indexer.h"
+#include "backend/reference/reference_backend.h"
+#include "core/random.h"
+
+namespace abyssal::check {
+namespace {
+
+class Suite : public testing::TestWithParam<size_t> {};
+
+TEST_P(Suite, MatchesTheReference) {
+  const auto backend = cuda::make_backend(0);
+  reserve(*backend);
+  const CheckResult result = run(operations()[GetParam()], {backend.get()}, 1).at(0);
+  EXPECT_LE(result.error, result.tolerance);
+}
+
+INSTANTIATE_TEST_SUITE_P(Operations, Suite, testing::Range(size_t{0}, operations().size()),
+                         [](const auto& info) {
+                           std::string name = operations()[info.param].name;
+                           std::ranges::replace(name, ' ', '_');
+                           return name;
+                         });
+
+// One of the suite's cases, on a back end with other limits.
+void expect_right(const std::string& name, size_t index, const Limits& limits) {
+  const std::vector<Operation> all = operations();
+  const Operation& operation = *std::ranges::find(all, name, &Operation::name);
+  const auto backend = cuda::make_backend(0);
+  backend->reserve(limits);
+  ReferenceBackend reference(1, backend->rounding());
+  reserve(reference);
+  const Case& problem = operation.cases.at(index);
+  EXPECT_LE(distance(problem(reference), problem(*backend)), operation.tolerance_for(*backend));
+}
+
+TEST(GpuKernels, ExpansionTakesAFewHeadsAndKeysAtATime) {
+  // Room for one head of the 220 keys, and then for 356 of the 701 keys.
+  expect_right("attend_expanded bf16", 2,
+               {.rows = 64, .context = 12, .record_width = 128, .expanded_width = 320});
+  expect_right("attend_expanded fp8", 3,
+               {.rows = 89, .context = 64, .record_width = 64, .expanded_width = 64});
+}
+
+TEST(GpuKernels, SelectionTakesAFewRowsAtATime) {
+  expect_right("select fp8", 1, {.rows = 128, .context = 1 << 22, .indexed = true});
+}
+
+std::vector<int32_t> top_k(const std::vector<float>& scores, int wanted) {
+  const cuda::Device device(0);
+  const cuda::Stream stream(device);
+  const auto count = static_cast<int>(scores.size());
+  const cuda::Memory memory = cuda::allocate_on(device, 4L * (count + wanted) + 1024);
+  cuda::Scratch scratch(memory.get(), 4L * (count + wanted) + 1024);
+  const cuda::Row row{count};
+  auto* rows = scratch.take<cuda::Row>(1);
+  const Tensor in = Tensor::contiguous(scratch.take<float>(count), 1, count);
+  const IndexTensor out = IndexTensor::contiguous(scratch.take<int32_t>(wanted), 1, wanted);
+  stream.copy(rows, &row, sizeof row);
+  stream.copy(in.data, scores.data(), 4L * count);
+  cuda::top_k(stream, {rows, 1}, in, {out});
+  std::vector<int32_t> positions(wanted);
+  stream.copy(positions.data(), out.data, 4L * wanted);
+  stream.synchronize();
+  return positions;
+}
+
+TEST(GpuKernels, TopKIsExactHoweverCloseTheScores) {
+  constexpr int kCount = 32768;
+  const std::vector<float> special = {0.0F, -0.0F, INFINITY, -INFINITY, -1, 1e-45F, -1e-45F};
+  const std::function<float(uint64_t)> kinds[] = {
+      [](uint64_t bits) { return 1 + static_cast<float>(bits % 4096) * 0x1p-23F; },
+      [](uint64_t bits) { return -1 - static_cast<float>(bits % 3) * 0x1p-23F; },
+      [](uint64_t) { return 7.0F; }, [&](uint64_t bits) { return special[bits % special.size()]; }};
+  for (const auto& kind : kinds) {
+    std::vector<float> scores(kCount);
+    for (int i = 0; i < kCount; ++i) scores[i] = kind(random_bits(0, i));
+    for (const int wanted : {1, 2048, kCount / 2, kCount - 1}) {
+      std::vector<int32_t> order(kCount);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, [&](int a, int b) { return scores[a] > scores[b]; });
+      order.resize(wanted);
+      std::ranges::sort(order);
+      EXPECT_EQ(top_k(scores, wanted), order) << wanted;
+    }
+  }
+}
+
+TEST(GpuKernels, PagesLiePastTwoGigabytes) {
+  constexpr int kPages = 32'000;
+  const auto attend = [](int page) {
+    const auto backend = cuda::make_backend(0);
+    reserve(*backend);
+    const auto cache =
+        backend->make_cache({CacheSpec::Record::kLatent, CacheFormat::kBf16, 1, 512, 64}, kPages);
+    const std::vector<PageId> pages = {page};
+    Batch batch;
+    batch.append(std::vector<Token>(5), 0, pages);
+    backend->prepare(batch);
+    Operands make(*backend);
+    backend->write_cache(*cache, make.random(5, 1, 512), make.random(5, 1, 64));
+    const Queries queries{make.random(5, 2, 512), make.random(5, 2, 64)};
+    backend->attend(*cache, {0, 1}, queries, queries.first);
+    return make.outcome(queries.first);
+  };
+  EXPECT_EQ(distance(attend(0), attend(kPages - 1)), 0);
+}
+
+TEST(GpuKernels, RoutingChoosesDistinctExpertsWhateverTheLogits) {
+  const auto route = [](Backend& backend, float logit, float bias) {
+    reserve(backend);
+    Operands make(backend);
+    std::vector<float> logits(64, -3);
+    logits[37] = logits[5] = logit;
+    const Routing out{make.indices(1, std::vector(6, 0)), make.contiguous(1, std::vector(6, 0.0F))};
+    backend.route(make.contiguous(1, logits), make.contiguous(1, std::vector(64, bias)),
+                  {RouterSpec::Scoring::kSigmoid, 8, 2, 2, true}, out);
+    return download(backend, out.experts);
+  };
+  ReferenceBackend reference(1);
+  const auto backend = cuda::make_backend(0);
+  for (const float logit : {-3.0F, NAN, INFINITY, -INFINITY}) {
+    for (const float bias : {0.0F, -9.0F, NAN, -INFINITY})
+      EXPECT_EQ(route(*backend, logit, bias), route(reference, logit, bias))
+          << logit << " " << bias;
+  }
+}
+
+}  // namespace
+}  // namespace abyssal::check

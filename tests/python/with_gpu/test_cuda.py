@@ -1,0 +1,71 @@
+"""`device="cuda"`, on a GPU or on the stand-in. `make test-cuda` runs these."""
+
+import numpy as np
+import pytest
+
+import abyssal
+import commands
+import engines
+import golden
+import servers
+from variants import VARIANTS
+
+SUM = "What is 418 + 267?"
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_exact_mode_matches_transformers(checkpoint, name):
+    """The last chunks are absorbed, and the others expanded."""
+    llm = engines.exact(checkpoint(name), device="cuda", prefill_chunk=45)
+    assert golden.load(name).errors(llm).max() < golden.EXACT
+
+
+@pytest.mark.parametrize("experts", ["gpu", "cpu"])
+@pytest.mark.parametrize("name", ["deepseek-v3.2-fp8", "glm-5.2"])
+def test_replayed_steps_with_drafts_repeat_transformers(checkpoint, name, experts):
+    tokens = golden.load(name).tokens
+    llm = engines.exact(checkpoint(name), device="cuda", experts=experts, draft_tokens=2)
+    [completion] = llm.generate([tokens[: -golden.GENERATED]], golden.GENERATED, ignore_eos=True)
+    assert completion.token_ids == tokens[-golden.GENERATED :]
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3.2", "glm-5.2"])
+def test_drafts_match_their_reference(checkpoint, name):
+    tokens, expected = golden.load_drafts(name)
+    llm = engines.exact(checkpoint(name), device="cuda", draft_tokens=3)
+    actual = np.stack([llm.draft_logits(tokens[:length]) for length in golden.DRAFTED_LENGTHS])
+    assert golden.relative_errors(actual, expected).max() < golden.EXACT
+
+
+@pytest.mark.parametrize(("weights", "cache"), [("auto", "auto"), ("q4", "fp8"), ("q8", "q8")])
+def test_the_trained_model_answers_in_low_precision(weights, cache):
+    llm = abyssal.LLM("demo", weights, cache, "cuda", draft_tokens=2, max_context=512)
+    assert "The sum is 685" in llm.chat([{"role": "user", "content": SUM}]).text
+
+
+def test_the_server_answers_with_experts_in_ram():
+    flags = ("--device", "cuda", "--experts", "cpu", "--max-context", 512)
+    with servers.serving("demo", *flags) as server:
+        reply = server.openai().chat.completions.create(
+            model="demo", messages=[{"role": "user", "content": SUM}], temperature=0
+        )
+    assert "The sum is 685" in reply.choices[0].message.content
+
+
+def test_info_shows_where_the_experts_are():
+    flags = ("info", "--shape", "deepseek-v3", "--weights", "q4", "--device", "cuda")
+    memory = commands.json_of(*flags, "--experts", "cpu")["memory"]
+    assert memory["weights"] < 11 << 30 < 340 << 30 < memory["host_weights"]
+    assert "58 layers in RAM" in commands.output_of(*flags, "--experts", "cpu")
+    assert not commands.json_of(*flags, "--experts", "gpu")["fits"]
+
+
+def test_bench_times_and_profiles_the_device():
+    flags = ("-p", 9, "-n", 2, "-r", 1, "--profile")
+    for result in commands.json_of("bench", "demo", "--device", "cuda", *flags):
+        assert result["tokens_per_second"] > 0
+        assert any(each["operation"].startswith("attend") for each in result["profile"])
+
+
+def test_a_gpu_that_is_not_there_is_named():
+    assert "cuda:63" in commands.refusal_of("generate", "demo", "-p", SUM, "--device", "cuda:63")
