@@ -32,7 +32,7 @@ SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
 
 .PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-cuda \
-        test-cuda-torch cuda-package test-install fuzz lint lint-cpp lint-python format bench clean
+        test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
 
@@ -73,13 +73,11 @@ test-torch: all $(STAMPS)/group-test $(STAMPS)/group-training
 	    $(SITE_PACKAGES) -o addopts= tests/python/with_torch
 
 # Without a GPU, the kernels are compiled for CUDAARCHS (by default all) and then run on the stand-in.
-test-cuda: cuda-package
-	cmake --preset cuda $(CMAKE_FLAGS)
+test-cuda: gpu-bench cuda-package
 ifeq ($(GPU),real)
 	cmake --build --preset cuda
 	ctest --preset cuda
 else
-	cmake --build --preset cuda --target abyssal_gpu_bench
 	cmake --preset stand-in $(CMAKE_FLAGS)
 	cmake --build --preset stand-in
 	ctest --preset stand-in --parallel $(JOBS)
@@ -124,6 +122,10 @@ format: $(STAMPS)/group-lint
 
 bench: all $(if $(PEER)$(BENCH_ARGS),$(STAMPS)/group-bench)
 	$(BIN)/python bench/compare.py $(addprefix --peer ,$(PEER)) $(BENCH_ARGS)
+
+gpu-bench: $(STAMPS)/group-build
+	cmake --preset cuda $(CMAKE_FLAGS)
+	cmake --build --preset cuda --target abyssal_gpu_bench
 
 clean:
 	rm -rf build $(STAMPS)/abyssal

@@ -1,5 +1,8 @@
 # Settles ABYSSAL_CUDA to ON, OFF or STAND_IN, and readies the compiler.
 
+# As on the host, only the code may fuse a multiply with an add.
+set(ABYSSAL_NVCC_FLAGS --extended-lambda --expt-relaxed-constexpr --fmad=false)
+
 set(ABYSSAL_GPU "$CACHE{ABYSSAL_CUDA}")
 if(ABYSSAL_GPU STREQUAL "AUTO")
   set(ABYSSAL_GPU OFF)
@@ -10,7 +13,17 @@ if(ABYSSAL_GPU STREQUAL "AUTO")
                     OUTPUT_VARIABLE capabilities ERROR_QUIET)
     string(REGEX MATCHALL "([89]|1[0-9])\\.[0-9]" capabilities "${capabilities}")
     string(REPLACE "." "" present "${capabilities}")
-    if(present)
+  endif()
+  # An nvcc that is too old for the card, or for the host's compiler, must not fail the build.
+  if(present)
+    list(REMOVE_DUPLICATES present)
+    list(TRANSFORM present REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE targets)
+    execute_process(COMMAND ${NVCC} -std=c++20 ${ABYSSAL_NVCC_FLAGS} ${targets} -c -Isrc -Iinclude
+                            src/backend/cuda/kernels/inputs.cu -o ${PROJECT_BINARY_DIR}/probe.o
+                    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} RESULT_VARIABLE failed ERROR_VARIABLE why)
+    if(failed)
+      message(WARNING "There is a GPU, but ${NVCC} can't compile for it: ${why}")
+    else()
       set(ABYSSAL_GPU ON)
     endif()
   endif()
@@ -24,7 +37,6 @@ elseif(NOT ABYSSAL_GPU STREQUAL "STAND_IN")
   if(DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
   elseif(present)
-    list(REMOVE_DUPLICATES present)
     set(CMAKE_CUDA_ARCHITECTURES ${present})
   else()
     set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89-real 90-real 100-real 120)

@@ -35,9 +35,7 @@ endif()
 
 target_link_libraries(abyssal_cuda PUBLIC CUDA::cudart_static)
 target_link_libraries(abyssal PRIVATE CUDA::cudart_static)
-# As on the host, only the code may fuse a multiply with an add.
-target_compile_options(abyssal_cuda PRIVATE
-                       $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda --expt-relaxed-constexpr --fmad=false>)
+target_compile_options(abyssal_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${ABYSSAL_NVCC_FLAGS}>")
 if(ABYSSAL_TESTS)
   # A spilled register fails the build, as does a call of host code from a kernel.
   target_compile_options(abyssal_cuda PRIVATE

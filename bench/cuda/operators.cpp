@@ -13,7 +13,8 @@ using enum ops::DType;
 
 constexpr int kPatternRecords = 4099;  // A prime, so that no two pages are alike for a long way.
 constexpr int kChecked = 2;            // Sequences or rows.
-constexpr double kMostDissimilar = 5e-6;
+// Twice FlashMLA's bound, whose test has scales that are powers of two and so rounds no values.
+constexpr double kMostDissimilar = 1e-5;
 
 template <typename Code, typename Encode>
 std::vector<Code> random_codes(int64_t count, float limit, const Encode& encode) {

@@ -29,7 +29,8 @@ class Call:
 
     def __init__(self, name: str, first: object) -> None:
         self._first_name = name
-        self._device = _tensor(name, first).device
+        self._first = _tensor(name, first)
+        self._device = self._first.device
         self._stream = gpu_stream(self._device)
         self._held: dict[int, Tensor] = {}  # By address.
 
@@ -53,35 +54,39 @@ class Call:
         """The same, but of a copy if a GPU's kernels could not read it as it lies."""
         tensor = _tensor(name, given)
         if self.on_gpu and (not tensor.is_contiguous() or tensor.data_ptr() % 4):
-            tensor = self._hold(tensor.clone(memory_format=torch.contiguous_format))
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            self._held[tensor.data_ptr()] = tensor
         return self.cache(name, tensor)
 
     def run(
         self, method: Callable[..., _core.Array | list[_core.Array]], *arguments: object
     ) -> list[Tensor]:
-        worker = _worker("cpu" if self._stream is None else f"cuda:{self._stream[0]}")
-        with worker.lock.turn():
+        device = "cpu" if self._stream is None else f"cuda:{self._stream[0]}"
+        with torch.cuda.device_of(self._first), (worker := _worker(device)).lock.turn():
             try:
                 if self._stream is not None:
-                    worker.operators.use(self._stream[1], self._allocate)
+                    worker.operators.use(self._stream[1], _allocator(self._device, self._held))
                 results = method(worker.operators, *arguments)
                 return [*map(self._result, results if isinstance(results, list) else [results])]
             finally:
                 self._held.clear()
-
-    def _hold(self, tensor: Tensor) -> Tensor:
-        self._held[tensor.data_ptr()] = tensor
-        return tensor
-
-    def _allocate(self, size: int) -> int:
-        """From PyTorch, whose allocator follows its streams and its graphs."""
-        return int(self._hold(torch.empty(size, dtype=torch.uint8, device=self._device)).data_ptr())
 
     def _result(self, array: _core.Array) -> Tensor:
         if not self.on_gpu:
             return array.to_torch()
         memory = self._held[array.address].view(getattr(torch, array.dtype.name))
         return memory.as_strided(array.shape, array.strides)
+
+
+def _allocator(device: torch.device, held: dict[int, Tensor]) -> Callable[[int], int]:
+    """PyTorch's, which follows its streams and its graphs."""
+
+    def allocate(size: int) -> int:
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+        held[memory.data_ptr()] = memory
+        return int(memory.data_ptr())
+
+    return allocate
 
 
 @dataclass

@@ -45,6 +45,7 @@ WeightStore::WeightStore(const WeightPlan& plan, const File& file, int threads,
     int64_t bytes;
   };
   std::vector<Range> ranges;
+  memory_.populate(0, std::ranges::min(plan.weights, {}, &PlannedWeight::offset).offset);
   for (const PlannedWeight* weight : index(plan, stays)) {
     if (ranges.empty() || ranges.back().offset + ranges.back().bytes != weight->offset)
       ranges.push_back({weight->offset, 0});

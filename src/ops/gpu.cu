@@ -34,7 +34,7 @@ struct RowRule {
 
   __device__ static Extent between_totals(const int32_t* totals, int index, int most) {
     const int first = index > 0 ? min(max(totals[index - 1], 0), most) : 0;
-    return {first, max(min(totals[index], most) - first, 0)};
+    return {first, max(min(totals[index], most), first) - first};
   }
 
   __device__ int sequence_of(int row) const {

@@ -90,9 +90,9 @@ TEST_F(Cards, SpareMemoryIsFilledWithWholeLayersOfExperts) {
   EXPECT_GE(rtx.max_context, 32768);
   EXPECT_LE(rtx.memory.total, rtx.memory.available);
 
-  card.memory += 10 * layer_bytes;
+  card.memory += 10 * layer_bytes * 128 / 127;
   const ModelInfo larger = describe(v3, options);
-  EXPECT_EQ(larger.cpu_expert_layers, 47);
+  EXPECT_EQ(larger.cpu_expert_layers, rtx.cpu_expert_layers - 10);
   EXPECT_EQ(larger.memory.weights + larger.memory.host_weights,
             rtx.memory.weights + rtx.memory.host_weights);
   EXPECT_EQ(describe(Shape{"deepseek-v2-lite", {}}, options).cpu_expert_layers, 0);
@@ -104,11 +104,33 @@ TEST_F(Cards, SomeLayersOfExpertsInRamGiveTheSameLogits) {
   Options options = on_gpu();
   const Completion expected = model.load(options).generate({request})[0];
   const MemoryPlan all = describe(model.path(), options).memory;
-  card.memory -= all.available - all.total;  // Leaves none of the spare tenth.
+  card.memory -= (all.available - all.total) * 128 / 127;  // Leaves none of the spare tenth.
   Engine engine = model.load(options);
   EXPECT_GT(engine.info().cpu_expert_layers, 0);
   EXPECT_LT(engine.info().cpu_expert_layers, 3);
   EXPECT_TRUE(agree(expected, engine.generate({request})[0], 1e-4));
+}
+
+TEST_F(Cards, ExpertsLeaveNoGaps) {
+  const auto backend = cuda::make_backend(0);
+  const MatrixLayout layout{WeightFormat::kFp8, 1, 2048, 7168};
+  const Mapping zeros(layout.bytes());
+  const int64_t before = backend->own_memory().value();
+  std::vector<std::unique_ptr<Matrix>> experts(34);
+  for (auto& expert : experts) expert = backend->load({layout, zeros.data()});
+  EXPECT_LE(before - backend->own_memory().value(), std::ssize(experts) * layout.bytes());
+}
+
+TEST_F(Cards, StepsGoOnWithoutRoomForGraphsAndStartNoOtherGpu) {
+  const TinyCheckpoint model;
+  const Request request = request_for(random_tokens(3, 1), 4);
+  const Completion expected = model.load(on_gpu()).generate({request})[0];
+  card.count = 3;
+  card.has_room_for_graphs = false;
+  counts = {};
+  EXPECT_TRUE(agree(expected, model.load(on_gpu("cuda:2")).generate({request})[0]));
+  EXPECT_EQ(counts.replays, 0);
+  EXPECT_EQ(counts.devices_started, 1 << 2);
 }
 
 TEST_F(Cards, RefusalsSayWhatIsMissing) {

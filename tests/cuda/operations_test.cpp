@@ -40,7 +40,7 @@ void expect_right(const std::string& name, size_t index, const Limits& limits) {
 }
 
 TEST(GpuKernels, ExpansionTakesAFewHeadsAndKeysAtATime) {
-  // Room for one head of the 220 keys, and then for 356 of the 701 keys.
+  // Room for one head of the 220 keys, and then for 64 of the 701 keys.
   expect_right("attend_expanded bf16", 2,
                {.rows = 64, .context = 12, .record_width = 128, .expanded_width = 320});
   expect_right("attend_expanded fp8", 3,

@@ -170,6 +170,9 @@ def test_ctrl_c_during_a_conversion_stops_it(folder, tmp_path):
         (("bench", ".", "--batch", "1,0"), 2, "--batch"),
         (("bench", ".", "-d", 2**31 - 1), 1, "tokens to cache"),
         (("check", "--device", "abacus"), 1, "abacus"),
+        (("check", "--device", "cuda:63"), 1, "device 'cuda"),
+        (("info", "demo", "--experts", "disk"), 1, "experts must be"),
+        (("info", "demo", "--experts", "gpu"), 1, "needs device=cuda"),
     ],
 )
 def test_bad_input_gives_one_line(arguments, status, cause):

@@ -8,9 +8,8 @@ namespace {
 
 [[noreturn]] void refuse() {
   fail(
-      "device 'cuda' is not in this build, which found no NVIDIA GPU or no nvcc: install the "
-      "driver "
-      "and the CUDA toolkit and build again, or force it with ABYSSAL_CUDA=ON");
+      "device 'cuda' is not in this build, which found no NVIDIA GPU, or no nvcc that compiles for "
+      "it: install the driver and the CUDA toolkit and build again, or set ABYSSAL_CUDA=ON");
 }
 
 }  // namespace

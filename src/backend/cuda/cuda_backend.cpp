@@ -13,6 +13,7 @@ namespace abyssal::cuda {
 namespace {
 
 constexpr int64_t kSlabBytes = int64_t{256} << 20;
+constexpr size_t kMostGraphs = 128;
 
 bool is_index(const CacheSpec& spec) { return spec.record == CacheSpec::Record::kIndexKey; }
 
@@ -24,9 +25,11 @@ std::unique_ptr<Backend> make_backend(int ordinal, bool graphs) {
 
 std::string CudaBackend::name() const { return concat("cuda sm", device_.capability); }
 
-// What is held back goes to the last slab, to graphs, and to kernels as they are first loaded.
+// What is held back goes to the last slab, to graphs, to kernels as they are first loaded, and to
+// the driver's rounding of each block.
 std::optional<int64_t> CudaBackend::own_memory() const {
-  return std::max<int64_t>(device_.free_bytes() - 2 * kSlabBytes, 0);
+  const int64_t free = device_.free_bytes();
+  return std::max<int64_t>(free - free / 128 - 2 * kSlabBytes, 0);
 }
 
 std::unique_ptr<Buffer> CudaBackend::allocate(int64_t bytes) {
@@ -40,20 +43,22 @@ void CudaBackend::upload(std::span<const std::byte> host, void* device) {
 }
 
 void CudaBackend::download(const void* device, std::span<std::byte> host) {
+  if (offloads_) stream_.sleep_until_done();  // The experts need every core.
   stream_.copy(host.data(), device, std::ssize(host));
   stream_.synchronize();
 }
 
 // The driver rounds all but small blocks up to 2 MiB, which would waste a fifth of a small expert.
+// Experts come in long runs of one size, so a slab that is a multiple of it is used to its end.
 Memory CudaBackend::place_weights(int64_t bytes) {
   if (bytes < kSlabBytes / 512 || bytes > kSlabBytes / 8) return allocate_on(device_, bytes);
-  if (!slab_ || slab_used_ + bytes > kSlabBytes) {
-    slab_ = allocate_on(device_, kSlabBytes);
-    slab_used_ = 0;
+  const int64_t size = round_up(bytes, Scratch::kAlignment);
+  if (slab_left_ < size) {
+    slab_ = allocate_on(device_, kSlabBytes / size * size);
+    slab_left_ = kSlabBytes / size * size;
   }
-  Memory place(slab_, slab_.get() + slab_used_);
-  slab_used_ += round_up(bytes, Scratch::kAlignment);
-  return place;
+  slab_left_ -= size;
+  return {slab_, slab_.get() + slab_left_};
 }
 
 std::unique_ptr<Matrix> CudaBackend::load(const PackedMatrix& matrix) {
@@ -101,6 +106,7 @@ void CudaBackend::reserve(const Limits& limits) {
 }
 
 std::unique_ptr<ExpertRunner> CudaBackend::offload_to(std::unique_ptr<Backend> host) {
+  offloads_ = true;
   return std::make_unique<OffloadedExperts>(stream_, std::move(host));
 }
 
@@ -114,7 +120,13 @@ void CudaBackend::replay(int key, const std::function<void()>& pass) {
   const std::tuple shape(key, rows.count, rows.widest);
   if (const auto graph = graphs_.find(shape); graph != graphs_.end()) return graph->second();
   pass();
-  graphs_.emplace(shape, stream_.capture(pass));
+  if (graphs_.size() == kMostGraphs) graphs_.clear();
+  try {
+    graphs_.emplace(shape, stream_.capture(pass));
+  } catch (const Error&) {
+    // Memory is short, or another thread has waited for the whole device. The step has run anyway.
+    graphs_.clear();
+  }
 }
 
 void CudaBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {

@@ -66,10 +66,11 @@ class CudaBackend : public Backend {
   Device device_;
   Stream stream_{device_};
   bool uses_graphs_;
+  bool offloads_ = false;
   Limits limits_;
   Memory scratch_;
-  Memory slab_;  // Weights are being packed into it.
-  int64_t slab_used_ = 0;
+  Memory slab_;  // Weights are being packed into it, from its end.
+  int64_t slab_left_ = 0;
   DeviceBatch batch_{stream_};
   std::optional<ActivatedExperts> activated_;
   // By the caller's key, the padded rows and the widest segment.

@@ -12,7 +12,7 @@ int64_t expanded_bytes(const Limits& limits) {
          4;
 }
 
-int keys_at_once(const Limits& limits) { return std::min(4 * limits.rows, 4096); }
+int keys_at_once(const Limits& limits) { return std::min(limits.context, 1 << 14); }
 
 Weights from_head(const Weights& weights, int head) {
   const int64_t skipped = head * weights.panel_bytes * weights.layout.panels_per_head();

@@ -21,10 +21,19 @@ int count_devices() {
   return count;
 }
 
-std::shared_ptr<CUevent_st> make_event(unsigned flags) {
+// It may be let go on any thread, and after the Device.
+template <typename T, typename Destroy>
+std::shared_ptr<T> held_on(const Device& device, T* thing, Destroy destroy) {
+  return {thing, [ordinal = device.ordinal, destroy](T* held) {
+            cudaSetDevice(ordinal);
+            destroy(held);
+          }};
+}
+
+std::shared_ptr<CUevent_st> make_event(const Device& device, unsigned flags) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, flags), "make an event");
-  return {event, cudaEventDestroy};
+  return held_on(device, event, cudaEventDestroy);
 }
 
 }  // namespace
@@ -47,7 +56,7 @@ Device::Device(int ordinal) : ordinal(ordinal) {
   require(capability >= kLeastCapability, "the ", name, " is SM", capability,
           ", but the kernels need SM", kLeastCapability, " (Ampere) or later");
 
-  const Current current(ordinal);
+  select();
   cudaFuncAttributes code{};
   const cudaError_t status = cudaFuncGetAttributes(&code, any_kernel());
   require(status != cudaErrorNoKernelImageForDevice, "this build has no kernels for the ", name,
@@ -57,25 +66,18 @@ Device::Device(int ordinal) : ordinal(ordinal) {
 }
 
 int64_t Device::free_bytes() const {
-  const Current current(ordinal);
+  select();
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
   return static_cast<int64_t>(free);
 }
 
-Device::Current::Current(int ordinal) : wanted_(ordinal) {
-  check(cudaGetDevice(&before_), "find the current GPU");
-  if (before_ != wanted_) check(cudaSetDevice(wanted_), "select the GPU");
-}
-
-Device::Current::~Current() {
-  if (before_ != wanted_) cudaSetDevice(before_);
-}
+void Device::select() const { check(cudaSetDevice(ordinal), "select the GPU"); }
 
 Memory allocate_on(const Device& device, int64_t bytes) {
   if (bytes == 0) return {};
-  const Device::Current current(device.ordinal);
+  device.select();
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
@@ -83,21 +85,21 @@ Memory allocate_on(const Device& device, int64_t bytes) {
          ": lower max_context, or use experts=cpu");
   }
   check(status, "allocate memory");
-  return {static_cast<std::byte*>(memory), cudaFree};
+  return held_on(device, static_cast<std::byte*>(memory), cudaFree);
 }
 
 Memory allocate_pinned(const Device& device, int64_t bytes) {
-  const Device::Current current(device.ordinal);
+  device.select();
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault), "pin memory");
-  return {static_cast<std::byte*>(memory), cudaFreeHost};
+  return held_on(device, static_cast<std::byte*>(memory), cudaFreeHost);
 }
 
 Stream::Stream(const Device& device) : device_(device) {
-  const Device::Current current(device.ordinal);
+  device.select();
   check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "make a stream");
-  owned_ = {handle_, cudaStreamDestroy};
-  event_ = make_event(cudaEventDisableTiming);
+  owned_ = held_on(device, handle_, cudaStreamDestroy);
+  event_ = make_event(device_, cudaEventDisableTiming | cudaEventBlockingSync);
 }
 
 cudaLaunchConfig_t Stream::configure(const void* kernel, const Grid& grid,
@@ -116,50 +118,50 @@ cudaLaunchConfig_t Stream::configure(const void* kernel, const Grid& grid,
 
 void Stream::copy(void* to, const void* from, int64_t bytes) const {
   if (bytes == 0) return;
-  const Device::Current current(device_.ordinal);
+  device_.select();
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle_), "copy memory");
 }
 
 void Stream::zero(void* memory, int64_t bytes) const {
   if (bytes == 0) return;
-  const Device::Current current(device_.ordinal);
+  device_.select();
   check(cudaMemsetAsync(memory, 0, bytes, handle_), "clear memory");
 }
 
 void Stream::call(void (*function)(void*), void* argument) const {
-  const Device::Current current(device_.ordinal);
+  device_.select();
   check(cudaLaunchHostFunc(handle_, function, argument), "queue work for the CPU");
 }
 
 Memory Stream::allocate(int64_t bytes) const {
-  const Device::Current current(device_.ordinal);
+  device_.select();
   void* memory = nullptr;
   check(cudaMallocAsync(&memory, bytes, handle_), "allocate memory");
-  return {static_cast<std::byte*>(memory),
-          [stream = handle_, ordinal = device_.ordinal](std::byte* block) {
-            int before = ordinal;  // The default stream is the current device's.
-            cudaGetDevice(&before);
-            cudaSetDevice(ordinal);
-            cudaFreeAsync(block, stream);
-            cudaSetDevice(before);
-          }};
+  const auto free = [stream = handle_](void* block) { cudaFreeAsync(block, stream); };
+  return held_on(device_, static_cast<std::byte*>(memory), free);
 }
 
 void Stream::follow(const Stream& other) const {
-  const Device::Current current(device_.ordinal);
+  device_.select();
   check(cudaEventRecord(event_.get(), other.handle_), "record an event");
   check(cudaStreamWaitEvent(handle_, event_.get(), 0), "wait for an event");
 }
 
 void Stream::synchronize() const {
-  const Device::Current current(device_.ordinal);
+  device_.select();
   check(cudaStreamSynchronize(handle_), "finish its work");
 }
 
+void Stream::sleep_until_done() const {
+  device_.select();
+  check(cudaEventRecord(event_.get(), handle_), "record an event");
+  check(cudaEventSynchronize(event_.get()), "finish its work");
+}
+
 double Stream::seconds_for(const std::function<void()>& work) const {
-  const Device::Current current(device_.ordinal);
-  const auto start = make_event(cudaEventDefault);
-  const auto end = make_event(cudaEventDefault);
+  device_.select();
+  const auto start = make_event(device_, cudaEventDefault);
+  const auto end = make_event(device_, cudaEventDefault);
   check(cudaEventRecord(start.get(), handle_), "record an event");
   work();
   check(cudaEventRecord(end.get(), handle_), "record an event");
@@ -170,7 +172,7 @@ double Stream::seconds_for(const std::function<void()>& work) const {
 }
 
 std::function<void()> Stream::capture(const std::function<void()>& work) const {
-  const Device::Current current(device_.ordinal);
+  device_.select();
   check(cudaStreamBeginCapture(handle_, cudaStreamCaptureModeThreadLocal), "begin a graph");
   std::exception_ptr failure;
   try {
@@ -187,8 +189,8 @@ std::function<void()> Stream::capture(const std::function<void()>& work) const {
 
   cudaGraphExec_t made = nullptr;
   check(cudaGraphInstantiateWithFlags(&made, graph, 0), "instantiate a graph");
-  return [this, executable = std::shared_ptr<CUgraphExec_st>(made, cudaGraphExecDestroy)] {
-    const Device::Current launching(device_.ordinal);
+  return [this, executable = held_on(device_, made, cudaGraphExecDestroy)] {
+    device_.select();
     check(cudaGraphLaunch(executable.get(), handle_), "launch a graph");
   };
 }

@@ -1,4 +1,7 @@
-// All use of the CUDA runtime. Failures become errors, and no call changes the thread's device.
+// All use of the CUDA runtime. Failures become errors.
+//
+// Each call makes its device the thread's, and leaves it so. Going back would start a context on a
+// GPU that may never have been used, which takes hundreds of megabytes of it.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -17,6 +20,7 @@ struct Device {
   // Throws, saying what is missing, unless our kernels can run on it.
   explicit Device(int ordinal);
 
+  void select() const;
   int64_t free_bytes() const;
 
   int ordinal;
@@ -26,18 +30,6 @@ struct Device {
   int shared_per_block = 0;
   int shared_per_processor = 0;
   bool has_clusters = false;  // Both the card and the code that it runs.
-
-  // Makes the device the thread's for a scope.
-  class Current {
-   public:
-    explicit Current(int ordinal);
-    Current(const Current&) = delete;
-    ~Current();
-
-   private:
-    int wanted_;
-    int before_ = 0;
-  };
 };
 
 // Freeing either kind waits for all work on the device.
@@ -63,7 +55,7 @@ class Stream {
   template <typename Job>
   void launch(void (*kernel)(Job), const Grid& grid, const Job& job) const {
     if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
-    const Device::Current current(device_.ordinal);
+    device_.select();
     cudaLaunchAttribute cluster{};
     const cudaLaunchConfig_t config = configure(reinterpret_cast<void*>(kernel), grid, cluster);
     check(cudaLaunchKernelEx(&config, kernel, job), "launch a kernel");
@@ -80,6 +72,8 @@ class Stream {
   // Later work here waits for all that `other` has now. Only for a stream that we made.
   void follow(const Stream& other) const;
   void synchronize() const;
+  // The same, but it gives the core up instead of spinning. Only for a stream that we made.
+  void sleep_until_done() const;
   // The device's time for what `work` enqueues.
   double seconds_for(const std::function<void()>& work) const;
 

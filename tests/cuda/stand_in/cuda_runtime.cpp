@@ -161,13 +161,10 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return card.count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = current_device;
-  return cudaSuccess;
-}
-
 cudaError_t cudaSetDevice(int device) {
   current_device = device;
+  const auto held = lock();
+  counts.devices_started |= 1 << device;
   return cudaSuccess;
 }
 
@@ -300,6 +297,13 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const auto held = lock();
+  forbid_capture();
+  event->queue->run_until(event->steps);
+  return cudaSuccess;
+}
+
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
   return cudaSuccess;
@@ -329,6 +333,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
                                           int /*flags*/) {
+  if (!card.has_room_for_graphs) return cudaErrorMemoryAllocation;
   *executable = new CUgraphExec_st{*graph};
   return cudaSuccess;
 }

@@ -24,6 +24,7 @@ struct Card {
   int processors = 6;
   int shared_per_block = 227 << 10;
   int64_t memory = int64_t{24} << 30;
+  bool has_room_for_graphs = true;
 };
 
 struct Counts {
@@ -32,6 +33,7 @@ struct Counts {
   int64_t replays = 0;
   int64_t bytes_to_host = 0;
   int64_t bytes_fetched = 0;  // By asynchronous copies.
+  int devices_started = 0;    // A bit for each.
 };
 
 extern Card card;
