@@ -1,4 +1,4 @@
-"""Takes torch tensors to the engine's operators, on the CPU or a GPU, and brings the results back."""
+"""Takes torch tensors to the operators, on the CPU or a GPU, and brings the results back."""
 
 from __future__ import annotations
 

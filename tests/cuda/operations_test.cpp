@@ -111,6 +111,28 @@ TEST(GpuKernels, PagesLiePastTwoGigabytes) {
   EXPECT_EQ(distance(attend(0), attend(kPages - 1)), 0);
 }
 
+TEST(GpuKernels, PageTablesThatOutgrowTheirBufferEndItsGraphs) {
+  const auto backend = cuda::make_backend(0);
+  reserve(*backend);
+  const std::vector<PageId> pages(20'000);
+  const auto runs_anew = [&](int cached) {
+    Batch batch;
+    batch.append(std::vector<Token>(1), cached, pages);
+    backend->prepare(batch);
+    backend->pad();
+    bool ran = false;
+    Operands make(*backend);
+    const Tensor x = make.random(1, 1, 1);
+    backend->replay(0, [&] {
+      ran = true;
+      backend->add(x, 1, x);
+    });
+    return ran;
+  };
+  EXPECT_TRUE(runs_anew(0));
+  EXPECT_TRUE(runs_anew(19'000 * kPageTokens));
+}
+
 TEST(GpuKernels, RoutingChoosesDistinctExpertsWhateverTheLogits) {
   const auto route = [](Backend& backend, float logit, float bias) {
     reserve(backend);

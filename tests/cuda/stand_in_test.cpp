@@ -42,7 +42,7 @@ TEST_F(StandIn, AMissingBarrierShows) {
 
 TEST_F(StandIn, ACopyLandsOnlyAtItsWait) {
   const std::vector<int> seen = results([from = words()] {
-    int* own = shared_array<int>() + 2 * thread();
+    int* own = shared_array<int>() + 2L * thread();
     for (int i = 0; i < 2; ++i) {
       ptx::copy_async<4>(own + i, from, false);
       ptx::commit_copies();

@@ -13,8 +13,8 @@ bool damaged = false;
 namespace {
 
 constexpr int kLanes = 32;
-constexpr int kRows = 16;
-constexpr int kColumns = 8;
+constexpr size_t kRows = 16;
+constexpr size_t kColumns = 8;
 
 // A layout of (lane, value), where one of our values is kUnit of CuTe's.
 template <typename Layout, int kUnit = 1>
@@ -45,7 +45,7 @@ void gather(const Table& places, const Registers& registers, const Widen& widen,
 template <typename Instruction, typename Code, typename Sum, typename Widen>
 void multiply(void* const* lanes, const Widen& widen) {
   using Traits = cute::MMA_Traits<Instruction>;
-  constexpr int kDepth = cute::size<2>(typename Traits::Shape_MNK());
+  constexpr size_t kDepth = cute::size<2>(typename Traits::Shape_MNK());
   static const Places<typename Traits::ALayout> a_places;
   static const Places<typename Traits::BLayout> b_places;
   static const Places<typename Traits::CLayout> sum_places;
@@ -58,10 +58,10 @@ void multiply(void* const* lanes, const Widen& widen) {
   gather<Code>(
       b_places, [&](int lane) { return of(lane)->b; }, widen, b);
   std::array<Sum, kRows * kColumns> products{};
-  for (int column = 0; column < kColumns; ++column) {
-    for (int k = damaged ? 1 : 0; k < kDepth; ++k) {
+  for (size_t column = 0; column < kColumns; ++column) {
+    for (size_t k = damaged ? 1 : 0; k < kDepth; ++k) {
 #pragma GCC unroll 1
-      for (int row = 0; row < kRows; ++row)
+      for (size_t row = 0; row < kRows; ++row)
         products[column * kRows + row] += a[k * kRows + row] * b[k * kColumns + column];
     }
   }
@@ -99,7 +99,8 @@ void mma_f16(void* const* lanes) {
 }
 
 void mma_int8(void* const* lanes) {
-  multiply<cute::SM80_16x8x32_S32S8S8S32_TN, int8_t, int32_t>(lanes, std::identity());
+  multiply<cute::SM80_16x8x32_S32S8S8S32_TN, int8_t, int32_t>(
+      lanes, [](int8_t code) { return int32_t{code}; });
 }
 
 void load_matrices(void* const* lanes) { distribute<cute::SM75_U32x4_LDSM_N>(lanes); }
