@@ -25,13 +25,16 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 LIBRARY_SOURCES := CMakeLists.txt python/CMakeLists.txt \
                    $(shell find cmake include src python/bindings python/cmake)
 CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.cu' -o -name '*.h')
+# Only a build for Arm compiles these.
+ARM_FILES = $(filter src/backend/cpu/arm/%,$(CPP_FILES))
 # Only a build with a GPU, or with its stand-in, compiles these.
 GPU_FILES = $(filter-out %/absent.cpp,$(filter %.cu src/backend/cuda/% tests/cuda/% bench/cuda/%,$(CPP_FILES)))
 SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 # The C++ builds take nlohmann-json from the virtual environment, as the Python build does.
 CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
+ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLEIDIAI))
 
-.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-cuda \
+.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-arm test-cuda \
         test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
@@ -72,6 +75,12 @@ test-torch: all $(STAMPS)/group-test $(STAMPS)/group-training
 	$(TORCH_PYTHON) -c 'import site, sys; site.addsitedir(sys.argv[1]); import pytest; sys.exit(pytest.main(sys.argv[2:]))' \
 	    $(SITE_PACKAGES) -o addopts= tests/python/with_torch
 
+# Under qemu, or natively on an Arm machine. KLEIDIAI= names the prefix of an installed copy.
+test-arm: all $(STAMPS)/group-test
+	cmake --preset arm $(ARM_FLAGS)
+	cmake --build --preset arm
+	$(BIN)/pytest -o addopts= tests/python/on_arm
+
 # Without a GPU, the kernels are compiled for CUDAARCHS (by default all) and then run on the stand-in.
 test-cuda: gpu-bench cuda-package
 ifeq ($(GPU),real)
@@ -110,10 +119,12 @@ lint-cpp: all $(STAMPS)/group-lint $(STAMPS)/group-cute
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	cmake --preset dev $(CMAKE_FLAGS)
 	cmake --preset stand-in $(CMAKE_FLAGS)
+	cmake --preset arm $(ARM_FLAGS)
 	@echo clang-tidy
-	@printf -- '-p build/dev %s\n' $(filter-out python/% %.h $(GPU_FILES),$(CPP_FILES)) > build/tidy-jobs
+	@printf -- '-p build/dev %s\n' $(filter-out python/% %.h $(GPU_FILES) $(ARM_FILES),$(CPP_FILES)) > build/tidy-jobs
 	@printf -- '-p build/stand-in %s\n' $(filter-out %.h,$(GPU_FILES)) >> build/tidy-jobs
 	@printf -- '-p build/python %s\n' $(filter python/%.cpp,$(CPP_FILES)) >> build/tidy-jobs
+	@printf -- '-p build/arm --extra-arg=-Wno-ignored-optimization-argument %s\n' $(filter-out %.h $(if $(KLEIDIAI),,%/kleidiai.cpp),$(ARM_FILES)) >> build/tidy-jobs
 	@xargs -a build/tidy-jobs -L 1 -P $(JOBS) $(CLANG_TIDY) --quiet
 
 format: $(STAMPS)/group-lint

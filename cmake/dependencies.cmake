@@ -1,6 +1,9 @@
 include(FetchContent)
 
 find_package(Threads REQUIRED)
+if(ABYSSAL_ARM)
+  find_package(KleidiAI CONFIG QUIET)
+endif()
 
 FetchContent_Declare(nlohmann_json
   URL https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz

@@ -27,6 +27,8 @@ endif()
 set(ABYSSAL_X86 OFF)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(ABYSSAL_X86 ON)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(ABYSSAL_ARM ON)
 endif()
 # The tuning keeps GCC from splitting unaligned loads, and from halving AVX-512's width.
 set(ABYSSAL_AVX2_FLAGS -mavx2 -mfma -mf16c -mtune=skylake)

@@ -112,7 +112,6 @@ if(ABYSSAL_X86)
     backend/cpu/x86/avx512_vnni.cpp
     backend/cpu/x86/avx_vnni.cpp
   )
-  target_include_directories(abyssal_kernels PRIVATE .)
   set_source_files_properties(backend/cpu/x86/avx2.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS}")
   set_source_files_properties(backend/cpu/x86/avx512.cpp PROPERTIES
@@ -123,5 +122,26 @@ if(ABYSSAL_X86)
                               COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512vnni")
   set_source_files_properties(backend/cpu/x86/avx_vnni.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-mavxvnni")
+elseif(ABYSSAL_ARM)
+  add_library(abyssal_kernels OBJECT
+    backend/cpu/arm/dotprod.cpp
+    backend/cpu/arm/i8mm.cpp
+    backend/cpu/arm/neon.cpp
+  )
+  # GCC's early scheduling pass hoists a loop's loads until its sums spill.
+  target_compile_options(abyssal_kernels PRIVATE -mtune=neoverse-n1 $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  set_source_files_properties(backend/cpu/arm/dotprod.cpp PROPERTIES
+                              COMPILE_OPTIONS -march=armv8.2-a+dotprod)
+  set_source_files_properties(backend/cpu/arm/i8mm.cpp PROPERTIES
+                              COMPILE_OPTIONS -march=armv8.2-a+dotprod+i8mm+bf16)
+  if(KleidiAI_FOUND)
+    target_sources(abyssal PRIVATE backend/cpu/arm/kleidiai.cpp)
+    target_link_libraries(abyssal PRIVATE KleidiAI::kleidiai)
+    set_source_files_properties(backend/cpu/instruction_sets.cpp PROPERTIES
+                                COMPILE_DEFINITIONS ABYSSAL_KLEIDIAI)
+  endif()
+endif()
+if(TARGET abyssal_kernels)
+  target_include_directories(abyssal_kernels PRIVATE .)
   target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_kernels>)
 endif()

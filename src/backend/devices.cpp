@@ -14,6 +14,14 @@
 #include "core/system.h"
 
 namespace abyssal {
+namespace {
+
+std::string forced_isa(const Options& options) {
+  const char* variable = std::getenv("ABYSSAL_ISA");
+  return options.isa.empty() && variable != nullptr ? variable : options.isa;
+}
+
+}  // namespace
 
 int choose_threads(const Options& options) {
   constexpr int kMaxThreads = 1024;
@@ -49,8 +57,7 @@ void require_sound_gpu(int ordinal) {
 }
 
 std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
-  const char* variable = std::getenv("ABYSSAL_ISA");
-  const std::string forced = options.isa.empty() && variable != nullptr ? variable : options.isa;
+  const std::string forced = forced_isa(options);
   if (forced == "scalar") return {nullptr};
   if (forced.empty()) {
     std::vector<const cpu::KernelTable*> tables = cpu::supported_tables();
@@ -69,7 +76,7 @@ std::vector<const cpu::KernelTable*> allowed_kernels(const Options& options) {
 const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tables) {
   const auto found =
       std::find_if(tables.rbegin(), tables.rend(), [](const cpu::KernelTable* table) {
-        if (table->rounds_to_bf16()) return false;
+        if (table == nullptr || table->rounds_to_bf16()) return false;
         return table->trust == cpu::Trust::kRunOnHardware ||
                !check::fails_quick_cases(*make_backend(table, 1));
       });
@@ -78,7 +85,7 @@ const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tabl
 
 const cpu::KernelTable* choose_kernels(const Options& options) {
   const std::vector<const cpu::KernelTable*> allowed = allowed_kernels(options);
-  if (allowed.size() == 1) return allowed[0];
+  if (!forced_isa(options).empty()) return allowed[0];
   static const cpu::KernelTable* const best = best_sound(allowed);  // A fact about the processor.
   return best;
 }

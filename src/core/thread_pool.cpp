@@ -21,6 +21,8 @@ bool poll(const Condition& ready) {
     if (ready()) return true;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` does nothing on a core without hardware threads.
 #endif
   }
   std::this_thread::yield();

@@ -75,6 +75,7 @@ TEST(Operations, AProductIgnoresTheNumberOfStreams) {
   std::vector<std::byte> panels(layout.bytes());
   for (size_t i = 0; i < panels.size(); ++i) panels[i] = static_cast<std::byte>(i * 7 % 59);
   std::vector<float> x(layout.columns);
+  const Mapping scratch(cpu::kUnpackBytes);
   std::iota(x.begin(), x.end(), -20.0F);
   for (const cpu::KernelTable* table : cpu::tables_under_test()) {
     cpu::QuantizedBlock blocks[2];
@@ -83,8 +84,8 @@ TEST(Operations, AProductIgnoresTheNumberOfStreams) {
     const auto multiply = [&](int count, bool two_streams) {
       std::vector<float> out(size_t{4} * 128);
       table->integers->multiply_q4({panels.data(), layout.panel_bytes(), layout.panels(),
-                                    layout.columns, 0, inputs, count, out.data(), 128, nullptr,
-                                    two_streams});
+                                    layout.columns, 0, inputs, count, out.data(), 128,
+                                    scratch.data(), two_streams});
       return std::vector(&out[(count - 1) * 128L], &out[(count - 1) * 128L + layout.rows]);
     };
     EXPECT_NE(multiply(1, true)[0], 0);
@@ -137,14 +138,16 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
                 floats.attend = [](const cpu::QueryBlock&, const cpu::KeyTile&) {};
               }),
               tables[0]);
-    EXPECT_EQ(choice_beside([](auto& integers, auto&) {
-                integers.attend_records = [](const cpu::QueryBlock&, const cpu::RecordTile&) {};
-              }),
-              tables[0]);
-    EXPECT_EQ(choice_beside([](auto& integers, auto&) {
-                integers.pack_tile = [](const cpu::KeyTile&, const cpu::IntegerTile&) {};
-              }),
-              tables[0]);
+    if (table->integers->attend_records != nullptr) {
+      EXPECT_EQ(choice_beside([](auto& integers, auto&) {
+                  integers.attend_records = [](const cpu::QueryBlock&, const cpu::RecordTile&) {};
+                }),
+                tables[0]);
+      EXPECT_EQ(choice_beside([](auto& integers, auto&) {
+                  integers.pack_tile = [](const cpu::KeyTile&, const cpu::IntegerTile&) {};
+                }),
+                tables[0]);
+    }
     const cpu::SpecialProducts wrong_tiles{.least_inputs = 16,
                                            .multiply_q8 = table->integers->multiply_q4};
     const cpu::KernelTable wrong_unit{"faulty", table->integers, table->floats,

@@ -20,6 +20,9 @@ INSTRUCTION_SETS = {
     "avx512": _AVX512,
     "avx512-vnni": _AVX512 | {"avx512_vnni"},
     "amx": _AVX512 | {"avx512_vnni", "amx_tile", "amx_int8"},
+    "neon": {"asimd"},
+    "dotprod": {"asimddp"},
+    "i8mm": {"asimddp", "i8mm", "bf16"},
 }
 _ROUNDING_SETS = {"avx512-bf16": _AVX512 | {"avx512_vnni", "avx512_bf16"}}
 

@@ -26,8 +26,10 @@ int keys_per_split(int visible) {
 int splits_of(int visible) { return ceil_div(visible, keys_per_split(visible)); }
 
 // The integer kernels round a little, so only a cache that is in integers already gets them.
-bool suits_integers(const CacheSpec& spec, int key_width, int value_width) {
-  return spec.format == CacheFormat::kQ8 && spec.width() <= kMostRecordBlocks * kBlockColumns &&
+bool suits_integers(const IntegerKernels& kernels, const CacheSpec& spec, int key_width,
+                    int value_width) {
+  return kernels.attend_records != nullptr && spec.format == CacheFormat::kQ8 &&
+         spec.width() <= kMostRecordBlocks * kBlockColumns &&
          spec.second_width % kBlockColumns == 0 && key_width % kBlockColumns == 0 &&
          value_width % kBlockColumns == 0;
 }
@@ -84,7 +86,8 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
   const auto fetch = [&](const std::byte* upcoming) {
     for (int at = 0; at < layout.bytes; at += 64) __builtin_prefetch(upcoming + at);
   };
-  const bool integers = suits_integers(spec, spec.key_width(), spec.value_width());
+  const bool integers =
+      suits_integers(workers_.integers(), spec, spec.key_width(), spec.value_width());
 
   const std::byte* records[2 * kTileKeys];  // This tile's and the next's.
   for (int i = 0; i < kTileKeys; ++i) records[kTileKeys + i] = record(begin + i);
@@ -209,7 +212,7 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
     RunningSoftmax softmax(workers_.floats(), set, out.width,
                            carve(scratch, RunningSoftmax::state_floats(set.size(), out.width)));
     softmax.start(queries, carve(scratch, RunningSoftmax::query_floats(set.size(), key_width)));
-    const bool integers = suits_integers(cache.spec(), key_width, out.width);
+    const bool integers = suits_integers(workers_.integers(), cache.spec(), key_width, out.width);
     if (integers) softmax.pack_queries(workers_.integers(), key_width);
     const Expander expander(workers_, worker, cache, key_up, value_up, scratch);
     for (int first = 0; first < set.visible(); first += kTileKeys) {

@@ -6,6 +6,10 @@
 #include <unistd.h>
 
 #include "backend/cpu/x86/tables.h"
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+#include "backend/cpu/arm/tables.h"
 #endif
 
 namespace abyssal::cpu {
@@ -48,6 +52,16 @@ std::vector<const KernelTable*> supported_tables([[maybe_unused]] bool with_amx)
   tables.push_back(&kAvx512VnniTable);
   if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16Table);
   if (with_amx && may_use_amx()) tables.push_back(&kAmxTable);
+#elif defined(__aarch64__)
+  constexpr unsigned long kI8mmAndBf16 = HWCAP2_I8MM | HWCAP2_BF16;
+  tables.push_back(&kNeonTable);
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return tables;
+  tables.push_back(&kDotprodTable);
+  const bool has_i8mm = (getauxval(AT_HWCAP2) & kI8mmAndBf16) == kI8mmAndBf16;
+  if (has_i8mm) tables.insert(tables.end(), {&kI8mmTable, &kI8mmBf16Table});
+#ifdef ABYSSAL_KLEIDIAI
+  tables.push_back(has_i8mm ? &kKleidiI8mmTable : &kKleidiDotprodTable);
+#endif
 #endif
   return tables;
 }

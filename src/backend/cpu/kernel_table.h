@@ -91,6 +91,7 @@ struct IntegerKernels {
   void (*quantize)(const float* x, int count, QuantizedBlock* out);
   void (*multiply_q4)(const Product& product);
   void (*multiply_q8)(const Product& product);
+  // These four are null where attention gains nothing from integers.
   void (*pack_tile)(const KeyTile& tile, const IntegerTile& out);
   // Rounds the queries' first `width` columns: all for attend_packed, and for attend_records all
   // but the rotary ones.

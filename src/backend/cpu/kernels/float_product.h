@@ -170,7 +170,7 @@ struct FloatFormat : FloatTiles<Isa> {
     return column * kColumnBytes + scales_before * kFp8ScaleBytes;
   }
 
-  // FP8 is quicker to widen as a panel's even rows and then its odd rows, in one vector or in two.
+  // FP8 is quicker to widen as a panel's even rows and then its odd rows, in up to four vectors.
   // Only the sums need be put back in order.
   template <int kCount, bool kByParity = false>
   struct PackedRun {
@@ -193,7 +193,8 @@ struct FloatFormat : FloatTiles<Isa> {
     ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
       if constexpr (kByParity) {
         return Isa::widen_alternate_fp8(
-            tile.weights(v, values_offset + (even + odd) * kColumnBytes, 0), v % 2);
+            tile.weights(v, values_offset + (even + odd) * kColumnBytes, 0),
+            v % Tile::kVectorsPerPanel);
       } else if constexpr (kFormat == WeightFormat::kBf16) {
         const I pairs = read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
         return F(odd == 1 ? pairs & ~0xFFFF : pairs << 16);

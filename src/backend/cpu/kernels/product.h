@@ -41,7 +41,7 @@ struct Lookahead {
   int64_t pace = 1 << kPaceBits;
 };
 
-// The panels that a tile covers. A narrow instruction set takes a panel in two vectors.
+// The panels that a tile covers. A narrow instruction set takes a panel in several vectors.
 template <typename Isa, int kVectors>
 struct PanelTile {
   static constexpr int kVectorsPerPanel = kPanelRows / Isa::kLanes;

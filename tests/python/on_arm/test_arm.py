@@ -1,0 +1,92 @@
+"""The aarch64 build, on three emulated processors or on this one. `make test-arm` runs these."""
+
+import itertools
+import os
+import platform
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import abyssal
+import commands
+import engines
+import golden
+from abyssal._loading import DEMO_FOLDER
+from variants import VARIANTS
+
+BUILD = Path(__file__).resolve().parents[3] / "build" / "arm"
+WITH_KLEIDIAI = "KleidiAI_DIR-NOTFOUND" not in (BUILD / "CMakeCache.txt").read_text()
+# All tables share their float kernels. So unless this is set, those run on one processor each.
+THOROUGH = bool(os.environ.get("THOROUGH"))
+
+
+class Processor(NamedTuple):
+    emulator: tuple[str, ...]
+    best: str  # Of our own kernel tables.
+
+    def run(self, program, *arguments, isa=""):
+        line = [*self.emulator, BUILD / "tests" / "arm" / program, *map(str, arguments)]
+        environment = os.environ | {"ABYSSAL_ISA": isa}
+        result = subprocess.run(line, capture_output=True, env=environment)
+        assert result.returncode == 0, (result.stdout + result.stderr).decode(errors="replace")
+        return result.stdout, result.stderr.decode()
+
+
+if platform.machine() == "aarch64":
+    [*_, BEST] = filter(engines.cpu_has, ("neon", "dotprod", "i8mm"))
+    PROCESSORS = {"native": Processor((), BEST)}
+else:
+    PROCESSORS = {
+        name: Processor(("qemu-aarch64", "-cpu", name), best)
+        for name, best in (("cortex-a72", "neon"), ("neoverse-n1", "dotprod"), ("max", "i8mm"))
+    }
+OLDEST = next(iter(PROCESSORS.values()))
+every_processor = pytest.mark.parametrize("processor", PROCESSORS.values(), ids=PROCESSORS)
+
+
+@every_processor
+def test_the_operation_suite(processor):
+    """On every table that the processor has."""
+    tests = "*MatchesTheReference*:Operations.*"
+    if not THOROUGH and processor is not OLDEST:
+        tests = "*Reference/linear_*8:*Reference/linear_bf16:*Reference/*_q4:Operations.A*:Operations.I*"
+    output, _ = processor.run("arm_operations", f"--gtest_filter={tests}")
+    assert b"OK ] Operations/Suite.MatchesTheReference/linear_q4" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "cpu"),
+    [*itertools.product(VARIANTS, PROCESSORS)]
+    if THOROUGH
+    else [*zip(VARIANTS, itertools.cycle(PROCESSORS))],
+)
+def test_exact_mode_matches_transformers(checkpoint, name, cpu):
+    processor = PROCESSORS[cpu]
+    expected = golden.load(name)
+    arguments = ("logits", checkpoint(name), 45, *expected.tokens)
+    output, kernels = processor.run("arm_driver", *arguments, isa=processor.best)
+    logits = np.frombuffer(output, np.float32).reshape(len(expected.tokens), -1)
+    assert kernels == processor.best
+    assert golden.relative_errors(logits[expected.positions], expected.logits).max() < golden.EXACT
+
+
+@every_processor
+def test_the_bundled_model_answers_in_q4_with_drafts(processor):
+    llm = abyssal.LLM("demo")
+    prompt = llm.apply_chat_template([{"role": "user", "content": "What is 418 + 267?"}])
+    output, kernels = processor.run("arm_driver", "generate", DEMO_FOLDER, 100, *prompt)
+    accepted, *tokens = map(int, output.split())
+    assert kernels == ("kleidiai" if WITH_KLEIDIAI and processor.best != "neon" else processor.best)
+    assert "The sum is 685" in llm.detokenize(tokens)
+    assert accepted > len(tokens) / 5
+
+
+def test_a_conversion_has_the_same_bytes_on_both_architectures(checkpoint, tmp_path):
+    source = checkpoint("deepseek-v3.2-fp8")
+    OLDEST.run("arm_driver", "convert", source, tmp_path / "arm")
+    commands.output_of("convert", source, tmp_path / "here", "--weights", "q4")
+    there, here = ((tmp_path / each / "model.abyssal").read_bytes() for each in ("arm", "here"))
+    assert there == here
