@@ -79,6 +79,7 @@ test-torch: all $(STAMPS)/group-test $(STAMPS)/group-training
 test-arm: all $(STAMPS)/group-test
 	cmake --preset arm $(ARM_FLAGS)
 	cmake --build --preset arm
+	ctest --test-dir build/arm --output-on-failure --no-tests=error -R kernels_share_no_code
 	$(BIN)/pytest -o addopts= tests/python/on_arm
 
 # Without a GPU, the kernels are compiled for CUDAARCHS (by default all) and then run on the stand-in.

@@ -1,4 +1,8 @@
-# A toolchain file for Debian's g++-aarch64-linux-gnu, which is also the name of an Arm machine's own.
+# A toolchain file for Debian's g++-aarch64-linux-gnu. An Arm machine uses its own compiler.
+if(CMAKE_HOST_SYSTEM_PROCESSOR STREQUAL aarch64)
+  return()
+endif()
+
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)

@@ -34,6 +34,8 @@ if(ABYSSAL_X86)
   target_sources(abyssal_tests PRIVATE stand_in/kernels.cpp)
   set_source_files_properties(stand_in/kernels.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-Wno-psabi")
+endif()
+if(TARGET abyssal_kernels)
   add_test(NAME kernels_share_no_code
            COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} "-DOBJECTS=$<TARGET_OBJECTS:abyssal_kernels>"
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/kernel_symbols.cmake)

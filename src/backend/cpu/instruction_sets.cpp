@@ -56,12 +56,12 @@ std::vector<const KernelTable*> supported_tables([[maybe_unused]] bool with_amx)
   constexpr unsigned long kI8mmAndBf16 = HWCAP2_I8MM | HWCAP2_BF16;
   tables.push_back(&kNeonTable);
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return tables;
-  tables.push_back(&kDotprodTable);
   const bool has_i8mm = (getauxval(AT_HWCAP2) & kI8mmAndBf16) == kI8mmAndBf16;
-  if (has_i8mm) tables.insert(tables.end(), {&kI8mmTable, &kI8mmBf16Table});
 #ifdef ABYSSAL_KLEIDIAI
   tables.push_back(has_i8mm ? &kKleidiI8mmTable : &kKleidiDotprodTable);
 #endif
+  tables.push_back(&kDotprodTable);
+  if (has_i8mm) tables.insert(tables.end(), {&kI8mmTable, &kI8mmBf16Table});
 #endif
   return tables;
 }

@@ -50,9 +50,12 @@ every_processor = pytest.mark.parametrize("processor", PROCESSORS.values(), ids=
 @every_processor
 def test_the_operation_suite(processor):
     """On every table that the processor has."""
-    tests = "*MatchesTheReference*:Operations.*"
+    tests = "*MatchesTheReference*:Operations.*:*IgnoresTheThreadCount/*_q4"
     if not THOROUGH and processor is not OLDEST:
-        tests = "*Reference/linear_*8:*Reference/linear_bf16:*Reference/*_q4:Operations.A*:Operations.I*"
+        products = ("linear_*8", "linear_bf16", "*_q4", "mlp_q8", "experts_q8", "select_q8")
+        tests = ":".join(
+            [*(f"*Reference/{name}" for name in products), "Operations.A*:Operations.I*"]
+        )
     output, _ = processor.run("arm_operations", f"--gtest_filter={tests}")
     assert b"OK ] Operations/Suite.MatchesTheReference/linear_q4" in output
 
@@ -74,12 +77,15 @@ def test_exact_mode_matches_transformers(checkpoint, name, cpu):
 
 
 @every_processor
-def test_the_bundled_model_answers_in_q4_with_drafts(processor):
+@pytest.mark.parametrize("isa", ["", "kleidiai"] if WITH_KLEIDIAI else [""])
+def test_the_bundled_model_answers_in_q4_with_drafts(processor, isa):
+    if isa and processor.best == "neon":
+        pytest.skip("KleidiAI needs the dot product")
     llm = abyssal.LLM("demo")
     prompt = llm.apply_chat_template([{"role": "user", "content": "What is 418 + 267?"}])
-    output, kernels = processor.run("arm_driver", "generate", DEMO_FOLDER, 100, *prompt)
+    output, kernels = processor.run("arm_driver", "generate", DEMO_FOLDER, 100, *prompt, isa=isa)
     accepted, *tokens = map(int, output.split())
-    assert kernels == ("kleidiai" if WITH_KLEIDIAI and processor.best != "neon" else processor.best)
+    assert kernels == (isa or processor.best)
     assert "The sum is 685" in llm.detokenize(tokens)
     assert accepted > len(tokens) / 5
 

@@ -12,6 +12,10 @@ struct I8mm : Dotprod<struct ThisFile> {
   ABYSSAL_INLINE static I multiply_matrices(I sums, Bytes a, Bytes b) {
     return vmmlaq_s32(sums, a, b);
   }
+
+  ABYSSAL_INLINE static I dot(I sums, I a, I b) {
+    return multiply_matrices(sums, Bytes(a), Bytes(b));
+  }
 };
 
 struct Bf16 : I8mm {

@@ -59,7 +59,8 @@ struct Attention {
   using Row = F[kVectors];
 
   // out[m] = start(m) + sum over k of a[m * m_stride + k * k_stride] * b[k], for kRows values of m.
-  template <int kRows, typename Start>
+  // With kAlongRows m_stride is 1, and otherwise k_stride is.
+  template <int kRows, bool kAlongRows, typename Start>
   ABYSSAL_INLINE static void multiply_rows(const float* a, int64_t m_stride, int64_t k_stride,
                                            const Row* b, int depth, const Start& start, Row* out) {
     F sums[kRows][kVectors];
@@ -67,7 +68,24 @@ struct Attention {
     for (int i = 0; i < kRows * kVectors; ++i) {
       sums[i / kVectors][i % kVectors] = start(out[i / kVectors], i % kVectors);
     }
-    for (int k = 0; k < depth; ++k, a += k_stride) {
+    int k = 0;
+    if constexpr (Isa::kLanes == 4 && kVectors == 1 && kRows % 4 == 0) {
+      // A load for each factor would outnumber the products. NEON takes one from any lane instead,
+      // so squares of 4 by 4 are read along whichever axis is contiguous.
+      for (; k + 4 <= depth; k += 4, a += 4 * k_stride) {
+        ABYSSAL_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          F factors = read<F>(kAlongRows ? a + i % 4 * k_stride + (i & ~3) : a + i * m_stride);
+          Isa::pin(factors);
+          ABYSSAL_UNROLL
+          for (int lane = 0; lane < 4; ++lane) {
+            F& sum = sums[kAlongRows ? (i & ~3) + lane : i][0];
+            sum = Isa::fma(splat<F>(factors[lane]), b[k + (kAlongRows ? i % 4 : lane)][0], sum);
+          }
+        }
+      }
+    }
+    for (; k < depth; ++k, a += k_stride) {
       ABYSSAL_UNROLL
       for (int m = 0; m < kRows; ++m) {
         const F factor = splat<F>(a[m * m_stride]);
@@ -83,19 +101,20 @@ struct Attention {
 
   // The same for any number of rows. Tiles of four finish a multiple of 16, as short tiles are
   // slow.
-  template <typename Start>
+  template <bool kAlongRows = false, typename Start>
   ABYSSAL_INLINE static void multiply(const float* a, int64_t m_stride, int64_t k_stride, int rows,
                                       const Row* b, int depth, const Start& start, Row* out) {
     constexpr int kRows = Isa::kRegisters / kVectors > 8 ? 8 : 6;
     int m = 0;
     for (; rows - m >= kRows && rows - m != kRows + 2; m += kRows) {
-      multiply_rows<kRows>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
+      multiply_rows<kRows, kAlongRows>(a + m * m_stride, m_stride, k_stride, b, depth, start,
+                                       out + m);
     }
     for (; rows - m >= 4; m += 4) {
-      multiply_rows<4>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
+      multiply_rows<4, kAlongRows>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
     }
     for (; m < rows; ++m) {
-      multiply_rows<1>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
+      multiply_rows<1, kAlongRows>(a + m * m_stride, m_stride, k_stride, b, depth, start, out + m);
     }
   }
 
@@ -128,7 +147,7 @@ struct Attention {
         tile.key_width, [](const Row&, int) { return F{}; }, scores);
     Row shrink;
     for (int v = 0; v < kVectors; ++v) shrink[v] = update_softmax(block, tile, v, scores);
-    multiply(
+    multiply<true>(
         tile.values, 1, tile.stride, tile.value_width, scores, tile.count,
         [&](const Row& sums, int v) { return sums[v] * shrink[v]; },
         reinterpret_cast<Row*>(block.sums));

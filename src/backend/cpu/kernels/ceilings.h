@@ -22,6 +22,13 @@ int64_t float_peak_loop(int64_t iterations) {
   return iterations * kChains * Isa::kLanes;
 }
 
+// How many times a plain dot()'s multiply-adds an instruction set's does.
+template <typename Isa>
+constexpr int kDotDepth = requires {
+  &Isa::multiply_matrices;
+}
+? 2 : 1;
+
 // The arithmetic of a q4 product, scaling included, without its loads and unpacking.
 template <typename Isa>
 int64_t integer_peak_loop(int64_t iterations) {
@@ -33,7 +40,7 @@ int64_t integer_peak_loop(int64_t iterations) {
   for (int64_t i = 0; i < iterations; ++i) {
     I sums[kChains] = {};
     ABYSSAL_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) {
+    for (int quad = 0; quad < kQuads / kDotDepth<Isa>; ++quad) {
       ABYSSAL_UNROLL
       for (I& sum : sums) {
         Isa::pin(operand);
@@ -69,7 +76,7 @@ int64_t byte_peak_loop(int64_t iterations) {
       Isa::pin(sum);
     }
   }
-  return iterations * kChains * Isa::kLanes * 4;
+  return iterations * kChains * Isa::kLanes * 4 * kDotDepth<Isa>;
 }
 
 template <typename Isa, int kStreams>
