@@ -1,3 +1,4 @@
+#include "backend/cpu/arm/dotprod.h"
 #include "backend/cpu/arm/integer_kernels.h"
 #include "backend/cpu/arm/tables.h"
 

@@ -35,16 +35,8 @@ struct ByInput {
 
   ABYSSAL_INLINE int32x4_t dot(const FourRows& rows, int /*result*/) const {
     if constexpr (Isa::kHasDot) {
-      int32x4_t sum = start;
-      ABYSSAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int8x16_t* codes = rows.codes + 4 * int64_t{half};
-        sum = vdotq_laneq_s32(sum, codes[0], halves[half], 0);
-        sum = vdotq_laneq_s32(sum, codes[1], halves[half], 1);
-        sum = vdotq_laneq_s32(sum, codes[2], halves[half], 2);
-        sum = vdotq_laneq_s32(sum, codes[3], halves[half], 3);
-      }
-      return sum;
+      return Isa::dot_by_lanes(Isa::dot_by_lanes(start, rows.codes, halves[0]), rows.codes + 4,
+                               halves[1]);
     }
     // 16 bits hold eight products with nibbles, or two with bytes.
     constexpr int kRun = kQ4 ? kQuads : 2;

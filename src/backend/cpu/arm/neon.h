@@ -1,4 +1,4 @@
-// NEON, which every aarch64 processor has, and its extensions. `Unit` is as in x86/avx512.h.
+// NEON, which every aarch64 processor has. `Unit` is as in x86/avx512.h.
 #pragma once
 
 #include <arm_neon.h>
@@ -71,18 +71,6 @@ struct Neon {
  private:
   ABYSSAL_INLINE static int8x8_t four_bytes(const std::byte* codes) {
     return int8x8_t(vdup_n_u32(read<uint32_t>(codes)));
-  }
-};
-
-// Neoverse N1 (Graviton 2, Altra) and later.
-template <typename Unit>
-struct Dotprod : Neon<Unit> {
-  using I = int32x4_t;
-
-  static constexpr bool kHasDot = true;
-
-  ABYSSAL_INLINE static I dot(I sums, I a, I b) {
-    return vdotq_s32(sums, int8x16_t(a), int8x16_t(b));
   }
 };
 
