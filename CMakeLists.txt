@@ -5,6 +5,7 @@ project(abyssal VERSION 0.1.0 LANGUAGES CXX
 option(ABYSSAL_TESTS "Build the tests, the fuzzers and the example" OFF)
 option(ABYSSAL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(ABYSSAL_LIBFUZZER "Drive the fuzzers with libFuzzer (needs Clang)" OFF)
+option(ABYSSAL_MPI "Use MPI if it is installed" ON)
 set(ABYSSAL_CUDA AUTO CACHE STRING
     "Build the CUDA back end: ON, OFF, AUTO where there is a GPU, or STAND_IN to test it without one")
 
@@ -29,6 +30,9 @@ if(ABYSSAL_TESTS)
   add_subdirectory(tests/arm)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
+  if(MPI_CXX_FOUND)
+    add_subdirectory(tests/mpi)
+  endif()
   if(ABYSSAL_GPU)
     add_subdirectory(bench/cuda)
     add_subdirectory(tests/cuda)

@@ -34,7 +34,7 @@ SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
 ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLEIDIAI))
 
-.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-arm test-cuda \
+.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-mpi test-arm test-cuda \
         test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
@@ -74,6 +74,10 @@ test-oracle: all $(STAMPS)/group-test $(STAMPS)/group-oracle $(STAMPS)/group-ben
 test-torch: all $(STAMPS)/group-test $(STAMPS)/group-training
 	$(TORCH_PYTHON) -c 'import site, sys; site.addsitedir(sys.argv[1]); import pytest; sys.exit(pytest.main(sys.argv[2:]))' \
 	    $(SITE_PACKAGES) -o addopts= tests/python/with_torch
+
+# Needs Open MPI. The tests across network namespaces need root too, and skip without it.
+test-mpi: all $(STAMPS)/group-test
+	$(BIN)/pytest -o addopts= tests/python/with_mpi
 
 # Under qemu, or natively on an Arm machine. KLEIDIAI= names the prefix of an installed copy.
 test-arm: all $(STAMPS)/group-test

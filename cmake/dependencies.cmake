@@ -5,6 +5,14 @@ if(ABYSSAL_ARM)
   find_package(KleidiAI CONFIG QUIET)
 endif()
 
+if(ABYSSAL_MPI AND NOT CMAKE_CROSSCOMPILING)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI 3 QUIET COMPONENTS CXX)
+endif()
+if(NOT MPI_CXX_FOUND)
+  message(STATUS "Leaving out MPI, which running on several ranks needs (on Debian, libopenmpi-dev)")
+endif()
+
 FetchContent_Declare(nlohmann_json
   URL https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz
   URL_HASH SHA256=d6c65aca6b1ed68e7a182f4757257b107ae403032760ed6ef121c9d55e81757d

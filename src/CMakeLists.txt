@@ -26,6 +26,7 @@ add_library(abyssal STATIC
   checkpoint/config.cpp
   checkpoint/converted.cpp
   checkpoint/converter.cpp
+  checkpoint/cutter.cpp
   checkpoint/json.cpp
   checkpoint/pack.cpp
   checkpoint/quantize.cpp
@@ -43,6 +44,8 @@ add_library(abyssal STATIC
   core/packed_matrix.cpp
   core/system.cpp
   core/thread_pool.cpp
+  engine/agreement.cpp
+  engine/dispatcher.cpp
   engine/draft_tuner.cpp
   engine/engine.cpp
   engine/generation.cpp
@@ -63,6 +66,7 @@ add_library(abyssal STATIC
   model/mla.cpp
   model/moe.cpp
   model/mtp.cpp
+  model/partition.cpp
   model/rope.cpp
   model/weight_table.cpp
   model/workspace.cpp
@@ -73,6 +77,7 @@ add_library(abyssal STATIC
   ops/mqa_logits.cpp
   ops/operators.cpp
   ops/scoring.cpp
+  parallel/job.cpp
   tools/attention_timing.cpp
   tools/benchmark.cpp
   tools/ceilings.cpp
@@ -93,8 +98,15 @@ set_source_files_properties(engine/planner.cpp PROPERTIES
 get_target_property(cold_sources abyssal SOURCES)
 list(FILTER cold_sources INCLUDE REGEX
      "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
-set_source_files_properties(${cold_sources} engine/model_files.cpp engine/planner.cpp PROPERTIES
+set_source_files_properties(${cold_sources} engine/agreement.cpp engine/model_files.cpp engine/planner.cpp PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+
+if(MPI_CXX_FOUND)
+  target_sources(abyssal PRIVATE parallel/mpi/host_communicator.cpp parallel/mpi/watch.cpp parallel/mpi/world.cpp)
+  target_link_libraries(abyssal PRIVATE MPI::MPI_CXX)
+else()
+  target_sources(abyssal PRIVATE parallel/mpi/absent.cpp)
+endif()
 
 if(ABYSSAL_GPU)
   include(cuda.cmake)

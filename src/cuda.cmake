@@ -21,6 +21,7 @@ add_library(abyssal_cuda OBJECT ${kernels}
   backend/cuda/device_batch.cpp
   backend/cuda/expansion.cpp
   backend/cuda/experts.cpp
+  backend/cuda/nccl_communicator.cpp
   backend/cuda/offload.cpp
   backend/cuda/runtime.cpp
 )
@@ -33,6 +34,7 @@ if(ABYSSAL_GPU STREQUAL "STAND_IN")
   return()
 endif()
 
+target_sources(abyssal_cuda PRIVATE backend/cuda/nccl.cpp)
 target_link_libraries(abyssal_cuda PUBLIC CUDA::cudart_static)
 target_link_libraries(abyssal PRIVATE CUDA::cudart_static)
 target_compile_options(abyssal_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${ABYSSAL_NVCC_FLAGS}>")

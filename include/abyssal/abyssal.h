@@ -10,4 +10,5 @@
 #include "abyssal/info.h"
 #include "abyssal/ops.h"
 #include "abyssal/options.h"
+#include "abyssal/ranks.h"
 #include "abyssal/request.h"

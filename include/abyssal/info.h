@@ -25,7 +25,8 @@ struct Architecture {
 };
 
 /// In bytes. Cache pages take memory only once they are used, so `total` is the peak at full
-/// context. With a GPU, all is about its memory but for the last two.
+/// context. With a GPU, all is about its memory but for the last two. With several ranks, all is
+/// about rank 0, whose portion is the largest.
 struct MemoryPlan {
   int64_t weights = 0;
   int64_t cache_per_token = 0;
@@ -56,6 +57,7 @@ struct ModelInfo {
   bool prefix_cache = false;
   std::string device;
   int cpu_expert_layers = 0;  ///< The first so many MoE layers leave their routed experts in RAM.
+  int ranks = 1;
 };
 
 /// The requests in an engine, and its cache in pages of 64 tokens.
@@ -71,6 +73,8 @@ struct Occupancy {
 /// What loading would give, from the config alone: the shards need not exist, and the model need
 /// not fit in memory. The path may also be a config under any file name that ends in ".json".
 ModelInfo describe(const ModelSource& model, const Options& options = {});
+/// The same, if that many ranks were started on this machine.
+ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks);
 
 std::vector<std::string> shape_names();
 std::string version();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -20,6 +21,8 @@ using ModelSource = std::variant<std::filesystem::path, Shape>;
 
 /// Called on the caller's thread as long work advances. An exception from it stops the work.
 using Progress = std::function<void(int64_t done, int64_t total)>;
+
+class Ranks;
 
 struct Options {
   std::string weights = "auto";  ///< auto (as published), f32, bf16, fp8, q8 or q4.
@@ -45,6 +48,12 @@ struct Options {
   /// leave room for 32768 tokens of cache, or for `max_context`.
   std::string experts = "auto";
   bool graphs = true;  ///< Let a GPU replay decode steps, which saves launching their kernels.
+  /// Processes that each hold a portion of the model. See ranks.h. With device "cuda", those on one
+  /// machine take its GPUs in turn.
+  std::shared_ptr<Ranks> ranks = {};
+  /// What each rank holds of the routed experts: a slice of the "width" of all, which loads the
+  /// ranks evenly, or some of them whole, by "expert".
+  std::string expert_split = "width";
 };
 
 }  // namespace abyssal

@@ -14,6 +14,18 @@ _Progress: TypeAlias = Callable[[int, int], None] | None
 class Shape:
     def __init__(self, name: str, layers: int | None = None) -> None: ...
 
+class Seat:
+    rank: Final[int]
+    ranks: Final[int]
+    local_rank: Final[int]
+    local_ranks: Final[int]
+
+class Ranks:
+    seat: Final[Seat]
+    failure: Final[str | None]
+    def suspect(self) -> None: ...
+    def leave(self, complaint: str, /) -> bool: ...
+
 class Options:
     weights: str
     cache: str
@@ -26,6 +38,8 @@ class Options:
     prefix_cache: bool
     experts: str
     graphs: bool
+    ranks: Ranks | None
+    expert_split: str
     def __copy__(self) -> Options: ...
 
 class Sampling:
@@ -113,6 +127,7 @@ class ModelInfo:
     prefix_cache: Final[bool]
     device: Final[str]
     cpu_expert_layers: Final[int]
+    ranks: Final[int]
     memory: Final[MemoryPlan]
     stop_token_ids: Final[list[int]]
     default_sampling: Final[Sampling]
@@ -232,6 +247,10 @@ def time_attention(
     progress: _Progress = None,
 ) -> list[AttentionTiming]: ...
 def describe(model: _Source, options: Options) -> ModelInfo: ...
+def describe_for_ranks(model: _Source, options: Options, ranks: int, /) -> ModelInfo: ...
+def has_mpi() -> bool: ...
+def join_mpi(timeout_seconds: float, /) -> Ranks: ...
+def follow(model: _Source, options: Options, /) -> None: ...
 def shape_names() -> list[str]: ...
 def version() -> str: ...
 def convert(model: _Source, out: Path, options: Options, progress: _Progress = None) -> None: ...

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
-from abyssal import _arguments
+from abyssal import _arguments, _ranks
 from abyssal._chat.prompter import Conversation, Prompter
 from abyssal._chat.prompter import Prompt as PreparedPrompt
 from abyssal._chat.tools import make_offer
@@ -55,6 +55,12 @@ class LLM:
         experts: Where a GPU's routed experts are: "gpu", "cpu", or "auto" for as many layers of
             them on the GPU as fit.
         graphs: Let a GPU replay decode steps as CUDA graphs.
+        ranks: "mpi" runs one model over all the processes that mpirun started. Only on rank 0
+            does this constructor return. The others work for it until it lets go of the model, and
+            then raise `SystemExit`.
+        expert_split: What each rank holds of the routed experts: a slice of the "width" of all, or
+            some of them whole, by "expert".
+        rank_timeout: The seconds for which a rank may be silent, or hold up a step.
     """
 
     def __init__(
@@ -72,6 +78,9 @@ class LLM:
         prefix_cache: bool = False,
         experts: str = "auto",
         graphs: bool = True,
+        ranks: str | None = None,
+        expert_split: str = "width",
+        rank_timeout: float = _ranks.DEFAULT_TIMEOUT,
     ) -> None:
         options = make_options(
             weights=weights,
@@ -85,7 +94,11 @@ class LLM:
             prefix_cache=prefix_cache,
             experts=experts,
             graphs=graphs,
+            ranks=ranks,
+            expert_split=expert_split,
+            rank_timeout=rank_timeout,
         )
+        _ranks.follow_unless_first(options, lambda: locate_to_run(model, options))
         path = locate_to_run(model, options)
         self._engine = SharedEngine(load_engine(path, options))
         self._prompter = Prompter(model_folder(path), self._engine.info)

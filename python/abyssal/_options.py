@@ -2,7 +2,7 @@
 
 import copy
 
-from abyssal import _core
+from abyssal import _core, _ranks
 from abyssal._arguments import flag, integer, optional, text, wrong
 
 # From the most precise to the least.
@@ -23,6 +23,9 @@ def make_options(
     prefix_cache: object = False,
     experts: object = "auto",
     graphs: object = True,
+    ranks: object = None,
+    expert_split: object = "width",
+    rank_timeout: object = _ranks.DEFAULT_TIMEOUT,
 ) -> _core.Options:
     options = _core.Options()
     options.weights = text("weights", weights)
@@ -36,6 +39,8 @@ def make_options(
     options.prefix_cache = flag("prefix_cache", prefix_cache)
     options.experts = text("experts", experts)
     options.graphs = flag("graphs", graphs)
+    options.expert_split = text("expert_split", expert_split)
+    options.ranks = _ranks.join(ranks, rank_timeout)
     return options
 
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -46,6 +47,7 @@ Constraint constraint_of(nb::callable allowed);
 void bind_structs(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_ranks(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 }  // namespace abyssal::python

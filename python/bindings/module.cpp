@@ -28,6 +28,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro fixes the signature.
   // A daemon thread may still hold an engine at exit, which is no leak.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(abyssal::python::translate);
+  abyssal::python::bind_ranks(module);
   abyssal::python::bind_structs(module);
   abyssal::python::bind_engine(module);
   abyssal::python::bind_ops(module);

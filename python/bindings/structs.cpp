@@ -23,7 +23,9 @@ void bind_options(nb::module_& module) {
       .def_rw("draft_tokens", &Options::draft_tokens)
       .def_rw("prefix_cache", &Options::prefix_cache)
       .def_rw("experts", &Options::experts)
-      .def_rw("graphs", &Options::graphs);
+      .def_rw("graphs", &Options::graphs)
+      .def_rw("ranks", &Options::ranks, nb::arg().none())
+      .def_rw("expert_split", &Options::expert_split);
 }
 
 void bind_request(nb::module_& module) {
@@ -119,6 +121,7 @@ void bind_info(nb::module_& module) {
       .def_ro("prefix_cache", &ModelInfo::prefix_cache)
       .def_ro("device", &ModelInfo::device)
       .def_ro("cpu_expert_layers", &ModelInfo::cpu_expert_layers)
+      .def_ro("ranks", &ModelInfo::ranks)
       .def_ro("memory", &ModelInfo::memory)
       .def_ro("stop_token_ids", &ModelInfo::stop_token_ids)
       .def_ro("default_sampling", &ModelInfo::default_sampling);

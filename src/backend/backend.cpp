@@ -54,7 +54,9 @@ void Backend::finish_experts(const ExpertWork& work, Tensor out) {
       abyssal::upload(*this, zeros, sum);
     }
     for (int slot = 0; slot < work.routing.experts.width; ++slot, ++choice) {
-      mlp(x, work.routed[experts[choice]], term.view());
+      const int expert = work.index_of(experts[choice]);
+      if (expert < 0) continue;
+      mlp(x, work.routed[expert], term.view());
       add(term.view(), weights[choice], sum);
     }
   }

@@ -13,8 +13,11 @@
 #include "backend/specs.h"
 #include "core/packed_matrix.h"
 #include "core/tensor.h"
+#include "parallel/communicator.h"
 
 namespace abyssal {
+
+class Job;
 
 // Things that a back end holds in its own memory and layout. Only their maker may be given them.
 
@@ -54,6 +57,13 @@ struct ExpertWork {
   std::span<const Mlp> routed;
   const Mlp* shared = nullptr;        // If set, every row takes it with weight one.
   const Buffer* directory = nullptr;  // What list_experts() gave for `routed`.
+  int first_expert = 0;  // The number of routed[0]. Choices outside `routed` add nothing.
+
+  // A chosen expert's index in `routed`, or -1.
+  int index_of(int32_t expert) const {
+    const int index = expert - first_expert;
+    return index >= 0 && index < std::ssize(routed) ? index : -1;
+  }
 };
 
 // Where routed experts are kept and run.
@@ -107,6 +117,8 @@ class Backend : public ExpertRunner {
   virtual int64_t scratch_bytes(const Limits& limits) const = 0;
   // Runs experts on a CPU's back end, for this one's tensors. It must not outlive this one.
   virtual std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) { return host; }
+  // Joins this one to the other ranks' back ends. The result must outlive neither it nor the job.
+  virtual std::unique_ptr<Communicator> connect(Job& job) = 0;
 
   // Takes in the positions and page tables that the cache operations below refer to. The batch must
   // stay as it is until the last of them has run.
@@ -122,7 +134,7 @@ class Backend : public ExpertRunner {
 
   // Plain operations.
 
-  // out[i] = table[tokens[i]].
+  // out[i] = table[tokens[i]], or zeros for a negative token.
   virtual void embed(const Matrix& table, IndexTensor tokens, Tensor out) = 0;
   // out[i] = x[rows[i]].
   virtual void gather_rows(Tensor x, IndexTensor rows, Tensor out) = 0;

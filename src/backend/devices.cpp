@@ -12,6 +12,7 @@
 #include "backend/reference/reference_backend.h"
 #include "core/error.h"
 #include "core/system.h"
+#include "parallel/job.h"
 
 namespace abyssal {
 namespace {
@@ -23,9 +24,11 @@ std::string forced_isa(const Options& options) {
 
 }  // namespace
 
-int choose_threads(const Options& options) {
+int choose_threads(const Options& options) { return choose_threads(options, seat_of(options)); }
+
+int choose_threads(const Options& options, const Seat& seat) {
   constexpr int kMaxThreads = 1024;
-  const int threads = options.threads ? *options.threads : available_cores();
+  const int threads = options.threads ? *options.threads : std::max(available_cores() / seat.core_sharers, 1);
   require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
           ", not ", threads);
   return threads;
@@ -34,7 +37,8 @@ int choose_threads(const Options& options) {
 std::optional<int> gpu_of(const Options& options) {
   constexpr int kMaxGpus = 64;
   if (options.device == "cpu") return {};
-  if (options.device == "cuda") return 0;
+  const int turn = seat_of(options).local_rank;
+  if (options.device == "cuda") return turn > 0 ? turn % cuda::count_devices() : 0;
   for (int ordinal = 0; ordinal < kMaxGpus; ++ordinal) {
     if (options.device == concat("cuda:", ordinal)) return ordinal;
   }

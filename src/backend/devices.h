@@ -4,13 +4,14 @@
 #include <memory>
 #include <vector>
 
-#include "abyssal/options.h"
+#include "abyssal/ranks.h"
 #include "backend/cpu/kernel_table.h"
 #include "backend/host/host_backend.h"
 
 namespace abyssal {
 
 int choose_threads(const Options& options);
+int choose_threads(const Options& options, const Seat& seat);
 
 // The number of the GPU that the options name, or nothing for the CPU.
 std::optional<int> gpu_of(const Options& options);

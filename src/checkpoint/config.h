@@ -9,6 +9,7 @@
 
 #include "abyssal/request.h"
 #include "backend/specs.h"
+#include "checkpoint/portion.h"
 
 namespace abyssal {
 
@@ -94,6 +95,7 @@ struct ModelConfig {
   StorageConfig storage;
   std::vector<Token> stop_tokens;
   Sampling sampling;
+  Portion portion;  // Heads and widths above are then those of this rank alone.
 
   int layers() const { return static_cast<int>(layer_is_moe.size()); }
   bool is_moe(int layer) const { return layer == layers() || layer_is_moe[layer]; }

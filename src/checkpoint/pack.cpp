@@ -23,6 +23,7 @@ class PanelPacker {
               std::span<const float> column_factors)
       : spec_(weight.spec),
         layout_(weight.layout),
+        cutout_(weight.cutout),
         readers_(readers),
         column_factors_(column_factors),
         source_columns_(spec_.parts[0].columns),
@@ -31,18 +32,19 @@ class PanelPacker {
                        return reader->encoding().format == layout_.format;
                      })) {}
 
-  // Source rows, which may run on from one part into the next.
+  // Rows of the cutout, which may run on from one part into the next.
   void read(int first_row, int rows) {
     codes_.resize(rows * source_columns_);
     scales_.resize(codes_.size());
     for (int part = 0, part_start = 0; part < std::ssize(readers_);
-         part_start += spec_.parts[part++].rows) {
+         part_start += cutout_.rows[part++].count) {
+      const Range kept = cutout_.rows[part];
       const int begin = std::max(first_row, part_start);
-      const int count = std::min(first_row + rows, part_start + spec_.parts[part].rows) - begin;
+      const int count = std::min(first_row + rows, part_start + kept.count) - begin;
       if (count <= 0) continue;
       float* codes = &codes_[(begin - first_row) * source_columns_];
       float* scales = &scales_[(begin - first_row) * source_columns_];
-      readers_[part]->read(begin - part_start, count, codes, scales);
+      readers_[part]->read(kept.first + begin - part_start, count, codes, scales);
       if (!keeps_codes_ && has_scales(readers_[part]->encoding().format)) {
         std::transform(codes, codes + count * source_columns_, scales, codes, std::multiplies());
       }
@@ -86,7 +88,7 @@ class PanelPacker {
     for (int first = 0; first < present; first += kBlockColumns) {
       const int end = std::min(first + kBlockColumns, present);
       for (int r = 0; r < rows; ++r) {
-        const float* row = &source[(first_row + r) * row_stride];
+        const float* row = &source[(first_row + r) * row_stride + cutout_.first_column];
         for (int64_t i = first; i < end; ++i) out[i * kPanelRows + r] = row[i * column_stride];
       }
     }
@@ -101,6 +103,7 @@ class PanelPacker {
 
   const WeightSpec& spec_;
   const MatrixLayout& layout_;
+  const Cutout& cutout_;
   const Readers& readers_;
   std::span<const float> column_factors_;  // May be empty.
   int64_t source_columns_;
@@ -121,9 +124,10 @@ void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, s
 
   if (spec.role == Role::kVector) {
     std::memset(out, 0, weight.bytes());
+    const std::vector<Range>& rows = weight.cutout.rows;
     auto* values = reinterpret_cast<float*>(out);
-    for (size_t i = 0, first = 0; i < readers.size(); first += spec.parts[i++].rows) {
-      readers[i]->read(0, spec.parts[i].rows, values + first, nullptr);
+    for (size_t i = 0, first = 0; i < readers.size(); first += rows[i++].count) {
+      readers[i]->read(rows[i].first, rows[i].count, values + first, nullptr);
     }
     for (size_t i = 0; i < factors.size(); ++i) values[i] /= factors[i];
     return;
@@ -133,7 +137,7 @@ void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, s
   std::fill(out + layout.bytes(), out + weight.bytes(), std::byte{0});
   const int panels = layout.panels_per_head();
   std::vector<PanelPacker> packers(pool.size(), PanelPacker(weight, readers, factors));
-  const auto head_start = [&](int head) { return head * spec.slice.stride + spec.slice.offset; };
+  const auto head_start = [&](int head) { return (weight.cutout.first_head + head) * spec.slice.stride + spec.slice.offset; };
   const auto rows_in = [&](int panel) {
     return std::min(kPanelRows, layout.rows - panel * kPanelRows);
   };

@@ -60,7 +60,9 @@ bool worth_balancing(const WeightSpec& spec, WeightSource& source,
 
 void WeightPlan::add(WeightSpec spec, WeightFormat format, int scale_group) {
   const MatrixLayout layout{format, spec.heads, spec.rows, spec.columns, scale_group};
-  weights.push_back({std::move(spec), layout, bytes});
+  Cutout everything{layout, {}};
+  for (const Part& part : spec.parts) everything.rows.push_back({0, part.rows});
+  weights.push_back({std::move(spec), layout, bytes, std::move(everything)});
   bytes += weights.back().bytes();
 }
 

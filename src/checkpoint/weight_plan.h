@@ -5,19 +5,32 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/portion.h"
 #include "checkpoint/weight_source.h"
 #include "core/packed_matrix.h"
 
 namespace abyssal {
 
+// Where the part of a weight that is held lies in the whole.
+struct Cutout {
+  MatrixLayout whole;
+  std::vector<Range> rows;  // Of each of the spec's parts.
+  int first_head = 0;
+  int first_column = 0;
+  int64_t whole_offset = 0;  // In a converted file.
+};
+
 struct PlannedWeight {
   WeightSpec spec;
   MatrixLayout layout;  // A vector has no columns, and is plain floats.
   int64_t offset = 0;
+  Cutout cutout;
+
+  int64_t elements() const { return int64_t{layout.heads} * layout.rows * std::max(layout.columns, 1); }
 
   // Always whole cache lines, so that weights can lie end to end.
   int64_t bytes() const {
-    return round_up(spec.role == Role::kVector ? spec.elements() * 4 : layout.bytes(), 64);
+    return round_up(spec.role == Role::kVector ? elements() * 4 : layout.bytes(), 64);
   }
 };
 

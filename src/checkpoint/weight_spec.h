@@ -21,11 +21,21 @@ enum class Role : uint8_t {
   kDraftJoin,  // The draft layer's product of a token and a state.
 };
 
+// How ranks share out one axis of a weight.
+enum class Cut : uint8_t {
+  kNone,
+  kHeads,
+  kKeyHeads,
+  kWidth,
+  kExpertWidth,  // As kWidth, unless they hold whole experts.
+};
+
 // A tensor on disk.
 struct Part {
   std::string tensor;
   int rows = 0;
   int columns = 0;  // 0: a vector of `rows` values.
+  Cut row_cut = Cut::kNone;
 };
 
 // Head h is the source rows from h * stride + offset on.
@@ -45,6 +55,8 @@ struct WeightSpec {
   HeadSlice slice;
   bool draft = false;  // Of the draft layer, whose weights come last.
   bool copy = false;   // Repeats another weight's values in another order.
+  Cut column_cut = Cut::kNone;
+  int expert = 0;  // The number of a routed one.
 
   // On a norm and on the matrices that alone read its output: those matrices. See balance.h.
   std::vector<Part> balanced;

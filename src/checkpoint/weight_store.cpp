@@ -3,20 +3,19 @@
 #include <utility>
 
 #include "checkpoint/pack.h"
-#include "core/thread_pool.h"
 
 namespace abyssal {
 
 struct WeightStore::Loading {
-  Loading(WeightSource* source, int threads, Progress progress)
-      : source(source), pool(threads), progress(std::move(progress)) {}
+  Loading(Pack pack, int threads, Progress progress)
+      : pack(std::move(pack)), pool(threads), progress(std::move(progress)) {}
 
   void advance(int64_t bytes) {
     done += bytes;
     if (progress) progress(done, total);
   }
 
-  WeightSource* source;  // Null for a converted file.
+  Pack pack;  // Unset for a file that is mapped.
   ThreadPool pool;
   Progress progress;
   int64_t total = 0;
@@ -27,10 +26,18 @@ struct WeightStore::Loading {
 
 WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source, int threads,
                          const Progress& progress, const Stays& stays)
+    : WeightStore(plan,
+                  [&source](const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
+                    pack_weight(weight, source, pool, out);
+                  },
+                  threads, progress, stays) {}
+
+WeightStore::WeightStore(const WeightPlan& plan, Pack pack, int threads, const Progress& progress,
+                         const Stays& stays)
     : memory_(plan.bytes, Mapping::Pages::kHuge),
-      loading_(std::make_unique<Loading>(&source, threads, progress)) {
+      loading_(std::make_unique<Loading>(std::move(pack), threads, progress)) {
   for (const PlannedWeight* weight : index(plan, stays)) {
-    pack_weight(*weight, source, loading_->pool, memory_.data() + weight->offset);
+    loading_->pack(*weight, loading_->pool, memory_.data() + weight->offset);
     loading_->advance(weight->bytes());
   }
   if (loading_->passing.empty()) finish_loading();
@@ -40,18 +47,18 @@ WeightStore::WeightStore(const WeightPlan& plan, const File& file, int threads,
                          const Progress& progress, const Stays& stays)
     : memory_(file), loading_(std::make_unique<Loading>(nullptr, threads, progress)) {
   constexpr int64_t kTaskBytes = int64_t{32} << 20;
-  struct Range {
+  struct Extent {
     int64_t offset;
     int64_t bytes;
   };
-  std::vector<Range> ranges;
+  std::vector<Extent> ranges;
   memory_.populate(0, std::ranges::min(plan.weights, {}, &PlannedWeight::offset).offset);
   for (const PlannedWeight* weight : index(plan, stays)) {
     if (ranges.empty() || ranges.back().offset + ranges.back().bytes != weight->offset)
       ranges.push_back({weight->offset, 0});
     ranges.back().bytes += weight->bytes();
     while (ranges.back().bytes > kTaskBytes) {
-      const Range whole = std::exchange(ranges.back(), {ranges.back().offset, kTaskBytes});
+      const Extent whole = std::exchange(ranges.back(), {ranges.back().offset, kTaskBytes});
       ranges.push_back({whole.offset + kTaskBytes, whole.bytes - kTaskBytes});
     }
   }
@@ -60,7 +67,7 @@ WeightStore::WeightStore(const WeightPlan& plan, const File& file, int threads,
     loading_->pool.run(static_cast<int>(round.size()), [&](int task, int) {
       memory_.populate(round[task].offset, round[task].bytes);
     });
-    for (const Range& range : round) loading_->advance(range.bytes);
+    for (const Extent& range : round) loading_->advance(range.bytes);
     left = left.subspan(round.size());
   }
   if (loading_->passing.empty()) finish_loading();
@@ -89,9 +96,9 @@ PackedMatrix WeightStore::matrix(const std::string& name) const {
   if (!loading_ || weights_.contains(name)) return weights_.at(name);
   const PlannedWeight& weight = *loading_->passing.at(name);
   loading_->advance(weight.bytes());
-  if (loading_->source == nullptr) return {weight.layout, memory_.data() + weight.offset};
+  if (!loading_->pack) return {weight.layout, memory_.data() + weight.offset};
   loading_->latest = Mapping(weight.bytes(), Mapping::Pages::kHuge);
-  pack_weight(weight, *loading_->source, loading_->pool, loading_->latest.data());
+  loading_->pack(weight, loading_->pool, loading_->latest.data());
   return {weight.layout, loading_->latest.data()};
 }
 

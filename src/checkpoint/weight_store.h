@@ -8,6 +8,7 @@
 #include "checkpoint/weight_plan.h"
 #include "core/file.h"
 #include "core/memory.h"
+#include "core/thread_pool.h"
 
 namespace abyssal {
 
@@ -20,7 +21,11 @@ class WeightStore {
  public:
   using Stays = std::function<bool(const WeightSpec&)>;  // Unset: all do.
 
+  using Pack = std::function<void(const PlannedWeight&, ThreadPool&, std::byte* out)>;
+
   // Packs those that stay now.
+  WeightStore(const WeightPlan& plan, Pack pack, int threads, const Progress& progress,
+              const Stays& stays = {});
   WeightStore(const WeightPlan& plan, WeightSource& source, int threads, const Progress& progress,
               const Stays& stays = {});
   // Maps a converted file, and waits until those that stay are in memory.

@@ -15,17 +15,22 @@ constexpr int64_t block_bytes(WeightFormat format, int scale_group) {
   return format == WeightFormat::kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
 }
 
-float unpack_scaled(const MatrixLayout& layout, const std::byte* block, int c, int r) {
-  if (layout.format == WeightFormat::kFp8) {
-    return from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c, r, 1))) *
-           load<float>(block, r);
-  }
+ABYSSAL_INLINE PackedMatrix::Element unpack(const MatrixLayout& layout, const std::byte* panel, int r, int c) {
+  const WeightFormat format = layout.format;
+  if (format == WeightFormat::kF32) return {load<float>(panel, interleaved(c, r, 1)), 1};
+  if (format == WeightFormat::kF16) return {from_f16(load<uint16_t>(panel, interleaved(c, r, 1))), 1};
+  if (format == WeightFormat::kBf16) return {from_bf16(load<uint16_t>(panel, interleaved(c, r, 2))), 1};
+  const int group = layout.columns_per_scale();
+  const std::byte* block = panel + c / group * block_bytes(format, group);
+  c %= group;
+  if (format == WeightFormat::kFp8)
+    return {from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c, r, 1))), load<float>(block, r)};
   const std::byte* codes = block + kBlockScaleBytes;
   const int code =
-      layout.format == WeightFormat::kQ8
+      format == WeightFormat::kQ8
           ? load<uint8_t>(codes, interleaved(c, r, 4)) - 128
           : (load<uint8_t>(codes, interleaved(c / 8 * 4 + c % 4, r, 4)) >> (c & 4) & 15) - 8;
-  return static_cast<float>(code) * from_f16(load<uint16_t>(block, r));
+  return {static_cast<float>(code), from_f16(load<uint16_t>(block, r))};
 }
 
 // Fills the 32-bit lanes of one integer block, each with kRun columns of a row.
@@ -54,25 +59,15 @@ int64_t MatrixLayout::panel_bytes() const {
   return elements * (format == WeightFormat::kF32 ? 4 : 2);
 }
 
+PackedMatrix::Element PackedMatrix::element(int head, int row, int column) const {
+  return unpack(layout, panel(head, row / kPanelRows), row % kPanelRows, column);
+}
+
 void PackedMatrix::unpack_row(int head, int row, float* out) const {
   const std::byte* bytes = panel(head, row / kPanelRows);
-  const int r = row % kPanelRows;
-  const int group = layout.columns_per_scale();
   for (int c = 0; c < layout.columns; ++c) {
-    switch (layout.format) {
-      case WeightFormat::kF32:
-        out[c] = load<float>(bytes, interleaved(c, r, 1));
-        break;
-      case WeightFormat::kF16:
-        out[c] = from_f16(load<uint16_t>(bytes, interleaved(c, r, 1)));
-        break;
-      case WeightFormat::kBf16:
-        out[c] = from_bf16(load<uint16_t>(bytes, interleaved(c, r, 2)));
-        break;
-      default:
-        const std::byte* block = bytes + c / group * block_bytes(layout.format, group);
-        out[c] = unpack_scaled(layout, block, c % group, r);
-    }
+    const auto [code, scale] = unpack(layout, bytes, row % kPanelRows, c);
+    out[c] = code * scale;
   }
 }
 

@@ -8,7 +8,9 @@
 #include "core/error.h"
 #include "core/format_names.h"
 #include "engine/drafter.h"
+#include "model/partition.h"
 #include "model/weight_table.h"
+#include "parallel/job.h"
 
 namespace abyssal {
 namespace {
@@ -27,27 +29,33 @@ std::optional<WeightFormat> wanted_format(const std::string& option) {
 }  // namespace
 
 ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need need)
-    : wanted_(wanted_format(options.weights)) {
+    : ModelFiles(model, options, need, seat_of(options)) {}
+
+ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need need, const Seat& seat)
+    : seat(seat), wanted_(wanted_format(options.weights)),
+      portion_{seat.rank, seat.ranks, options.expert_split == "expert"} {
+  require(portion_.whole_experts || options.expert_split == "width",
+          "expert_split must be width or expert, not ", quote(options.expert_split));
   const int drafts = options.draft_tokens.value_or(0);
   require(drafts >= 0 && drafts <= kMaxDrafts, "draft_tokens must be from 0 to ", kMaxDrafts,
           ", not ", drafts);
   if (const auto* shape = std::get_if<Shape>(&model)) {
     config_text = shape_config(*shape, drafts > 0);
-    config = parse_config(config_text, shape->name);
+    whole_config = parse_config(config_text, shape->name);
   } else {
     read_configs(std::get<fs::path>(model));
   }
-  require(drafts == 0 || config.draft_layer, "draft_tokens is ", drafts,
+  require(drafts == 0 || whole_config.draft_layer, "draft_tokens is ", drafts,
           ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
 
   if (folder && is_present(*folder / kConvertedFile)) {
     converted = std::make_unique<Safetensors>(*folder / kConvertedFile);
   } else if (folder && need == Need::kWeights) {
-    source = std::make_unique<Checkpoint>(*folder, config.storage);
+    source = std::make_unique<Checkpoint>(*folder, whole_config.storage);
   } else {
-    source = std::make_unique<RandomSource>(config);
+    source = std::make_unique<RandomSource>(whole_config);
   }
-  if (config.draft_layer && options.draft_tokens != 0) {
+  if (whole_config.draft_layer && options.draft_tokens != 0) {
     plan_with_draft_layer(drafts > 0);
   } else {
     drop_draft_layer();
@@ -60,12 +68,18 @@ ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need ne
 }
 
 void ModelFiles::make_plan() {
-  plan = converted ? read_converted_plan(*converted, weight_table(config))
-                   : plan_weights(weight_table(config), *source, wanted_);
+  whole_plan = converted ? read_converted_plan(*converted, weight_table(whole_config))
+                   : plan_weights(weight_table(whole_config), *source, wanted_);
+  config = narrowed(whole_config, portion_);
+  plan = portion_.ranks > 1 ? cut_out(whole_plan, whole_config, portion_) : whole_plan;
+}
+
+WeightPlan ModelFiles::plan_as(WeightFormat format) const {
+  return cut_out(plan_weights(weight_table(whole_config), *source, format), whole_config, portion_);
 }
 
 void ModelFiles::drop_draft_layer() {
-  config.draft_layer = false;
+  whole_config.draft_layer = false;
   make_plan();
 }
 
@@ -97,10 +111,10 @@ void ModelFiles::read_configs(const fs::path& path) {
   const fs::path usual = *folder / "config.json";
   const File file(!is_folder && path.extension() == ".json" && !is_present(usual) ? path : usual);
   config_text = read_small_file(file);
-  config = parse_config(config_text, file.name());
+  whole_config = parse_config(config_text, file.name());
   if (const fs::path generation = *folder / "generation_config.json"; is_present(generation)) {
     const File defaults(generation);
-    apply_generation_config(read_small_file(defaults), defaults.name(), config);
+    apply_generation_config(read_small_file(defaults), defaults.name(), whole_config);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "abyssal/options.h"
+#include "abyssal/ranks.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/weight_plan.h"
@@ -16,11 +16,18 @@ struct ModelFiles {
   enum class Need : uint8_t { kConfig, kWeights };
 
   ModelFiles(const ModelSource& model, const Options& options, Need need);
+  ModelFiles(const ModelSource& model, const Options& options, Need need, const Seat& seat);
 
   void drop_draft_layer();
+  // This rank's plan with other weights. It needs `source`.
+  WeightPlan plan_as(WeightFormat format) const;
 
   std::optional<std::filesystem::path> folder;  // A shape has none.
   std::string config_text;
+  Seat seat;
+  ModelConfig whole_config;
+  WeightPlan whole_plan;
+  // Of this rank's portion.
   ModelConfig config;
   WeightPlan plan;
   // Exactly one of these is set.
@@ -33,6 +40,7 @@ struct ModelFiles {
   void make_plan();
 
   std::optional<WeightFormat> wanted_;
+  Portion portion_;
 };
 
 }  // namespace abyssal

@@ -15,8 +15,7 @@ void MtpDrafter::remember(std::span<const DraftJob> jobs) {
     for (int i = 0; i < rows; ++i) state_rows.push_back(stood.first_row + i);
   }
   if (batch.rows() == 0) return;
-  layer_.prepare(batch, state_rows);
-  layer_.remember();
+  dispatcher_.run(Dispatcher::Task::kDraftCaches, batch, {}, state_rows);
 }
 
 void MtpDrafter::follow(std::span<DraftJob> jobs, const LogitsReader& reader) {
@@ -38,12 +37,11 @@ void MtpDrafter::follow(std::span<DraftJob> jobs, const LogitsReader& reader) {
       batch.append({&latest, 1}, job.stood.length() - 1 + place, job.stood.pages);
     }
     if (batch.rows() == 0) return;
-    layer_.prepare(batch, state_rows);
     const auto take = [&](int row, Logits& logits) { reader.take(job_of[row], logits); };
     const auto draw = [&](int row) {
       return reader.draw ? reader.draw(job_of[row]) : std::nullopt;
     };
-    decoder_.read_logits(layer_.forward(), {take, draw});
+    dispatcher_.run(Dispatcher::Task::kDraft, batch, {take, draw}, state_rows);
   }
 }
 

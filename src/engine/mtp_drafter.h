@@ -1,7 +1,7 @@
 #pragma once
 
+#include "engine/dispatcher.h"
 #include "engine/drafter.h"
-#include "model/decoder.h"
 
 namespace abyssal {
 
@@ -11,15 +11,14 @@ namespace abyssal {
 // sequence, and the next step's true entries replace them before anything reads them.
 class MtpDrafter final : public Drafter {
  public:
-  explicit MtpDrafter(Decoder& decoder) : decoder_(decoder), layer_(*decoder.draft_layer()) {}
+  explicit MtpDrafter(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
 
   void follow(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 
  private:
   void remember(std::span<const DraftJob> jobs);
 
-  Decoder& decoder_;
-  DraftLayer& layer_;
+  Dispatcher& dispatcher_;
 };
 
 }  // namespace abyssal

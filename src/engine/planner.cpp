@@ -8,8 +8,8 @@
 #include "core/error.h"
 #include "core/format_names.h"
 #include "core/system.h"
+#include "engine/agreement.h"
 #include "engine/drafter.h"
-#include "model/weight_table.h"
 
 namespace abyssal {
 namespace {
@@ -18,6 +18,9 @@ namespace {
 constexpr int kLeastAutomaticContext = 2048;
 // On a GPU, up to this much context comes before experts, and more comes after all of them.
 constexpr int kContextBeforeExperts = 32768;
+
+// The ranks on a machine all plan before any of them loads.
+int64_t own_ram(const ModelFiles& files) { return available_memory() / files.seat.local_ranks; }
 
 int bounded(const char* name, std::optional<int> value, int fallback, int most) {
   require(!value || (*value >= 1 && *value <= most), name, " must be from 1 to ", most, ", not ",
@@ -36,7 +39,7 @@ CacheFormat choose_cache(const std::string& option, const WeightPlan& plan) {
 }
 
 void describe_weights(const ModelFiles& files, ModelInfo& info) {
-  const ModelConfig& config = files.config;
+  const ModelConfig& config = files.whole_config;
   info.architecture = {.model_type = config.model_type,
                        .attention = config.latent() != nullptr ? "mla" : "gqa",
                        .layers = config.layers(),
@@ -49,14 +52,14 @@ void describe_weights(const ModelFiles& files, ModelInfo& info) {
                        .vocab_size = config.vocab_size,
                        .max_positions = config.max_positions};
   double active = 0;
-  double bytes_read = 0;
-  for (const PlannedWeight& weight : files.plan.weights) {
-    const double share = share_read(weight.spec, config);
+  for (const PlannedWeight& weight : files.whole_plan.weights) {
     if (!weight.spec.copy && !weight.spec.draft)
       info.architecture.parameters += weight.spec.elements();
-    active += share * static_cast<double>(weight.spec.elements());
-    bytes_read += share * static_cast<double>(weight.bytes());
+    active += share_read(weight.spec, config) * static_cast<double>(weight.spec.elements());
   }
+  double bytes_read = 0;
+  for (const PlannedWeight& weight : files.plan.weights)
+    bytes_read += share_read(weight.spec, config) * static_cast<double>(weight.bytes());
   info.architecture.active_parameters = std::llround(active);
   info.memory.weights_read_per_token = std::llround(bytes_read);
   info.memory.weights = files.plan.bytes;
@@ -79,7 +82,7 @@ void plan_context(const ModelConfig& config, const Backend& backend, int context
 std::string suggest_weights(const ModelFiles& files, int64_t room, bool without_experts = false) {
   if (!files.source) return "";
   for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kQ8, WeightFormat::kQ4}) {
-    const WeightPlan plan = plan_weights(weight_table(files.config), *files.source, format);
+    const WeightPlan plan = files.plan_as(format);
     int64_t bytes = plan.bytes;
     for (const PlannedWeight& weight : plan.weights)
       bytes -= without_experts && weight.spec.role == Role::kRoutedExpert ? weight.bytes() : 0;
@@ -128,7 +131,7 @@ void leave_experts(const ModelFiles& files, ModelInfo& info, const More& more) {
 
 void plan_gpu(const ModelFiles& files, const Options& options, const Backend& backend, int context,
               ModelInfo& info) {
-  info.memory.host_available = available_memory();
+  info.memory.host_available = own_ram(files);
   if (options.experts == "cpu") leave_experts(files, info, [] { return true; });
   if (options.experts == "auto") {
     const int modest = options.max_context.value_or(std::min(context, kContextBeforeExperts));
@@ -146,7 +149,8 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
   info.cache = name_of(cache);
   info.device = options.device;
   info.kernels = backend.name();
-  info.threads = choose_threads(options);
+  info.threads = choose_threads(options, files.seat);
+  info.ranks = files.seat.ranks;
   info.prefill_chunk = bounded("prefill_chunk", options.prefill_chunk, 512, kMaxContext);
   info.max_sequences = bounded("max_sequences", options.max_sequences, 16, 4096);
   info.draft_tokens = config.draft_layer ? options.draft_tokens.value_or(kMaxDrafts) : 0;
@@ -156,7 +160,7 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
 
   MemoryPlan& memory = info.memory;
   const std::optional<int64_t> own_memory = backend.own_memory();
-  memory.available = own_memory ? *own_memory : available_memory();
+  memory.available = own_memory ? *own_memory : own_ram(files);
   for (int layer = 0; layer < config.layers() + (config.draft_layer ? 1 : 0); ++layer) {
     memory.cache_per_token += backend.cache_bytes_per_token(cache_spec(config, cache));
     if (config.is_indexed(layer))
@@ -215,6 +219,17 @@ ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& 
   return plan_as_given(files, options, backend);
 }
 
+ModelInfo plan_together(ModelFiles& files, const Options& options, const Backend& backend, Job& job) {
+  require_agreement(job, files, options, backend.name());
+  ModelInfo info = plan_engine(files, options, backend);
+  if (least_of_all(job, info.draft_tokens) < info.draft_tokens) {
+    files.drop_draft_layer();
+    info = plan_engine(files, options, backend);
+  }
+  plan_context(files.config, backend, least_of_all(job, info.max_context), info);
+  return info;
+}
+
 void require_fit(const ModelFiles& files, const ModelInfo& info) {
   const MemoryPlan& memory = info.memory;
   if (memory.host_weights > memory.host_available) {
@@ -226,7 +241,7 @@ void require_fit(const ModelFiles& files, const ModelInfo& info) {
   if (memory.total <= memory.available) return;
   const bool on_gpu = info.device != "cpu";
   const std::string shortfall =
-      concat("the model needs ", format_bytes(memory.total), on_gpu ? " of GPU" : " of",
+      concat(info.ranks > 1 ? "each rank needs " : "the model needs ", format_bytes(memory.total), on_gpu ? " of GPU" : " of",
              " memory, but ", format_bytes(memory.available), " is available: ");
   const int64_t rest = memory.total - memory.weights;
   if (memory.weights < memory.available && info.max_context > kLeastAutomaticContext) {
@@ -243,6 +258,12 @@ void require_fit(const ModelFiles& files, const ModelInfo& info) {
 
 ModelInfo describe(const ModelSource& model, const Options& options) {
   ModelFiles files(model, options, ModelFiles::Need::kConfig);
+  return plan_engine(files, options, *make_unchecked_backend(options));
+}
+
+ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks) {
+  require(ranks >= 1, "ranks must be at least 1, not ", ranks);
+  ModelFiles files(model, options, ModelFiles::Need::kConfig, {0, ranks, 0, ranks, ranks});
   return plan_engine(files, options, *make_unchecked_backend(options));
 }
 

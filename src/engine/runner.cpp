@@ -1,6 +1,7 @@
 #include "engine/runner.h"
 
 #include "backend/devices.h"
+#include "checkpoint/cutter.h"
 #include "core/error.h"
 #include "core/format_names.h"
 #include "engine/mtp_drafter.h"
@@ -23,13 +24,27 @@ WeightStore load_weights(const ModelFiles& files, const ModelInfo& info, const B
   const auto stays = [&](const WeightSpec& spec) {
     return !copies || is_expert_in(layers, spec, files.config);
   };
-  if (files.converted) return {files.plan, files.converted->file(), info.threads, progress, stays};
-  return {files.plan, *files.source, info.threads, progress, stays};
+  if (!files.converted) return {files.plan, *files.source, info.threads, progress, stays};
+  const File& file = files.converted->file();
+  if (info.ranks == 1) return {files.plan, file, info.threads, progress, stays};
+  // A copy lies in the memory of this rank's NUMA node, as a shared mapping would not.
+  const auto cut = [&file](const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
+    cut_weight(weight, file, pool, out);
+  };
+  return {files.plan, cut, info.threads, progress, stays};
+}
+
+ModelFiles open_files(const ModelSource& model, const Options& options, Runner::Part part) {
+  const Job* job = job_of(options);
+  require(job == nullptr || !job->has_model, "these ranks already hold a model");
+  require((seat_of(options).rank > 0) == (part == Runner::Part::kFollow),
+          "rank 0 must make the engine, and the other ranks must follow it");
+  return {model, options, ModelFiles::Need::kWeights};
 }
 
 Placement place(const ModelConfig& config, const ModelInfo& info, Backend& backend,
-                ExpertRunner* offloaded) {
-  Placement placement{backend, {}};
+                ExpertRunner* offloaded, Communicator& communicator) {
+  Placement placement{backend, {}, &communicator};
   for (const int layer : cpu_expert_layers(config, info.cpu_expert_layers))
     placement.routed_experts[layer] = offloaded;
   return placement;
@@ -37,44 +52,53 @@ Placement place(const ModelConfig& config, const ModelInfo& info, Backend& backe
 
 }  // namespace
 
-Runner::Runner(const ModelSource& model, const Options& options, const Progress& progress)
-    : Runner(model, options, make_backend(options), progress) {}
+Runner::Runner(const ModelSource& model, const Options& options, const Progress& progress, Part part)
+    : Runner(model, options, in_step(job_of(options), [&] { return make_backend(options); }), progress, part) {}
 
 Runner::Runner(const ModelSource& model, const Options& options, std::unique_ptr<Backend> backend,
-               const Progress& progress)
-    : Runner(ModelFiles(model, options, ModelFiles::Need::kWeights), options, std::move(backend),
-             progress) {}
+               const Progress& progress, Part part) try
+    : Runner(open_files(model, options, part), options, std::move(backend), progress) {
+} catch (const std::exception& error) {
+  if (Job* job = job_of(options); job != nullptr && !job->has_model) job->abandon(error.what());
+}
 
 Runner::Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend> backend,
                const Progress& progress)
-    : backend_(std::move(backend)),
-      info_(plan_engine(files, options, *backend_)),
+    : ranks_(options.ranks),
+      job_(job_of(options)),
+      backend_(std::move(backend)),
+      info_(job_ != nullptr ? plan_together(files, options, *backend_, *job_) : plan_engine(files, options, *backend_)),
+      communicator_(job_ != nullptr ? backend_->connect(*job_) : std::make_unique<Communicator>()),
       offloaded_(offload(*backend_, info_, options)),
       weights_(load_weights(files, info_, *backend_, progress)),
-      decoder_(files.config, weights_, place(files.config, info_, *backend_, offloaded_.get()),
+      decoder_(files.config, weights_, place(files.config, info_, *backend_, offloaded_.get(), *communicator_),
                cache_format_named(info_.cache).value(), capacity_of(info_)) {
   weights_.finish_loading();
-  if (decoder_.draft_layer() != nullptr) drafter_ = std::make_unique<MtpDrafter>(decoder_);
+  if (decoder_.draft_layer() != nullptr) drafter_ = std::make_unique<MtpDrafter>(dispatcher_);
+  if (job_ == nullptr) return;
+  job_->exchange("");  // Loading may take one rank minutes more than another, which no step may.
+  job_->has_model = true;
 }
 
-// Work that is still under way may read the weights in RAM.
 Runner::~Runner() {
+  if (job_ != nullptr) job_->has_model = false;
   try {
-    backend_->synchronize();
-  } catch (const Error&) {  // A device that has failed runs nothing more.
+    backend_->synchronize();  // Work that is still under way may read the weights in RAM.
+    dispatcher_.dismiss();
+  } catch (const Error&) {  // A device or a job that has failed runs nothing more.
   }
 }
 
 int Runner::pages() const { return capacity_of(info_).pages; }
 
 void Runner::run(const Batch& batch, const LogitsReader& reader) {
-  decoder_.prepare(batch);
-  decoder_.read_logits(decoder_.forward(), reader);
+  dispatcher_.run(Dispatcher::Task::kModel, batch, reader);
 }
 
-void Runner::fill_cache(const Batch& batch) {
-  decoder_.prepare(batch);
-  decoder_.fill_cache();
+void Runner::fill_cache(const Batch& batch) { dispatcher_.run(Dispatcher::Task::kFillCache, batch); }
+
+void follow(const ModelSource& model, const Options& options, const Progress& progress) {
+  Runner(model, options, progress, Runner::Part::kFollow).follow();
 }
 
 }  // namespace abyssal

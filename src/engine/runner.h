@@ -1,18 +1,20 @@
 #pragma once
 
 #include "abyssal/info.h"
+#include "engine/dispatcher.h"
 #include "engine/drafter.h"
 #include "engine/model_files.h"
-#include "model/decoder.h"
 
 namespace abyssal {
 
 // A loaded model on its back end: batches in, logits out.
 class Runner {
  public:
-  Runner(const ModelSource& model, const Options& options, const Progress& progress);
+  enum class Part : uint8_t { kLead, kFollow };  // Only rank 0 leads.
+
+  Runner(const ModelSource& model, const Options& options, const Progress& progress, Part part = Part::kLead);
   Runner(const ModelSource& model, const Options& options, std::unique_ptr<Backend> backend,
-         const Progress& progress);
+         const Progress& progress, Part part = Part::kLead);
   ~Runner();
 
   const ModelInfo& info() const { return info_; }
@@ -23,16 +25,21 @@ class Runner {
   // The reader is given indices into the batch's output rows.
   void run(const Batch& batch, const LogitsReader& reader);
   void fill_cache(const Batch& batch);
+  void follow() { dispatcher_.follow(); }
 
  private:
   Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend> backend,
          const Progress& progress);
 
+  std::shared_ptr<Ranks> ranks_;
+  Job* job_;  // Null for a rank that is alone.
   std::unique_ptr<Backend> backend_;
   ModelInfo info_;
+  std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<ExpertRunner> offloaded_;  // Null unless a GPU leaves experts in RAM.
   WeightStore weights_;
   Decoder decoder_;
+  Dispatcher dispatcher_{decoder_, *communicator_, job_};
   std::unique_ptr<Drafter> drafter_;
 };
 

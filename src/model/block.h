@@ -25,13 +25,14 @@ struct Run {
 // The prepared batch, as the layers see it.
 struct Pass {
   Backend& backend;
+  Communicator& communicator;
   const Activations& activations;
   SegmentRange segments;
   std::span<const Run> runs;
   Tensor angles;
 };
 
-// Attention or an MLP: from the normed stream to what is added to it.
+// Attention or an MLP: from the normed stream to this rank's term of what is added to it.
 class Block {
  public:
   virtual ~Block() = default;

@@ -8,7 +8,9 @@ namespace abyssal {
 
 Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Placement& placement,
                  CacheFormat cache_format, const Capacity& capacity)
-    : workspace_(config, placement.main, capacity.rows), host_logits_(config.vocab_size) {
+    : workspace_(config, placement.main, placement.communicator != nullptr ? *placement.communicator : alone_, capacity.rows), host_logits_(config.vocab_size) {
+  for (Portion each{0, config.portion.ranks}; each.rank < each.ranks; ++each.rank)
+    vocabulary_cuts_.push_back(each.of_width(config.vocab_size).end());
   const Limits limits = limits_of(config, capacity.rows, capacity.pages * kPageTokens);
   std::set<ExpertRunner*> runners = {&placement.main};
   for (const auto& [layer, runner] : placement.routed_experts) runners.insert(runner);
@@ -42,7 +44,7 @@ void Decoder::run_layers(Tensor kept) {
   Backend& backend = pass.backend;
   const Activations& activations = pass.activations;
   const Tensor stream = activations.stream.first_rows(workspace_.rows());
-  backend.embed(*embedding_, activations.tokens, stream);
+  workspace_.embed(*embedding_, stream);
   for (const Layer& layer : layers_) {
     layer.add_attention(pass, stream);
     if (&layer != &layers_.back()) layer.add_mlp(pass, stream);
@@ -64,7 +66,9 @@ void Decoder::run_layers(Tensor kept) {
 
 Tensor Decoder::logits(Tensor states) {
   const Tensor logits = workspace_.activations().logits.first_rows(states.rows);
-  workspace_.backend().linear(states, head_ ? *head_ : *embedding_, logits);
+  const Range held = workspace_.config().portion.of_width(logits.width);
+  workspace_.backend().linear(states, head_ ? *head_ : *embedding_, logits.columns(held.first, held.count));
+  workspace_.pass().communicator.collect(logits, vocabulary_cuts_);
   return logits;
 }
 
@@ -92,6 +96,7 @@ std::array<std::optional<Token>, kLogitRows> Decoder::draw(Tensor logits, int fi
 void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
   for (int first = 0; first < states.rows; first += kLogitRows) {
     const Tensor rows = logits(states.slice_rows(first, std::min(kLogitRows, states.rows - first)));
+    if (!reader.take) continue;
     const auto drawn = draw(rows, first, reader);
     for (int row = 0; row < rows.rows; ++row) {
       Logits own(workspace_.backend(), rows.at(row), host_logits_, drawn[row]);

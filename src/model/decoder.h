@@ -13,6 +13,7 @@ struct Placement {
   Backend& main;
   // By layer, where it isn't `main`. It must be able to take `main`'s tensors.
   std::map<int, ExpertRunner*> routed_experts;
+  Communicator* communicator = nullptr;  // Null: no other rank holds anything.
 
   ExpertRunner& experts_of(int layer) const {
     return routed_experts.contains(layer) ? *routed_experts.at(layer) : main;
@@ -35,9 +36,9 @@ class Decoder {
   void prepare(const Batch& batch) { workspace_.prepare(batch); }
   // Returns the states of the batch's output rows. Allocates nothing and reads nothing back.
   Tensor forward();
-  // Of up to kLogitRows states; valid until the next call.
+  // Of up to kLogitRows states; valid until the next call. Only rank 0 gets them whole.
   Tensor logits(Tensor states);
-  // Of any number of states.
+  // Of any number of states. Other ranks than 0 pass an empty reader.
   void read_logits(Tensor states, const LogitsReader& reader);
 
   DraftLayer* draft_layer() const { return draft_layer_.get(); }  // May be null.
@@ -50,7 +51,9 @@ class Decoder {
   std::array<std::optional<Token>, kLogitRows> draw(Tensor logits, int first,
                                                     const LogitsReader& reader);
 
+  Communicator alone_;
   Workspace workspace_;
+  std::vector<int> vocabulary_cuts_ = {0};
   std::unique_ptr<Matrix> embedding_;
   std::vector<Layer> layers_;
   Owned<float> norm_;

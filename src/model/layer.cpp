@@ -10,6 +10,7 @@ namespace {
 void add_branch(const Pass& pass, Block& block, Tensor x, Tensor stream) {
   const Tensor branch = pass.activations.branch.first_rows(stream.rows);
   block.forward(pass, x, branch);
+  pass.communicator.sum(branch);
   pass.backend.add(branch, 1, stream);
 }
 
@@ -36,7 +37,7 @@ Layer::Layer(const ModelConfig& config, const Loader& weights, const LayerPlan& 
   }
   if (plan.routed_experts != nullptr) {
     mlp_ =
-        std::make_unique<MixtureOfExperts>(config.moe, weights.within("mlp"), *plan.routed_experts);
+        std::make_unique<MixtureOfExperts>(config, weights.within("mlp"), *plan.routed_experts);
   } else {
     mlp_ = std::make_unique<DenseMlp>(weights.within("mlp"));
   }

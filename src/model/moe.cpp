@@ -2,18 +2,19 @@
 
 namespace abyssal {
 
-MixtureOfExperts::MixtureOfExperts(const MoeConfig& config, const Loader& weights,
+MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, const Loader& weights,
                                    ExpertRunner& runner)
-    : router_spec_(config.router),
+    : router_spec_(config.moe.router),
+      held_(config.portion.of_experts(config.moe.experts)),
       runner_(runner),
       router_(weights.matrix("router")),
-      router_bias_(weights.vector_if(config.router_bias, "router_bias")) {
+      router_bias_(weights.vector_if(config.moe.router_bias, "router_bias")) {
   const Loader experts = weights.within("experts");
-  for (int expert = 0; expert < config.experts; ++expert) {
+  for (int expert = held_.first; expert < held_.end(); ++expert) {
     routed_.push_back(experts.within(std::to_string(expert)).mlp(runner));
   }
   directory_ = runner.list_experts(routed_);
-  if (config.shared_width > 0) shared_ = weights.within("shared").mlp();
+  if (config.moe.shared_width > 0) shared_ = weights.within("shared").mlp();
 }
 
 void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
@@ -28,7 +29,7 @@ void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
   // The shared expert joins the routed ones' task list, or runs here while they run elsewhere.
   const bool apart = shared_ && &runner_ != &backend;
   const ExpertWork work{x, routing, routed_, shared_ && !apart ? &*shared_ : nullptr,
-                        directory_.get()};
+                        directory_.get(), held_.first};
   const Tensor shared = activations.shared.first_rows(x.rows);
   runner_.begin_experts(work);
   if (apart) backend.mlp(x, *shared_, shared);

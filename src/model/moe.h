@@ -18,12 +18,13 @@ class DenseMlp final : public Block {
 
 class MixtureOfExperts final : public Block {
  public:
-  MixtureOfExperts(const MoeConfig& config, const Loader& weights, ExpertRunner& runner);
+  MixtureOfExperts(const ModelConfig& config, const Loader& weights, ExpertRunner& runner);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
 
  private:
   RouterSpec router_spec_;
+  Range held_;
   ExpertRunner& runner_;
   std::unique_ptr<Matrix> router_;
   Owned<float> router_bias_;

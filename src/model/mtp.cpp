@@ -25,11 +25,13 @@ Tensor DraftLayer::join() {
   const Tensor joined = activations.joined.first_rows(stream.rows);
   const Tensor embedded = joined.columns(0, stream.width);
   const Tensor states = joined.columns(stream.width, stream.width);
-  backend.embed(embedding_, activations.tokens, embedded);
+  workspace_.embed(embedding_, stream);
   backend.gather_rows(activations.states, activations.state_rows, states);
-  backend.rms_norm(embedded, embedding_norm_.view(), epsilon, embedded);
+  backend.rms_norm(stream, embedding_norm_.view(), epsilon, embedded);
   backend.rms_norm(states, state_norm_.view(), epsilon, states);
-  backend.linear(joined, *join_, stream);
+  const Range held = workspace_.config().portion.of_width(joined.width);
+  backend.linear(joined.columns(held.first, held.count), *join_, stream);
+  workspace_.pass().communicator.sum(stream);
   return stream;
 }
 

@@ -17,12 +17,14 @@ class Scope {
   }
 
   // The parts, stacked by rows.
-  WeightSpec& add(const std::string& name, Role role, std::vector<Part> parts) const {
+  WeightSpec& add(const std::string& name, Role role, std::vector<Part> parts,
+                  Cut column_cut = Cut::kNone) const {
     WeightSpec spec{.name = ours_ + name,
                     .role = role,
                     .columns = parts[0].columns,
                     .parts = {},
                     .slice = {},
+                    .column_cut = column_cut,
                     .balanced = {}};
     for (Part& part : parts) {
       part.tensor.insert(0, on_disk_);
@@ -88,9 +90,9 @@ void add_latent_attention(const Scope& scope, const ModelConfig& config, bool in
     scope.add("down", Role::kAttention, {{"q_a_proj.weight", query_rank, hidden}, keys});
     if (indexed) add_indexer(scope.within("indexer", "indexer"), config);
     scope.vector("query_norm", "q_a_layernorm.weight", query_rank);
-    scope.add("query_up", Role::kAttention, {{"q_b_proj.weight", queries, query_rank}});
+    scope.add("query_up", Role::kAttention, {{"q_b_proj.weight", queries, query_rank, Cut::kHeads}});
   } else {
-    scope.add("down", Role::kAttention, {{"q_proj.weight", queries, hidden}, keys});
+    scope.add("down", Role::kAttention, {{"q_proj.weight", queries, hidden, Cut::kHeads}, keys});
   }
   scope.vector("latent_norm", "kv_a_layernorm.weight", rank);
 
@@ -98,7 +100,7 @@ void add_latent_attention(const Scope& scope, const ModelConfig& config, bool in
   scope.per_head("key_up", up, content, {content + value, 0, false});
   scope.per_head("key_absorb", up, content, {content + value, 0, true});
   scope.per_head("value_up", up, value, {content + value, content, false});
-  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, config.heads * value}});
+  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, config.heads * value}}, Cut::kHeads);
 }
 
 void add_grouped_attention(const Scope& scope, const ModelConfig& config) {
@@ -107,25 +109,26 @@ void add_grouped_attention(const Scope& scope, const ModelConfig& config) {
   const int queries = config.heads * attention.head_width;
   const int keys = attention.kv_heads * attention.head_width;
   scope.add("qkv", Role::kAttention,
-            {{"q_proj.weight", queries, hidden},
-             {"k_proj.weight", keys, hidden},
-             {"v_proj.weight", keys, hidden}});
+            {{"q_proj.weight", queries, hidden, Cut::kHeads},
+             {"k_proj.weight", keys, hidden, Cut::kKeyHeads},
+             {"v_proj.weight", keys, hidden, Cut::kKeyHeads}});
   if (attention.qkv_bias) {
     scope.add("qkv_bias", Role::kVector,
-              {{"q_proj.bias", queries}, {"k_proj.bias", keys}, {"v_proj.bias", keys}});
+              {{"q_proj.bias", queries, 0, Cut::kHeads}, {"k_proj.bias", keys, 0, Cut::kKeyHeads}, {"v_proj.bias", keys, 0, Cut::kKeyHeads}});
   }
   if (attention.qk_norm) {
     scope.vector("query_norm", "q_norm.weight", attention.head_width);
     scope.vector("key_norm", "k_norm.weight", attention.head_width);
   }
-  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, queries}});
+  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, queries}}, Cut::kHeads);
   if (attention.output_bias) scope.vector("output_bias", "o_proj.bias", hidden);
 }
 
-void add_mlp(const Scope& scope, Role role, int hidden, int width) {
-  scope.add("gate", role, {{"gate_proj.weight", width, hidden}});
-  scope.add("up", role, {{"up_proj.weight", width, hidden}});
-  scope.add("down", role, {{"down_proj.weight", hidden, width}});
+void add_mlp(const Scope& scope, Role role, int hidden, int width, int expert = 0) {
+  const Cut cut = role == Role::kRoutedExpert ? Cut::kExpertWidth : Cut::kWidth;
+  scope.add("gate", role, {{"gate_proj.weight", width, hidden, cut}}).expert = expert;
+  scope.add("up", role, {{"up_proj.weight", width, hidden, cut}}).expert = expert;
+  scope.add("down", role, {{"down_proj.weight", hidden, width}}, cut).expert = expert;
 }
 
 void add_moe(const Scope& scope, const MoeConfig& moe, int hidden) {
@@ -135,7 +138,7 @@ void add_moe(const Scope& scope, const MoeConfig& moe, int hidden) {
     add_mlp(scope.within("shared", "shared_experts"), Role::kMlp, hidden, moe.shared_width);
   for (int expert = 0; expert < moe.experts; ++expert) {
     const std::string name = "experts." + std::to_string(expert);
-    add_mlp(scope.within(name, name), Role::kRoutedExpert, hidden, moe.expert_width);
+    add_mlp(scope.within(name, name), Role::kRoutedExpert, hidden, moe.expert_width, expert);
   }
 }
 
@@ -165,7 +168,7 @@ void add_draft_layer(const Scope& layer, const ModelConfig& config) {
   const int hidden = config.hidden_size;
   layer.vector("embedding_norm", "enorm.weight", hidden);
   layer.vector("state_norm", "hnorm.weight", hidden);
-  layer.add("join", Role::kDraftJoin, {{"eh_proj.weight", hidden, 2 * hidden}});
+  layer.add("join", Role::kDraftJoin, {{"eh_proj.weight", hidden, 2 * hidden}}, Cut::kWidth);
   add_layer(layer, config, config.layers());
   layer.vector("norm", "shared_head.norm.weight", hidden);
 }
@@ -177,14 +180,14 @@ std::vector<WeightSpec> weight_table(const ModelConfig& config) {
   const Scope top(table, "", "");
   const int hidden = config.hidden_size;
   top.add("embedding", Role::kEmbedding,
-          {{"model.embed_tokens.weight", config.vocab_size, hidden}});
+          {{"model.embed_tokens.weight", config.vocab_size, hidden, Cut::kWidth}});
   for (int index = 0; index < config.layers(); ++index) {
     const std::string name = "layers." + std::to_string(index);
     add_layer(top.within(name, "model." + name), config, index);
   }
   top.vector("norm", "model.norm.weight", hidden);
   if (!config.tied_head)
-    top.add("head", Role::kHead, {{"lm_head.weight", config.vocab_size, hidden}});
+    top.add("head", Role::kHead, {{"lm_head.weight", config.vocab_size, hidden, Cut::kWidth}});
   if (config.draft_layer) {
     const size_t first = table.size();
     add_draft_layer(top.within("draft", "model.layers." + std::to_string(config.layers())), config);

@@ -7,9 +7,10 @@
 
 namespace abyssal {
 
-Workspace::Workspace(const ModelConfig& config, Backend& backend, int rows)
+Workspace::Workspace(const ModelConfig& config, Backend& backend, Communicator& communicator, int rows)
     : config_(config),
       backend_(backend),
+      communicator_(communicator),
       rope_(config.rope),
       memory_(backend.allocate(Activations(config, rows, nullptr).bytes)),
       activations_(config, rows, memory_->data()) {}
@@ -33,7 +34,11 @@ void Workspace::prepare(const Batch& batch) {
     runs_.back().rows += segment.rows;
     ++index;
   }
-  upload(backend_, batch.tokens, activations_.tokens);
+  const Range held = config_.portion.of_width(config_.vocab_size);
+  own_tokens_.clear();
+  for (const Token token : batch.tokens)
+    own_tokens_.push_back(held.contains(token) ? token - held.first : -1);
+  upload(backend_, own_tokens_, activations_.tokens);
   upload(backend_, batch.output_rows, activations_.output_rows);
   upload(backend_, angles_, activations_.angles);
   backend_.prepare(batch);
@@ -58,9 +63,14 @@ int Workspace::output_rows() const {
   return wanted > 0 && padded_rows_ > 0 ? padded_rows_ : wanted;
 }
 
+void Workspace::embed(const Matrix& table, Tensor out) const {
+  backend_.embed(table, activations_.tokens, out);
+  communicator_.sum(out);
+}
+
 Pass Workspace::pass() const {
   const SegmentRange segments{0, static_cast<int>(batch_->segments.size())};
-  return {backend_, activations_, segments, runs_, activations_.angles};
+  return {backend_, communicator_, activations_, segments, runs_, activations_.angles};
 }
 
 }  // namespace abyssal

@@ -9,7 +9,7 @@ namespace abyssal {
 // draft layer take turns in one.
 class Workspace {
  public:
-  Workspace(const ModelConfig& config, Backend& backend, int rows);
+  Workspace(const ModelConfig& config, Backend& backend, Communicator& communicator, int rows);
 
   // The batch must outlive the pass.
   void prepare(const Batch& batch);
@@ -19,6 +19,8 @@ class Workspace {
   const Activations& activations() const { return activations_; }
   const Batch& batch() const { return *batch_; }
   Pass pass() const;
+  // The batch's rows of a table that the ranks share out by tokens. `out` must be contiguous.
+  void embed(const Matrix& table, Tensor out) const;
 
   // Both count any padding. Its tokens and indices are left from earlier batches, so are in range.
   int rows() const { return padded_rows_ > 0 ? padded_rows_ : batch_->rows(); }
@@ -40,6 +42,7 @@ class Workspace {
 
   ModelConfig config_;
   Backend& backend_;
+  Communicator& communicator_;
   Rope rope_;
   std::unique_ptr<Buffer> memory_;
   Activations activations_;
@@ -47,6 +50,7 @@ class Workspace {
   const Batch* batch_ = nullptr;
   int padded_rows_ = 0;  // 0: the batch is not replayed.
   std::vector<Run> runs_;
+  std::vector<Token> own_tokens_;
   std::vector<float> angles_;
 };
 

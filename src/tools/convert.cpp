@@ -13,7 +13,7 @@ namespace abyssal {
 void convert(const ModelSource& model, const std::filesystem::path& out, const Options& options,
              const Progress& progress) {
   const int threads = choose_threads(options);
-  const ModelFiles files(model, options, ModelFiles::Need::kWeights);
+  const ModelFiles files(model, options, ModelFiles::Need::kWeights, Seat());
   if (files.converted)
     fail(files.converted->file().name(), " is converted already: convert the original model");
 

@@ -71,6 +71,29 @@ std::unique_ptr<Cache> Profiler::make_cache(const CacheSpec& spec, int pages) {
   return cache;
 }
 
+// The times include waiting for slower ranks.
+class Profiler::TimedCommunicator final : public Communicator {
+ public:
+  TimedCommunicator(Profiler& profiler, std::unique_ptr<Communicator> inner)
+      : profiler_(profiler), inner_(std::move(inner)) {}
+
+  void sum(Tensor x) override {
+    profiler_.measure_rows("sum over ranks", x, [&] { inner_->sum(x); });
+  }
+  void collect(Tensor x, std::span<const int> cuts) override {
+    profiler_.measure_rows("collect logits", x, [&] { inner_->collect(x, cuts); });
+  }
+  void finish() override { inner_->finish(); }
+
+ private:
+  Profiler& profiler_;
+  std::unique_ptr<Communicator> inner_;
+};
+
+std::unique_ptr<Communicator> Profiler::connect(Job& job) {
+  return std::make_unique<TimedCommunicator>(*this, inner_->connect(job));
+}
+
 void Profiler::prepare(const Batch& batch) {
   batch_ = &batch;
   inner_->prepare(batch);
@@ -199,7 +222,8 @@ Profiler::Work Profiler::experts_read(const char* name, const ExpertWork& work,
                                       const Product& product) {
   Work read{name};
   std::map<int32_t, int> rows_of;
-  for (const int32_t expert : abyssal::download(*inner_, work.routing.experts)) ++rows_of[expert];
+  for (const int32_t expert : abyssal::download(*inner_, work.routing.experts)) ++rows_of[work.index_of(expert)];
+  rows_of.erase(-1);
   for (const auto& [expert, rows] : rows_of) product(read, work.routed[expert], rows);
   if (work.shared != nullptr) product(read, *work.shared, work.x.rows);
   return read;

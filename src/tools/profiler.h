@@ -44,6 +44,7 @@ class Profiler final : public Backend {
   std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) override {
     return inner_->offload_to(std::move(host));
   }
+  std::unique_ptr<Communicator> connect(Job& job) override;
   void prepare(const Batch& batch) override;
   int pad() override { return ceilings_ ? 0 : inner_->pad(); }
   void replay(int key, const std::function<void()>& pass) override { inner_->replay(key, pass); }
@@ -72,6 +73,7 @@ class Profiler final : public Backend {
 
  private:
   struct Work;
+  class TimedCommunicator;
 
   template <typename Call, typename Count>
   void measure(const Call& call, const Count& count);

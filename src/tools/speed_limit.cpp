@@ -25,7 +25,7 @@ double weight_multiply_adds(const ModelFiles& files) {
   for (const PlannedWeight& weight : files.plan.weights) {
     const Role role = weight.spec.role;
     if (role != Role::kEmbedding && role != Role::kHead)
-      count += share_read(weight.spec, files.config) * static_cast<double>(weight.spec.elements());
+      count += share_read(weight.spec, files.config) * static_cast<double>(weight.elements());
   }
   return count;
 }

@@ -2,14 +2,16 @@ import contextlib
 import itertools
 import signal
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
-from abyssal import _core
+from abyssal import _core, _ranks
 from abyssal._arguments import integer
 from abyssal._cli import bench_tables, flags
 from abyssal._cli.output import fields_of, print_json
+from abyssal._cli.rank_flags import RankFlags
 from abyssal._errors import Error
 from abyssal._loading import locate_config, locate_to_run
 from abyssal._progress import progress_bar
@@ -47,6 +49,7 @@ def bench(
         ),
     ] = None,
     engine: flags.EngineFlags,
+    spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
     """Measure prefill and decode speed.
@@ -54,6 +57,8 @@ def bench(
     -p, -n, -d and --batch take lists such as 0,4096, and every combination runs. Each figure is
     the median of the timed runs, after one to warm up.
     """
+    if (ceilings or attention is not None) and spread != RankFlags():
+        raise flags.UsageError("--ceilings and --attention measure one rank")
     options = engine.options()
     if ceilings:
         if model is not None or shape != flags.ShapeFlags():
@@ -72,12 +77,19 @@ def bench(
         return
 
     workloads = _workloads(prefill, decode, depth, batch)
+    options = engine.options(**spread.start(engine.threads))
+    options.draft_tokens = options.draft_tokens or 0  # Random tokens can't be guessed.
     if options.max_context is None:
         cache_tokens = max(workload.cache_tokens for workload in workloads)
         options.max_context = integer("the tokens to cache", cache_tokens)
     if options.max_sequences is None:
         options.max_sequences = max(workload.batch for workload in workloads)
-    source = shape.source(model, lambda name: locate_to_run(name, options))
+
+    def locate() -> Path | _core.Shape:
+        return shape.source(model, lambda name: locate_to_run(name, options))
+
+    _ranks.follow_unless_first(options, locate)
+    source = locate()
     _core.describe(source, options)  # A mistake should not wait for the ceilings.
     limits = _ceilings(options, required=profile)
     with progress_bar("Loading", in_bytes=True) as report:

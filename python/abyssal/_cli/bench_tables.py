@@ -11,7 +11,8 @@ def print_results(info: _core.ModelInfo, results: list[dict[str, Any]]) -> None:
     print(
         f"{info.architecture.layers} layers, {info.weights} weights "
         f"({format_bytes(info.memory.weights_read_per_token)} read per token), {info.cache} cache, "
-        f"{info.kernels}, {info.threads} threads\n"
+        f"{info.kernels}, {info.threads} threads"
+        + (f", in each of {info.ranks} ranks\n" if info.ranks > 1 else "\n")
     )
     columns = ("phase", "tokens", "depth", "batch")
     rows = [

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from abyssal._cli import flags
 from abyssal._cli.output import print_error, print_note
+from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo, print_reply
 from abyssal._errors import Error
 
@@ -14,12 +15,14 @@ def chat(
     template: flags.TemplateFlags,
     sampling: flags.SamplingFlags,
     engine: flags.EngineFlags,
+    spread: RankFlags,
 ) -> None:
     """Hold a conversation.
 
     Each line is a message. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
     """
-    llm = engine.reusing_prefixes().load(model_or_demo(model))
+    about_ranks = spread.start(engine.threads)
+    llm = engine.reusing_prefixes().load(model_or_demo(model), **about_ranks)
     if not llm.has_chat_template:
         raise Error(f"{model} has no chat template: use `abyssal generate` to continue a text")
     print_note("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")

@@ -53,11 +53,11 @@ class EngineFlags:
         """With the prefix cache on, unless it was turned off."""
         return dataclasses.replace(self, prefix_cache=self.prefix_cache is not False)
 
-    def options(self) -> _core.Options:
-        return make_options(**self._keywords())
+    def options(self, **about_ranks: Any) -> _core.Options:
+        return make_options(**self._keywords(), **about_ranks)
 
-    def load(self, model: str) -> LLM:
-        return LLM(model, **self._keywords())
+    def load(self, model: str, **about_ranks: Any) -> LLM:
+        return LLM(model, **self._keywords(), **about_ranks)
 
     def _keywords(self) -> dict[str, Any]:
         draft_tokens: int | Literal["auto"] = "auto"

@@ -8,6 +8,7 @@ from typer import Option
 from abyssal._cli import flags
 from abyssal._cli.flags import UsageError
 from abyssal._cli.output import print_json, print_note
+from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo, print_reply
 from abyssal._completion import Completion
 from abyssal._stream import Stream
@@ -23,6 +24,7 @@ def generate(
     sampling: flags.SamplingFlags,
     logprobs: Annotated[int | None, Option(help="With --json: how many best tokens.")] = None,
     engine: flags.EngineFlags,
+    spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
     """Answer one prompt.
@@ -40,8 +42,9 @@ def generate(
         raise UsageError("--logprobs goes with --json")
     ids = [] if token_ids is None else flags.parse_integers("--token-ids", token_ids)
 
+    about_ranks = spread.start(engine.threads)
     started = time.perf_counter()
-    llm = engine.load(model_or_demo(model, quiet=json))
+    llm = engine.load(model_or_demo(model, quiet=json), **about_ranks)
     if prompt is not None and (needs_template or (not raw and llm.has_chat_template)):
         ids = template.prompt(llm, [{"role": "user", "content": prompt}])
     elif prompt is not None:

@@ -3,8 +3,9 @@ from pathlib import Path
 from typing import Any
 
 from abyssal import _core
-from abyssal._cli import flags
+from abyssal._cli import flags, numa
 from abyssal._cli.output import fields_of, print_facts, print_json, print_table
+from abyssal._cli.rank_flags import RankFlags
 from abyssal._loading import fits, locate_config
 from abyssal._options import CACHE_FORMATS, WEIGHT_FORMATS, with_formats
 from abyssal._units import format_bytes, format_count
@@ -17,12 +18,13 @@ def info(
     *,
     shape: flags.ShapeFlags,
     engine: flags.EngineFlags,
+    spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
     """Show a model's architecture and memory, from its config alone."""
-    options = engine.options()
+    options = engine.options(expert_split=spread.expert_split)
     source = shape.source(model, locate_config)
-    report = _report(source, options)
+    report = _report(source, options, len(spread.processors()) or 1)
     if json:
         print_json(report)
         return
@@ -33,12 +35,15 @@ def info(
     _print_cache_formats(report)
 
 
-def _report(source: Path | _core.Shape, options: _core.Options) -> dict[str, Any]:
-    plan = _core.describe(source, options)
+def _report(source: Path | _core.Shape, options: _core.Options, ranks: int) -> dict[str, Any]:
+    def plan_with(**formats: str) -> _core.ModelInfo:
+        return _core.describe_for_ranks(source, with_formats(options, **formats), ranks)
+
+    plan = plan_with()
     interpreter = _resident_bytes()
 
     def with_weights(weights: str) -> dict[str, Any]:
-        memory = _core.describe(source, with_formats(options, weights=weights)).memory
+        memory = plan_with(weights=weights).memory
         return {
             "bytes": memory.weights + memory.host_weights,
             "read_per_token": memory.weights_read_per_token,
@@ -46,7 +51,7 @@ def _report(source: Path | _core.Shape, options: _core.Options) -> dict[str, Any
         }
 
     def with_cache(cache: str) -> dict[str, int]:
-        memory = _core.describe(source, with_formats(options, cache=cache)).memory
+        memory = plan_with(cache=cache).memory
         return {"bytes_per_token": memory.cache_per_token}
 
     sampling = fields_of(plan.default_sampling)
@@ -60,6 +65,7 @@ def _report(source: Path | _core.Shape, options: _core.Options) -> dict[str, Any
             name: round(value, 6) for name, value in sampling.items() if value is not None
         },
         "fits": fits(plan.memory),
+        "numa_nodes": len(numa.nodes()),
         "weight_formats": {plan.weights: with_weights("auto")}
         if plan.converted
         else {weights: with_weights(weights) for weights in WEIGHT_FORMATS},
@@ -104,6 +110,10 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         f"{size['interpreter']} for Python",
         "Fits": f"{'yes' if report['fits'] else 'no'}, {size['available']} is available",
     }
+    if report["ranks"] > 1:
+        facts["Ranks"] = f"{report['ranks']} on this machine; threads and memory are those of each"
+    elif report["device"] == "cpu" and report["numa_nodes"] > 1:
+        facts["Ranks"] = f"this machine has {report['numa_nodes']} NUMA nodes: use --ranks numa"
     if report["device"] == "cpu":
         return facts
     layers = report["cpu_expert_layers"]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from abyssal import __version__
-from abyssal._cli import bench, chat, check, convert, evaluate, generate, info, serve
+from abyssal._cli import bench, chat, check, convert, evaluate, generate, info, launcher, serve
 from abyssal._cli.flags import with_flag_groups
 from abyssal._cli.output import print_error
 from abyssal._errors import Error
@@ -29,6 +29,10 @@ def main() -> int:
     """Runs the command line and returns the exit status."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Its warnings would bury our one line.
     _prepare_streams()
+    return launcher.report(_run())
+
+
+def _run() -> int:
     try:
         status = _make_app()(sys.argv[1:] or ["--help"], "abyssal", standalone_mode=False)
     except typer.TyperException as error:

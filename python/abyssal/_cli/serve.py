@@ -5,8 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
+from abyssal import _ranks
 from abyssal._cli import flags
 from abyssal._cli.flags import UsageError
+from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo
 from abyssal._loading import DEMO_NAME, load_engine, locate_to_run, model_folder
 
@@ -28,23 +30,25 @@ def serve(
         int, Option(min=0, max=86400, help="How long open requests may run after SIGTERM.")
     ] = 25,
     engine: flags.EngineFlags,
+    spread: RankFlags,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs over HTTP.
 
     Prints its address once it is ready. Without MODEL, a small demonstration model answers.
     """
-    # Slow to import.
-    from abyssal._server import listening
-    from abyssal._server.app import make_app
-    from abyssal._server.service import Service
-
     if api_key is not None:
         api_key = api_key.strip()
         if not api_key or not api_key.isascii() or not api_key.isprintable():
             raise UsageError("the API key must be printable ASCII, and not empty")
     if not host:
         raise UsageError("--host is empty")
-    options = engine.reusing_prefixes().options()
+    options = engine.reusing_prefixes().options(**spread.start(engine.threads))
+    _ranks.follow_unless_first(options, lambda: locate_to_run(model_or_demo(model), options))
+
+    # Slow to import.
+    from abyssal._server import listening
+    from abyssal._server.app import make_app
+    from abyssal._server.service import Service
 
     # A port that is taken should not wait for the model to load.
     with listening.listen(host, port) as listener:
@@ -52,7 +56,7 @@ def serve(
             print("Anyone who can reach this port can use it: see --api-key.", file=sys.stderr)
         path = locate_to_run(model_or_demo(model), options)
         name = model_name or _name_of(model, path)
-        service = Service(load_engine(path, options), model_folder(path), name, max_queue)
+        service = Service(load_engine(path, options), model_folder(path), name, max_queue, options.ranks)
         listening.run(
             make_app(service, api_key, allow_origin or []),
             listener,

@@ -42,14 +42,22 @@ def run(
     drain_seconds: int,
     on_ready: Callable[[], None],
 ) -> None:
-    """Returns after SIGTERM or SIGINT, once open requests have ended or been ended."""
+    """Returns after SIGTERM or SIGINT, once open requests have ended or been ended.
+
+    It raises if a rank is lost.
+    """
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             on_ready()
 
+        async def on_tick(self, counter: int) -> bool:
+            return await super().on_tick(counter) or pump.fatal_error() is not None
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            if pump.ranks:
+                pump.ranks.suspect()  # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
             error = ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "the server is shutting down")
             asyncio.get_running_loop().call_later(drain_seconds, pump.refuse_all, error)
             await super().shutdown(sockets)
@@ -69,3 +77,5 @@ def run(
         signal.signal(number, lambda *_: None)
     with pump.running():
         Server(config).run([listener])
+    if fatal := pump.fatal_error():
+        raise Error(str(fatal))

@@ -40,7 +40,8 @@ class Pump:
     occupancy: _core.Occupancy
     """As of the latest step or command."""
 
-    def __init__(self, engine: _core.Engine) -> None:
+    def __init__(self, engine: _core.Engine, ranks: _core.Ranks | None) -> None:
+        self.ranks = ranks
         self.occupancy = engine.occupancy
         self._engine = engine
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -79,6 +80,11 @@ class Pump:
 
         self._commands.put(refuse)
 
+    def fatal_error(self) -> ApiError | None:
+        """Why no step can ever run again, if that is so."""
+        failure = self.ranks.failure if self.ranks else None
+        return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, failure) if failure else None
+
     def _run(self) -> None:
         while True:
             try:
@@ -91,8 +97,11 @@ class Pump:
                 else:
                     self._step()
             except Exception as error:  # Such as a lack of memory. No client may wait for ever.
-                _log.exception("a step failed")
-                self._fail_all(_failure(error))
+                if fatal := self.fatal_error():
+                    self._refusal = fatal
+                else:
+                    _log.exception("a step failed")
+                self._fail_all(fatal or _failure(error))
             self.occupancy = self._engine.occupancy
 
     def _submit(self, ticket: Ticket, requests: Sequence[_core.Request]) -> None:

@@ -28,13 +28,13 @@ class Choice:
 
 
 class Service:
-    def __init__(self, engine: _core.Engine, folder: Path, name: str, max_queue: int) -> None:
+    def __init__(self, engine: _core.Engine, folder: Path, name: str, max_queue: int, ranks: _core.Ranks | None) -> None:
         self._engine = engine
         self._folder = folder
         self.name = name
         self.started = int(time.time())
         self.prompter = Prompter(folder, engine.info)
-        self.pump = Pump(engine)
+        self.pump = Pump(engine, ranks)
         self.admission = Admission(engine.info.max_sequences + max_queue)
         self.metrics = Metrics(self.pump, self.admission)
         self.longest_prompt = self.prompter.max_context - 1

@@ -17,7 +17,7 @@ using RowCase = Outcome (*)(Backend&, Operands&, const Size&);
 Outcome embed(Backend& backend, Operands& make, const Size& size) {
   const auto table = make.matrix({WeightFormat::kQ8, 1, 50, size.width});
   std::vector<int32_t> tokens(size.rows);
-  for (int i = 0; i < size.rows; ++i) tokens[i] = 49 - i * 7 % 50;
+  for (int i = 0; i < size.rows; ++i) tokens[i] = i == 1 ? -1 : 49 - i * 7 % 50;
   const Tensor out = make.poisoned(size.rows, 1, size.width);
   backend.embed(*table, make.indices(size.rows, tokens), out);
   return make.outcome(out);

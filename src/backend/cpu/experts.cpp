@@ -51,21 +51,23 @@ void Experts::group_by_expert(const ExpertWork& work) {
   for (int row = 0; row < shared_members; ++row) members_[row] = {row, 1};
   if (work.shared != nullptr) add_job(*work.shared, 0, rows);
 
-  const auto& [experts, weights] = work.routing;
+  const auto for_each_choice = [&](const auto& body) {
+    const auto& [experts, weights] = work.routing;
+    for (int row = 0; row < experts.rows; ++row) {
+      for (int slot = 0; slot < experts.width; ++slot) {
+        const int expert = work.index_of(experts.at(row)[slot]);
+        if (expert >= 0) body(expert, Member{row, weights.at(row)[slot]});
+      }
+    }
+  };
   const std::span cursors = std::span(cursors_).first(work.routed.size());
   std::fill(cursors.begin(), cursors.end(), 0);
-  for (int row = 0; row < experts.rows; ++row) {
-    for (int slot = 0; slot < experts.width; ++slot) ++cursors[experts.at(row)[slot]];
-  }
+  for_each_choice([&](int expert, Member) { ++cursors[expert]; });
   for (int expert = 0, first = shared_members; int& cursor : cursors) {
     add_job(work.routed[expert++], first, first + cursor);
     first += std::exchange(cursor, first);
   }
-  for (int row = 0; row < experts.rows; ++row) {
-    for (int slot = 0; slot < experts.width; ++slot) {
-      members_[cursors[experts.at(row)[slot]]++] = {row, weights.at(row)[slot]};
-    }
-  }
+  for_each_choice([&](int expert, Member member) { members_[cursors[expert]++] = member; });
 }
 
 void Experts::activate(const ExpertWork& work) {
@@ -120,6 +122,10 @@ void Experts::activate_tile(const Job& job, const Tile& tile, int worker) const 
 }
 
 void Experts::combine(Tensor out) {
+  if (jobs_.empty()) {  // Other ranks hold all that were chosen.
+    for (int row = 0; row < out.rows; ++row) std::fill_n(out.at(row), out.width, 0.0F);
+    return;
+  }
   const MatrixLayout& layout = jobs_.front().mlp->down->layout();
   // Sized by one expert's bytes, since a task starts a new stream of weights for each.
   const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(),

@@ -15,6 +15,7 @@ namespace {
 }  // namespace
 
 std::unique_ptr<Backend> cuda::make_backend(int /*ordinal*/, bool /*graphs*/) { refuse(); }
+int cuda::count_devices() { refuse(); }
 Ceilings cuda::measure_ceilings(int /*ordinal*/) { refuse(); }
 std::unique_ptr<ops::Gpu> ops::make_gpu(int /*ordinal*/) { refuse(); }
 

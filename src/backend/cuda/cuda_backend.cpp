@@ -6,6 +6,7 @@
 #include "backend/cuda/kernels/routing.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/kernels/sample.h"
+#include "backend/cuda/nccl_communicator.h"
 #include "backend/cuda/offload.h"
 #include "core/error.h"
 
@@ -108,6 +109,10 @@ void CudaBackend::reserve(const Limits& limits) {
 std::unique_ptr<ExpertRunner> CudaBackend::offload_to(std::unique_ptr<Backend> host) {
   offloads_ = true;
   return std::make_unique<OffloadedExperts>(stream_, std::move(host));
+}
+
+std::unique_ptr<Communicator> CudaBackend::connect(Job& job) {
+  return std::make_unique<NcclCommunicator>(job, stream_, [this] { graphs_.clear(); });
 }
 
 void CudaBackend::prepare(const Batch& batch) {

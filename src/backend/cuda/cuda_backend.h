@@ -28,6 +28,7 @@ class CudaBackend : public Backend {
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
   std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) override;
+  std::unique_ptr<Communicator> connect(Job& job) override;
 
   void prepare(const Batch& batch) override;
   int pad() override { return uses_graphs_ ? batch_.pad() : 0; }

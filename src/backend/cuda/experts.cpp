@@ -17,6 +17,10 @@ const std::byte* const* directory_in(const ExpertWork& work) {
   return static_cast<const std::byte* const*>(work.directory->data());
 }
 
+Choices choices_in(const ExpertWork& work) {
+  return {work.routing.experts, work.first_expert, static_cast<int>(work.routed.size())};
+}
+
 // silu(gate x) * up x, staged for the down product. `base` has what experts add to a product.
 Inputs activate(const Stream& stream, Scratch& scratch, Tensor x, const Mlp& mlp, Product base) {
   const Weights* const both[] = {&weights_of(*mlp.gate), &weights_of(*mlp.up)};
@@ -64,8 +68,7 @@ std::vector<const std::byte*> directory_of(std::span<const Mlp> experts) {
 
 ActivatedExperts::ActivatedExperts(const Stream& stream, Scratch scratch, const ExpertWork& work)
     : scratch_(scratch),
-      grouping_(group_by_expert(stream, scratch_, work.routing.experts,
-                                static_cast<int>(work.routed.size()))),
+      grouping_(group_by_expert(stream, scratch_, choices_in(work))),
       hidden_(activate(
           stream, scratch_, work.x, work.routed[0],
           {{}, {}, {}, nullptr, grouping_, directory_in(work), work.routing.experts.width})) {}
@@ -79,7 +82,7 @@ void ActivatedExperts::finish(const Stream& stream, const ExpertWork& work, Tens
             directory_in(work) + 2},
            1);
   if (work.shared != nullptr) run_mlp(stream, scratch, work.x, *work.shared, out);
-  add_choices(stream, terms, work.routing.experts, work.routing.weights, work.shared != nullptr,
+  add_choices(stream, terms, choices_in(work), work.routing.weights, work.shared != nullptr,
               out);
 }
 

@@ -6,6 +6,7 @@
 
 namespace abyssal::cuda {
 
+int count_devices();  // At least one.
 std::unique_ptr<Backend> make_backend(int ordinal, bool graphs = true);
 
 // Float32 stands for BF16, which attention and all but exact products run in.

@@ -1,5 +1,6 @@
 #include "backend/cuda/runtime.h"
 
+#include "backend/cuda/gpu.h"
 #include "backend/cuda/kernels/ceilings.h"
 #include "core/error.h"
 #include "core/numbers.h"
@@ -10,16 +11,6 @@ namespace {
 constexpr int kLeastCapability = 80;
 constexpr int kClusterCapability = 90;
 constexpr int kUnaskedSharedBytes = 48 << 10;
-
-int count_devices() {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  require(status != cudaErrorInsufficientDriver, "device 'cuda' needs NVIDIA's driver for CUDA ",
-          CUDART_VERSION / 1000, " or later, and this machine has none that is so new");
-  require(status != cudaErrorNoDevice, "device 'cuda' needs an NVIDIA GPU, and none is visible");
-  check(status, "list the GPUs");
-  return count;
-}
 
 // It may be let go on any thread, and after the Device.
 template <typename T, typename Destroy>
@@ -40,6 +31,16 @@ std::shared_ptr<CUevent_st> make_event(const Device& device, unsigned flags) {
 
 void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) fail("CUDA could not ", action, ": ", cudaGetErrorString(status));
+}
+
+int count_devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  require(status != cudaErrorInsufficientDriver, "device 'cuda' needs NVIDIA's driver for CUDA ",
+          CUDART_VERSION / 1000, " or later, and this machine has none that is so new");
+  require(status != cudaErrorNoDevice, "device 'cuda' needs an NVIDIA GPU, and none is visible");
+  check(status, "list the GPUs");
+  return count;
 }
 
 Device::Device(int ordinal) : ordinal(ordinal) {
@@ -145,6 +146,13 @@ void Stream::follow(const Stream& other) const {
   device_.select();
   check(cudaEventRecord(event_.get(), other.handle_), "record an event");
   check(cudaStreamWaitEvent(handle_, event_.get(), 0), "wait for an event");
+}
+
+bool Stream::is_done() const {
+  device_.select();
+  const cudaError_t status = cudaStreamQuery(handle_);
+  if (status != cudaErrorNotReady) check(status, "finish its work");
+  return status == cudaSuccess;
 }
 
 void Stream::synchronize() const {

@@ -71,6 +71,7 @@ class Stream {
 
   // Later work here waits for all that `other` has now. Only for a stream that we made.
   void follow(const Stream& other) const;
+  bool is_done() const;
   void synchronize() const;
   // The same, but it gives the core up instead of spinning. Only for a stream that we made.
   void sleep_until_done() const;

@@ -36,6 +36,7 @@ class HostBackend : public Backend {
   int64_t cache_bytes_per_token(const CacheSpec& spec) const override;
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
+  std::unique_ptr<Communicator> connect(Job& job) override;
   void prepare(const Batch& batch) override { batch_ = &batch; }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;

@@ -11,7 +11,7 @@ target_include_directories(stand_in_tensor_cores SYSTEM PRIVATE ${CUTE_INCLUDE_D
 set_source_files_properties(tensor_cores.cpp machine.cpp TARGET_DIRECTORY abyssal_cuda stand_in_tensor_cores
                             PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 
-target_sources(abyssal_cuda PRIVATE cuda_runtime.cpp machine.cpp)
+target_sources(abyssal_cuda PRIVATE cuda_runtime.cpp machine.cpp nccl.cpp)
 target_include_directories(abyssal_cuda BEFORE PUBLIC .)
 target_compile_options(abyssal_cuda PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas)
 target_compile_definitions(abyssal_cuda INTERFACE ABYSSAL_STAND_IN)

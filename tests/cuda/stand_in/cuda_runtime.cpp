@@ -259,6 +259,15 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return cudaSuccess;
 }
 
+// Asking is what makes the work happen, so the first answer is no.
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  const auto held = lock();
+  const Queue& queue = *stream_of(stream).own;
+  const bool was_done = queue.done == queue.steps.size();
+  cudaStreamSynchronize(stream);
+  return was_done ? cudaSuccess : cudaErrorNotReady;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int /*flags*/) {
   const auto held = lock();
   std::shared_ptr<Queue>& queue = stream_of(stream).queue;

@@ -1,5 +1,8 @@
 """`device="cuda"`, on a GPU or on the stand-in. `make test-cuda` runs these."""
 
+import os
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -7,7 +10,9 @@ import abyssal
 import commands
 import engines
 import golden
+import jobs
 import servers
+from abyssal import _core
 from variants import VARIANTS
 
 SUM = "What is 418 + 267?"
@@ -50,6 +55,27 @@ def test_the_server_answers_with_experts_in_ram():
             model="demo", messages=[{"role": "user", "content": SUM}], temperature=0
         )
     assert "The sum is 685" in reply.choices[0].message.content
+
+
+@pytest.mark.skipif(not _core.has_mpi(), reason="this build has no MPI")
+def test_two_gpus_repeat_transformers(checkpoint):
+    if os.environ["ABYSSAL_TEST_GPU"] == "real":
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=True).stdout
+        if len(listed.splitlines()) < 2:
+            pytest.skip("NCCL needs a GPU for each rank")
+    drafting = {"draft_tokens": 2, "expert_split": "expert"}
+    cases = {
+        (name, index): (checkpoint(name), jobs.EXACT | options, jobs.golden_calls(name))
+        for index, (name, options) in enumerate(
+            [("deepseek-v3.2", drafting), ("glm-5.2", drafting | {"experts": "cpu"}), ("qwen2", {})]
+        )
+    }
+    results = jobs.results_of(jobs.mpirun(2), cases, ranks="mpi", device="cuda")
+    for (name, _), (logits, [completion]) in results.items():
+        expected = golden.load(name)
+        errors = golden.relative_errors(logits[expected.positions], expected.logits)
+        assert errors.max() < golden.EXACT
+        assert completion.token_ids == expected.tokens[-golden.GENERATED :]
 
 
 def test_info_shows_where_the_experts_are():

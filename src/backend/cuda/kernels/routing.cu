@@ -87,13 +87,15 @@ __device__ void route_row(const RouterSpec& spec, float* scores, int count, cons
 
 // A counting sort by one block. The order within an expert is left to chance, and changes no
 // result.
-__device__ void sort_choices(IndexTensor chosen, int experts, int tile_rows, int tile_count,
+__device__ void sort_choices(const Choices& chosen, int tile_rows, int tile_count,
                              RowTile* tiles, int32_t* order) {
   auto* cursors = shared_array<int>();
+  const int experts = chosen.count;
+  const int slots = chosen.experts.width;
   const auto for_each_choice = [&](const auto& body) {
     __syncthreads();
-    for (int i = thread(); i < chosen.rows * chosen.width; i += threads()) {
-      const int expert = chosen.at(i / chosen.width)[i % chosen.width];
+    for (int i = thread(); i < chosen.experts.rows * slots; i += threads()) {
+      const int expert = chosen.at(i / slots, i % slots);
       if (expert != kNoExpert) body(i, atomicAdd(&cursors[expert], 1));
     }
     __syncthreads();
@@ -133,26 +135,27 @@ void route(const Stream& stream, Tensor logits, Tensor bias, const RouterSpec& s
   });
 }
 
-Grouping group_by_expert(const Stream& stream, Scratch& scratch, IndexTensor chosen, int experts) {
-  const int choices = chosen.rows * chosen.width;
+Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& chosen) {
+  const int experts = chosen.count;
+  const int choices = chosen.experts.rows * chosen.experts.width;
   // Routing is uneven, so leave room for a third more than the mean.
-  const int tile_rows = tile_rows_for(std::min(chosen.rows, 4 * choices / (3 * experts)));
+  const int tile_rows = tile_rows_for(std::min(chosen.experts.rows, 4 * choices / (3 * experts)));
   const int tile_count = std::min(choices, experts + choices / tile_rows);
   auto* tiles = scratch.take<RowTile>(tile_count);
   auto* order = scratch.take<int32_t>(choices);
   for_each_head(stream, 1, 1, threads_for(std::max(choices, experts), 1024), 4 * experts,
                 [=] __device__(int, int) {
-                  sort_choices(chosen, experts, tile_rows, tile_count, tiles, order);
+                  sort_choices(chosen, tile_rows, tile_count, tiles, order);
                 });
   return {tiles, order, tile_count, tile_rows};
 }
 
-void add_choices(const Stream& stream, Tensor terms, IndexTensor chosen, Tensor weights, bool onto,
+void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights, bool onto,
                  Tensor out) {
   for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
     float sum = onto ? out.at(row)[i] : 0;
-    for (int slot = 0; slot < chosen.width; ++slot) {
-      if (chosen.at(row)[slot] != kNoExpert)
+    for (int slot = 0; slot < weights.width; ++slot) {
+      if (chosen.at(row, slot) != kNoExpert)
         sum = fmaf(weights.at(row)[slot], terms.at(row, slot)[i], sum);
     }
     out.at(row)[i] = sum;

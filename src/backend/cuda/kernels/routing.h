@@ -12,11 +12,24 @@ constexpr int32_t kNoExpert = -1;
 void route(const Stream& stream, Tensor logits, Tensor bias, const RouterSpec& spec,
            const int32_t* live_rows, IndexTensor chosen, Tensor weights);
 
+// The router's choices, as one who holds `count` experts from `first` on sees them.
+struct Choices {
+  IndexTensor experts;
+  int first = 0;
+  int count = 0;
+
+  // Its index among those that are held, or kNoExpert.
+  __device__ int at(int row, int slot) const {
+    const int index = experts.at(row)[slot] - first;
+    return experts.at(row)[slot] != kNoExpert && index >= 0 && index < count ? index : kNoExpert;
+  }
+};
+
 // It takes up to 16 bytes for each choice.
-Grouping group_by_expert(const Stream& stream, Scratch& scratch, IndexTensor chosen, int experts);
+Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& chosen);
 
 // out[row] = the weighted sum of terms[row, slot], added to what it held if `onto`.
-void add_choices(const Stream& stream, Tensor terms, IndexTensor chosen, Tensor weights, bool onto,
+void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights, bool onto,
                  Tensor out);
 
 }  // namespace abyssal::cuda

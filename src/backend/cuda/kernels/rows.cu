@@ -20,7 +20,7 @@ void embed(const Stream& stream, const Weights& table, IndexTensor tokens, Tenso
   for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
     const int token = *tokens.at(row);
     const std::byte* panel = table.data + token / kPanelRows * table.panel_bytes;
-    out.at(row)[i] = table.value(panel, token % kPanelRows, i);
+    out.at(row)[i] = token < 0 ? 0 : table.value(panel, token % kPanelRows, i);
   });
 }
 

@@ -1,0 +1,65 @@
+#include "backend/cuda/nccl_communicator.h"
+
+#include <cstring>
+#include <utility>
+
+#include "core/error.h"
+
+namespace abyssal::cuda {
+
+NcclCommunicator::NcclCommunicator(Job& job, const Stream& stream, std::function<void()> drop_graphs)
+    : job_(job), stream_(stream), drop_graphs_(std::move(drop_graphs)) {
+  stream.device().select();
+  const Seat& seat = job.seat();
+  Nccl::Id id{};
+  if (seat.rank == 0) check(nccl_.get_unique_id(&id));
+  // Every rank has found its library by the end of this, so none waits below for one that hasn't.
+  const std::string leaders = job.exchange({id.bytes, sizeof id})[0];
+  std::memcpy(id.bytes, leaders.data(), sizeof id);
+  check(nccl_.comm_init_rank(&comm_, seat.ranks, id, seat.rank));
+}
+
+// Unlike ncclCommDestroy, this also ends kernels that wait for a lost rank.
+void NcclCommunicator::close() {
+  drop_graphs_();
+  if (comm_ != nullptr) nccl_.comm_abort(std::exchange(comm_, nullptr));
+}
+
+void NcclCommunicator::check(int status) const {
+  if (status != Nccl::kSuccess)
+    fail("NCCL failed: ", nccl_.get_error_string(status), "; NCCL_DEBUG=WARN makes it say more");
+}
+
+void NcclCommunicator::sum(Tensor x) {
+  stream_.device().select();
+  check(nccl_.all_reduce(x.data, x.data, int64_t{x.rows} * x.width, Nccl::kFloat, Nccl::kSum, comm_,
+                         stream_.handle()));
+}
+
+void NcclCommunicator::collect(Tensor x, std::span<const int> cuts) {
+  stream_.device().select();
+  const Seat& seat = job_.seat();
+  check(nccl_.group_start());
+  for (int rank = 1; rank < seat.ranks; ++rank) {
+    const Tensor part = x.columns(cuts[rank], cuts[rank + 1] - cuts[rank]);
+    for (int row = 0; row < x.rows; ++row) {
+      if (seat.rank == 0)
+        check(nccl_.recv(part.at(row), part.width, Nccl::kFloat, rank, comm_, stream_.handle()));
+      if (seat.rank == rank)
+        check(nccl_.send(part.at(row), part.width, Nccl::kFloat, 0, comm_, stream_.handle()));
+    }
+  }
+  check(nccl_.group_end());
+  finish();  // Reading the logits would wait too, but could not be given up.
+}
+
+void NcclCommunicator::finish() {
+  try {
+    job_.await([&] { return stream_.is_done(); });
+  } catch (const Error&) {
+    close();
+    throw;
+  }
+}
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "backend/cuda/nccl.h"
+#include "backend/cuda/runtime.h"
+#include "parallel/job.h"
+
+namespace abyssal::cuda {
+
+// Collectives on the back end's stream, which become part of its graphs.
+class NcclCommunicator final : public Communicator {
+ public:
+  // NCCL can't be closed while graphs hold its work, so `drop_graphs` is called first.
+  NcclCommunicator(Job& job, const Stream& stream, std::function<void()> drop_graphs);
+  NcclCommunicator(NcclCommunicator&&) = delete;
+  ~NcclCommunicator() override { close(); }
+
+  void sum(Tensor x) override;
+  void collect(Tensor x, std::span<const int> cuts) override;
+  void finish() override;
+
+ private:
+  void check(int status) const;
+  void close();
+
+  const Nccl& nccl_ = load_nccl();
+  Job& job_;
+  const Stream& stream_;
+  std::function<void()> drop_graphs_;
+  Nccl::Comm comm_ = nullptr;
+};
+
+}  // namespace abyssal::cuda

@@ -1,0 +1,93 @@
+#include "checkpoint/cutter.h"
+
+#include <algorithm>
+
+namespace abyssal {
+namespace {
+
+// For each row of the cutout, that of the whole. A matrix with several heads keeps all its rows.
+std::vector<int> source_rows(const PlannedWeight& weight) {
+  std::vector<int> rows;
+  for (int part = 0, start = 0; part < std::ssize(weight.spec.parts);
+       start += weight.spec.parts[part++].rows) {
+    const Range kept = weight.cutout.rows[part];
+    for (int row = kept.first; row < kept.end(); ++row) rows.push_back(start + row);
+  }
+  rows.resize(weight.layout.rows);
+  return rows;
+}
+
+class PanelCutter {
+ public:
+  PanelCutter(const PlannedWeight& weight, const File& file)
+      : layout_(weight.layout), cutout_(weight.cutout), whole_(cutout_.whole), file_(file) {}
+
+  void cut(int head, std::span<const int> rows, std::byte* panel) const {
+    if (!lies_in_one_run(rows)) return repack(head, rows, panel);
+    MatrixLayout before = whole_;
+    before.columns = cutout_.first_column;
+    file_.read(panel_offset(head, rows[0]) + before.panel_bytes(),
+               {panel, static_cast<size_t>(layout_.panel_bytes())});
+  }
+
+ private:
+  int64_t panel_offset(int head, int row) const {
+    const int64_t first = int64_t{cutout_.first_head + head} * whole_.panels_per_head();
+    return cutout_.whole_offset + (first + row / kPanelRows) * whole_.panel_bytes();
+  }
+
+  // Whether the file has these very bytes, with zeros as their padding.
+  bool lies_in_one_run(std::span<const int> rows) const {
+    const bool whole_panel = rows[0] % kPanelRows == 0 &&
+                             rows.back() + 1 == std::min(rows[0] + kPanelRows, whole_.rows) &&
+                             rows.back() + 1 - rows[0] == std::ssize(rows);
+    const int end = cutout_.first_column + layout_.columns;
+    return whole_panel && layout_.format == whole_.format &&
+           layout_.scale_group == whole_.scale_group && cutout_.first_column % kBlockColumns == 0 &&
+           (end % kBlockColumns == 0 || end == whole_.columns);
+  }
+
+  void repack(int head, std::span<const int> rows, std::byte* panel) const {
+    std::vector<float> codes(int64_t{layout_.padded_columns()} * kPanelRows);
+    std::vector<float> scales(int64_t{layout_.scales_per_row()} * kPanelRows);
+    std::vector<std::byte> bytes(whole_.panel_bytes());
+    const PackedMatrix source{whole_, bytes.data()};
+    for (size_t r = 0; r < rows.size(); ++r) {
+      if (r == 0 || rows[r] / kPanelRows != rows[r - 1] / kPanelRows)
+        file_.read(panel_offset(head, rows[r]), bytes);
+      for (int c = 0; c < layout_.columns; ++c) {
+        const auto [code, scale] = source.element(0, rows[r] % kPanelRows, cutout_.first_column + c);
+        codes[int64_t{c} * kPanelRows + r] = has_scales(layout_.format) ? code : code * scale;
+        scales[int64_t{c / layout_.columns_per_scale()} * kPanelRows + r] = scale;
+      }
+    }
+    pack_panel(layout_, codes.data(), scales.data(), panel);
+  }
+
+  const MatrixLayout& layout_;
+  const Cutout& cutout_;
+  const MatrixLayout& whole_;
+  const File& file_;
+};
+
+}  // namespace
+
+void cut_weight(const PlannedWeight& weight, const File& file, ThreadPool& pool, std::byte* out) {
+  const std::vector<int> rows = source_rows(weight);
+  if (weight.spec.role == Role::kVector) {
+    std::vector<float> values(weight.cutout.whole.rows);
+    file.read(weight.cutout.whole_offset, std::as_writable_bytes(std::span(values)));
+    for (int64_t i = 0; const int row : rows) store(out, i++, values[row]);
+    return;
+  }
+  const MatrixLayout& layout = weight.layout;
+  const PanelCutter cutter(weight, file);
+  pool.run(layout.panels(), [&](int index, int) {
+    const int first = index % layout.panels_per_head() * kPanelRows;
+    cutter.cut(index / layout.panels_per_head(),
+               std::span(rows).subspan(first, std::min(kPanelRows, layout.rows - first)),
+               out + index * layout.panel_bytes());
+  });
+}
+
+}  // namespace abyssal

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "checkpoint/weight_plan.h"
+#include "core/file.h"
+#include "core/thread_pool.h"
+
+namespace abyssal {
+
+// Reads one rank's cutout of a weight from a converted file, and writes it to `out` as planned.
+void cut_weight(const PlannedWeight& weight, const File& file, ThreadPool& pool, std::byte* out);
+
+}  // namespace abyssal

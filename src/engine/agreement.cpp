@@ -1,0 +1,82 @@
+#include "engine/agreement.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "abyssal/info.h"
+#include "core/error.h"
+#include "core/random.h"
+
+namespace abyssal {
+namespace {
+
+void mix(uint64_t& digest, std::span<const std::byte> bytes) {
+  for (const std::byte byte : bytes) digest = random_bits(digest, static_cast<uint64_t>(byte));
+}
+
+std::string config_digest(const ModelFiles& files) {
+  std::string text = files.config_text;
+  // Line endings and a byte order mark make no other model.
+  std::erase_if(text, [](unsigned char c) { return c <= ' ' || c >= 0x80; });
+  uint64_t digest = 0;
+  mix(digest, std::as_bytes(std::span(text)));
+  return concat(std::hex, digest);
+}
+
+// Models of one shape, such as V3 and R1, differ only in their values. This reads the start of each
+// weight, and so is no check against damage.
+std::string weights_digest(const ModelFiles& files) {
+  uint64_t digest = 0;
+  for (const PlannedWeight& weight : files.whole_plan.weights) {
+    const WeightSpec& spec = weight.spec;
+    if (spec.draft || spec.expert > 0) continue;
+    std::vector<float> start(std::max(spec.parts[0].columns, 16));
+    std::vector<float> scales(start.size());
+    if (files.converted) {
+      files.converted->file().read(weight.offset, std::as_writable_bytes(std::span(start).first(16)));
+    } else {
+      files.source->open(spec.parts[0], spec.role)->read(0, 1, start.data(), scales.data());
+    }
+    mix(digest, std::as_bytes(std::span(start)));
+  }
+  return concat(std::hex, digest);
+}
+
+std::string or_auto(std::optional<int> value) { return value ? concat(*value) : "auto"; }
+
+}  // namespace
+
+void require_agreement(Job& job, const ModelFiles& files, const Options& options,
+                       const std::string& kernels) {
+  using Facts = std::vector<std::pair<std::string, std::string>>;
+  const Facts own = {{"the version of abyssal", version()},
+                     {"the model's config, by its digest", config_digest(files)},
+                     {"weights", files.plan.label + (files.converted ? ", converted" : "")},
+                     {"the model's weights, by their digest", weights_digest(files)},
+                     {"the kernels, which device and ABYSSAL_ISA set", kernels},
+                     {"cache", options.cache},
+                     {"prefill_chunk", or_auto(options.prefill_chunk)},
+                     {"max_context", or_auto(options.max_context)},
+                     {"max_sequences", or_auto(options.max_sequences)},
+                     {"draft_tokens", or_auto(options.draft_tokens)},
+                     {"prefix_cache", options.prefix_cache ? "on" : "off"},
+                     {"graphs", options.graphs ? "on" : "off"},
+                     {"expert_split", options.expert_split}};
+  const std::vector<std::string> all = job.exchange(
+      nlohmann::json(own).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  const Facts leaders = nlohmann::json::parse(all[0]);
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    const Facts theirs = nlohmann::json::parse(all[rank]);
+    const auto [ours, other] = std::ranges::mismatch(leaders, theirs);
+    if (ours == leaders.end() || other == theirs.end()) continue;
+    fail("the ranks disagree on ", ours->first, ": rank 0 has ", quote(ours->second), " and rank ",
+         rank, " has ", quote(other->second));
+  }
+}
+
+int least_of_all(Job& job, int value) {
+  for (const std::string& text : job.exchange(concat(value))) value = std::min(value, std::stoi(text));
+  return value;
+}
+
+}  // namespace abyssal

@@ -1,0 +1,113 @@
+#include "engine/dispatcher.h"
+
+#include <exception>
+
+namespace abyssal {
+namespace {
+
+// A message is the task and then lists, each led by its length: the tokens, the output rows, the
+// state rows and, after its rows and cached tokens, each segment's pages.
+
+void append_list(std::vector<int32_t>& message, std::span<const int32_t> list) {
+  message.push_back(static_cast<int32_t>(list.size()));
+  message.insert(message.end(), list.begin(), list.end());
+}
+
+class MessageReader {
+ public:
+  explicit MessageReader(std::span<const int32_t> message) : left_(message) {}
+
+  bool empty() const { return left_.empty(); }
+  int32_t number() { return take(1)[0]; }
+  std::span<const int32_t> list() { return take(number()); }
+
+ private:
+  std::span<const int32_t> take(size_t count) {
+    return std::exchange(left_, left_.subspan(count)).first(count);
+  }
+
+  std::span<const int32_t> left_;
+};
+
+std::vector<int32_t> copy_of(std::span<const int32_t> list) { return {list.begin(), list.end()}; }
+
+}  // namespace
+
+void Dispatcher::carry_out(Task task, const Batch& batch, const LogitsReader& reader,
+                           const std::vector<int32_t>& state_rows) {
+  if (task == Task::kModel || task == Task::kFillCache) {
+    decoder_.prepare(batch);
+  } else {
+    decoder_.draft_layer()->prepare(batch, state_rows);
+  }
+  switch (task) {
+    case Task::kModel:
+      decoder_.read_logits(decoder_.forward(), reader);
+      break;
+    case Task::kDraft:
+      decoder_.read_logits(decoder_.draft_layer()->forward(), reader);
+      break;
+    case Task::kDraftCaches:
+      decoder_.draft_layer()->remember();
+      break;
+    case Task::kFillCache:
+      decoder_.fill_cache();
+  }
+  communicator_.finish();
+}
+
+void Dispatcher::run(Task task, const Batch& batch, const LogitsReader& reader,
+                     const std::vector<int32_t>& state_rows) {
+  if (job_ == nullptr) return carry_out(task, batch, reader, state_rows);
+
+  message_.assign(1, static_cast<int32_t>(task));
+  append_list(message_, batch.tokens);
+  append_list(message_, batch.output_rows);
+  append_list(message_, state_rows);
+  for (const Segment& segment : batch.segments) {
+    message_.insert(message_.end(), {segment.rows, segment.cached});
+    append_list(message_, segment.pages.first(ceil_div(segment.length(), kPageTokens)));
+  }
+
+  // The others go on to the end of the pass, whatever the reader thinks of its logits.
+  std::exception_ptr objection;
+  const auto take = [&](int row, Logits& logits) {
+    try {
+      if (!objection) reader.take(row, logits);
+    } catch (...) {
+      objection = std::current_exception();
+    }
+  };
+  in_step(job_, [&] {
+    job_->broadcast(message_);
+    carry_out(task, batch, {take, reader.draw}, state_rows);
+  });
+  if (objection) std::rethrow_exception(objection);
+}
+
+void Dispatcher::follow() {
+  in_step(job_, [&] {
+    for (job_->broadcast(message_); !message_.empty(); job_->broadcast(message_)) {
+      MessageReader read(message_);
+      const auto task = static_cast<Task>(read.number());
+      const std::span<const Token> tokens = read.list();
+      Batch batch;
+      batch.output_rows = copy_of(read.list());
+      const std::vector<int32_t> state_rows = copy_of(read.list());
+      while (!read.empty()) {
+        const int rows = read.number();
+        const int cached = read.number();
+        batch.append(tokens.subspan(batch.rows(), rows), cached, read.list());
+      }
+      carry_out(task, batch, {}, state_rows);
+    }
+  });
+}
+
+void Dispatcher::dismiss() {
+  if (job_ == nullptr || job_->seat().rank > 0) return;
+  message_.clear();
+  job_->broadcast(message_);
+}
+
+}  // namespace abyssal

@@ -1,0 +1,188 @@
+#include "parallel/mpi/world.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <utility>
+
+#include "core/error.h"
+#include "parallel/mpi/host_communicator.h"
+
+namespace abyssal {
+
+bool has_mpi() { return true; }
+
+std::shared_ptr<Ranks> join_mpi(double timeout_seconds) {
+  require(timeout_seconds >= 1, "rank_timeout must be at least 1 second, not ", timeout_seconds);
+  return std::make_shared<mpi::World>(timeout_seconds);
+}
+
+namespace mpi {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kGrace = 5s;
+constexpr auto kSpinTime = 5ms;  // Longer than the gap between two decode steps.
+constexpr Watch::Clock::duration kLongestNap = 10ms;
+
+}  // namespace
+
+World::World(double timeout_seconds) {
+  int used = 0;
+  MPI_Initialized(&used);
+  require(used == 0, "this process has already started MPI, which it can do only once");
+  int level = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
+  require(level >= MPI_THREAD_SERIALIZED, "this MPI was built without support for threads");
+  MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(MPI_COMM_WORLD, &seat_.rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &seat_.ranks);
+  counts.resize(seat_.ranks);
+  offsets.resize(seat_.ranks);
+  watch_.emplace(seat_.rank, seat_.ranks, timeout_seconds);
+  const std::vector<std::string> places = exchange(whereabouts());
+  seat_ = seat_among(places, seat_.rank);
+  watch_->set_places(places);
+  watcher_ = std::thread([this] { keep_watch(); });
+}
+
+void World::check(int status) {
+  if (status == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING];
+  int size = 0;
+  MPI_Error_string(status, text, &size);
+  fail("MPI failed: ", std::string_view(text, size));
+}
+
+void World::keep_watch() {
+  std::unique_lock lock(mutex_);
+  std::optional<Watch::Clock::time_point> deadline;
+  while (!wake_watcher_.wait_for(lock, Watch::kInterval / 2, [&] { return leaving_; })) {
+    watch_->tick();
+    if (!watch_->failure()) continue;
+    if (!deadline) deadline = Watch::Clock::now() + kGrace;
+    if (Watch::Clock::now() < deadline) continue;
+    // The program may be waiting for a terminal or a GPU. The launcher then ends the other ranks.
+    std::fprintf(stderr, "abyssal: %s\n", watch_->failure()->c_str());
+    std::_Exit(1);
+  }
+}
+
+std::optional<std::string> World::failure() const {
+  const std::lock_guard lock(mutex_);
+  return watch_->failure();
+}
+
+void World::suspect() {
+  const std::lock_guard lock(mutex_);
+  watch_->suspect();
+}
+
+void World::abandon(const std::string& complaint) {
+  const std::lock_guard lock(mutex_);
+  if (leaving_) return;
+  watch_->fail(complaint);
+  watch_->say_farewell(*watch_->failure());
+}
+
+bool World::leave(const std::string& complaint) {
+  std::unique_lock lock(mutex_);
+  if (std::exchange(leaving_, true)) return !watch_->any_lost();
+  lock.unlock();
+  wake_watcher_.notify_one();
+  watcher_.join();
+
+  lock.lock();
+  if (!complaint.empty()) watch_->fail(complaint);
+  watch_->say_farewell(watch_->failure().value_or(""));
+  // Rank 0's program may go on long after it has let go of the model.
+  const bool outwaits = seat_.rank > 0 && !watch_->failure();
+  for (const auto deadline = Watch::Clock::now() + kGrace;
+       !watch_->all_answered() && (outwaits || Watch::Clock::now() < deadline); watch_->tick()) {
+    std::this_thread::sleep_for(kLongestNap);
+  }
+  // It waits for every rank. Exiting without it makes the launcher end those that are left.
+  if (watch_->all_answered() && !watch_->any_lost()) MPI_Finalize();
+  return !watch_->any_lost();
+}
+
+void World::throw_if_over() const {
+  if (watch_->failure()) fail(*watch_->failure());
+  require(!leaving_, "this rank has left its job");
+  if (const std::optional<int> rank = watch_->first_to_leave()) fail("rank ", *rank, " has left");
+}
+
+void World::require_alive() const {
+  const std::lock_guard lock(mutex_);
+  throw_if_over();
+}
+
+void World::wait(Pace pace, const std::function<bool()>& done) {
+  const Watch::Clock::time_point start = Watch::Clock::now();
+  std::unique_lock lock(mutex_);
+  watch_->begin_wait(pace == Pace::kHurried);
+  for (throw_if_over(); !done(); throw_if_over()) {
+    watch_->tick();  // This loop may leave the watcher no turn.
+    lock.unlock();
+    const Watch::Clock::duration waited = Watch::Clock::now() - start;
+    if (pace == Pace::kPatient && waited > kSpinTime) {
+      std::this_thread::sleep_for(std::min(waited / 16, kLongestNap));
+    } else {
+      std::this_thread::yield();
+    }
+    lock.lock();
+  }
+  watch_->end_wait();
+}
+
+// The size travels with the start of the message, so that a decode step needs one collective.
+void World::broadcast(std::vector<int32_t>& message) try {
+  constexpr int kHead = 256;
+  const auto send = [&](int32_t* words, int count, Pace pace) {
+    run(pace, [&](MPI_Request* request) {
+      return MPI_Ibcast(words, count, MPI_INT32_T, 0, MPI_COMM_WORLD, request);
+    });
+  };
+  if (seat_.rank > 0) message.clear();
+  auto* words = outbox<int32_t>(kHead + message.size());
+  words[0] = static_cast<int32_t>(message.size());
+  std::ranges::copy(message, words + 1);
+  send(words, kHead, Pace::kPatient);
+  const int size = words[0];
+  words = outbox<int32_t>(1 + size);
+  if (1 + size > kHead) send(words + kHead, 1 + size - kHead, Pace::kHurried);
+  message.assign(words + 1, words + 1 + size);
+} catch (const Error&) {
+  const std::lock_guard lock(mutex_);
+  if (watch_->failure() || watch_->first_to_leave() != 0) throw;
+  message.clear();
+}
+
+std::vector<std::string> World::exchange(const std::string& text) {
+  require_alive();
+  counts[seat_.rank] = static_cast<int>(text.size());
+  run(Pace::kPatient, [&](MPI_Request* request) {
+    return MPI_Iallgather(MPI_IN_PLACE, 1, MPI_INT, counts.data(), 1, MPI_INT, MPI_COMM_WORLD,
+                          request);
+  });
+  std::exclusive_scan(counts.begin(), counts.end(), offsets.begin(), 0);
+  auto* all = inbox<char>(offsets.back() + counts.back() + 1);
+  std::ranges::copy(text, all + offsets[seat_.rank]);
+  run(Pace::kPatient, [&](MPI_Request* request) {
+    return MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_CHAR, all, counts.data(), offsets.data(), MPI_CHAR,
+                           MPI_COMM_WORLD, request);
+  });
+  std::vector<std::string> texts(seat_.ranks);
+  for (int rank = 0; rank < seat_.ranks; ++rank)
+    texts[rank].assign(all + offsets[rank], counts[rank]);
+  return texts;
+}
+
+std::unique_ptr<Communicator> World::host_communicator(ThreadPool& pool) {
+  return std::make_unique<HostCommunicator>(*this, pool);
+}
+
+}  // namespace mpi
+}  // namespace abyssal

@@ -1,0 +1,146 @@
+"""Several ranks against one. `make test-mpi` runs these."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import checkpoints
+import commands
+import golden
+import jobs
+from jobs import EXACT, call
+from rank_program import run_case
+from variants import VARIANTS
+
+SPLITS = ("width", "expert")
+FORMATS = ("bf16", "fp8", "q8", "q4")
+# They reach ragged blocks, stacked parts, shared key heads and cuts inside a block.
+CONVERTED = ("deepseek-v3-fp8", "kimi-k2.5", "awkward-mla", "qwen2", "awkward-gqa")
+SUM = [{"role": "user", "content": "What is 418 + 267?"}]
+
+every_count = pytest.mark.parametrize("count", [2, 3, 4])
+
+
+def variants_for(count):
+    return [name for name, each in VARIANTS.items() if each.config["num_attention_heads"] >= count]
+
+
+@pytest.fixture(scope="module")
+def converted(checkpoint, tmp_path_factory):
+    @functools.cache
+    def folder(name, weights):
+        out = tmp_path_factory.mktemp(name) / weights
+        commands.output_of("convert", checkpoint(name), out, "--weights", weights)
+        return out
+
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exact_results(checkpoint):
+    @functools.cache
+    def results(count):
+        options = EXACT | {"prefill_chunk": 45}
+        cases = {
+            (name, split): (
+                checkpoint(name),
+                options | {"expert_split": split},
+                jobs.golden_calls(name),
+            )
+            for name in variants_for(count)
+            for split in SPLITS
+        }
+        return cases, jobs.results_of(jobs.mpirun(count), cases, ranks="mpi")
+
+    return results
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    ("count", "name"), [(count, name) for count in (2, 3, 4) for name in variants_for(count)]
+)
+def test_exact_logits_are_those_of_one_rank(exact_results, count, name, split):
+    cases, results = exact_results(count)
+    logits, [completion] = results[name, split]
+    alone, _ = run_case(*cases[name, split])
+    assert golden.relative_errors(logits, alone).max() < golden.EXACT
+    assert completion.token_ids == golden.load(name).tokens[-golden.GENERATED :]
+
+
+@every_count
+def test_drafts_match_their_reference(checkpoint, count):
+    drafts = {name: golden.load_drafts(name) for name in ("deepseek-v3", "deepseek-v3.2", "glm-5.2")}
+    cases = {
+        (name, split): (
+            checkpoint(name),
+            EXACT | {"draft_tokens": 3, "expert_split": split},
+            [call("draft_logits", tokens[:length]) for length in golden.DRAFTED_LENGTHS],
+        )
+        for name, (tokens, _) in drafts.items()
+        for split in SPLITS
+    }
+    for (name, _), logits in jobs.results_of(jobs.mpirun(count), cases, ranks="mpi").items():
+        assert golden.relative_errors(np.stack(logits), drafts[name][1]).max() < golden.EXACT
+
+
+@every_count
+def test_published_formats_are_cut_without_loss(checkpoint, converted, count):
+    """Also from a converted file, whose panels are cut as they are."""
+    names = set(variants_for(count)) - {"kimi-k2.5"}  # Its experts round their inputs.
+    folders = {(name, "published"): checkpoint(name) for name in names if "long" not in name}
+    folders |= {(name, "converted"): converted(name, "auto") for name in names & set(CONVERTED)}
+    cases = {
+        (name, kind): (folder, {"cache": "f32"}, jobs.golden_calls(name)[:1])
+        for (name, kind), folder in folders.items()
+    }
+    for (name, kind), [logits] in jobs.results_of(jobs.mpirun(count), cases, ranks="mpi").items():
+        expected = golden.load(name)
+        errors = golden.relative_errors(logits[expected.positions], expected.logits)
+        assert errors.max() < golden.EXACT, (name, kind)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_trained_model_answers_in_every_format(tmp_path, count, split):
+    commands.output_of("convert", "demo", tmp_path / "q4", "--weights", "q4")
+    chat = [call("chat", SUM, temperature=0), call("logits", range(20, 60))]
+    cases = {weights: ("demo", {"weights": weights}, chat) for weights in FORMATS}
+    cases["converted"] = (tmp_path / "q4", {}, chat)
+    results = jobs.results_of(
+        jobs.mpirun(count), cases, ranks="mpi", expert_split=split, draft_tokens=2
+    )
+    for name, (reply, _) in results.items():
+        assert "The sum is 685" in reply.text, name
+        assert reply.drafts[0].accepted > 0
+    if count == 2:  # Every cut then falls between blocks.
+        assert np.array_equal(results["converted"][1], results["q4"][1])
+
+
+def test_batch_mates_drafts_and_reuse_change_no_bit(tmp_path):
+    """It is so wide that a batch is summed in two rounds, and a single row in one."""
+    config = VARIANTS["deepseek-v3.2"].config | {"hidden_size": 2048}
+    folder = checkpoints.build("deepseek-v3.2", **config).write(tmp_path)
+    prompts = [[(5 * i + j) % 90 for j in range(70 + i)] for i in range(12)]
+    sampled = {"max_tokens": 8, "temperature": 1, "seed": 3, "logprobs": 5, "ignore_eos": True}
+    alone, together = (call("generate", some, **sampled) for some in (prompts[:1], prompts))
+    cases = {
+        "plain": (folder, {"draft_tokens": 0}, [alone, together]),
+        "drafting": (folder, {"draft_tokens": 3}, [together]),
+        "reusing": (folder, {"prefix_cache": True}, [alone, alone]),
+    }
+    results = jobs.results_of(jobs.mpirun(3), cases, ranks="mpi", prefill_chunk=1024)
+    [expected], batch = results["plain"]
+    assert batch[0].logprobs == results["drafting"][0][0].logprobs == expected.logprobs
+    [first], [repeat] = results["reusing"]
+    assert (repeat.cached_tokens, repeat.logprobs) == (64, first.logprobs)
+
+
+def test_a_refused_call_leaves_the_ranks_in_step(tmp_path):
+    model = checkpoints.build("llama")
+    model.tensors["model.embed_tokens.weight"].data[95] = 0x7FC0  # NaN.
+    sound = call("logits", range(70))
+    cases = {"": (model.write(tmp_path), EXACT, [sound, call("logits", [95] * 70), sound])}
+    before, refusal, after = jobs.results_of(jobs.mpirun(2), cases, ranks="mpi")[""]
+    assert "NaN" in refusal
+    assert np.array_equal(before, after)
