@@ -35,7 +35,7 @@ CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(S
 ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLEIDIAI))
 
 .PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-mpi test-arm test-cuda \
-        test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench clean
+        test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench bench-scaling clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
 
@@ -138,6 +138,11 @@ format: $(STAMPS)/group-lint
 
 bench: all $(if $(PEER)$(BENCH_ARGS),$(STAMPS)/group-bench)
 	$(BIN)/python bench/compare.py $(addprefix --peer ,$(PEER)) $(BENCH_ARGS)
+
+bench-scaling: all
+	cmake --preset dev $(CMAKE_FLAGS)
+	cmake --build --preset dev --target abyssal_sums
+	$(BIN)/python bench/scaling.py build/dev/bench/mpi/abyssal_sums $(BENCH_ARGS)
 
 gpu-bench: $(STAMPS)/group-build
 	cmake --preset cuda $(CMAKE_FLAGS)

@@ -20,8 +20,8 @@ struct Seat {
 /// The processes of a job. With this in their `Options`, rank 0 makes an `Engine` or a `Benchmark`,
 /// one at a time, and all others call `follow`. Threads may share it.
 ///
-/// A job fails when a rank dies, hangs, can't load its portion or disagrees with another. Calls then
-/// throw, and a process that has not called `leave` 5 seconds later is ended with status 1.
+/// A job fails when a rank dies, hangs, can't load its portion or disagrees with another. Calls
+/// then throw, and a process that has not called `leave` 5 seconds later is ended with status 1.
 class Ranks {
  public:
   virtual ~Ranks() = default;

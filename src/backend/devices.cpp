@@ -28,7 +28,8 @@ int choose_threads(const Options& options) { return choose_threads(options, seat
 
 int choose_threads(const Options& options, const Seat& seat) {
   constexpr int kMaxThreads = 1024;
-  const int threads = options.threads ? *options.threads : std::max(available_cores() / seat.core_sharers, 1);
+  const int threads =
+      options.threads ? *options.threads : std::max(available_cores() / seat.core_sharers, 1);
   require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
           ", not ", threads);
   return threads;

@@ -56,7 +56,8 @@ class PanelCutter {
       if (r == 0 || rows[r] / kPanelRows != rows[r - 1] / kPanelRows)
         file_.read(panel_offset(head, rows[r]), bytes);
       for (int c = 0; c < layout_.columns; ++c) {
-        const auto [code, scale] = source.element(0, rows[r] % kPanelRows, cutout_.first_column + c);
+        const auto [code, scale] =
+            source.element(0, rows[r] % kPanelRows, cutout_.first_column + c);
         codes[int64_t{c} * kPanelRows + r] = has_scales(layout_.format) ? code : code * scale;
         scales[int64_t{c / layout_.columns_per_scale()} * kPanelRows + r] = scale;
       }

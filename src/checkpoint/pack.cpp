@@ -137,7 +137,9 @@ void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, s
   std::fill(out + layout.bytes(), out + weight.bytes(), std::byte{0});
   const int panels = layout.panels_per_head();
   std::vector<PanelPacker> packers(pool.size(), PanelPacker(weight, readers, factors));
-  const auto head_start = [&](int head) { return (weight.cutout.first_head + head) * spec.slice.stride + spec.slice.offset; };
+  const auto head_start = [&](int head) {
+    return (weight.cutout.first_head + head) * spec.slice.stride + spec.slice.offset;
+  };
   const auto rows_in = [&](int panel) {
     return std::min(kPanelRows, layout.rows - panel * kPanelRows);
   };

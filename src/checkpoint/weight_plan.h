@@ -26,7 +26,9 @@ struct PlannedWeight {
   int64_t offset = 0;
   Cutout cutout;
 
-  int64_t elements() const { return int64_t{layout.heads} * layout.rows * std::max(layout.columns, 1); }
+  int64_t elements() const {
+    return int64_t{layout.heads} * layout.rows * std::max(layout.columns, 1);
+  }
 
   // Always whole cache lines, so that weights can lie end to end.
   int64_t bytes() const {

@@ -26,11 +26,12 @@ struct WeightStore::Loading {
 
 WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source, int threads,
                          const Progress& progress, const Stays& stays)
-    : WeightStore(plan,
-                  [&source](const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
-                    pack_weight(weight, source, pool, out);
-                  },
-                  threads, progress, stays) {}
+    : WeightStore(
+          plan,
+          [&source](const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
+            pack_weight(weight, source, pool, out);
+          },
+          threads, progress, stays) {}
 
 WeightStore::WeightStore(const WeightPlan& plan, Pack pack, int threads, const Progress& progress,
                          const Stays& stays)

@@ -15,16 +15,20 @@ constexpr int64_t block_bytes(WeightFormat format, int scale_group) {
   return format == WeightFormat::kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
 }
 
-ABYSSAL_INLINE PackedMatrix::Element unpack(const MatrixLayout& layout, const std::byte* panel, int r, int c) {
+ABYSSAL_INLINE PackedMatrix::Element unpack(const MatrixLayout& layout, const std::byte* panel,
+                                            int r, int c) {
   const WeightFormat format = layout.format;
   if (format == WeightFormat::kF32) return {load<float>(panel, interleaved(c, r, 1)), 1};
-  if (format == WeightFormat::kF16) return {from_f16(load<uint16_t>(panel, interleaved(c, r, 1))), 1};
-  if (format == WeightFormat::kBf16) return {from_bf16(load<uint16_t>(panel, interleaved(c, r, 2))), 1};
+  if (format == WeightFormat::kF16)
+    return {from_f16(load<uint16_t>(panel, interleaved(c, r, 1))), 1};
+  if (format == WeightFormat::kBf16)
+    return {from_bf16(load<uint16_t>(panel, interleaved(c, r, 2))), 1};
   const int group = layout.columns_per_scale();
   const std::byte* block = panel + c / group * block_bytes(format, group);
   c %= group;
   if (format == WeightFormat::kFp8)
-    return {from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c, r, 1))), load<float>(block, r)};
+    return {from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c, r, 1))),
+            load<float>(block, r)};
   const std::byte* codes = block + kBlockScaleBytes;
   const int code =
       format == WeightFormat::kQ8

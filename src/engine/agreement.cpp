@@ -33,7 +33,8 @@ std::string weights_digest(const ModelFiles& files) {
     std::vector<float> start(std::max(spec.parts[0].columns, 16));
     std::vector<float> scales(start.size());
     if (files.converted) {
-      files.converted->file().read(weight.offset, std::as_writable_bytes(std::span(start).first(16)));
+      files.converted->file().read(weight.offset,
+                                   std::as_writable_bytes(std::span(start).first(16)));
     } else {
       files.source->open(spec.parts[0], spec.role)->read(0, 1, start.data(), scales.data());
     }
@@ -75,7 +76,8 @@ void require_agreement(Job& job, const ModelFiles& files, const Options& options
 }
 
 int least_of_all(Job& job, int value) {
-  for (const std::string& text : job.exchange(concat(value))) value = std::min(value, std::stoi(text));
+  for (const std::string& text : job.exchange(concat(value)))
+    value = std::min(value, std::stoi(text));
   return value;
 }
 

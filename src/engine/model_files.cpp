@@ -31,8 +31,10 @@ std::optional<WeightFormat> wanted_format(const std::string& option) {
 ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need need)
     : ModelFiles(model, options, need, seat_of(options)) {}
 
-ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need need, const Seat& seat)
-    : seat(seat), wanted_(wanted_format(options.weights)),
+ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need need,
+                       const Seat& seat)
+    : seat(seat),
+      wanted_(wanted_format(options.weights)),
       portion_{seat.rank, seat.ranks, options.expert_split == "expert"} {
   require(portion_.whole_experts || options.expert_split == "width",
           "expert_split must be width or expert, not ", quote(options.expert_split));
@@ -69,7 +71,7 @@ ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need ne
 
 void ModelFiles::make_plan() {
   whole_plan = converted ? read_converted_plan(*converted, weight_table(whole_config))
-                   : plan_weights(weight_table(whole_config), *source, wanted_);
+                         : plan_weights(weight_table(whole_config), *source, wanted_);
   config = narrowed(whole_config, portion_);
   plan = portion_.ranks > 1 ? cut_out(whole_plan, whole_config, portion_) : whole_plan;
 }

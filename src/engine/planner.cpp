@@ -219,7 +219,8 @@ ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& 
   return plan_as_given(files, options, backend);
 }
 
-ModelInfo plan_together(ModelFiles& files, const Options& options, const Backend& backend, Job& job) {
+ModelInfo plan_together(ModelFiles& files, const Options& options, const Backend& backend,
+                        Job& job) {
   require_agreement(job, files, options, backend.name());
   ModelInfo info = plan_engine(files, options, backend);
   if (least_of_all(job, info.draft_tokens) < info.draft_tokens) {
@@ -241,8 +242,9 @@ void require_fit(const ModelFiles& files, const ModelInfo& info) {
   if (memory.total <= memory.available) return;
   const bool on_gpu = info.device != "cpu";
   const std::string shortfall =
-      concat(info.ranks > 1 ? "each rank needs " : "the model needs ", format_bytes(memory.total), on_gpu ? " of GPU" : " of",
-             " memory, but ", format_bytes(memory.available), " is available: ");
+      concat(info.ranks > 1 ? "each rank needs " : "the model needs ", format_bytes(memory.total),
+             on_gpu ? " of GPU" : " of", " memory, but ", format_bytes(memory.available),
+             " is available: ");
   const int64_t rest = memory.total - memory.weights;
   if (memory.weights < memory.available && info.max_context > kLeastAutomaticContext) {
     fail(shortfall, "cache and scratch take ", format_bytes(rest),

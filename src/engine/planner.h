@@ -14,7 +14,8 @@ namespace abyssal {
 ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& backend);
 
 // The same with other ranks. All get the context and the drafting that the poorest can afford.
-ModelInfo plan_together(ModelFiles& files, const Options& options, const Backend& backend, Job& job);
+ModelInfo plan_together(ModelFiles& files, const Options& options, const Backend& backend,
+                        Job& job);
 
 // If the plan doesn't fit, throws an error that names an option with which it would.
 void require_fit(const ModelFiles& files, const ModelInfo& info);

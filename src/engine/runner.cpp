@@ -52,8 +52,10 @@ Placement place(const ModelConfig& config, const ModelInfo& info, Backend& backe
 
 }  // namespace
 
-Runner::Runner(const ModelSource& model, const Options& options, const Progress& progress, Part part)
-    : Runner(model, options, in_step(job_of(options), [&] { return make_backend(options); }), progress, part) {}
+Runner::Runner(const ModelSource& model, const Options& options, const Progress& progress,
+               Part part)
+    : Runner(model, options, in_step(job_of(options), [&] { return make_backend(options); }),
+             progress, part) {}
 
 Runner::Runner(const ModelSource& model, const Options& options, std::unique_ptr<Backend> backend,
                const Progress& progress, Part part) try
@@ -67,11 +69,13 @@ Runner::Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend
     : ranks_(options.ranks),
       job_(job_of(options)),
       backend_(std::move(backend)),
-      info_(job_ != nullptr ? plan_together(files, options, *backend_, *job_) : plan_engine(files, options, *backend_)),
+      info_(job_ != nullptr ? plan_together(files, options, *backend_, *job_)
+                            : plan_engine(files, options, *backend_)),
       communicator_(job_ != nullptr ? backend_->connect(*job_) : std::make_unique<Communicator>()),
       offloaded_(offload(*backend_, info_, options)),
       weights_(load_weights(files, info_, *backend_, progress)),
-      decoder_(files.config, weights_, place(files.config, info_, *backend_, offloaded_.get(), *communicator_),
+      decoder_(files.config, weights_,
+               place(files.config, info_, *backend_, offloaded_.get(), *communicator_),
                cache_format_named(info_.cache).value(), capacity_of(info_)) {
   weights_.finish_loading();
   if (decoder_.draft_layer() != nullptr) drafter_ = std::make_unique<MtpDrafter>(dispatcher_);
@@ -95,7 +99,9 @@ void Runner::run(const Batch& batch, const LogitsReader& reader) {
   dispatcher_.run(Dispatcher::Task::kModel, batch, reader);
 }
 
-void Runner::fill_cache(const Batch& batch) { dispatcher_.run(Dispatcher::Task::kFillCache, batch); }
+void Runner::fill_cache(const Batch& batch) {
+  dispatcher_.run(Dispatcher::Task::kFillCache, batch);
+}
 
 void follow(const ModelSource& model, const Options& options, const Progress& progress) {
   Runner(model, options, progress, Runner::Part::kFollow).follow();

@@ -12,7 +12,8 @@ class Runner {
  public:
   enum class Part : uint8_t { kLead, kFollow };  // Only rank 0 leads.
 
-  Runner(const ModelSource& model, const Options& options, const Progress& progress, Part part = Part::kLead);
+  Runner(const ModelSource& model, const Options& options, const Progress& progress,
+         Part part = Part::kLead);
   Runner(const ModelSource& model, const Options& options, std::unique_ptr<Backend> backend,
          const Progress& progress, Part part = Part::kLead);
   ~Runner();

@@ -8,7 +8,10 @@ namespace abyssal {
 
 Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Placement& placement,
                  CacheFormat cache_format, const Capacity& capacity)
-    : workspace_(config, placement.main, placement.communicator != nullptr ? *placement.communicator : alone_, capacity.rows), host_logits_(config.vocab_size) {
+    : workspace_(config, placement.main,
+                 placement.communicator != nullptr ? *placement.communicator : alone_,
+                 capacity.rows),
+      host_logits_(config.vocab_size) {
   for (Portion each{0, config.portion.ranks}; each.rank < each.ranks; ++each.rank)
     vocabulary_cuts_.push_back(each.of_width(config.vocab_size).end());
   const Limits limits = limits_of(config, capacity.rows, capacity.pages * kPageTokens);
@@ -67,7 +70,8 @@ void Decoder::run_layers(Tensor kept) {
 Tensor Decoder::logits(Tensor states) {
   const Tensor logits = workspace_.activations().logits.first_rows(states.rows);
   const Range held = workspace_.config().portion.of_width(logits.width);
-  workspace_.backend().linear(states, head_ ? *head_ : *embedding_, logits.columns(held.first, held.count));
+  workspace_.backend().linear(states, head_ ? *head_ : *embedding_,
+                              logits.columns(held.first, held.count));
   workspace_.pass().communicator.collect(logits, vocabulary_cuts_);
   return logits;
 }

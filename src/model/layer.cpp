@@ -36,8 +36,7 @@ Layer::Layer(const ModelConfig& config, const Loader& weights, const LayerPlan& 
     attention_ = std::make_unique<GroupedAttention>(config, weights.within("attention"), *cache_);
   }
   if (plan.routed_experts != nullptr) {
-    mlp_ =
-        std::make_unique<MixtureOfExperts>(config, weights.within("mlp"), *plan.routed_experts);
+    mlp_ = std::make_unique<MixtureOfExperts>(config, weights.within("mlp"), *plan.routed_experts);
   } else {
     mlp_ = std::make_unique<DenseMlp>(weights.within("mlp"));
   }

@@ -28,8 +28,8 @@ void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
 
   // The shared expert joins the routed ones' task list, or runs here while they run elsewhere.
   const bool apart = shared_ && &runner_ != &backend;
-  const ExpertWork work{x, routing, routed_, shared_ && !apart ? &*shared_ : nullptr,
-                        directory_.get(), held_.first};
+  const ExpertWork work{
+      x, routing, routed_, shared_ && !apart ? &*shared_ : nullptr, directory_.get(), held_.first};
   const Tensor shared = activations.shared.first_rows(x.rows);
   runner_.begin_experts(work);
   if (apart) backend.mlp(x, *shared_, shared);

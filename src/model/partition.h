@@ -1,4 +1,5 @@
-// Cuts a model up among ranks. Each then runs a narrower model, whose branches add up to the whole's.
+// Cuts a model up among ranks. Each then runs a narrower model, whose branches add up to the
+// whole's.
 #pragma once
 
 #include "checkpoint/config.h"

@@ -90,7 +90,8 @@ void add_latent_attention(const Scope& scope, const ModelConfig& config, bool in
     scope.add("down", Role::kAttention, {{"q_a_proj.weight", query_rank, hidden}, keys});
     if (indexed) add_indexer(scope.within("indexer", "indexer"), config);
     scope.vector("query_norm", "q_a_layernorm.weight", query_rank);
-    scope.add("query_up", Role::kAttention, {{"q_b_proj.weight", queries, query_rank, Cut::kHeads}});
+    scope.add("query_up", Role::kAttention,
+              {{"q_b_proj.weight", queries, query_rank, Cut::kHeads}});
   } else {
     scope.add("down", Role::kAttention, {{"q_proj.weight", queries, hidden, Cut::kHeads}, keys});
   }
@@ -100,7 +101,8 @@ void add_latent_attention(const Scope& scope, const ModelConfig& config, bool in
   scope.per_head("key_up", up, content, {content + value, 0, false});
   scope.per_head("key_absorb", up, content, {content + value, 0, true});
   scope.per_head("value_up", up, value, {content + value, content, false});
-  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, config.heads * value}}, Cut::kHeads);
+  scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, config.heads * value}},
+            Cut::kHeads);
 }
 
 void add_grouped_attention(const Scope& scope, const ModelConfig& config) {
@@ -114,7 +116,9 @@ void add_grouped_attention(const Scope& scope, const ModelConfig& config) {
              {"v_proj.weight", keys, hidden, Cut::kKeyHeads}});
   if (attention.qkv_bias) {
     scope.add("qkv_bias", Role::kVector,
-              {{"q_proj.bias", queries, 0, Cut::kHeads}, {"k_proj.bias", keys, 0, Cut::kKeyHeads}, {"v_proj.bias", keys, 0, Cut::kKeyHeads}});
+              {{"q_proj.bias", queries, 0, Cut::kHeads},
+               {"k_proj.bias", keys, 0, Cut::kKeyHeads},
+               {"v_proj.bias", keys, 0, Cut::kKeyHeads}});
   }
   if (attention.qk_norm) {
     scope.vector("query_norm", "q_norm.weight", attention.head_width);

@@ -7,7 +7,8 @@
 
 namespace abyssal {
 
-Workspace::Workspace(const ModelConfig& config, Backend& backend, Communicator& communicator, int rows)
+Workspace::Workspace(const ModelConfig& config, Backend& backend, Communicator& communicator,
+                     int rows)
     : config_(config),
       backend_(backend),
       communicator_(communicator),

@@ -222,7 +222,8 @@ Profiler::Work Profiler::experts_read(const char* name, const ExpertWork& work,
                                       const Product& product) {
   Work read{name};
   std::map<int32_t, int> rows_of;
-  for (const int32_t expert : abyssal::download(*inner_, work.routing.experts)) ++rows_of[work.index_of(expert)];
+  for (const int32_t expert : abyssal::download(*inner_, work.routing.experts))
+    ++rows_of[work.index_of(expert)];
   rows_of.erase(-1);
   for (const auto& [expert, rows] : rows_of) product(read, work.routed[expert], rows);
   if (work.shared != nullptr) product(read, *work.shared, work.x.rows);

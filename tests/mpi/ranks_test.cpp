@@ -41,7 +41,8 @@ TEST(ThreeRanks, MessagesOfAnyLengthArrive) {
     job().broadcast(message);
     EXPECT_TRUE(message == expected) << size;
   }
-  EXPECT_EQ(job().exchange(std::string(own_rank(), 'x')), (std::vector<std::string>{"", "x", "xx"}));
+  EXPECT_EQ(job().exchange(std::string(own_rank(), 'x')),
+            (std::vector<std::string>{"", "x", "xx"}));
 }
 
 // With sparse attention, drafts, a shared prefix, and too few pages for all at once.

@@ -56,7 +56,9 @@ def serve(
             print("Anyone who can reach this port can use it: see --api-key.", file=sys.stderr)
         path = locate_to_run(model_or_demo(model), options)
         name = model_name or _name_of(model, path)
-        service = Service(load_engine(path, options), model_folder(path), name, max_queue, options.ranks)
+        service = Service(
+            load_engine(path, options), model_folder(path), name, max_queue, options.ranks
+        )
         listening.run(
             make_app(service, api_key, allow_origin or []),
             listener,

@@ -5,6 +5,7 @@ import signal
 import socket
 from collections.abc import Callable
 from http import HTTPStatus
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,6 +17,7 @@ from abyssal._server.pump import Pump
 # Longer than clients keep an idle connection, so that none sends a request into a closing one.
 _IDLE_SECONDS = 75
 _LAST_WRITE_SECONDS = 5
+_WATCH_SECONDS = 0.05
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -50,14 +52,22 @@ def run(
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
+            if pump.ranks:
+                self.watch_ranks()
             on_ready()
 
-        async def on_tick(self, counter: int) -> bool:
-            return await super().on_tick(counter) or pump.fatal_error() is not None
+        def watch_ranks(self) -> None:
+            if fatal := pump.fatal_error():
+                pump.abandon(fatal)
+                self.should_exit = True
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self.watch_ranks)
+
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if pump.ranks:  # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
+                pump.ranks.suspect()
+            super().handle_exit(sig, frame)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            if pump.ranks:
-                pump.ranks.suspect()  # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
             error = ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "the server is shutting down")
             asyncio.get_running_loop().call_later(drain_seconds, pump.refuse_all, error)
             await super().shutdown(sockets)

@@ -7,6 +7,7 @@ import logging
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
 from typing import TypeAlias
@@ -49,6 +50,7 @@ class Pump:
         self._refusal: ApiError | None = None
         self._mail: dict[Ticket, list[tuple[int, _core.Event] | ApiError]] = {}
         self._delivered = 0.0
+        self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # The event loop's.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -63,6 +65,7 @@ class Pump:
     def submit(self, requests: Sequence[_core.Request], inbox: Inbox) -> Ticket:
         """The requests must have passed `Engine.check`."""
         ticket = Ticket(inbox)
+        self._tickets.add(ticket)
         self._commands.put(functools.partial(self._submit, ticket, requests))
         return ticket
 
@@ -84,6 +87,11 @@ class Pump:
         """Why no step can ever run again, if that is so."""
         failure = self.ranks.failure if self.ranks else None
         return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, failure) if failure else None
+
+    def abandon(self, error: ApiError) -> None:
+        """Ends every request from the event loop, for when the thread may be stuck in a step."""
+        while self._tickets:
+            self._tickets.pop().inbox.put_nowait(error)
 
     def _run(self) -> None:
         while True:

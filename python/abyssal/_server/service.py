@@ -28,7 +28,14 @@ class Choice:
 
 
 class Service:
-    def __init__(self, engine: _core.Engine, folder: Path, name: str, max_queue: int, ranks: _core.Ranks | None) -> None:
+    def __init__(
+        self,
+        engine: _core.Engine,
+        folder: Path,
+        name: str,
+        max_queue: int,
+        ranks: _core.Ranks | None,
+    ) -> None:
         self._engine = engine
         self._folder = folder
         self.name = name

@@ -38,7 +38,8 @@ Case mlp(WeightFormat format, int rows, int hidden, int width) {
 
 // Expert 0 takes every row, the last takes none, and the others share the rest. With
 // `first_expert`, some of those chosen are another rank's.
-Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int rows, int first_expert = 0) {
+Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int rows,
+             int first_expert = 0) {
   return [=](Backend& backend) {
     constexpr int kHidden = 72;
     constexpr int kExperts = 8;
@@ -59,7 +60,8 @@ Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int
                           {make.indices(rows, chosen), make.contiguous(rows, weights)},
                           routed,
                           shared_format ? &shared : nullptr,
-                          directory.get(), first_expert};
+                          directory.get(),
+                          first_expert};
     const Tensor out = make.poisoned(rows, 1, kHidden);
     backend.begin_experts(work);
     backend.finish_experts(work, out);
@@ -101,13 +103,15 @@ void add_product_operations(std::vector<Operation>& operations) {
          false,
          format == kQ4 ? std::vector<size_t>{1} : std::vector<size_t>{},
          bf16_tolerance});
-    operations.push_back({concat("experts ", name_of(format)),
-                          tolerance,
-                          {experts(format, format, 1), experts(format, kBf16, 9),
-                           experts(format, {}, 3), experts(format, format, 135), experts(format, {}, 9, 5), experts(format, format, 9, -5), experts(format, {}, 2, 8)},
-                          false,
-                          {},
-                          kRequantized});
+    operations.push_back(
+        {concat("experts ", name_of(format)),
+         tolerance,
+         {experts(format, format, 1), experts(format, kBf16, 9), experts(format, {}, 3),
+          experts(format, format, 135), experts(format, {}, 9, 5), experts(format, format, 9, -5),
+          experts(format, {}, 2, 8)},
+         false,
+         {},
+         kRequantized});
     if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
   }
 }

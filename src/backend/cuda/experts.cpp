@@ -82,8 +82,7 @@ void ActivatedExperts::finish(const Stream& stream, const ExpertWork& work, Tens
             directory_in(work) + 2},
            1);
   if (work.shared != nullptr) run_mlp(stream, scratch, work.x, *work.shared, out);
-  add_choices(stream, terms, choices_in(work), work.routing.weights, work.shared != nullptr,
-              out);
+  add_choices(stream, terms, choices_in(work), work.routing.weights, work.shared != nullptr, out);
 }
 
 }  // namespace abyssal::cuda

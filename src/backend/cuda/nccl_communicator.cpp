@@ -7,7 +7,8 @@
 
 namespace abyssal::cuda {
 
-NcclCommunicator::NcclCommunicator(Job& job, const Stream& stream, std::function<void()> drop_graphs)
+NcclCommunicator::NcclCommunicator(Job& job, const Stream& stream,
+                                   std::function<void()> drop_graphs)
     : job_(job), stream_(stream), drop_graphs_(std::move(drop_graphs)) {
   stream.device().select();
   const Seat& seat = job.seat();

@@ -33,7 +33,10 @@ void OffloadedExperts::begin_experts(const ExpertWork& work) {
   const ExpertWork in_ram{
       twin_in(x_, work.x),
       {twin_in(experts_, work.routing.experts), twin_in(weights_, work.routing.weights)},
-      work.routed, nullptr, nullptr, work.first_expert};
+      work.routed,
+      nullptr,
+      nullptr,
+      work.first_expert};
   const auto place = errands_.try_emplace({work.routed.data(), work.x.rows},
                                           Errand{*host_, in_ram, twin_in(out_, work.x)});
   side_.follow(main_);
@@ -56,7 +59,10 @@ void OffloadedExperts::Errand::run(void* erased) {
   const ExpertWork work{
       all.x.first_rows(live),
       {all.routing.experts.first_rows(live), all.routing.weights.first_rows(live)},
-      all.routed, nullptr, nullptr, all.first_expert};
+      all.routed,
+      nullptr,
+      nullptr,
+      all.first_expert};
   try {
     host.begin_experts(work);
     host.finish_experts(work, out.first_rows(live));

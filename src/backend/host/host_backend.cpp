@@ -76,11 +76,12 @@ void HostBackend::reserve(const Limits& limits) {
   scratch_.resize(pool_.size() * scratch_floats(limits));
 }
 
-std::unique_ptr<Communicator> HostBackend::connect(Job& job) { return job.host_communicator(pool_); }
+std::unique_ptr<Communicator> HostBackend::connect(Job& job) {
+  return job.host_communicator(pool_);
+}
 
 void HostBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {
-  pool_.run_rows(out.rows, out.width,
-                 [&](int row) {
+  pool_.run_rows(out.rows, out.width, [&](int row) {
     if (*tokens.at(row) >= 0) return host(table).unpack_row(0, *tokens.at(row), out.at(row));
     std::fill_n(out.at(row), out.width, 0.0F);
   });

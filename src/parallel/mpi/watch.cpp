@@ -9,7 +9,9 @@ namespace {
 
 enum Tag { kPulse, kFarewell };
 
-constexpr double kSuspectSilence = 0.5;
+constexpr const char* kLost = " has died or stopped answering";
+constexpr std::chrono::duration<double> kSuspicion{1};
+constexpr std::chrono::duration<double> kSuspectSilence{0.5};
 // A longer gap between ticks means that this process was held up, which says nothing of the others.
 constexpr double kLongestTick = 0.25;
 
@@ -22,6 +24,28 @@ Watch::Watch(int rank, int ranks, double timeout_seconds)
   MPI_Comm_set_errhandler(channel_, MPI_ERRORS_RETURN);
   if (rank > 0) peers_.push_back({0});
   for (int other = 1; rank == 0 && other < ranks; ++other) peers_.push_back({other});
+}
+
+void Watch::fail(const std::string& reason) {
+  const std::lock_guard lock(failure_mutex_);
+  if (!failure_) failure_ = reason;
+}
+
+std::optional<std::string> Watch::failure() {
+  if (ticks_ == ticks_when_suspected_ && Clock::now() - suspected_at_.load() > kSuspectSilence)
+    fail_as_stuck();
+  const std::lock_guard lock(failure_mutex_);
+  return failure_;
+}
+
+void Watch::suspect() {
+  suspected_at_ = Clock::now();
+  ticks_when_suspected_ = ticks();
+}
+
+void Watch::fail_as_stuck() {
+  const bool only_one = places_.size() == 2;
+  fail((only_one ? name_among(places_, 1 - rank_) : "a rank") + kLost);
 }
 
 void Watch::begin_wait(bool hurried) {
@@ -40,13 +64,14 @@ void Watch::tick() {
   for (Peer& peer : peers_) peer.silent_seconds += seconds;
 
   listen();
-  const double patience = suspicious_seconds_ > 0 ? kSuspectSilence : timeout_seconds_;
-  suspicious_seconds_ -= seconds;
+  ticks_ += 1;
+  const double patience =
+      now - suspected_at_.load() < kSuspicion ? kSuspectSilence.count() : timeout_seconds_;
   for (Peer& peer : peers_) {
     if (!farewell_ && !peer.lost) send_pulse(peer);
     if (peer.left || peer.lost) continue;
     peer.lost = peer.silent_seconds > patience;
-    if (peer.lost) fail(name_among(places_, peer.rank) + " has died or stopped answering");
+    if (peer.lost) fail(name_among(places_, peer.rank) + kLost);
   }
   if (rank_ == 0) find_laggard();
 }

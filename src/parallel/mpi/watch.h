@@ -2,7 +2,9 @@
 
 #include <mpi.h>
 
+#include <atomic>
 #include <chrono>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,7 +14,7 @@
 namespace abyssal::mpi {
 
 // MPI waits for ever for a rank that has gone. So rank 0 and each of the others send one another a
-// pulse ten times a second, and judge by those. One thread at a time may use it.
+// pulse ten times a second, and judge by those.
 class Watch {
  public:
   using Clock = std::chrono::steady_clock;
@@ -20,9 +22,19 @@ class Watch {
 
   Watch(int rank, int ranks, double timeout_seconds);
 
+  // Any thread may call these at any time. Even a test for a message can get stuck inside MPI when
+  // a rank dies, and then only they can tell.
+
+  void fail(const std::string& reason);
+  std::optional<std::string> failure();
+  void suspect();
+  int64_t ticks() const { return ticks_; }
+  void fail_as_stuck();
+
+  // The rest are for whoever may call MPI.
+
   // Sends, listens and judges, if the interval has passed.
   void tick();
-  void suspect() { suspicious_seconds_ = 1; }
 
   // Around each wait for the others. One that is `hurried` must end within the timeout.
   void begin_wait(bool hurried);
@@ -36,8 +48,6 @@ class Watch {
   std::optional<int> first_to_leave() const;
 
   void set_places(std::vector<std::string> places) { places_ = std::move(places); }
-  void fail(const std::string& reason) { failure_ = failure_.value_or(reason); }
-  const std::optional<std::string>& failure() const { return failure_; }
 
  private:
   struct Pulse {
@@ -68,8 +78,12 @@ class Watch {
   int64_t waits_ = 0;
   bool hurried_ = false;
   double waited_seconds_ = 0;
-  double suspicious_seconds_ = 0;
   std::optional<std::string> farewell_;
+
+  std::atomic<int64_t> ticks_ = 0;
+  std::atomic<Clock::time_point> suspected_at_ = Clock::time_point();
+  std::atomic<int64_t> ticks_when_suspected_ = -1;
+  std::mutex failure_mutex_;
   std::optional<std::string> failure_;
 };
 

@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
-#include <utility>
 
 #include "core/error.h"
 #include "parallel/mpi/host_communicator.h"
@@ -41,11 +40,11 @@ World::World(double timeout_seconds) {
   MPI_Comm_size(MPI_COMM_WORLD, &seat_.ranks);
   counts.resize(seat_.ranks);
   offsets.resize(seat_.ranks);
-  watch_.emplace(seat_.rank, seat_.ranks, timeout_seconds);
+  watch_ = std::make_unique<Watch>(seat_.rank, seat_.ranks, timeout_seconds);
   const std::vector<std::string> places = exchange(whereabouts());
   seat_ = seat_among(places, seat_.rank);
   watch_->set_places(places);
-  watcher_ = std::thread([this] { keep_watch(); });
+  watcher_ = std::thread([this, timeout_seconds] { keep_watch(timeout_seconds); });
 }
 
 void World::check(int status) {
@@ -56,28 +55,21 @@ void World::check(int status) {
   fail("MPI failed: ", std::string_view(text, size));
 }
 
-void World::keep_watch() {
-  std::unique_lock lock(mutex_);
-  std::optional<Watch::Clock::time_point> deadline;
-  while (!wake_watcher_.wait_for(lock, Watch::kInterval / 2, [&] { return leaving_; })) {
-    watch_->tick();
-    if (!watch_->failure()) continue;
-    if (!deadline) deadline = Watch::Clock::now() + kGrace;
-    if (Watch::Clock::now() < deadline) continue;
+void World::keep_watch(double timeout_seconds) {
+  constexpr std::chrono::duration<double> kRound = Watch::kInterval / 2;
+  std::chrono::duration<double> stuck{0};
+  std::chrono::duration<double> failed{0};
+  while (!leaving_) {
+    const int64_t ticks = watch_->ticks();
+    std::this_thread::sleep_for(kRound);
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) watch_->tick();
+    stuck = watch_->ticks() == ticks ? stuck + kRound : 0s;
+    if (stuck.count() > timeout_seconds) watch_->fail_as_stuck();
+    if (!failure() || (failed += kRound) < kGrace) continue;
     // The program may be waiting for a terminal or a GPU. The launcher then ends the other ranks.
-    std::fprintf(stderr, "abyssal: %s\n", watch_->failure()->c_str());
+    std::fprintf(stderr, "abyssal: %s\n", failure()->c_str());
     std::_Exit(1);
   }
-}
-
-std::optional<std::string> World::failure() const {
-  const std::lock_guard lock(mutex_);
-  return watch_->failure();
-}
-
-void World::suspect() {
-  const std::lock_guard lock(mutex_);
-  watch_->suspect();
 }
 
 void World::abandon(const std::string& complaint) {
@@ -88,20 +80,17 @@ void World::abandon(const std::string& complaint) {
 }
 
 bool World::leave(const std::string& complaint) {
-  std::unique_lock lock(mutex_);
-  if (std::exchange(leaving_, true)) return !watch_->any_lost();
-  lock.unlock();
-  wake_watcher_.notify_one();
+  const std::lock_guard lock(mutex_);
+  if (leaving_.exchange(true)) return !watch_->any_lost();
   watcher_.join();
-
-  lock.lock();
   if (!complaint.empty()) watch_->fail(complaint);
   watch_->say_farewell(watch_->failure().value_or(""));
   // Rank 0's program may go on long after it has let go of the model.
   const bool outwaits = seat_.rank > 0 && !watch_->failure();
-  for (const auto deadline = Watch::Clock::now() + kGrace;
-       !watch_->all_answered() && (outwaits || Watch::Clock::now() < deadline); watch_->tick()) {
+  const Watch::Clock::time_point deadline = Watch::Clock::now() + kGrace;
+  while (!watch_->all_answered() && (outwaits || Watch::Clock::now() < deadline)) {
     std::this_thread::sleep_for(kLongestNap);
+    watch_->tick();
   }
   // It waits for every rank. Exiting without it makes the launcher end those that are left.
   if (watch_->all_answered() && !watch_->any_lost()) MPI_Finalize();
@@ -109,12 +98,12 @@ bool World::leave(const std::string& complaint) {
 }
 
 void World::throw_if_over() const {
-  if (watch_->failure()) fail(*watch_->failure());
+  if (const std::optional<std::string> reason = failure()) fail(*reason);
   require(!leaving_, "this rank has left its job");
   if (const std::optional<int> rank = watch_->first_to_leave()) fail("rank ", *rank, " has left");
 }
 
-void World::require_alive() const {
+void World::require_alive() {
   const std::lock_guard lock(mutex_);
   throw_if_over();
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
 #include <thread>
 
@@ -16,8 +15,8 @@ class World final : public Job {
   ~World() override { leave(""); }
 
   const Seat& seat() const override { return seat_; }
-  std::optional<std::string> failure() const override;
-  void suspect() override;
+  std::optional<std::string> failure() const override { return watch_->failure(); }
+  void suspect() override { watch_->suspect(); }
   bool leave(const std::string& complaint) override;
 
   void broadcast(std::vector<int32_t>& message) override;
@@ -62,16 +61,15 @@ class World final : public Job {
   }
 
   static void check(int status);
-  void require_alive() const;
+  void require_alive();
   void throw_if_over() const;
   void wait(Pace pace, const std::function<bool()>& done);
-  void keep_watch();
+  void keep_watch(double timeout_seconds);
 
   Seat seat_;
-  mutable std::mutex mutex_;  // For MPI and all below.
-  std::optional<Watch> watch_;
-  bool leaving_ = false;
-  std::condition_variable wake_watcher_;
+  std::mutex mutex_;  // For calls of MPI.
+  std::unique_ptr<Watch> watch_;
+  std::atomic<bool> leaving_ = false;
   std::thread watcher_;
   std::vector<std::byte> outbox_;
   std::vector<std::byte> inbox_;

@@ -1,5 +1,5 @@
-// NCCL for processes on the stand-in: each call is a step of its stream, and data goes through named
-// pipes. So it runs as late as other work does, and graphs replay it.
+// NCCL for processes on the stand-in: each call is a step of its stream, and data goes through
+// named pipes. So it runs as late as other work does, and graphs replay it.
 #include "backend/cuda/nccl.h"
 
 #include <fcntl.h>

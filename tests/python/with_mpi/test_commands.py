@@ -104,7 +104,9 @@ def test_a_rank_that_cannot_load_is_named(checkpoint, tmp_path):
 
 
 def test_launched_ranks_fail_as_one_process_does():
-    assert "4 attention heads, too few for 5" in commands.refusal_of(*GENERATE, "demo", "--ranks", 5)
+    assert "4 attention heads, too few for 5" in commands.refusal_of(
+        *GENERATE, "demo", "--ranks", 5
+    )
     assert "--ranks" in commands.refusal_of(*GENERATE, "--ranks", "many", status=2)
     assert "openmpi-bin" in commands.refusal_of(*GENERATE, "--ranks", 2, env={"PATH": ""})
 
@@ -129,7 +131,9 @@ def test_numa_pins_a_rank_to_each_node(tmp_path):
     )
     marker = str(tmp_path)
     flags = ("serve", "demo", "--port", "0", "--ranks", "numa", "--model-name", marker)
-    with subprocess.Popen([sys.executable, "-c", program, *flags], stdout=subprocess.PIPE) as launcher:
+    with subprocess.Popen(
+        [sys.executable, "-c", program, *flags], stdout=subprocess.PIPE
+    ) as launcher:
         try:
             assert launcher.stdout.readline().startswith(b"Serving at")
             masks = [os.sched_getaffinity(jobs.process_of_rank(rank, marker)) for rank in (0, 1)]

@@ -17,6 +17,8 @@ import servers
 
 SUM = [{"role": "user", "content": "What is 418 + 267?"}]
 ENDLESS = {"prompt": [5], "max_tokens": 4000, "n": 16, "ignore_eos": True}
+# Otherwise a busy machine has one second between SIGTERM and SIGKILL.
+UNHURRIED = ("--mca", "odls_base_sigkill_timeout", "3")
 
 
 @contextlib.contextmanager
@@ -26,7 +28,9 @@ def job_serving(launch, marker, *flags):
         "serve", "demo", "--port", 0, "-t", 1, "--model-name", marker, *flags
     )
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(launch(line), env=os.environ | jobs.ENVIRONMENT, text=True, **pipes) as job:
+    with subprocess.Popen(
+        launch(line), env=os.environ | jobs.ENVIRONMENT, text=True, **pipes
+    ) as job:
         try:
             url = job.stdout.readline().removeprefix("Serving at ").strip()
             assert url, job.stderr.read()
@@ -38,7 +42,7 @@ def job_serving(launch, marker, *flags):
 
 
 def on_three_ranks(line):
-    return [*jobs.mpirun(3), *line]
+    return [*jobs.mpirun(3, *UNHURRIED), *line]
 
 
 def error_after(server, strike):
@@ -79,10 +83,24 @@ def network():
 
 def across(network):
     """Only TCP over the cable, on which rank 1 must also reach mpirun."""
-    flags = ("--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", network)
-    pmix = ("env", "PMIX_MCA_ptl_tcp_remote_connections=1", f"PMIX_MCA_ptl_tcp_if_include={network}")
+    flags = (
+        "--mca",
+        "pml",
+        "ob1",
+        "--mca",
+        "btl",
+        "tcp,self",
+        "--mca",
+        "btl_tcp_if_include",
+        network,
+    )
+    pmix = (
+        "env",
+        "PMIX_MCA_ptl_tcp_remote_connections=1",
+        f"PMIX_MCA_ptl_tcp_if_include={network}",
+    )
     inside = ("ip", "netns", "exec", network)
-    return lambda line: [*pmix, *jobs.mpirun_each(line, [*inside, *line], flags=flags)]
+    return lambda line: [*pmix, *jobs.mpirun_each(line, [*inside, *line], flags=flags + UNHURRIED)]
 
 
 def test_two_networks_answer_until_a_rank_is_killed(network, tmp_path):
@@ -134,3 +152,5 @@ def test_idle_ranks_sleep(tmp_path):
             while "R" in states(pid):  # A thread that spins is always runnable.
                 assert time.monotonic() < deadline
         assert server.answer(servers.CHAT, messages=SUM, temperature=0)
+        os.kill(jobs.process_of_rank(0, str(tmp_path)), signal.SIGTERM)
+        assert server.process.wait(servers.PATIENCE) == 0

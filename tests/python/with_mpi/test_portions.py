@@ -70,7 +70,9 @@ def test_exact_logits_are_those_of_one_rank(exact_results, count, name, split):
 
 @every_count
 def test_drafts_match_their_reference(checkpoint, count):
-    drafts = {name: golden.load_drafts(name) for name in ("deepseek-v3", "deepseek-v3.2", "glm-5.2")}
+    drafts = {
+        name: golden.load_drafts(name) for name in ("deepseek-v3", "deepseek-v3.2", "glm-5.2")
+    }
     cases = {
         (name, split): (
             checkpoint(name),

@@ -87,8 +87,8 @@ __device__ void route_row(const RouterSpec& spec, float* scores, int count, cons
 
 // A counting sort by one block. The order within an expert is left to chance, and changes no
 // result.
-__device__ void sort_choices(const Choices& chosen, int tile_rows, int tile_count,
-                             RowTile* tiles, int32_t* order) {
+__device__ void sort_choices(const Choices& chosen, int tile_rows, int tile_count, RowTile* tiles,
+                             int32_t* order) {
   auto* cursors = shared_array<int>();
   const int experts = chosen.count;
   const int slots = chosen.experts.width;
@@ -143,15 +143,14 @@ Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& 
   const int tile_count = std::min(choices, experts + choices / tile_rows);
   auto* tiles = scratch.take<RowTile>(tile_count);
   auto* order = scratch.take<int32_t>(choices);
-  for_each_head(stream, 1, 1, threads_for(std::max(choices, experts), 1024), 4 * experts,
-                [=] __device__(int, int) {
-                  sort_choices(chosen, tile_rows, tile_count, tiles, order);
-                });
+  for_each_head(
+      stream, 1, 1, threads_for(std::max(choices, experts), 1024), 4 * experts,
+      [=] __device__(int, int) { sort_choices(chosen, tile_rows, tile_count, tiles, order); });
   return {tiles, order, tile_count, tile_rows};
 }
 
-void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights, bool onto,
-                 Tensor out) {
+void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights,
+                 bool onto, Tensor out) {
   for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
     float sum = onto ? out.at(row)[i] : 0;
     for (int slot = 0; slot < weights.width; ++slot) {

@@ -29,7 +29,7 @@ struct Choices {
 Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& chosen);
 
 // out[row] = the weighted sum of terms[row, slot], added to what it held if `onto`.
-void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights, bool onto,
-                 Tensor out);
+void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights,
+                 bool onto, Tensor out);
 
 }  // namespace abyssal::cuda
