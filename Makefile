@@ -35,7 +35,7 @@ CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(S
 ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLEIDIAI))
 
 .PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-mpi test-arm test-cuda \
-        test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench bench-scaling clean
+        test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench bench-scaling bench-torch clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
 
@@ -70,10 +70,10 @@ fuzz: $(STAMPS)/group-build
 test-oracle: all $(STAMPS)/group-test $(STAMPS)/group-oracle $(STAMPS)/group-bench
 	$(BIN)/pytest -m oracle
 
-# `abyssal.ops` and the training script. That Python borrows abyssal and pytest from the virtual environment.
+# PyTorch devices, `abyssal.ops` and the training script.
+WITH_TORCH = ABYSSAL_SITE_PACKAGES=$(SITE_PACKAGES) PYTHONPATH=$(CURDIR)/tests/python/with_torch/site $(TORCH_PYTHON)
 test-torch: all $(STAMPS)/group-test $(STAMPS)/group-training
-	$(TORCH_PYTHON) -c 'import site, sys; site.addsitedir(sys.argv[1]); import pytest; sys.exit(pytest.main(sys.argv[2:]))' \
-	    $(SITE_PACKAGES) -o addopts= tests/python/with_torch
+	$(WITH_TORCH) -m pytest -o addopts= tests/python/with_torch
 
 # Needs Open MPI. The tests across network namespaces need root too, and skip without it.
 test-mpi: all $(STAMPS)/group-test
@@ -138,6 +138,9 @@ format: $(STAMPS)/group-lint
 
 bench: all $(if $(PEER)$(BENCH_ARGS),$(STAMPS)/group-bench)
 	$(BIN)/python bench/compare.py $(addprefix --peer ,$(PEER)) $(BENCH_ARGS)
+
+bench-torch: all $(STAMPS)/group-oracle
+	$(WITH_TORCH) bench/torch_device.py $(BENCH_ARGS)
 
 bench-scaling: all
 	cmake --preset dev $(CMAKE_FLAGS)

@@ -22,6 +22,7 @@ using ModelSource = std::variant<std::filesystem::path, Shape>;
 /// Called on the caller's thread as long work advances. An exception from it stops the work.
 using Progress = std::function<void(int64_t done, int64_t total)>;
 
+class DevicePlugin;
 class Ranks;
 
 struct Options {
@@ -54,6 +55,7 @@ struct Options {
   /// What each rank holds of the routed experts: a slice of the "width" of all, which loads the
   /// ranks evenly, or some of them whole, by "expert".
   std::string expert_split = "width";
+  std::shared_ptr<DevicePlugin> plugin = {};  ///< Private: the Python package's PyTorch devices.
 };
 
 }  // namespace abyssal

@@ -42,7 +42,8 @@ class LLM:
             small demonstration model in this package, which is the default.
         weights: "auto" (as published), "f32", "bf16", "fp8", "q8" or "q4".
         cache: "auto", "f32", "bf16", "fp8" or "q8".
-        device: "cpu", "cuda", or one of several GPUs such as "cuda:1".
+        device: "cpu", "cuda", one of several GPUs such as "cuda:1", or a PyTorch device such as
+            "torch:hpu".
         threads: By default, the physical cores that this process may use.
         draft_tokens: How many tokens the model's draft layer guesses ahead, from 0 to 3, or "auto"
             for as many as prove fastest. It changes speed, and never a token.
@@ -55,12 +56,15 @@ class LLM:
         experts: Where a GPU's routed experts are: "gpu", "cpu", or "auto" for as many layers of
             them on the GPU as fit.
         graphs: Let a GPU replay decode steps as CUDA graphs.
-        ranks: "mpi" runs one model over all the processes that mpirun started. Only on rank 0
-            does this constructor return. The others work for it until it lets go of the model, and
-            then raise `SystemExit`.
+        ranks: "mpi" runs one model over all the processes that mpirun started, and "torch" over
+            torchrun's. Only on rank 0 does this constructor return. The others work for it until
+            it lets go of the model, and then raise `SystemExit`.
         expert_split: What each rank holds of the routed experts: a slice of the "width" of all, or
             some of them whole, by "expert".
         rank_timeout: The seconds for which a rank may be silent, or hold up a step.
+        row_buckets: The numbers of rows to which a PyTorch device pads a step.
+        page_buckets: The same for the cache pages that its decode rows read.
+        warm_up: Whether it runs every such shape now. By default, unless it is a CPU or CUDA.
     """
 
     def __init__(
@@ -81,6 +85,9 @@ class LLM:
         ranks: str | None = None,
         expert_split: str = "width",
         rank_timeout: float = _ranks.DEFAULT_TIMEOUT,
+        row_buckets: Sequence[int] | None = None,
+        page_buckets: Sequence[int] | None = None,
+        warm_up: bool | None = None,
     ) -> None:
         options = make_options(
             weights=weights,
@@ -97,6 +104,9 @@ class LLM:
             ranks=ranks,
             expert_split=expert_split,
             rank_timeout=rank_timeout,
+            row_buckets=row_buckets,
+            page_buckets=page_buckets,
+            warm_up=warm_up,
         )
         _ranks.follow_unless_first(options, lambda: locate_to_run(model, options))
         path = locate_to_run(model, options)

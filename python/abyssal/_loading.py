@@ -73,7 +73,7 @@ def _check_fit(name: str, folder: Path, options: _core.Options) -> None:
     needed, available, kind = info.memory.total, info.memory.available, "memory"
     if needed <= available:
         needed, available, kind = info.memory.host_weights, info.memory.host_available, "RAM"
-    elif info.device != "cpu":
+    elif info.device.startswith("cuda"):
         kind = "GPU memory"
     remedy = "no weight format makes it fit"
     if kind == "GPU memory" and options.experts == "gpu":

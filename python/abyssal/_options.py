@@ -2,7 +2,7 @@
 
 import copy
 
-from abyssal import _core, _ranks
+from abyssal import _core, _ranks, _torch_options
 from abyssal._arguments import flag, integer, optional, text, wrong
 
 # From the most precise to the least.
@@ -26,6 +26,9 @@ def make_options(
     ranks: object = None,
     expert_split: object = "width",
     rank_timeout: object = _ranks.DEFAULT_TIMEOUT,
+    row_buckets: object = None,
+    page_buckets: object = None,
+    warm_up: object = None,
 ) -> _core.Options:
     options = _core.Options()
     options.weights = text("weights", weights)
@@ -40,7 +43,15 @@ def make_options(
     options.experts = text("experts", experts)
     options.graphs = flag("graphs", graphs)
     options.expert_split = text("expert_split", expert_split)
-    options.ranks = _ranks.join(ranks, rank_timeout)
+    options.ranks = _ranks.join(ranks, rank_timeout, options.device)
+    rows = _torch_options.buckets("row_buckets", row_buckets)
+    pages = _torch_options.buckets("page_buckets", page_buckets)
+    warms = optional(flag, "warm_up", warm_up)
+    if options.device.startswith(_torch_options.PREFIX):
+        opened = _torch_options.open_device(options.device, options.ranks is not None)
+        from abyssal._torch.device import plug_in
+
+        plug_in(options, opened, rows, pages, warms)
     return options
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import signal
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from abyssal import _core
+from abyssal import _core, _torch_options
 from abyssal._errors import Error
 from abyssal._fair_lock import FairLock
 
@@ -50,7 +52,8 @@ class SharedEngine:
                     return
                 if self._engine.idle:
                     raise Error("the request was cancelled")
-                self._engine.step_into(self._unrouted)
+                with self._uninterrupted():
+                    self._engine.step_into(self._unrouted)
                 self._route()
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
@@ -70,6 +73,23 @@ class SharedEngine:
                 del self._inboxes[request_id]
             self._route()  # What an interrupted step left.
             yield
+
+    @contextlib.contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        """A PyTorch device runs Python within a step, where Ctrl-C would harm every request."""
+        runs_python = self.info.device.startswith(_torch_options.PREFIX)
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (runs_python and is_main and callable(signal.getsignal(signal.SIGINT))):
+            yield
+            return
+        caught: list[int] = []
+        handler = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if caught:
+                signal.raise_signal(signal.SIGINT)
 
     def _route(self) -> None:
         while self._unrouted:

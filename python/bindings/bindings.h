@@ -41,6 +41,22 @@ inline nb::str lenient_str(std::string_view text) {
   return nb::steal<nb::str>(decoded);
 }
 
+/// Never empty, and UTF-8 even if the text has lone surrogates.
+inline std::string message_of(const nb::python_error& error) {
+  const nb::str text(error.value());
+  if (nb::len(text) == 0) return nb::inst_name(error.value()).c_str();
+  return nb::bytes(text.attr("encode")("utf-8", "backslashreplace")).c_str();
+}
+
+/// An object that may be copied and dropped without the GIL.
+using Held = std::shared_ptr<nb::object>;
+inline Held hold(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* owned) {
+            const nb::gil_scoped_acquire gil;
+            delete owned;
+          }};
+}
+
 /// `allowed` is given the last token, or None before the first. It returns the bits as bytes.
 Constraint constraint_of(nb::callable allowed);
 
@@ -49,5 +65,7 @@ void bind_engine(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_tools(nb::module_& module);
+void bind_torch_backend(nb::module_& module);
+void bind_torch_job(nb::module_& module);
 
 }  // namespace abyssal::python

@@ -46,23 +46,11 @@ Matrix logits(Engine& engine, const std::vector<Token>& tokens) {
   return Matrix(values.release()->data(), {rows, vocab_size}, owner);
 }
 
-// Never empty, and UTF-8 even if the text has lone surrogates.
-std::string message_of(const nb::python_error& error) {
-  const nb::str text(error.value());
-  if (nb::len(text) == 0) return nb::inst_name(error.value()).c_str();
-  return nb::bytes(text.attr("encode")("utf-8", "backslashreplace")).c_str();
-}
-
 }  // namespace
 
 Constraint constraint_of(nb::callable allowed) {
-  // A step copies, calls and drops constraints without the GIL.
-  const std::shared_ptr<nb::callable> shared(new nb::callable(std::move(allowed)),
-                                             [](nb::callable* owned) {
-                                               const nb::gil_scoped_acquire gil;
-                                               delete owned;
-                                             });
-  return [shared](std::span<const Token> generated, std::span<uint32_t> words) {
+  return [shared = hold(std::move(allowed))](std::span<const Token> generated,
+                                             std::span<uint32_t> words) {
     const nb::gil_scoped_acquire gil;
     try {
       const auto last = generated.empty() ? std::nullopt : std::optional(generated.back());

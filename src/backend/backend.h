@@ -115,6 +115,9 @@ class Backend : public ExpertRunner {
   virtual std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) = 0;
   virtual int64_t cache_bytes_per_token(const CacheSpec& spec) const = 0;
   virtual int64_t scratch_bytes(const Limits& limits) const = 0;
+  // For a matrix whose results are ranked, and so must stay float32 whatever its format.
+  virtual std::unique_ptr<Matrix> load_precise(const PackedMatrix& matrix) { return load(matrix); }
+  virtual bool can_offload() const { return true; }
   // Runs experts on a CPU's back end, for this one's tensors. It must not outlive this one.
   virtual std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) { return host; }
   // Joins this one to the other ranks' back ends. The result must outlive neither it nor the job.
@@ -129,6 +132,10 @@ class Backend : public ExpertRunner {
   // Runs a pass over the padded batch, or repeats the operations of an earlier one that had the
   // same key and size. So those must depend on nothing else, and span all segments.
   virtual void replay(int /*key*/, const std::function<void()>& pass) { pass(); }
+  // If it has rows, tensors go on past the prepared batch with rows that belong to no sequence.
+  virtual StaticShapes static_shapes() const { return {}; }
+  // While this is on, operations on the cache also try every shape that other batches could need.
+  virtual void set_warming(bool /*on*/) {}
   // Waits for all operations so far, as download() does.
   virtual void synchronize() {}
 

@@ -9,6 +9,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/instruction_sets.h"
 #include "backend/cuda/gpu.h"
+#include "backend/plugin.h"
 #include "backend/reference/reference_backend.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -22,14 +23,23 @@ std::string forced_isa(const Options& options) {
   return options.isa.empty() && variable != nullptr ? variable : options.isa;
 }
 
+void require_sound(Backend& backend, const std::string& device) {
+  if (const std::optional<std::string> operation = check::fails_quick_cases(backend)) {
+    fail("the ", backend.name(), " kernels gave a wrong result for '", *operation,
+         "' in their self-check: use device=cpu, and please report the output of `abyssal check "
+         "--device ",
+         device, '`');
+  }
+}
+
 }  // namespace
 
 int choose_threads(const Options& options) { return choose_threads(options, seat_of(options)); }
 
 int choose_threads(const Options& options, const Seat& seat) {
   constexpr int kMaxThreads = 1024;
-  const int threads =
-      options.threads ? *options.threads : std::max(available_cores() / seat.core_sharers, 1);
+  const int threads = options.threads ? *options.threads
+                                      : available_cores("/", seat.core_sharers, seat.local_ranks);
   require(threads >= 1 && threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
           ", not ", threads);
   return threads;
@@ -37,13 +47,15 @@ int choose_threads(const Options& options, const Seat& seat) {
 
 std::optional<int> gpu_of(const Options& options) {
   constexpr int kMaxGpus = 64;
-  if (options.device == "cpu") return {};
+  if (options.device == "cpu" || options.plugin) return {};
+  require(!options.device.starts_with("torch:"), "device ", quote(options.device),
+          " is in the Python package, and not in the C++ library");
   const int turn = seat_of(options).local_rank;
   if (options.device == "cuda") return turn > 0 ? turn % cuda::count_devices() : 0;
   for (int ordinal = 0; ordinal < kMaxGpus; ++ordinal) {
     if (options.device == concat("cuda:", ordinal)) return ordinal;
   }
-  fail("device must be cpu, cuda, or one of several GPUs such as cuda:1, not ",
+  fail("device must be cpu, cuda, one of several GPUs such as cuda:1, or torch:NAME, not ",
        quote(options.device));
 }
 
@@ -52,12 +64,7 @@ void require_sound_gpu(int ordinal) {
   static std::set<int> sound;  // A fact about the machine.
   const std::lock_guard lock(mutex);
   if (sound.contains(ordinal)) return;
-  const std::unique_ptr<Backend> backend = cuda::make_backend(ordinal);
-  if (const std::optional<std::string> operation = check::fails_quick_cases(*backend)) {
-    fail("the ", backend->name(), " kernels gave a wrong result for '", *operation,
-         "' in their self-check: use device=cpu, and please report the output of `abyssal check "
-         "--device cuda`");
-  }
+  require_sound(*cuda::make_backend(ordinal), "cuda");
   sound.insert(ordinal);
 }
 
@@ -101,6 +108,8 @@ std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int t
 }
 
 std::unique_ptr<Backend> make_unchecked_backend(const Options& options) {
+  if (options.plugin)
+    return options.plugin->make_backend(choose_threads(options), seat_of(options));
   if (const std::optional<int> gpu = gpu_of(options))
     return cuda::make_backend(*gpu, options.graphs);
   return make_backend(choose_kernels(options), choose_threads(options));
@@ -108,6 +117,8 @@ std::unique_ptr<Backend> make_unchecked_backend(const Options& options) {
 
 std::unique_ptr<Backend> make_backend(const Options& options) {
   if (const std::optional<int> gpu = gpu_of(options)) require_sound_gpu(*gpu);
+  if (options.plugin && !options.plugin->trusted())
+    require_sound(*make_unchecked_backend(options), options.device);
   return make_unchecked_backend(options);
 }
 

@@ -13,7 +13,7 @@ namespace abyssal {
 int choose_threads(const Options& options);
 int choose_threads(const Options& options, const Seat& seat);
 
-// The number of the GPU that the options name, or nothing for the CPU.
+// The number of the GPU that the options name, or nothing for another device.
 std::optional<int> gpu_of(const Options& options);
 // The first time, holds its kernels to the reference, and throws if they fail.
 void require_sound_gpu(int ordinal);
@@ -30,7 +30,7 @@ const cpu::KernelTable* choose_kernels(const Options& options);
 
 std::unique_ptr<HostBackend> make_backend(const cpu::KernelTable* kernels, int threads);
 std::unique_ptr<Backend> make_backend(const Options& options);
-// Without require_sound_gpu().
+// Without a self-check of a GPU or a plug-in.
 std::unique_ptr<Backend> make_unchecked_backend(const Options& options);
 
 }  // namespace abyssal

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "core/formats.h"
 
@@ -65,8 +66,17 @@ struct Rounding {
   bool products =
       false;  // The inputs of FP8 and BF16 weights, and the queries of 8-bit index keys.
   bool attention = false;  // Queries, keys and values, unless the cache is float32.
+  // A product with BF16, FP8, q8 or q4 weights is BF16 throughout: inputs, weights and results.
+  // Attention and the indexer, with their own products, round nothing.
+  bool whole_products = false;
 
   bool operator==(const Rounding&) const = default;
+};
+
+// For a device that compiles each shape anew.
+struct StaticShapes {
+  std::vector<int> rows;  // Rising. Every pass is padded to one of these, or to the most rows.
+  bool warm_up = false;   // Whether to run them all when the model is loaded.
 };
 
 // Upper bounds on every call, from which a back end sizes its scratch once.

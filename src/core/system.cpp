@@ -97,7 +97,7 @@ int64_t available_memory(const fs::path& root) {
   return std::max<int64_t>(room, 0);
 }
 
-int available_cores(const fs::path& root) {
+int available_cores(const fs::path& root, int mask_sharers, int quota_sharers) {
   cpu_set_t allowed{};
   sched_getaffinity(0, sizeof allowed, &allowed);
   std::set<int64_t> cores;  // Each named by its first hardware thread.
@@ -108,10 +108,10 @@ int available_cores(const fs::path& root) {
     cores.insert(read_number(root / siblings).value_or(cpu));
   }
 
-  auto count = static_cast<int64_t>(cores.size());
+  auto count = std::ssize(cores) / mask_sharers;
   const auto apply_quota = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota && period && *quota > 0 && *period > 0) {
-      count = std::min(count, ceil_div(*quota, *period));
+      count = std::min(count, ceil_div(*quota, *period) / quota_sharers);
     }
   };
   for (const fs::path& folder : enclosing_cgroups(root, "cpu")) {

@@ -9,7 +9,9 @@ namespace abyssal {
 // The least of free or reclaimable RAM, the room in each enclosing cgroup, and RLIMIT_AS.
 int64_t available_memory(const std::filesystem::path& root = "/");
 
-// Physical cores in the affinity mask, or fewer under a cgroup's CPU quota.
-int available_cores(const std::filesystem::path& root = "/");
+// Physical cores in the affinity mask, or fewer under a cgroup's CPU quota. So many processes share
+// each of the two evenly.
+int available_cores(const std::filesystem::path& root = "/", int mask_sharers = 1,
+                    int quota_sharers = 1);
 
 }  // namespace abyssal

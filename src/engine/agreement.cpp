@@ -48,13 +48,16 @@ std::string or_auto(std::optional<int> value) { return value ? concat(*value) : 
 }  // namespace
 
 void require_agreement(Job& job, const ModelFiles& files, const Options& options,
-                       const std::string& kernels) {
+                       const Backend& backend) {
+  const StaticShapes shapes = backend.static_shapes();
   using Facts = std::vector<std::pair<std::string, std::string>>;
   const Facts own = {{"the version of abyssal", version()},
                      {"the model's config, by its digest", config_digest(files)},
                      {"weights", files.plan.label + (files.converted ? ", converted" : "")},
                      {"the model's weights, by their digest", weights_digest(files)},
-                     {"the kernels, which device and ABYSSAL_ISA set", kernels},
+                     {"the kernels, which device and ABYSSAL_ISA set", backend.name()},
+                     {"row_buckets", nlohmann::json(shapes.rows).dump()},
+                     {"warm_up", shapes.warm_up ? "on" : "off"},
                      {"cache", options.cache},
                      {"prefill_chunk", or_auto(options.prefill_chunk)},
                      {"max_context", or_auto(options.max_context)},

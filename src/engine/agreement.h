@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/backend.h"
 #include "engine/model_files.h"
 #include "parallel/job.h"
 
@@ -8,7 +9,7 @@ namespace abyssal {
 // Throws on every rank, naming the difference, unless all have the same model and options. They
 // need the same kernels too, since each routes every token and all must pick the same experts.
 void require_agreement(Job& job, const ModelFiles& files, const Options& options,
-                       const std::string& kernels);
+                       const Backend& backend);
 
 int least_of_all(Job& job, int value);
 

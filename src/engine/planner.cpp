@@ -171,7 +171,8 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
   require(options.experts == "auto" || options.experts == "cpu" || options.experts == "gpu",
           "experts must be auto, cpu or gpu, not ", quote(options.experts));
   require(own_memory || options.experts != "gpu", "experts=gpu needs device=cuda");
-  if (own_memory) {
+  require(backend.can_offload() || options.experts != "cpu", "experts=cpu needs device=cuda");
+  if (own_memory && backend.can_offload()) {
     plan_gpu(files, options, backend, context, info);
   } else {
     fit_context(config, options, backend, context, info);
@@ -221,7 +222,7 @@ ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& 
 
 ModelInfo plan_together(ModelFiles& files, const Options& options, const Backend& backend,
                         Job& job) {
-  require_agreement(job, files, options, backend.name());
+  require_agreement(job, files, options, backend);
   ModelInfo info = plan_engine(files, options, backend);
   if (least_of_all(job, info.draft_tokens) < info.draft_tokens) {
     files.drop_draft_layer();
@@ -240,7 +241,7 @@ void require_fit(const ModelFiles& files, const ModelInfo& info) {
          advice.empty() ? "" : ": as for all the weights, ", advice);
   }
   if (memory.total <= memory.available) return;
-  const bool on_gpu = info.device != "cpu";
+  const bool on_gpu = info.device.starts_with("cuda");
   const std::string shortfall =
       concat(info.ranks > 1 ? "each rank needs " : "the model needs ", format_bytes(memory.total),
              on_gpu ? " of GPU" : " of", " memory, but ", format_bytes(memory.available),

@@ -79,9 +79,10 @@ Runner::Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend
                cache_format_named(info_.cache).value(), capacity_of(info_)) {
   weights_.finish_loading();
   if (decoder_.draft_layer() != nullptr) drafter_ = std::make_unique<MtpDrafter>(dispatcher_);
-  if (job_ == nullptr) return;
-  job_->exchange("");  // Loading may take one rank minutes more than another, which no step may.
-  job_->has_model = true;
+  // Loading may take one rank minutes more than another, which no step may.
+  if (job_ != nullptr) job_->exchange("");
+  if (backend_->static_shapes().warm_up) decoder_.warm_up();
+  if (job_ != nullptr) job_->has_model = true;
 }
 
 Runner::~Runner() {

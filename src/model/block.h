@@ -56,6 +56,10 @@ class Loader {
 
   std::unique_ptr<Matrix> matrix(const std::string& name) const { return load(backend_, name); }
 
+  std::unique_ptr<Matrix> precise_matrix(const std::string& name) const {
+    return backend_.load_precise(store_.matrix(prefix_ + name));
+  }
+
   Owned<float> vector(const std::string& name) const {
     const std::span<const float> values = store_.vector(prefix_ + name);
     Owned<float> owned(backend_, 1, static_cast<int>(values.size()));

@@ -1,5 +1,6 @@
 #include "model/decoder.h"
 
+#include <numeric>
 #include <set>
 
 #include "core/random.h"
@@ -14,7 +15,8 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
       host_logits_(config.vocab_size) {
   for (Portion each{0, config.portion.ranks}; each.rank < each.ranks; ++each.rank)
     vocabulary_cuts_.push_back(each.of_width(config.vocab_size).end());
-  const Limits limits = limits_of(config, capacity.rows, capacity.pages * kPageTokens);
+  const Limits limits =
+      limits_of(config, workspace_.activations().stream.rows, capacity.pages * kPageTokens);
   std::set<ExpertRunner*> runners = {&placement.main};
   for (const auto& [layer, runner] : placement.routed_experts) runners.insert(runner);
   for (ExpertRunner* runner : runners) runner->reserve(limits);
@@ -62,18 +64,19 @@ void Decoder::run_layers(Tensor kept) {
     backend.gather_rows(activations.states, activations.output_rows, kept);
   } else if (kept.rows > 0) {
     // The last MLP then feeds no cache, so it matters only to rows that need logits.
-    backend.gather_rows(stream, activations.output_rows, kept);
+    backend.gather_rows(activations.stream, activations.output_rows, kept);
     finish(kept, kept);
   }
 }
 
 Tensor Decoder::logits(Tensor states) {
-  const Tensor logits = workspace_.activations().logits.first_rows(states.rows);
+  const int rows = std::min(workspace_.bucket(states.rows), kLogitRows);
+  const Tensor logits = workspace_.activations().logits.first_rows(rows);
   const Range held = workspace_.config().portion.of_width(logits.width);
-  workspace_.backend().linear(states, head_ ? *head_ : *embedding_,
+  workspace_.backend().linear(states.first_rows(rows), head_ ? *head_ : *embedding_,
                               logits.columns(held.first, held.count));
   workspace_.pass().communicator.collect(logits, vocabulary_cuts_);
-  return logits;
+  return logits.first_rows(states.rows);
 }
 
 std::array<std::optional<Token>, kLogitRows> Decoder::draw(Tensor logits, int first,
@@ -107,6 +110,30 @@ void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
       reader.take(first + row, own);
     }
   }
+}
+
+void Decoder::warm_up() {
+  const ModelConfig& config = workspace_.config();
+  const LogitsReader reader{[](int, Logits& logits) { logits.values(); }};
+  workspace_.backend().set_warming(true);
+  for (const int rows : workspace_.buckets()) {
+    std::vector<int32_t> counting(rows);
+    std::iota(counting.begin(), counting.end(), 0);
+    Batch batch;
+    batch.append(std::vector<Token>(rows), 0, counting);
+    batch.output_rows = counting;
+    for (const Run::Form form : {Run::Form::kAbsorbed, Run::Form::kExpanded, Run::Form::kSparse}) {
+      if (form == Run::Form::kExpanded && (config.latent() == nullptr || rows <= kMaxDecodeRows))
+        continue;
+      if (form == Run::Form::kSparse && config.indexer.top_k == 0) continue;
+      workspace_.prepare(batch, form);
+      read_logits(forward().first_rows(std::min(rows, kLogitRows)), reader);
+      if (!draft_layer_) continue;
+      draft_layer_->prepare(batch, counting, form);
+      draft_layer_->forward();
+    }
+  }
+  workspace_.backend().set_warming(false);
 }
 
 void Decoder::fill_cache() {

@@ -43,6 +43,9 @@ class Decoder {
 
   DraftLayer* draft_layer() const { return draft_layer_.get(); }  // May be null.
 
+  // Runs every static shape once, over the first pages.
+  void warm_up();
+
   // Caches random records for the prepared batch, as a benchmark's stand-in for a long prompt.
   void fill_cache();
 

@@ -13,7 +13,7 @@ Indexer::Indexer(const ModelConfig& config, const Loader& weights, Cache& cache,
       rounded_(format != CacheFormat::kF32),
       cache_(cache),
       key_(weights.matrix("key")),
-      head_weights_(weights.matrix("head_weights")),
+      head_weights_(weights.precise_matrix("head_weights")),
       key_norm_(weights.vector("key_norm")),
       key_bias_(weights.vector("key_bias")),
       query_up_(weights.matrix("query_up")) {}

@@ -7,7 +7,7 @@ MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, const Loader& weig
     : router_spec_(config.moe.router),
       held_(config.portion.of_experts(config.moe.experts)),
       runner_(runner),
-      router_(weights.matrix("router")),
+      router_(weights.precise_matrix("router")),
       router_bias_(weights.vector_if(config.moe.router_bias, "router_bias")) {
   const Loader experts = weights.within("experts");
   for (int expert = held_.first; expert < held_.end(); ++expert) {

@@ -12,9 +12,10 @@ DraftLayer::DraftLayer(Workspace& workspace, const Matrix& embedding, const Load
       layer_(workspace.config(), weights, plan),
       norm_(weights.vector("norm")) {}
 
-void DraftLayer::prepare(const Batch& batch, const std::vector<int32_t>& state_rows) {
-  workspace_.prepare(batch);
-  upload(workspace_.backend(), state_rows, workspace_.activations().state_rows);
+void DraftLayer::prepare(const Batch& batch, const std::vector<int32_t>& state_rows,
+                         std::optional<Run::Form> form) {
+  workspace_.prepare(batch, form);
+  workspace_.upload_padded(state_rows, workspace_.activations().state_rows);
 }
 
 Tensor DraftLayer::join() {

@@ -15,7 +15,8 @@ class DraftLayer {
 
   // Row i holds the token after its position, and takes its state from row state_rows[i] of the
   // last forward pass, be that the model's or this layer's.
-  void prepare(const Batch& batch, const std::vector<int32_t>& state_rows);
+  void prepare(const Batch& batch, const std::vector<int32_t>& state_rows,
+               std::optional<Run::Form> form = {});
   // Only fills the caches. No layer follows this one, so that takes neither attention nor experts.
   void remember();
   // Also returns the state of every row.

@@ -11,8 +11,15 @@ class Workspace {
  public:
   Workspace(const ModelConfig& config, Backend& backend, Communicator& communicator, int rows);
 
-  // The batch must outlive the pass.
-  void prepare(const Batch& batch);
+  // The batch must outlive the pass. `form` overrides the choice of attention.
+  void prepare(const Batch& batch, std::optional<Run::Form> form = {});
+  // Fills the start of a column of indices, with zeros up to a static shape.
+  void upload_padded(const std::vector<int32_t>& indices, IndexTensor column);
+
+  // The static shapes, if the back end has any.
+  const std::vector<int>& buckets() const { return buckets_; }
+  // The least of them that holds so many rows, or without any, `rows`.
+  int bucket(int rows) const;
 
   const ModelConfig& config() const { return config_; }
   Backend& backend() const { return backend_; }
@@ -39,18 +46,22 @@ class Workspace {
 
  private:
   void pad_decode_step();
+  void pad_to(int rows);
 
   ModelConfig config_;
   Backend& backend_;
   Communicator& communicator_;
   Rope rope_;
+  std::vector<int> buckets_;
+  int most_rows_;
   std::unique_ptr<Buffer> memory_;
   Activations activations_;
 
   const Batch* batch_ = nullptr;
-  int padded_rows_ = 0;  // 0: the batch is not replayed.
+  int padded_rows_ = 0;  // 0: the batch runs as it is.
   std::vector<Run> runs_;
   std::vector<Token> own_tokens_;
+  std::vector<int32_t> padded_indices_;
   std::vector<float> angles_;
 };
 

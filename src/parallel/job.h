@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -31,6 +33,13 @@ class Job : public Ranks {
   virtual void abandon(const std::string& complaint) = 0;
 
   std::atomic<bool> has_model = false;
+
+ protected:
+  // A forked child has the parent's connections, and must leave them alone.
+  bool is_forked() const { return getpid() != process_; }
+
+ private:
+  pid_t process_ = getpid();
 };
 
 inline Job* job_of(const Options& options) {

@@ -28,6 +28,7 @@ void try_rate(ThreadPool& pool, double& best, const Work& work) {
 
 Ceilings measure_ceilings(const Options& options) {
   if (const std::optional<int> gpu = gpu_of(options)) return cuda::measure_ceilings(*gpu);
+  require(!options.plugin, "the ceilings of ", options.device, " can't be measured");
   const cpu::KernelTable* kernels = choose_kernels(options);
   require(kernels != nullptr, "ceilings need vector kernels, and the scalar reference is in use");
   const int threads = choose_threads(options);

@@ -30,6 +30,10 @@ class Profiler final : public Backend {
     inner_->download(device, host);
   }
   std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override { return inner_->load(matrix); }
+  std::unique_ptr<Matrix> load_precise(const PackedMatrix& matrix) override {
+    return inner_->load_precise(matrix);
+  }
+  bool can_offload() const override { return inner_->can_offload(); }
   std::unique_ptr<Buffer> list_experts(std::span<const Mlp> experts) override {
     return inner_->list_experts(experts);
   }
@@ -48,6 +52,8 @@ class Profiler final : public Backend {
   void prepare(const Batch& batch) override;
   int pad() override { return ceilings_ ? 0 : inner_->pad(); }
   void replay(int key, const std::function<void()>& pass) override { inner_->replay(key, pass); }
+  StaticShapes static_shapes() const override { return inner_->static_shapes(); }
+  void set_warming(bool on) override { inner_->set_warming(on); }
   void synchronize() override { inner_->synchronize(); }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;

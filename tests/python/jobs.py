@@ -71,12 +71,13 @@ def complaints(stderr):
 
 
 def process_of_rank(rank, marker):
-    """The process id of a rank whose command line has the word `marker`."""
+    """The process id of a rank that has `marker` as an argument or as its TMPDIR."""
     variables = {f"{name}={rank}".encode() for name in ("OMPI_COMM_WORLD_RANK", "RANK")}
     for folder in Path("/proc").glob("[0-9]*"):
         try:
-            is_ours = marker.encode() in (folder / "cmdline").read_bytes().split(b"\0")
-            if is_ours and variables & set((folder / "environ").read_bytes().split(b"\0")):
+            text = (folder / "cmdline").read_bytes() + (folder / "environ").read_bytes()
+            words = set(text.split(b"\0"))
+            if words & {marker.encode(), f"TMPDIR={marker}".encode()} and words & variables:
                 return int(folder.name)
         except OSError:
             continue

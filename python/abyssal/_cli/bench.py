@@ -57,7 +57,7 @@ def bench(
     -p, -n, -d and --batch take lists such as 0,4096, and every combination runs. Each figure is
     the median of the timed runs, after one to warm up.
     """
-    if (ceilings or attention is not None) and spread != RankFlags():
+    if (ceilings or attention is not None) and len(spread.processors()) > 1:
         raise flags.UsageError("--ceilings and --attention measure one rank")
     options = engine.options()
     if ceilings:
@@ -77,7 +77,7 @@ def bench(
         return
 
     workloads = _workloads(prefill, decode, depth, batch)
-    options = engine.options(**spread.start(engine.threads))
+    options = engine.options(**spread.start(engine))
     options.draft_tokens = options.draft_tokens or 0  # Random tokens can't be guessed.
     if options.max_context is None:
         cache_tokens = max(workload.cache_tokens for workload in workloads)

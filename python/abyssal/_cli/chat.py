@@ -21,7 +21,7 @@ def chat(
 
     Each line is a message. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
     """
-    about_ranks = spread.start(engine.threads)
+    about_ranks = spread.start(engine)
     llm = engine.reusing_prefixes().load(model_or_demo(model), **about_ranks)
     if not llm.has_chat_template:
         raise Error(f"{model} has no chat template: use `abyssal generate` to continue a text")

@@ -22,7 +22,7 @@ _MODEL = Argument(metavar="MODEL", help="A folder, a file in one, a hub name, or
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Weights = Annotated[str, Option(help="auto (as published), f32, bf16, fp8, q8 or q4.")]
-Device = Annotated[str, Option(help="cpu, cuda, or such as cuda:1.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:1, or such as torch:hpu.")]
 Threads = Annotated[int | None, Option("--threads", "-t", help="By default, the physical cores.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -48,6 +48,14 @@ class EngineFlags:
     ] = None
     experts: Annotated[str, Option(help="With a GPU, where they are: auto, cpu or gpu.")] = "auto"
     graphs: Annotated[bool, Option(help="Let a GPU replay decode steps.")] = True
+    row_buckets: Annotated[
+        str | None,
+        Option(metavar="SIZES", help="A PyTorch device's padded steps, such as 1,8,512."),
+    ] = None
+    page_buckets: Annotated[
+        str | None, Option(metavar="SIZES", help="The same for pages of cache.")
+    ] = None
+    warm_up: Annotated[bool | None, Option(help="Run all those shapes at the start.")] = None
 
     def reusing_prefixes(self) -> "EngineFlags":
         """With the prefix cache on, unless it was turned off."""
@@ -66,7 +74,13 @@ class EngineFlags:
                 draft_tokens = int(self.draft_tokens)
             except ValueError:
                 raise UsageError("--draft-tokens takes auto or a count") from None
-        parsed = {"draft_tokens": draft_tokens, "prefix_cache": bool(self.prefix_cache)}
+        parsed: dict[str, Any] = {
+            "draft_tokens": draft_tokens,
+            "prefix_cache": bool(self.prefix_cache),
+        }
+        for name in ("row_buckets", "page_buckets"):
+            if (listed := getattr(self, name)) is not None:
+                parsed[name] = parse_integers(f"--{name.replace('_', '-')}", listed)
         return dataclasses.asdict(self) | parsed
 
 

@@ -42,7 +42,7 @@ def generate(
         raise UsageError("--logprobs goes with --json")
     ids = [] if token_ids is None else flags.parse_integers("--token-ids", token_ids)
 
-    about_ranks = spread.start(engine.threads)
+    about_ranks = spread.start(engine)
     started = time.perf_counter()
     llm = engine.load(model_or_demo(model, quiet=json), **about_ranks)
     if prompt is not None and (needs_template or (not raw and llm.has_chat_template)):

@@ -114,7 +114,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         facts["Ranks"] = f"{report['ranks']} on this machine; threads and memory are those of each"
     elif report["device"] == "cpu" and report["numa_nodes"] > 1:
         facts["Ranks"] = f"this machine has {report['numa_nodes']} NUMA nodes: use --ranks numa"
-    if report["device"] == "cpu":
+    if not report["device"].startswith("cuda"):
         return facts
     layers = report["cpu_expert_layers"]
     return facts | {

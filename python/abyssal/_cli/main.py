@@ -28,6 +28,7 @@ _INTERRUPTED = 130
 def main() -> int:
     """Runs the command line and returns the exit status."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Its warnings would bury our one line.
+    launcher.take_seat()
     _prepare_streams()
     return launcher.report(_run())
 
@@ -44,6 +45,8 @@ def _run() -> int:
     except MemoryError:
         print_error("out of memory")
         return 1
+    except SystemExit as error:  # From a rank that has followed, or after a broken pipe.
+        return int(error.code or 0)
     except KeyboardInterrupt:
         return _INTERRUPTED
     return int(status or 0)

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from abyssal import _ranks
+from abyssal import _ranks, _torch_options
 from abyssal._cli import launcher, numa
-from abyssal._cli.flags import UsageError
+from abyssal._cli.flags import EngineFlags, UsageError
 
 _MAX_LAUNCHED = 256
 
@@ -20,7 +20,7 @@ _MAX_LAUNCHED = 256
 class RankFlags:
     ranks: Annotated[
         str,
-        Option(help="Start this many processes, or with numa one a node. auto follows mpirun."),
+        Option(help="Start this many processes, or with numa one a node. auto joins a launcher's."),
     ] = "auto"
     expert_split: Annotated[str, Option(help="Share experts out by width or expert.")] = "width"
     rank_timeout: Annotated[
@@ -37,25 +37,26 @@ class RankFlags:
             raise UsageError(f"--ranks takes auto, numa, mpi or a count up to {_MAX_LAUNCHED}")
         return [sorted(os.sched_getaffinity(0))] * int(self.ranks)
 
-    def start(self, threads: int | None) -> dict[str, Any]:
+    def start(self, engine: EngineFlags) -> dict[str, Any]:
         """Joins the other ranks, and gives the arguments of `LLM` that are about them.
 
         If they have yet to be started, it runs the whole command that way instead, and exits.
         """
         kind = {"auto": _ranks.launcher_kind(), "mpi": "mpi"}.get(self.ranks)
         if launcher.is_launched():
-            launcher.take_seat()
             kind = "mpi"
         elif len(processors := self.processors()) > 1:
             if _ranks.launcher_kind():
                 raise UsageError("--ranks starts ranks itself, so it does not go with a launcher")
+            if engine.device.startswith(_torch_options.PREFIX):
+                raise UsageError("start the ranks of a PyTorch device with torchrun")
             raise typer.Exit(launcher.launch(processors))
 
-        if (ranks := _ranks.join(kind, self.rank_timeout)) and ranks.seat.rank > 0:
+        if (ranks := _ranks.join(kind, self.rank_timeout, engine.device)) and ranks.seat.rank > 0:
             # Rank 0 decides when the job ends, which may be after it has drained.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
-        elif ranks and threads is None and not launcher.is_launched():
+        elif ranks and kind == "mpi" and engine.threads is None and not launcher.is_launched():
             _warn_of_binding(ranks.seat.local_ranks)
         return {"ranks": kind, "expert_split": self.expert_split, "rank_timeout": self.rank_timeout}
 

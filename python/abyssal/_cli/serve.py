@@ -42,7 +42,7 @@ def serve(
             raise UsageError("the API key must be printable ASCII, and not empty")
     if not host:
         raise UsageError("--host is empty")
-    options = engine.reusing_prefixes().options(**spread.start(engine.threads))
+    options = engine.reusing_prefixes().options(**spread.start(engine))
     _ranks.follow_unless_first(options, lambda: locate_to_run(model_or_demo(model), options))
 
     # Slow to import.

@@ -10,6 +10,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
+from abyssal import _ranks
 from abyssal._errors import Error
 from abyssal._server.errors import ApiError
 from abyssal._server.pump import Pump
@@ -63,7 +64,8 @@ def run(
             asyncio.get_running_loop().call_later(_WATCH_SECONDS, self.watch_ranks)
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            if pump.ranks:  # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
+            # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
+            if pump.ranks and sig == signal.SIGTERM and not _ranks.user_signalled.is_set():
                 pump.ranks.suspect()
             super().handle_exit(sig, frame)
 

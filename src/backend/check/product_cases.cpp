@@ -11,6 +11,11 @@ namespace {
 // sqrt n). The next BF16 number is nearer than that.
 constexpr double kRequantized = 4e-3;
 
+// The most that rounding to BF16 moves a result. An MLP does that to gate, up and down, and may
+// then round its hidden values the other way.
+constexpr double kBf16Result = 0x1p-8;
+constexpr double kBf16Results = 4 * kBf16Result;
+
 Case linear(const MatrixLayout& layout, int rows, float limit = 1) {
   return [=](Backend& backend) {
     Operands make(backend);
@@ -90,6 +95,8 @@ void add_product_operations(std::vector<Operation>& operations) {
                           std::move(products),
                           false,
                           {0, 1, 2, 3, 19, 130}});
+    const bool narrow = format != kF16 && format != kF32;
+    if (narrow) operations.back().whole_bf16_tolerance = kBf16Result;
     // Enough heads to fill a large GPU with its widest tiles.
     operations.back().quick_gpu_cases = {operations.back().cases.size()};
     operations.back().cases.push_back(linear({format, 100, 20, 32}, 40));
@@ -103,6 +110,7 @@ void add_product_operations(std::vector<Operation>& operations) {
          false,
          format == kQ4 ? std::vector<size_t>{1} : std::vector<size_t>{},
          bf16_tolerance});
+    if (narrow) operations.back().whole_bf16_tolerance = kBf16Results;
     operations.push_back(
         {concat("experts ", name_of(format)),
          tolerance,
@@ -112,6 +120,7 @@ void add_product_operations(std::vector<Operation>& operations) {
          false,
          {},
          kRequantized});
+    operations.back().whole_bf16_tolerance = kBf16Results;  // One shared expert is BF16.
     if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
   }
 }

@@ -54,11 +54,14 @@ double distance(const Outcome& expected, const Outcome& actual) {
 std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> backends,
                              int threads) {
   std::erase_if(backends, [&](Backend* backend) {
+    if (operation.name == "sample") return !backend->samples();
     return operation.common_to_hosts && dynamic_cast<HostBackend*>(backend) != nullptr;
   });
-  ReferenceBackend references[] = {ReferenceBackend(threads), ReferenceBackend(threads, {true}),
-                                   ReferenceBackend(threads, {true, true})};
-  for (Backend& reference : references) reserve(reference);
+  std::deque<ReferenceBackend> references;
+  for (const Backend* backend : backends) {
+    if (std::ranges::count(references, backend->rounding(), &Backend::rounding) == 0)
+      reserve(references.emplace_back(threads, backend->rounding()));
+  }
   std::vector<CheckResult> results;
   results.reserve(backends.size());
   for (const Backend* backend : backends) {
@@ -101,7 +104,7 @@ std::vector<CheckResult> check_device(const Options& options, const Progress& pr
   const int threads = choose_threads(options);
   std::vector<std::unique_ptr<Backend>> owned;
   std::vector<Backend*> backends;
-  if (gpu_of(options)) {
+  if (options.plugin || gpu_of(options)) {
     owned.push_back(make_unchecked_backend(options));
   } else {
     for (const cpu::KernelTable* kernels : allowed_kernels(options))

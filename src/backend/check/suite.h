@@ -33,8 +33,11 @@ struct Operation {
   // For one that rounds attention's operands, and so also its weights, to 16 bits.
   std::optional<double> attention_tolerance = {};
   std::vector<size_t> quick_gpu_cases = {};  // What else it takes to reach a GPU's kernels.
+  // For one whose products give BF16, which the reference's don't.
+  std::optional<double> whole_bf16_tolerance = {};
 
   double tolerance_for(const Backend& backend) const {
+    if (backend.rounding().whole_products) return whole_bf16_tolerance.value_or(tolerance);
     if (backend.rounding().attention && attention_tolerance) return *attention_tolerance;
     return backend.rounding().products ? bf16_tolerance.value_or(tolerance) : tolerance;
   }

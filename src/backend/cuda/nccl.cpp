@@ -22,6 +22,7 @@ const Nccl& load_nccl() {
     find(found.get_unique_id, "ncclGetUniqueId");
     find(found.comm_init_rank, "ncclCommInitRank");
     find(found.comm_abort, "ncclCommAbort");
+    find(found.comm_get_async_error, "ncclCommGetAsyncError");
     find(found.all_reduce, "ncclAllReduce");
     find(found.send, "ncclSend");
     find(found.recv, "ncclRecv");

@@ -14,6 +14,7 @@ struct Nccl {
     char bytes[128];
   };
   static constexpr int kSuccess = 0;
+  static constexpr int kInvalidUsage = 5;
   static constexpr int kSum = 0;
   static constexpr int kFloat = 7;
 
@@ -21,6 +22,7 @@ struct Nccl {
   int (*get_unique_id)(Id* id);
   int (*comm_init_rank)(Comm* comm, int ranks, Id id, int rank);
   int (*comm_abort)(Comm comm);
+  int (*comm_get_async_error)(Comm comm, int* status);
   int (*all_reduce)(const void* from, void* to, size_t count, int type, int operation, Comm comm,
                     cudaStream_t stream);
   int (*send)(const void* from, size_t count, int type, int peer, Comm comm, cudaStream_t stream);

@@ -17,7 +17,9 @@ NcclCommunicator::NcclCommunicator(Job& job, const Stream& stream,
   // Every rank has found its library by the end of this, so none waits below for one that hasn't.
   const std::string leaders = job.exchange({id.bytes, sizeof id})[0];
   std::memcpy(id.bytes, leaders.data(), sizeof id);
-  check(nccl_.comm_init_rank(&comm_, seat.ranks, id, seat.rank));
+  const int status = nccl_.comm_init_rank(&comm_, seat.ranks, id, seat.rank);
+  require(status != Nccl::kInvalidUsage, "NCCL refused these ranks: each needs a GPU of its own");
+  check(status);
 }
 
 // Unlike ncclCommDestroy, this also ends kernels that wait for a lost rank.
@@ -56,7 +58,12 @@ void NcclCommunicator::collect(Tensor x, std::span<const int> cuts) {
 
 void NcclCommunicator::finish() {
   try {
-    job_.await([&] { return stream_.is_done(); });
+    job_.await([&] {
+      int status = Nccl::kSuccess;
+      check(nccl_.comm_get_async_error(comm_, &status));
+      check(status);
+      return stream_.is_done();
+    });
   } catch (const Error&) {
     close();
     throw;

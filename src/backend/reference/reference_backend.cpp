@@ -39,20 +39,35 @@ void round_through_int8(float* values, int count) {
   }
 }
 
+// What a product rounds.
+enum class Precision : uint8_t { kNative, kBf16Inputs, kBf16Operands, kExact };
+
+Precision precision_of(const Rounding& rounding, Precision if_whole_products) {
+  if (rounding.whole_products) return if_whole_products;
+  return rounding.products ? Precision::kBf16Inputs : Precision::kNative;
+}
+
+float through_bf16(float value) { return from_bf16(to_bf16(value)); }
+
 // out[row, out_head] = weight[head] x[row, x_head].
-void multiply(ThreadPool& pool, bool bf16_inputs, Tensor x, int x_head, const PackedMatrix& weight,
-              int head, Tensor out, int out_head) {
+void multiply(ThreadPool& pool, Precision precision, Tensor x, int x_head,
+              const PackedMatrix& weight, int head, Tensor out, int out_head) {
   const WeightFormat format = weight.layout.format;
-  bf16_inputs &= format == WeightFormat::kFp8 || format == WeightFormat::kBf16;
+  const bool narrow_floats = format == WeightFormat::kFp8 || format == WeightFormat::kBf16;
+  const bool bf16_weights =
+      precision == Precision::kBf16Operands && (narrow_floats || is_integer(format));
+  const bool bf16_inputs = bf16_weights || (precision == Precision::kBf16Inputs && narrow_floats);
+  const bool int8_inputs = is_integer(format) && !bf16_inputs && precision != Precision::kExact;
   Table inputs(x.rows, x.width);
   for (int row = 0; row < x.rows; ++row) {
     std::transform(x.at(row, x_head), x.at(row, x_head) + x.width, inputs.view().at(row),
-                   [&](float value) { return bf16_inputs ? from_bf16(to_bf16(value)) : value; });
-    if (is_integer(format)) round_through_int8(inputs.view().at(row), x.width);
+                   [&](float value) { return bf16_inputs ? through_bf16(value) : value; });
+    if (int8_inputs) round_through_int8(inputs.view().at(row), x.width);
   }
   pool.run(weight.layout.rows, [&](int output, int) {
     std::vector<float> weights(x.width);
     weight.unpack_row(head, output, weights.data());
+    if (bf16_weights) std::ranges::transform(weights, weights.begin(), through_bf16);
     for (int row = 0; row < x.rows; ++row) {
       out.at(row, out_head)[output] =
           static_cast<float>(dot(weights.data(), inputs.view().at(row), x.width));
@@ -81,7 +96,7 @@ Table read_records(const HostCache& cache, const Segment& segment, int group,
 void round_to(CacheFormat format, Tensor x) {
   for (int row = 0; format != CacheFormat::kF32 && row < x.rows; ++row) {
     for (float& value : std::span(x.at(row), x.width))
-      value = format == CacheFormat::kF16 ? from_f16(to_f16(value)) : from_bf16(to_bf16(value));
+      value = format == CacheFormat::kF16 ? from_f16(to_f16(value)) : through_bf16(value);
   }
 }
 
@@ -112,16 +127,16 @@ void attend_query(CacheFormat operands, int row, int head, const Queries& querie
   queries.statistics.at(row, head)[1] = static_cast<float>(largest + std::log(total));
 }
 
-void score_row(bool bf16_inputs, const KeyRun& run, Tensor queries, Tensor head_weights, int row,
-               float* out) {
+void score_row(const Rounding& rounding, const KeyRun& run, Tensor queries, Tensor head_weights,
+               int row, float* out) {
   const Tensor heads{queries.at(row), queries.heads, 1, queries.width, queries.head_stride};
   ThreadPool alone(1);
   Table products(heads.rows, kPageTokens);
   std::vector<std::byte> scratch(run.keys.layout().bytes());
   for (int position = 0; position < run.count; ++position) {
     if (position % kPageTokens == 0)
-      multiply(alone, bf16_inputs, heads, 0, run.tile(position / kPageTokens, scratch.data()), 0,
-               products.view(), 0);
+      multiply(alone, precision_of(rounding, Precision::kExact), heads, 0,
+               run.tile(position / kPageTokens, scratch.data()), 0, products.view(), 0);
     double score = 0;
     for (int head = 0; head < heads.rows; ++head) {
       score += double{head_weights.at(row)[head]} *
@@ -156,7 +171,8 @@ void ReferenceBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor o
 
 void ReferenceBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   for (int head = 0; head < x.heads; ++head) {
-    multiply(pool(), rounding_.products, x, head, host(weight), head, out, head);
+    multiply(pool(), precision_of(rounding_, Precision::kBf16Operands), x, head, host(weight), head,
+             out, head);
   }
 }
 
@@ -203,8 +219,9 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
       Table keys(segment.length(), key_up.layout().rows);
       Table values(segment.length(), value_up.layout().rows);
       ThreadPool alone(1);
-      multiply(alone, rounding_.products, latents, 0, host(key_up), head, keys.view(), 0);
-      multiply(alone, rounding_.products, latents, 0, host(value_up), head, values.view(), 0);
+      const Precision precision = precision_of(rounding_, Precision::kExact);
+      multiply(alone, precision, latents, 0, host(key_up), head, keys.view(), 0);
+      multiply(alone, precision, latents, 0, host(value_up), head, values.view(), 0);
       round_to(operands, keys.view());
       round_to(operands, values.view());
       for (int index = 0; index < segment.rows; ++index) {
@@ -218,7 +235,7 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
 void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights,
                                   Tensor out) {
   pool().run(queries.rows, [&](int row, int) {
-    score_row(rounding_.products, run, queries, head_weights, row, out.at(row));
+    score_row(rounding_, run, queries, head_weights, row, out.at(row));
   });
 }
 
@@ -229,8 +246,8 @@ void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor que
       const int row = segment.first_row + index;
       const int visible = segment.cached + index + 1;
       std::vector<float> scores(visible);
-      score_row(rounding_.products, {host_index(cache), segment.pages, visible}, queries,
-                head_weights, row, scores.data());
+      score_row(rounding_, {host_index(cache), segment.pages, visible}, queries, head_weights, row,
+                scores.data());
       std::ranges::replace_if(
           scores, [](float score) { return std::isnan(score); }, INFINITY);
 

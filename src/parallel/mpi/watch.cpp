@@ -132,7 +132,6 @@ void Watch::say_farewell(const std::string& complaint) {
   if (farewell_) return;
   farewell_ = complaint.substr(0, kLongest);
   for (const Peer& peer : peers_) {
-    if (peer.lost) continue;
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Isend(farewell_->data(), static_cast<int>(farewell_->size()), MPI_CHAR, peer.rank,
               kFarewell, channel_, &request);

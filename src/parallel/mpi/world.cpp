@@ -73,6 +73,7 @@ void World::keep_watch(double timeout_seconds) {
 }
 
 void World::abandon(const std::string& complaint) {
+  if (is_forked()) return;
   const std::lock_guard lock(mutex_);
   if (leaving_) return;
   watch_->fail(complaint);
@@ -80,6 +81,10 @@ void World::abandon(const std::string& complaint) {
 }
 
 bool World::leave(const std::string& complaint) {
+  if (is_forked()) {
+    if (watcher_.joinable()) watcher_.detach();
+    return false;
+  }
   const std::lock_guard lock(mutex_);
   if (leaving_.exchange(true)) return !watch_->any_lost();
   watcher_.join();
@@ -103,14 +108,19 @@ void World::throw_if_over() const {
   if (const std::optional<int> rank = watch_->first_to_leave()) fail("rank ", *rank, " has left");
 }
 
+std::unique_lock<std::mutex> World::enter() {
+  require(!is_forked(), "a forked process can't use its parent's ranks");
+  return std::unique_lock(mutex_);
+}
+
 void World::require_alive() {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = enter();
   throw_if_over();
 }
 
 void World::wait(Pace pace, const std::function<bool()>& done) {
   const Watch::Clock::time_point start = Watch::Clock::now();
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = enter();
   watch_->begin_wait(pace == Pace::kHurried);
   for (throw_if_over(); !done(); throw_if_over()) {
     watch_->tick();  // This loop may leave the watcher no turn.
@@ -144,7 +154,7 @@ void World::broadcast(std::vector<int32_t>& message) try {
   if (1 + size > kHead) send(words + kHead, 1 + size - kHead, Pace::kHurried);
   message.assign(words + 1, words + 1 + size);
 } catch (const Error&) {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = enter();
   if (watch_->failure() || watch_->first_to_leave() != 0) throw;
   message.clear();
 }

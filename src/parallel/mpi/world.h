@@ -61,6 +61,7 @@ class World final : public Job {
   }
 
   static void check(int status);
+  std::unique_lock<std::mutex> enter();
   void require_alive();
   void throw_if_over() const;
   void wait(Pace pace, const std::function<bool()>& done);

@@ -107,6 +107,7 @@ const Nccl& load_nccl() {
                             get_unique_id,
                             comm_init_rank,
                             comm_abort,
+                            [](Nccl::Comm, int* status) { return *status = Nccl::kSuccess; },
                             all_reduce,
                             send,
                             recv,

@@ -2,10 +2,12 @@
 
 import json
 import os
+import pty
 import shutil
 import signal
 import subprocess
 import sys
+import termios
 
 import pytest
 
@@ -130,9 +132,11 @@ def test_numa_pins_a_rank_to_each_node(tmp_path):
         "sys.exit(main.main())"
     )
     marker = str(tmp_path)
-    flags = ("serve", "demo", "--port", "0", "--ranks", "numa", "--model-name", marker)
+    flags = ("serve", "demo", "--port", "0", "--ranks", "numa")
     with subprocess.Popen(
-        [sys.executable, "-c", program, *flags], stdout=subprocess.PIPE
+        [sys.executable, "-c", program, *flags],
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": marker},
     ) as launcher:
         try:
             assert launcher.stdout.readline().startswith(b"Serving at")
@@ -141,3 +145,63 @@ def test_numa_pins_a_rank_to_each_node(tmp_path):
             launcher.send_signal(signal.SIGKILL)
     assert masks == [{cpu} for cpu in (sorted(os.sched_getaffinity(0)) * 2)[:2]]
     jobs.wait_until_gone(marker)
+
+
+def test_arguments_and_the_current_folder_stay_data(tmp_path):
+    (tmp_path / "typer.py").write_text("raise SystemExit(9)")
+    long = tmp_path / ("x" * 120)
+    long.mkdir()
+    line = [sys.executable, "-P", *command_line(*GENERATE, "demo", "--stop", ":", "--ranks", 2)[1:]]
+    process = subprocess.run(
+        line, cwd=tmp_path, capture_output=True, env=os.environ | {"TMPDIR": str(long)}
+    )
+    assert (process.returncode, process.stderr) == (0, b"")
+    assert process.stdout.endswith(b"Ones\n")
+
+
+def test_a_closed_pipe_ends_launched_ranks_quietly():
+    line = command_line(*GENERATE, "demo", "--ignore-eos", "--ranks", 2)
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_a_chat_that_loses_a_rank_says_so_and_restores_the_terminal(tmp_path):
+    keyboard, terminal = pty.openpty()
+    before = termios.tcgetattr(terminal)
+    line = command_line("chat", "demo", "--ignore-eos", "-t", 1, "--ranks", 2)
+    streams = {"stdin": terminal, "stdout": terminal, "stderr": subprocess.PIPE}
+
+    def read_until(text):
+        seen = b""
+        while text not in seen:
+            seen += os.read(keyboard, 4096)
+
+    with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)}, **streams) as chat:
+        read_until(b"> ")
+        os.write(keyboard, f"{SUM}\n".encode())
+        read_until(b"Ones")
+        chat.send_signal(signal.SIGINT)  # It stops only the reply.
+        read_until(b"\n> ")
+        os.kill(jobs.process_of_rank(1, str(tmp_path)), signal.SIGKILL)
+        assert b"rank 1" in chat.stderr.read()
+    assert (chat.returncode, termios.tcgetattr(terminal)) == (1, before)
+
+
+def test_a_ranks_children_leave_the_job_alone():
+    program = f"""
+import os, subprocess, sys, abyssal
+llm = abyssal.LLM(ranks="mpi", threads=1)
+if (child := os.fork()) == 0:
+    sys.exit(0)
+assert os.waitpid(child, 0)[1] == 0
+subprocess.run({command_line(*GENERATE, "demo")!r}, check=True)
+print(llm.chat([{{"role": "user", "content": {SUM!r}}}], temperature=0).text)
+"""
+    process = jobs.run([*jobs.mpirun(2), sys.executable, "-c", program])
+    assert (process.returncode, process.stdout.count("The sum is 685")) == (0, 2), process.stderr
+
+
+def test_separate_slurm_tasks_stay_separate():
+    assert "685" in commands.output_of(*GENERATE, "demo", env={"PMI_SIZE": "4"})

@@ -1,0 +1,135 @@
+"""Routing, and experts whose work has a fixed shape whatever the routing."""
+
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch.nn import functional
+
+from abyssal._torch.memory import PIECE
+from abyssal._torch.weights import Weights, stack
+
+Mlp: TypeAlias = tuple[Weights, Weights, Weights]  # Gate, up and down.
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class Router(NamedTuple):
+    is_sigmoid: bool
+    groups: int
+    groups_kept: int
+    keys_per_group_score: int
+    normalize: bool
+    scale: float
+
+
+def route(
+    logits: torch.Tensor, bias: torch.Tensor | None, router: Router, count: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """From [rows, experts], the chosen experts and their weights, both [rows, count]."""
+    scores = logits.sigmoid() if router.is_sigmoid else logits.softmax(-1)
+    keys = _rankable(scores if bias is None else scores + bias)
+    if router.groups_kept < router.groups:
+        grouped = keys.unflatten(-1, (router.groups, -1))
+        group_scores = _rankable(grouped.topk(router.keys_per_group_score).values.sum(-1))
+        kept = _best(group_scores, router.groups_kept)
+        penalty = torch.full_like(group_scores, -torch.inf).scatter_(-1, kept, 0)
+        keys = (grouped + penalty[..., None]).flatten(-2)
+    chosen = _best(keys, count)
+    if bias is not None:  # A damaged bias must reach the logits.
+        scores = torch.where(bias.isnan(), bias, scores)
+    weights = scores.gather(-1, chosen)
+    if router.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return chosen, weights * router.scale
+
+
+def _rankable(keys: torch.Tensor) -> torch.Tensor:
+    return keys.nan_to_num(_LARGEST)
+
+
+def _best(keys: torch.Tensor, count: int) -> torch.Tensor:
+    """Ties go to the lowest index, which `topk` doesn't promise."""
+    return keys.sort(stable=True, descending=True).indices[..., :count]
+
+
+def run_mlp(x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
+    gate, up, down = mlp
+    return down.multiply(functional.silu(gate.multiply(x)) * up.multiply(x))
+
+
+class _Stack:
+    """One of the three matrices of every expert."""
+
+    def __init__(self, experts: list[Weights]) -> None:
+        self._weights = whole = stack(experts)
+        self.size: int = whole.codes.shape[1] * whole.columns
+        # A product is a weighted sum of columns, which `embedding_bag` reads where they lie.
+        self._in_place = whole.codes.dtype == whole.dtype
+        if self._in_place:
+            whole.codes = whole.codes.mT.contiguous()
+
+    def multiply(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        """[tiles, rows, columns], each tile by its own expert."""
+        whole = self._weights
+        if not self._in_place:
+            return whole.map(lambda tensor: tensor.index_select(0, experts)).multiply(x)
+        x = x.to(whole.dtype)
+        if x.shape[1] > 1:
+            return torch.bmm(x, whole.codes.index_select(0, experts)).float()
+        columns = experts[:, None] * whole.columns + torch.arange(whole.columns, device=x.device)
+        table = whole.codes.flatten(0, 1)
+        sums = functional.embedding_bag(columns, table, mode="sum", per_sample_weights=x[:, 0])
+        return sums[:, None].float()
+
+
+class Experts:
+    """Choices are grouped into tiles of one expert each.
+
+    Tiles are about twice as long as an expert's mean share, and there are as many as the worst
+    routing could need. So the padded work is at most three times the real.
+    """
+
+    def __init__(self, experts: list[Mlp]) -> None:
+        self._count = len(experts)
+        self._gate, self._up, self._down = (
+            _Stack(list(each)) for each in zip(*experts, strict=True)
+        )
+
+    def run(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """`x` is [rows, hidden]. Choices that aren't from 0 to the count add nothing."""
+        rows, choices = chosen.shape
+        is_held = (chosen >= 0) & (chosen < self._count)
+        experts = chosen.flatten().long().clamp(0, self._count - 1)
+        sources = torch.arange(rows * choices, device=x.device) // choices
+        tile = 2 * rows * choices // self._count
+        if tile <= 2:
+            terms = self._run_tiles(x.index_select(0, sources)[:, None], experts)
+        else:
+            places, owners = self._place(experts, tile)
+            members = sources.new_zeros(len(owners) * tile).index_copy_(0, places, sources)
+            tiles = x.index_select(0, members).unflatten(0, (-1, tile))
+            terms = self._run_tiles(tiles, owners).flatten(0, 1).index_select(0, places)
+        weighted = terms.view(rows, choices, -1) * weights[..., None]
+        return weighted.masked_fill_(~is_held[..., None], 0).sum(1)
+
+    def _place(self, experts: torch.Tensor, tile: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """A counting sort: each choice's row among all the tiles', and each tile's expert."""
+        numbers = torch.arange(self._count, device=experts.device)
+        so_far = (experts[:, None] == numbers).cumsum(0)
+        needed = (so_far[-1] + tile - 1) // tile
+        ends = needed.cumsum(0)
+        starts = ((ends - needed) * tile).index_select(0, experts)
+        places = starts + so_far.gather(1, experts[:, None])[:, 0] - 1
+        most = (len(experts) + self._count * (tile - 1)) // tile
+        owners = (torch.arange(most, device=experts.device)[:, None] >= ends).sum(1)
+        return places, owners.clamp(max=self._count - 1)
+
+    def _run_tiles(self, tiles: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+        def run(x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+            hidden = functional.silu(self._gate.multiply(x, experts)) * self._up.multiply(
+                x, experts
+            )
+            return self._down.multiply(hidden, experts)
+
+        step = max(PIECE // self._gate.size, 1)
+        return torch.cat(list(map(run, tiles.split(step), owners.split(step))))

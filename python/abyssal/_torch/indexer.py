@@ -1,0 +1,48 @@
+"""The lightning indexer's scores, and an exact top-k that takes them a block at a time."""
+
+import torch
+
+from abyssal._torch.cache import PAGE_TOKENS, Cache
+from abyssal._torch.plan import Block, Group
+
+
+def score(
+    cache: Cache, block: Block, queries: torch.Tensor, head_weights: torch.Tensor
+) -> torch.Tensor:
+    """[sequences, queries, keys], from queries of [sequences, queries, heads, width]."""
+    keys = cache.main.read(block.pages, PAGE_TOKENS)[:, 0]
+    products = (queries.flatten(1, 2) @ keys.mT).relu_().unflatten(1, (queries.shape[1], -1))
+    return (head_weights[:, :, None] @ products)[:, :, 0]
+
+
+def select(
+    cache: Cache, group: Group, queries: torch.Tensor, head_weights: torch.Tensor, top_k: int
+) -> torch.Tensor:
+    """The best positions in rising order, and then -1 for a row that has fewer."""
+    best = queries.new_full((*group.shape, top_k), -torch.inf)
+    chosen = torch.full_like(best, -1, dtype=torch.int64)
+    for block in group.blocks:
+        # A NaN ranks first, and nothing that is visible ranks with what is not.
+        scores = score(cache, block, queries, head_weights).nan_to_num(torch.inf)
+        scores = torch.cat(
+            (best, scores.masked_fill_(block.positions >= group.visible, -torch.inf)), -1
+        )
+        positions = torch.cat((chosen, block.positions.expand(*group.shape, -1)), -1)
+        best, chosen = _keep_best(scores, positions, top_k)
+    return chosen
+
+
+def _keep_best(
+    scores: torch.Tensor, positions: torch.Tensor, count: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In their order. Ties at the cut go to the earliest."""
+    cut = scores.topk(count, sorted=False).values.amin(-1, keepdim=True)
+    above, level = scores > cut, (scores == cut) & (scores > -torch.inf)
+    kept = above | (level & (level.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
+    places = (kept.cumsum(-1) - 1).masked_fill_(~kept, count)  # The rest go one past the end.
+
+    def compact(values: torch.Tensor, fill: float) -> torch.Tensor:
+        room = values.new_full((*values.shape[:-1], count + 1), fill)
+        return room.scatter_(-1, places, values)[..., :count]
+
+    return compact(scores, -torch.inf), compact(positions, -1)

@@ -1,0 +1,184 @@
+"""`device="torch:cpu"`, and "torch:cuda" where there is one."""
+
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import abyssal
+import checkpoints
+import commands
+import engines
+import golden
+import jobs
+import servers
+from abyssal._torch import backend, fp8
+from abyssal._torch import device as opening
+from variants import VARIANTS
+
+SUM = [{"role": "user", "content": "What is 418 + 267?"}]
+DEVICES = ["torch:cpu", *["torch:cuda"] * torch.cuda.is_available()]
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python")
+TWO_RANKS = (*TORCHRUN, "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
+
+every_device = pytest.mark.parametrize("device", DEVICES)
+
+
+@every_device
+def test_the_operation_suite_passes(device):
+    results = commands.json_of("check", "--device", device)
+    assert {"route", "experts fp8", "attend sparse q8", "select fp8"} < {
+        each["operation"] for each in results if each["kernels"].startswith("torch")
+    }
+
+
+@every_device
+@pytest.mark.parametrize("name", VARIANTS)
+def test_exact_mode_matches_transformers(checkpoint, name, device):
+    expected = golden.load(name)
+    llm = engines.exact(checkpoint(name), device=device, prefill_chunk=45)
+    assert expected.errors(llm).max() < golden.EXACT
+    [completion] = llm.generate([expected.tokens[:-4]], 4, ignore_eos=True)
+    assert completion.token_ids == expected.tokens[-4:]
+
+
+@every_device
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "glm-5.2"])
+def test_drafts_match_their_reference(checkpoint, name, device):
+    tokens, expected = golden.load_drafts(name)
+    llm = engines.exact(checkpoint(name), device=device, draft_tokens=3)
+    actual = np.stack([llm.draft_logits(tokens[:length]) for length in golden.DRAFTED_LENGTHS])
+    assert golden.relative_errors(actual, expected).max() < golden.EXACT
+
+
+@every_device
+@pytest.mark.parametrize(("weights", "cache"), [("bf16", "auto"), ("q4", "fp8"), ("q8", "q8")])
+def test_the_trained_model_answers_in_low_precision(device, weights, cache):
+    llm = engines.load("demo", weights=weights, cache=cache, device=device)
+    assert "The sum is 685" in llm.chat(SUM, temperature=0).text
+
+
+@every_device
+def test_the_server_answers_with_drafts(device):
+    with servers.serving("demo", "--device", device, "--draft-tokens", 2) as server:
+        reply = server.openai().chat.completions.create(model="demo", messages=SUM, temperature=0)
+    assert "The sum is 685" in reply.choices[0].message.content
+    reply = engines.load("demo", device=device, draft_tokens=2).chat(SUM, temperature=0)
+    assert reply.drafts[1].accepted > 5
+
+
+def test_two_gloo_ranks_match_one(checkpoint):
+    names = ("deepseek-v2-lite", "deepseek-v3-fp8", "deepseek-v3.2", "qwen2", "awkward-mla")
+    cases = {
+        (name, split): (checkpoint(name), {"expert_split": split}, jobs.golden_calls(name))
+        for name in names
+        for split in ("width", "expert")
+    }
+    options = jobs.EXACT | {"device": "torch:cpu", "row_buckets": [4, 32], "warm_up": True}
+    results = jobs.results_of(TWO_RANKS, cases, ranks="torch", prefill_chunk=45, **options)
+    for (name, _), (logits, [completion]) in results.items():
+        tokens = golden.load(name).tokens
+        alone = engines.exact(checkpoint(name), device="torch:cpu").logits(tokens)
+        assert golden.relative_errors(logits, alone).max() < golden.EXACT
+        assert completion.token_ids == tokens[-golden.GENERATED :]
+
+
+def test_a_command_joins_torchruns_ranks():
+    line = commands.command_line("generate", "demo", "-p", SUM[0]["content"], "--temperature", 0)
+    process = jobs.run([*TWO_RANKS, *line, "--device", "torch:cpu", "--weights", "q4"])
+    assert (process.returncode, process.stdout.count("The sum is 685")) == (0, 1), process.stderr
+
+
+def test_a_failed_request_harms_no_other(tmp_path):
+    model = checkpoints.build("deepseek-v3")
+    model.tensors["model.embed_tokens.weight"].data[95] = 0x7FC0  # NaN.
+    llm = engines.exact(model.write(tmp_path), device="torch:cpu", max_context=128)
+    [expected] = llm.generate([[5, 6, 7]], 6, ignore_eos=True)
+    poisoned, sound = llm.stream([95] * 4), llm.stream([5, 6, 7], 6, ignore_eos=True)
+    list(sound)
+    assert "NaN" in engines.refusal(list, poisoned)
+    assert sound.completion.token_ids == expected.token_ids
+    for each in llm.generate([[5, 6, 7]] * 2, 6, ignore_eos=True):  # Over its stale records.
+        assert each.token_ids == expected.token_ids
+
+
+def test_ctrl_c_inside_a_step_harms_no_request(monkeypatch):
+    llm = engines.load("demo", device="torch:cpu")
+    stream = llm.stream(llm.apply_chat_template(SUM))
+    with monkeypatch.context() as patch:
+        rope = backend.Backend.rope
+
+        def interrupted(*arguments):
+            os.kill(os.getpid(), signal.SIGINT)
+            rope(*arguments)
+
+        patch.setattr(backend.Backend, "rope", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate([[5]])
+    assert "The sum is 685" in "".join(stream)
+
+
+@pytest.mark.parametrize(
+    ("weights", "bits"), [("q4", 4.5), ("q8", 8.5), ("fp8", 8.25), ("bf16", 16)]
+)
+def test_weights_stay_compact(monkeypatch, weights, bits):
+    sizes = []
+    load = backend.Backend.load
+
+    def measured(self, packed, layout, precise):
+        held = load(self, packed, layout, precise)
+        if layout[:4] == (weights, 1, 256, 128):
+            sizes.append(held.codes.nbytes + (0 if held.scales is None else held.scales.nbytes))
+        return held
+
+    monkeypatch.setattr(backend.Backend, "load", measured)
+    engines.load("demo", weights=weights, device="torch:cpu")
+    assert set(sizes) == {256 * 128 * bits / 8}
+
+
+def test_fp8_codes_are_pytorchs():
+    codes = torch.arange(-128, 128, dtype=torch.int8)
+    values = codes.view(torch.float8_e4m3fn).float()
+    assert torch.equal(fp8.decode(codes)[~values.isnan()], values[~values.isnan()])
+    ladder = values[~values.isnan()].sort().values
+    between = torch.cat([ladder.lerp(ladder.roll(1), share)[1:] for share in (0, 0.3, 0.5, 0.7)])
+    assert torch.equal(fp8.encode(between), between.to(torch.float8_e4m3fn).view(torch.int8))
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"device": "torch:hpu"}, "Gaudi software"),
+        ({"device": "torch:npu"}, "torch-npu"),
+        ({"device": "torch:abacus"}, "check the name"),
+        ({"device": "torch:"}, "check the name"),
+        ({"device": "torch:meta"}, "check the name"),
+        ({"device": "torch:cpu", "experts": "cpu"}, "device=cuda"),
+        ({"device": "torch:cpu", "ranks": "mpi"}, "torchrun"),
+        ({"device": "torch:cpu", "ranks": "torch"}, "torchrun"),
+    ],
+)
+def test_what_is_missing_is_named(options, advice):
+    assert advice in engines.refusal(abyssal.LLM, **options)
+
+
+def test_a_missing_type_is_named(monkeypatch):
+    convert = torch.Tensor.to
+
+    def without_bf16(tensor, dtype):
+        if dtype == torch.bfloat16:
+            raise RuntimeError("not implemented")
+        return convert(tensor, dtype)
+
+    monkeypatch.setattr(torch.Tensor, "to", without_bf16)
+    assert "lacks torch.bfloat16" in engines.refusal(abyssal.LLM, device="torch:cpu")
+
+
+def test_a_new_device_is_held_to_the_reference(monkeypatch):
+    monkeypatch.setattr(opening, "_TRUSTED", ())
+    engines.load("demo", device="torch:cpu")
+    monkeypatch.setattr(backend.Backend, "hadamard", lambda *_: None)
+    assert "'hadamard' in their self-check" in engines.refusal(abyssal.LLM, device="torch:cpu")

@@ -1,0 +1,165 @@
+"""What a compiler for static shapes would see."""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+import checkpoints
+import engines
+from abyssal._torch import backend, experts, weights
+
+aten = torch.ops.aten
+# Their numbers say where a view starts, which compiles nothing.
+VIEWS = {aten.slice.Tensor, aten.as_strided.default}
+NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+BUCKETS = {"row_buckets": [1, 4, 16, 48], "page_buckets": [1, 2, 6], "prefill_chunk": 50}
+
+
+class Recorder(TorchDispatchMode):
+    """Every operator with the shapes, types and plain values of its operands and results."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+        self.reading_back = set()
+        self.multiply_adds = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        operands = args[0] if operator in VIEWS else (args, kwargs)
+        described = tree_map(
+            lambda x: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x, (operands, result)
+        )
+        self.seen.add(f"{operator} {described}")
+        if NEEDS_DATA & set(operator.tags):
+            self.reading_back.add(operator)
+        if operator in (aten.bmm.default, aten.mm.default):
+            self.multiply_adds += result.numel() * args[0].shape[-1]
+        return result
+
+
+@pytest.fixture
+def _no_way_to_the_host(monkeypatch):
+    """On a CPU these are no operators, so the recorder wouldn't see them."""
+
+    def refuse(*_):
+        raise AssertionError("a tensor was read back")
+
+    for method in ("cpu", "numpy", "tolist", "__array__"):
+        monkeypatch.setattr(torch.Tensor, method, refuse)
+
+
+def random_traffic(llm, seed):
+    """Requests that join and leave at random, share prefixes and run out of pages."""
+    draw = random.Random(seed)
+    prefix = [draw.randrange(2, 90) for _ in range(140)]
+    streams, replies = [], []
+    for _ in range(160):
+        if len(streams) < 12 and draw.random() < 0.35:
+            own = [draw.randrange(2, 90) for _ in range(draw.choice([1, 5, 9, 30, 70, 200]))]
+            prompt = prefix[: draw.choice([0, 0, 70, 140])] + own
+            streams.append(llm.stream(prompt, draw.randint(1, 30), ignore_eos=True))
+        if streams and next(stream := draw.choice(streams), None) is None:
+            streams.remove(stream)
+            replies.append(stream.completion)
+    for stream in streams:
+        stream.close()
+    return replies
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [
+        ("deepseek-v3", {"weights": "f32", "cache": "f32", "draft_tokens": 3}),
+        ("deepseek-v3.2", {"weights": "fp8", "cache": "fp8", "draft_tokens": 2}),
+        ("glm-5.2", {"weights": "f32", "cache": "f32", "draft_tokens": 0}),
+        ("qwen3", {"weights": "q4", "cache": "q8"}),
+    ],
+)
+def test_warm_up_sees_every_shape(tmp_path, request, monkeypatch, name, formats):
+    warm_up, traffic = Recorder(), Recorder()
+    set_warming = backend.Backend.set_warming
+
+    def record_while_warming(self, on):
+        set_warming(self, on)
+        warm_up.__enter__() if on else warm_up.__exit__(None, None, None)
+
+    monkeypatch.setattr(backend.Backend, "set_warming", record_while_warming)
+    options = BUCKETS | formats | {"max_context": 1024, "prefix_cache": True, "warm_up": True}
+    folder = checkpoints.build(name, index_topk=48).write(tmp_path)  # Dense at first, if sparse.
+    llm = engines.load(folder, device="torch:cpu", **options)
+    request.getfixturevalue("_no_way_to_the_host")
+    with traffic:
+        replies = random_traffic(llm, seed=1)
+        llm.logits(range(90))
+
+    assert traffic.seen - warm_up.seen == set()
+    assert len(traffic.seen) > len(warm_up.seen) / 2
+    assert traffic.reading_back == set()
+    if formats["weights"] == "f32":
+        alone = engines.exact(folder)
+        assert len(replies) > 5
+        for reply in replies:
+            [expected] = alone.generate(
+                [reply.prompt_token_ids], len(reply.token_ids), ignore_eos=True
+            )
+            assert reply.token_ids == expected.token_ids
+
+
+def test_the_recorder_notices(checkpoint):
+    with Recorder() as recorder:
+        int(torch.ones(3).nonzero().sum())
+    assert recorder.reading_back == {aten.nonzero.default, aten._local_scalar_dense.default}
+
+    llm = engines.load(checkpoint("qwen3"), device="torch:cpu", **BUCKETS)
+    shapes = []
+    for length in (17, 40, 10):
+        with Recorder() as recorder:
+            llm.generate([range(length)], 1)
+        shapes.append({each for each in recorder.seen if "mm" in each})
+    assert shapes[0] == shapes[1] != shapes[2]
+
+
+def test_decoding_pads_to_the_total_of_pages(checkpoint):
+    """Seven short sequences beside a long one cost far less than eight long ones."""
+    llm = engines.load(checkpoint("deepseek-v2-lite"), device="torch:cpu", max_context=8192)
+
+    def decode_work(lengths):
+        streams = [llm.stream([5] * length, 200, ignore_eos=True) for length in lengths]
+        for stream in streams:
+            next(stream)
+        with Recorder() as recorder:
+            next(streams[-1]), next(streams[-1]), next(streams[-1])
+        for stream in streams:
+            stream.close()
+        return recorder.multiply_adds
+
+    short, mixed, long = map(decode_work, ([3] * 8, [3] * 7 + [900], [900] * 8))
+    assert 0 < mixed - short < (long - short) / 3
+
+
+@pytest.mark.parametrize("rows", [1, 7, 48, 100, 512])
+def test_expert_work_stays_within_three_times_top_k(rows):
+    count, top_k, width = 64, 4, 32
+    scales = torch.ones(1, width, 1, 1)
+
+    def matrix():
+        codes = torch.randint(-9, 9, (1, width, 1, width), dtype=torch.int8)
+        return weights.Weights("q8", width, codes, scales / 30, torch.float32)
+
+    plain = [(matrix(), matrix(), matrix()) for _ in range(count)]
+    x, shares = torch.randn(rows, width), torch.rand(rows, top_k)
+    run = functools.partial(experts.run_mlp, x[None])
+    every = torch.stack([run(mlp)[0] for mlp in plain], 1)
+    stacked = experts.Experts(plain)
+    spread = torch.rand(rows, count).topk(top_k).indices
+    for chosen in (spread, torch.arange(top_k).expand(rows, -1)):
+        with Recorder() as recorder:
+            actual = stacked.run(x, chosen, shares)
+        expected = (every[torch.arange(rows)[:, None], chosen] * shares[..., None]).sum(1)
+        torch.testing.assert_close(actual, expected)
+        assert 1 <= recorder.multiply_adds / (rows * top_k * 3 * width**2) <= 3
