@@ -54,9 +54,8 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--depth", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    tokens = list(range(100, 108))
 
     config = transformers.DeepseekV2Config(num_hidden_layers=options.layers, **V2_LITE)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -67,8 +66,10 @@ def main() -> None:
     model.to(options.device)
 
     for depth in (64, options.depth):
+        # At depth, one of the peer's steps can take seconds.
+        tokens = list(range(100, 116 if depth == 64 else 101))
         peer = Peer(model, depth)
-        work = _core.Workload(_core.Phase.DECODE, len(tokens), depth, 1)
+        work = _core.Workload(_core.Phase.DECODE, 16, depth, 1)
         rates: dict[str, list[float]] = {"abyssal": [], "eager": [], "grouped_mm": []}
         for _ in range(1 + options.rounds):
             rates["abyssal"].append(ours.tokens_per_second(work))
@@ -78,7 +79,7 @@ def main() -> None:
                 peer.decode(tokens)
                 rates[experts].append(len(tokens) / (time.perf_counter() - started))
         medians = (f"{name} {statistics.median(each[1:]):.2f}" for name, each in rates.items())
-        print(f"Tokens a second at depth {depth}: {', '.join(medians)}")
+        print(f"Tokens a second at depth {depth}: {', '.join(medians)}", flush=True)
 
 
 if __name__ == "__main__":

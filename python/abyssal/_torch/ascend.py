@@ -16,7 +16,7 @@ from abyssal._torch import attention, indexer
 from abyssal._torch.cache import PAGE_TOKENS, SPARE_PAGES, Cache, Record, Spec
 from abyssal._torch.plan import Group, Plan, Shapes
 
-# Of a row's largest score, or its attention's size. BF16 moves each by up to 2^-8 at every rounding.
+# Of a row's largest score, or its attention's size. Each rounding to BF16 costs up to 2^-8.
 TOLERANCE = 2.0**-5
 
 _INDEXER, _ATTENTION = "npu_lightning_indexer", "npu_sparse_flash_attention"
@@ -118,7 +118,7 @@ class Ascend:
             errors = [measure(self, group, heads) for group in trial.groups]
         except (RuntimeError, TypeError, IndexError) as error:
             print(f"torch_npu.{name}:", *str(error).splitlines()[:1], file=sys.stderr)
-            return torch.inf
+            return float("inf")
         return float(torch.stack(errors).nan_to_num(torch.inf, torch.inf).max())
 
     def _is_sound(self, name: str, heads: int, top_k: int, may_check: bool) -> bool:

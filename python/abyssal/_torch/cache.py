@@ -9,7 +9,7 @@ from torch.nn import functional
 from abyssal._torch import fp8
 
 PAGE_TOKENS = 64
-# Page 0 takes the writes of padding rows and stands in for absent pages, so the engine's come after.
+# Page 0 takes the writes of padding rows and stands in for absent pages. The engine's follow.
 SPARE_PAGES = 1
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}

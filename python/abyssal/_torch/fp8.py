@@ -3,14 +3,17 @@
 import torch
 
 LARGEST = 448.0
-# A code's bits, moved into a float16's, give its value over this.
-_SHIFT = 256.0
+HALF_SCALE = 256.0
+
+
+def as_halves(codes: torch.Tensor) -> torch.Tensor:
+    """A code's bits, moved into a float16's, give its value over `HALF_SCALE`."""
+    # The sign fills the two top bits, of which the lower belongs to the exponent.
+    return codes.to(torch.int16).mul_(128).bitwise_and_(~0x4000).view(torch.float16)
 
 
 def decode(codes: torch.Tensor) -> torch.Tensor:
-    # The sign fills the two top bits, of which the lower belongs to the exponent.
-    bits = (codes.to(torch.int16) << 7) & ~0x4000
-    return bits.view(torch.float16).float() * _SHIFT
+    return as_halves(codes).float() * HALF_SCALE
 
 
 def encode(values: torch.Tensor) -> torch.Tensor:
@@ -18,5 +21,5 @@ def encode(values: torch.Tensor) -> torch.Tensor:
     values = values.clamp(-LARGEST, LARGEST)
     power = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
     step = power.clamp(min=2.0**-6) / 8
-    bits = ((values / step).round() * step / _SHIFT).half().view(torch.int16)
+    bits = ((values / step).round() * step / HALF_SCALE).half().view(torch.int16)
     return (((bits >> 7) & 0x7F) | ((bits >> 8) & -0x80)).to(torch.int8)

@@ -12,6 +12,7 @@ from abyssal._torch import fp8
 from abyssal._torch.memory import PIECE
 
 _PANEL_ROWS = 16
+_CACHED_PIECE = 2**20  # On a CPU, small pieces stay in its cache, and starting one costs little.
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -41,18 +42,20 @@ class Weights:
     def values(self, dtype: torch.dtype) -> torch.Tensor:
         if self.scales is None:
             return self.codes.to(dtype)
+        codes, scales = self.codes, self.scales.float()
         if self.format == "fp8":
-            codes = fp8.decode(self.codes)
+            codes, scales = fp8.as_halves(codes), scales * fp8.HALF_SCALE
         elif self.format == "q4":
-            codes = torch.cat((self.codes & 15, self.codes >> 4), -1).float() - 8
-        else:
-            codes = self.codes.float()
-        return (codes * self.scales).flatten(2)[..., : self.columns].to(dtype)
+            codes = torch.cat((codes & 15, codes >> 4), -1).view(torch.int8).sub_(8)
+        # Each pass over so many values counts, and this one both scales and rounds.
+        scaled = torch.mul(codes, scales, out=torch.empty_like(codes, dtype=dtype))
+        return scaled.flatten(2)[..., : self.columns]
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
         """[heads, inputs, columns] to [heads, inputs, rows], in float32."""
         heads, rows = self.codes.shape[:2]
-        step = rows if self.codes.dtype == self.dtype else max(PIECE // (heads * self.columns), 1)
+        piece = _CACHED_PIECE if x.device.type == "cpu" else PIECE
+        step = rows if self.codes.dtype == self.dtype else max(piece // (heads * self.columns), 1)
         x = x.to(self.dtype)
         if rows <= step:
             return _product(x, self.values(self.dtype))
