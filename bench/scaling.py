@@ -39,8 +39,7 @@ def bench(launcher: tuple[str, ...], *flags: object) -> tuple[list[dict[str, Any
         return results, max(int(path.read_text()) for path in Path(folder).iterdir())
 
 
-def compare(model: Path, rounds: int) -> float:
-    """Returns the share of their bandwidth at which the two ranks decode."""
+def compare(model: Path, rounds: int) -> None:
     contestants: dict[str, tuple[tuple[str, ...], tuple[object, ...]]] = {
         "one rank": ((), ("-t", 2)),
         "by width": (MPIRUN, ("-t", 1)),
@@ -48,15 +47,10 @@ def compare(model: Path, rounds: int) -> float:
         "by width, TCP": ((*MPIRUN, *TCP), ("-t", 1)),
     }
     runs: dict[str, list[list[float]]] = {name: [] for name in contestants}
-    read_rates = []
     for _ in range(rounds):
         for name, (launcher, flags) in contestants.items():
             (prefill, decode), peak = bench(launcher, model, "--cache", "q8", "-n", 64, *flags)
             runs[name].append([prefill["tokens_per_second"], decode["tokens_per_second"], peak])
-            if name == "by width":
-                read_rates.append(
-                    2 * decode["weights_read_per_token"] * decode["tokens_per_second"]
-                )
     print("| | prefill | decode | memory of a rank |")
     for name, own in runs.items():
         pairs = list(zip(own, runs["one rank"], strict=True))
@@ -66,8 +60,6 @@ def compare(model: Path, rounds: int) -> float:
             for i, unit in enumerate((1, 1, 2**20))
         ]
         print("|", " | ".join([name, *cells]), "|")
-    ceiling: float = json_of(*ABYSSAL, "bench", "--ceilings", "-t", 2)["read_bytes_per_second"]
-    return float(statistics.median(read_rates)) / ceiling
 
 
 def sum_costs(program: Path, launcher: tuple[str, ...]) -> dict[int, float]:
@@ -76,13 +68,13 @@ def sum_costs(program: Path, launcher: tuple[str, ...]) -> dict[int, float]:
     return {int(size): float(seconds) for size, seconds in map(bytes.split, lines.splitlines())}
 
 
-def project(share: float, each: float, per_byte: float, options: argparse.Namespace) -> None:
+def project(each: float, per_byte: float, options: argparse.Namespace) -> None:
     per_byte = max(per_byte, 8 / (options.link * 1e9))
     print("| nodes | weights a node | read a token | reading | collectives | tokens/s |")
     for nodes in (1, 2, 4, 8):
         flags = ("--shape", "deepseek-v3", "--weights", "q4", "--ranks", nodes)
         memory = json_of(*ABYSSAL, "info", *flags)["memory"]
-        reading = memory["weights_read_per_token"] / (share * options.bandwidth * 1e9)
+        reading = memory["weights_read_per_token"] / (options.bandwidth * 1e9)
         # As in src/parallel/mpi/host_communicator.cpp.
         rounds, size = (1, V3_SUM_BYTES) if nodes <= 4 else (2, V3_SUM_BYTES // nodes)
         wire = options.latency * 1e-6 if nodes > 1 else 0
@@ -99,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sums", type=Path, help="the program built from bench/mpi")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--bandwidth", type=float, default=300, help="of a node's RAM, in GB/s")
+    parser.add_argument("--bandwidth", type=float, default=300, help="GB/s that a node reads")
     parser.add_argument("--link", type=float, default=25, help="in Gbit/s")
     parser.add_argument("--latency", type=float, default=20, help="of the wire, in microseconds")
     options = parser.parse_args()
@@ -109,14 +101,13 @@ def main() -> None:
         model = Path(folder, "model")
         shape = ("--shape", "deepseek-v2-lite", "--layers", "8", "--weights", "q4")
         subprocess.run([*ABYSSAL, "convert", *shape, model], check=True)
-        share = compare(model, options.rounds)
-    print(f"Two ranks decode at {share:.0%} of the bandwidth.")
+        compare(model, options.rounds)
     for name, launcher in (("shared memory", MPIRUN), ("TCP", (*MPIRUN, *TCP))):
         costs = sum_costs(options.sums, launcher)
         listed = ", ".join(f"{size} bytes {1e6 * each:.1f} us" for size, each in costs.items())
         print(f"A sum through {name}: {listed}.")
     each = costs[min(costs)]
-    project(share, each, (costs[V3_SUM_BYTES] - each) / V3_SUM_BYTES, options)
+    project(each, (costs[V3_SUM_BYTES] - each) / V3_SUM_BYTES, options)
 
 
 if __name__ == "__main__":
