@@ -30,7 +30,8 @@ class Engine {
   void check(const Request& request) const;
   /// Checks a request and queues it.
   RequestId submit(Request request);
-  /// One forward pass over queued requests. A step inside a long prompt gives no event.
+  /// One forward pass over queued requests. A step inside a long prompt gives no event. If the
+  /// device fails, it throws, and the next call gives the requests of that pass their errors.
   std::vector<Event> step();
   /// Drops a request and frees its cache. A finished or unknown one is ignored.
   void cancel(RequestId request);

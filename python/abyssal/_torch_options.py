@@ -34,6 +34,6 @@ def open_device(name: str, is_one_of_several: bool = False) -> torch.device:
     except (ImportError, OSError) as error:
         raise Error(
             f"{name!r} needs PyTorch: install the build that your device's vendor names, or "
-            f"`pip install abyssal[torch]` ({error})"
+            f"`pip install torch` ({error})"
         ) from None
     return device.open_device(name.removeprefix(PREFIX), is_one_of_several)

@@ -87,11 +87,15 @@ Runner::Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend
 
 Runner::~Runner() {
   if (job_ != nullptr) job_->has_model = false;
-  try {
-    backend_->synchronize();  // Work that is still under way may read the weights in RAM.
-    dispatcher_.dismiss();
-  } catch (const Error&) {  // A device or a job that has failed runs nothing more.
-  }
+  const auto attempt = [](const auto& work) {
+    try {
+      work();
+    } catch (const std::exception&) {  // A device or a job that has failed runs nothing more.
+    }
+  };
+  // Work that is still under way may read the weights in RAM.
+  attempt([&] { backend_->synchronize(); });
+  attempt([&] { dispatcher_.dismiss(); });
 }
 
 int Runner::pages() const { return capacity_of(info_).pages; }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 #include "core/stopwatch.h"
 
@@ -22,11 +23,25 @@ RequestId Stepper::submit(Request request) {
 
 void Stepper::cancel(RequestId id) {
   if (generations_.erase(id) > 0) scheduler_.remove(id);
+  std::erase_if(undelivered_, [&](const Event& event) { return event.request == id; });
 }
 
 std::vector<Event> Stepper::step() {
-  if (idle()) return {};
+  if (idle() || !undelivered_.empty()) return std::exchange(undelivered_, {});
   const Scheduler::Step step = scheduler_.schedule();
+  try {
+    return carry_out(step);
+  } catch (const std::exception& error) {
+    // The scheduler counts their rows as cached, which they may not be.
+    for (const RequestId id : step.requests) {
+      cancel(id);
+      undelivered_.push_back({id, {}, {}, FinishReason::kError, error.what()});
+    }
+    throw;
+  }
+}
+
+std::vector<Event> Stepper::carry_out(const Scheduler::Step& step) {
   EventsBySegment by_segment;
   const double seconds = seconds_taken([&] { by_segment = sample(step); });
 

@@ -23,7 +23,7 @@ class Stepper {
   void cancel(RequestId id);
   std::vector<Event> step();
 
-  bool idle() const { return scheduler_.empty(); }
+  bool idle() const { return scheduler_.empty() && undelivered_.empty(); }
   Occupancy occupancy() const { return scheduler_.occupancy(); }
   RequestId next_id() const { return next_id_; }
   // Frees every page for another use. The requests will recompute theirs.
@@ -32,6 +32,7 @@ class Stepper {
  private:
   using EventsBySegment = std::vector<std::vector<Event>>;
 
+  std::vector<Event> carry_out(const Scheduler::Step& step);
   EventsBySegment sample(const Scheduler::Step& step);
   void inform_tuner(const Scheduler::Step& step, const EventsBySegment& by_segment, double seconds);
   void draft(const Scheduler::Step& step, const EventsBySegment& by_segment);
@@ -40,6 +41,7 @@ class Stepper {
   Scheduler scheduler_;
   std::optional<DraftTuner> tuner_;
   std::unordered_map<RequestId, Generation> generations_;
+  std::vector<Event> undelivered_;  // The errors of requests whose step threw.
   RequestId next_id_ = 0;
   double drafting_seconds_ = 0;  // For the step to come; 0 if that followed a prompt's chunk.
 };

@@ -61,7 +61,7 @@ void Decoder::run_layers(Tensor kept) {
   };
   if (draft_layer_) {
     finish(stream, activations.states.first_rows(stream.rows));
-    backend.gather_rows(activations.states, activations.output_rows, kept);
+    if (kept.rows > 0) backend.gather_rows(activations.states, activations.output_rows, kept);
   } else if (kept.rows > 0) {
     // The last MLP then feeds no cache, so it matters only to rows that need logits.
     backend.gather_rows(activations.stream, activations.output_rows, kept);

@@ -76,13 +76,21 @@ void Workspace::pad_decode_step() {
   if (const int rows = backend_.pad(); rows > 0) pad_to(rows);
 }
 
-// All rows of a padded pass take one form. Selection keeps all of a short sequence, so sparse
-// attention serves every length.
+// Each run of a padded pass spans all its rows. Selection keeps all of a short sequence, so sparse
+// attention serves every length. An absorbed run spoils the others' rows, and so may only come
+// first.
 void Workspace::pad_to(int rows) {
-  Run::Form form = runs_.size() == 1 ? runs_[0].form : Run::Form::kAbsorbed;
-  if (std::ranges::count(runs_, Run::Form::kSparse, &Run::form) > 0) form = Run::Form::kSparse;
+  using enum Run::Form;
   padded_rows_ = rows;
-  runs_.assign(1, {pass().segments, 0, rows, form});
+  const SegmentRange all = pass().segments;
+  const bool sparse = std::ranges::count(runs_, kSparse, &Run::form) > 0;
+  const bool expands = !sparse && std::ranges::max(runs_, {}, &Run::rows).form == kExpanded;
+  const int leading = !expands                     ? all.count
+                      : runs_[0].form == kAbsorbed ? runs_[0].segments.count
+                                                   : 0;
+  runs_.clear();
+  if (leading > 0) runs_.push_back({{0, leading}, 0, rows, sparse ? kSparse : kAbsorbed});
+  if (expands) runs_.push_back({{leading, all.count - leading}, 0, rows, kExpanded});
 }
 
 int Workspace::output_rows() const {

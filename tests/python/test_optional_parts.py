@@ -13,7 +13,7 @@ from abyssal._cli.rank_flags import RankFlags
 
 def test_a_pytorch_device_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "abyssal[torch]" in engines.refusal(abyssal.LLM, device="torch:hpu")
+    assert "pip install torch" in engines.refusal(abyssal.LLM, device="torch:hpu")
 
 
 @pytest.mark.skipif(abyssal._core.has_mpi(), reason="this build has MPI")

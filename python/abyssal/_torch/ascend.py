@@ -139,14 +139,20 @@ def _paged(slots: torch.Tensor) -> torch.Tensor:
 
 
 class _Trial:
-    """Decode rows, drafts and a padded prompt, on both sides of top-k, with pages out of order."""
+    """Decode rows, drafts, a padded and a full prompt, around top-k, with pages out of order."""
 
     def __init__(self, top_k: int, device: torch.device) -> None:
         self._top_k = top_k
         self._generator = torch.Generator().manual_seed(0)
         self._device = device
         segments, row, pages = [], 0, 0
-        for cached, rows in ((2 * top_k + 70, 3), (top_k // 2, 1), (2 * top_k, 11), (0, 1)):
+        for cached, rows in (
+            (2 * top_k + 70, 3),
+            (top_k // 2, 1),
+            (2 * top_k, 11),
+            (0, 1),
+            (top_k - 1, 16),
+        ):
             count = -(-(cached + rows) // PAGE_TOKENS)
             table = np.arange(pages, pages + count, dtype=np.int32)[::-1]
             segments.append((row, rows, cached, table.tobytes()))

@@ -39,9 +39,10 @@ class _Softmax:
         self, scores: torch.Tensor, values: torch.Tensor, owners: torch.Tensor
     ) -> None:
         """Along the first axis lie pages, each of which belongs to one of the batch."""
-        largest = scores.amax(-1, keepdim=True)
-        spread = owners.view(-1, 1, 1, 1).expand_as(largest)
-        self._raise_to(self._largest.scatter_reduce(0, spread, largest, "amax"))
+        # Not `scatter_reduce`, which torch_npu runs on the host.
+        is_own = torch.arange(len(self._largest), device=owners.device)[:, None] == owners
+        by_owner = torch.where(is_own[..., None, None], scores.amax(-1), -torch.inf)
+        self._raise_to(torch.maximum(self._largest, by_owner.amax(1)[..., None]))
         weights = (scores - self._largest.index_select(0, owners)).exp_()
         self._total.index_add_(0, owners, weights.sum(-1, keepdim=True))
         self._sums.index_add_(0, owners, weights @ values)

@@ -33,7 +33,8 @@ class Backend:
         fused: Ascend | None,
     ) -> None:
         self._device = device
-        self._module = getattr(torch, device.type, None)  # Such as `torch.npu`.
+        self._module: Any = getattr(torch, device.type, None)  # Such as `torch.npu`.
+        self._own = () if device.index is None else (device,)  # Gaudi's functions take none.
         self._row_buckets = row_buckets
         self._page_buckets = page_buckets
         self._warm_up = warm_up
@@ -55,14 +56,17 @@ class Backend:
 
     def synchronize(self) -> None:
         if self._device.type != "cpu" and hasattr(self._module, "synchronize"):
-            self._module.synchronize(self._device)  # type: ignore[union-attr]
+            self._module.synchronize(*self._own)
 
     # Memory.
 
     def free_bytes(self) -> int | None:
         """None for a device that uses RAM."""
-        report = getattr(self._module, "mem_get_info", None)
-        return None if report is None else int(report(self._device)[0])
+        if not hasattr(self._module, "mem_get_info"):
+            return None
+        if hasattr(self._module, "empty_cache"):
+            self._module.empty_cache()  # What an earlier model left would count as used.
+        return int(self._module.mem_get_info(*self._own)[0])
 
     def scratch_bytes(self, rows: int, widths: int) -> int:
         """An estimate: a few copies of the largest piece, and of each row's activations."""
@@ -259,4 +263,4 @@ def _words_at(place: tuple[Buffer, int], host: memoryview) -> Tensor:
 @functools.cache
 def _hadamard_matrix(size: int, device: torch.device) -> Tensor:
     signs = [[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
-    return (torch.tensor(signs) * size**-0.5).to(device)
+    return (torch.tensor(signs, dtype=torch.float32) * size**-0.5).to(device)

@@ -67,6 +67,21 @@ def fused_operators(device: torch.device) -> Ascend | None:
     return Ascend(sys.modules["torch_npu"], device) if device.type == "npu" else None
 
 
+class _Shielded:
+    """Keeps a caller's autocast and inference mode, which hold for a thread, from the back end."""
+
+    def __init__(self, backend: Backend, kind: str) -> None:
+        self._backend = backend
+        self._kind = kind
+        self._has_autocast = torch.amp.is_autocast_available(kind)
+
+    def __getattr__(self, name: str) -> object:
+        method = getattr(self._backend, name)
+        if self._has_autocast and torch.is_autocast_enabled(self._kind):
+            method = torch.autocast(self._kind, enabled=False)(method)
+        return torch.inference_mode(False)(method) if torch.is_inference_mode_enabled() else method
+
+
 def plug_in(
     options: _core.Options,
     device: torch.device,
@@ -74,15 +89,16 @@ def plug_in(
     page_buckets: Sequence[int] | None,
     warm_up: bool | None,
 ) -> None:
-    def make_backend(threads: int) -> Backend:
+    def make_backend(threads: int) -> _Shielded:
         if device.type == "cpu":
             torch.set_num_threads(threads)
-        return Backend(
+        backend = Backend(
             device,
             row_buckets or _ROW_BUCKETS,
             page_buckets or _PAGE_BUCKETS,
             device.type not in _COMPILE_NOTHING if warm_up is None else warm_up,
             fused_operators(device),
         )
+        return _Shielded(backend, device.type)
 
     _core.plug_in(options, make_backend, device.type in _TRUSTED)

@@ -105,6 +105,35 @@ def test_a_failed_request_harms_no_other(tmp_path):
         assert each.token_ids == expected.token_ids
 
 
+def test_a_failed_step_ends_its_requests_and_caches_nothing(monkeypatch):
+    llm = engines.load("demo", device="torch:cpu", prefix_cache=True, prefill_chunk=70)
+    prompt = list(range(20, 220))
+    other = llm.stream(prompt)
+
+    def fail(*_):
+        raise RuntimeError("out of memory\nand much more")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.Backend, "experts", fail)
+        assert engines.refusal(llm.generate, [[5]]).endswith("'experts': out of memory")
+    assert "out of memory" in engines.refusal(list, other)
+    assert llm.generate([prompt], 1)[0].cached_tokens == 0
+
+
+def test_the_callers_pytorch_settings_change_nothing(checkpoint):
+    backend._hadamard_matrix.cache_clear()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode():
+            exact = engines.exact(checkpoint("deepseek-v3.2"), device="torch:cpu")
+            demo = engines.load("demo", device="torch:cpu")
+        with torch.autocast("cpu"):
+            assert golden.load("deepseek-v3.2").errors(exact).max() < golden.EXACT
+        assert "The sum is 685" in demo.chat(SUM, temperature=0).text
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_ctrl_c_inside_a_step_harms_no_request(monkeypatch):
     llm = engines.load("demo", device="torch:cpu")
     stream = llm.stream(llm.apply_chat_template(SUM))

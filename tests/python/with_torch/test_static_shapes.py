@@ -11,11 +11,13 @@ from torch.utils._pytree import tree_map
 import checkpoints
 import engines
 from abyssal._torch import backend, experts, weights
+from variants import VARIANTS
 
 aten = torch.ops.aten
 # Their numbers say where a view starts, which compiles nothing.
 VIEWS = {aten.slice.Tensor, aten.as_strided.default}
 NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+ON_ASCENDS_HOST = {aten.scatter_reduce, aten.scatter_reduce_}
 BUCKETS = {"row_buckets": [1, 4, 16, 48], "page_buckets": [1, 2, 6], "prefill_chunk": 50}
 
 
@@ -35,7 +37,7 @@ class Recorder(TorchDispatchMode):
             lambda x: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x, (operands, result)
         )
         self.seen.add(f"{operator} {described}")
-        if NEEDS_DATA & set(operator.tags):
+        if NEEDS_DATA & set(operator.tags) or operator.overloadpacket in ON_ASCENDS_HOST:
             self.reading_back.add(operator)
         if operator in (aten.bmm.default, aten.mm.default):
             self.multiply_adds += result.numel() * args[0].shape[-1]
@@ -90,12 +92,14 @@ def test_warm_up_sees_every_shape(tmp_path, request, monkeypatch, name, formats)
 
     monkeypatch.setattr(backend.Backend, "set_warming", record_while_warming)
     options = BUCKETS | formats | {"max_context": 1024, "prefix_cache": True, "warm_up": True}
-    folder = checkpoints.build(name, index_topk=48).write(tmp_path)  # Dense at first, if sparse.
+    late = {"index_topk": 48} if "index_topk" in VARIANTS[name].config else {}  # Dense at first.
+    folder = checkpoints.build(name, **late).write(tmp_path)
     llm = engines.load(folder, device="torch:cpu", **options)
     request.getfixturevalue("_no_way_to_the_host")
     with traffic:
         replies = random_traffic(llm, seed=1)
         llm.logits(range(90))
+        llm.generate([[5] * 120], 2)  # Its first chunks have no outputs.
 
     assert traffic.seen - warm_up.seen == set()
     assert len(traffic.seen) > len(warm_up.seen) / 2
@@ -122,6 +126,26 @@ def test_the_recorder_notices(checkpoint):
             llm.generate([range(length)], 1)
         shapes.append({each for each in recorder.seen if "mm" in each})
     assert shapes[0] == shapes[1] != shapes[2]
+
+
+def test_a_prompt_beside_a_decode_row_is_expanded(checkpoint, monkeypatch):
+    llm = engines.exact(checkpoint("deepseek-v2-lite"), device="torch:cpu")
+    alone = [llm.generate([prompt], 5, ignore_eos=True)[0].token_ids for prompt in ([5], range(90))]
+    streams = [llm.stream([5], 5, ignore_eos=True)]
+    next(streams[0])
+    calls = []
+    expand = backend.Backend.attend_expanded
+
+    def counted(self, cache, segments, *rest):
+        calls.append(segments)
+        expand(self, cache, segments, *rest)
+
+    monkeypatch.setattr(backend.Backend, "attend_expanded", counted)
+    streams.append(llm.stream(range(90), 5, ignore_eos=True))
+    for stream in streams:
+        list(stream)
+    assert set(calls) == {(1, 1)}
+    assert [stream.completion.token_ids for stream in streams] == alone
 
 
 def test_decoding_pads_to_the_total_of_pages(checkpoint):
