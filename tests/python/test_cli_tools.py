@@ -4,7 +4,6 @@ import io
 import math
 import shutil
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,10 +124,10 @@ def test_check_passes_on_this_machine():
 
 
 def test_a_failed_check_fails_the_command(monkeypatch, capsys):
-    failure = SimpleNamespace(
-        kernels="avx2", operation="linear q4", cases=1, error=math.inf, tolerance=0.1, passed=False
-    )
+    failure = {"kernels": "avx2", "operation": "linear q4", "cases": 1, "passed": False}
+    failure |= {"error": math.inf, "tolerance": 0.1}
     monkeypatch.setattr(_core, "check_device", lambda *_: [failure])
+    monkeypatch.setattr("abyssal._cli.check.fields_of", dict)
     monkeypatch.setattr(sys, "argv", ["abyssal", "check"])
     assert main() == 1
     printed = capsys.readouterr()
