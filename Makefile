@@ -63,7 +63,7 @@ test-sanitize: $(STAMPS)/group-build
 fuzz: $(STAMPS)/group-build
 	cmake --preset fuzz $(CMAKE_FLAGS)
 	cmake --build --preset fuzz
-	cd build/fuzz && printf '%s\n' config model | xargs -P $(JOBS) -I NAME sh -c \
+	cd build/fuzz && printf '%s\n' config gguf model | xargs -P $(JOBS) -I NAME sh -c \
 	    'mkdir -p corpus-NAME && tests/fuzz/fuzz_NAME -max_total_time=$(FUZZ_SECONDS) corpus-NAME'
 
 # Compares token ids with transformers, and downloads a small model from the hub.

@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--peer", type=Path, action="append", default=[], help="a llama-bench program; repeatable")
     add("--gguf", type=Path, help="the peers' model; by default one is written under build/")
+    add("--same-file", choices=["q4_0", "q4_k_m"], help="run the peers' file too, of this type")
     add("--layers", type=int, default=8)
     add("--threads", type=int, help="by default, the physical cores")
     add("--rounds", type=int, default=5)
@@ -45,16 +46,16 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def find_peers(arguments: argparse.Namespace, threads: int) -> list[Contestant]:
-    if not arguments.peer:
-        return []
-    import peer_model  # Only peers need the gguf package.
+def find_model(arguments: argparse.Namespace) -> tuple[Path, int]:
+    """The GGUF file, and the bytes of it that a token reads."""
+    import peer_model  # Only this needs the gguf package.
 
-    model = arguments.gguf or peer_model.written(programs.BUILD, arguments.layers)
+    mix = arguments.same_file or "q4_0"
+    model = arguments.gguf or peer_model.written(programs.BUILD, arguments.layers, mix)
     layers, size = peer_model.measure(model)
     if layers != arguments.layers:
         raise SystemExit(f"{model} has {layers} layers, but --layers is {arguments.layers}")
-    return [open_peer(program.absolute(), model, threads, size) for program in arguments.peer]
+    return model, size
 
 
 def measure(
@@ -134,8 +135,11 @@ def main() -> None:
     ]
     if arguments.batch > 1 and arguments.decode > 0:
         workloads.append(Workload("decode", arguments.decode, 0, arguments.batch))
-    ours = Abyssal(arguments.layers, arguments.threads, arguments.cache)
-    peers = find_peers(arguments, ours.threads)
+    model, size = find_model(arguments) if arguments.peer or arguments.same_file else (Path(), 0)
+    ours = Abyssal(
+        arguments.layers, arguments.threads, arguments.cache, model if arguments.same_file else None
+    )
+    peers = [open_peer(program.absolute(), model, ours.threads, size) for program in arguments.peer]
     ceilings, rates = measure([ours, *peers], workloads, ours.threads, arguments.rounds)
     print_setting(ours, peers, ceilings, arguments.layers)
     print_results(ours, peers, rates)

@@ -28,8 +28,12 @@ class Contestant(Protocol):
 class Abyssal:
     name = "abyssal"
 
-    def __init__(self, layers: int, threads: int | None, cache: str) -> None:
-        self._flags: list[object] = ["--shape", SHAPE, "--layers", layers, "--weights", "q4"]
+    def __init__(
+        self, layers: int, threads: int | None, cache: str, file: Path | None = None
+    ) -> None:
+        self._flags: list[object] = (
+            [file] if file else ["--shape", SHAPE, "--layers", layers, "--weights", "q4"]
+        )
         self._flags += ["--cache", cache]
         self.cache = cache
         if threads is not None:

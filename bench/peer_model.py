@@ -1,7 +1,7 @@
-"""The benchmark's model as a Q4_0 GGUF file of random weights, for llama.cpp and its forks.
+"""The benchmark's model as a GGUF file of random weights, which llama.cpp and its forks read.
 
-The types are those that llama-quantize gives a Q4_0 file: a Q6_K head, and float32 norms and
-routers. Blocks are drawn directly, which takes seconds and needs no 16-bit copy on disk.
+The types are those that llama-quantize gives a Q4_0 or a Q4_K_M file. Blocks are drawn directly,
+which takes seconds and needs no 16-bit copy on disk.
 """
 
 import math
@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 import workload as shape
 
 # Where a block keeps its FP16 scale, and the root mean square of what random bits put beside it.
-SCALE_OFFSET = {Type.Q4_0: 0, Type.Q6_K: 208}
-LEVEL_RMS = {Type.Q4_0: 4.6, Type.Q6_K: 18.5 * 74}
+SCALE_OFFSET = {Type.Q6_K: 208}
+LEVEL_RMS = {Type.Q4_0: 4.6, Type.Q5_0: 9.2, Type.Q8_0: 74, Type.Q4_K: 258, Type.Q6_K: 18.5 * 74}
 
 
 class Weight(NamedTuple):
@@ -35,21 +35,24 @@ class Size(NamedTuple):
     bytes_per_token: int  # Read by a decode step: all but the embeddings and the unchosen experts.
 
 
-def written(folder: Path, layers: int) -> Path:
+def written(folder: Path, layers: int, mix: str = "q4_0") -> Path:
     """The file in `folder`, which is written if it is not there yet."""
-    path = folder / f"{shape.SHAPE}-{layers}-layers-q4_0.gguf"
+    path = folder / f"{shape.SHAPE}-{layers}-layers-{mix}.gguf"
     if not path.exists():
         print(f"writing {path}", file=sys.stderr)
-        write(path, layers)
+        write(path, layers, mix)
     return path
 
 
-def write(path: Path, layers: int) -> None:
+def write(path: Path, layers: int, mix: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "deepseek2")
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"])
     _describe(writer, layers)
     weights = list(_weights(layers))
+    if mix == "q4_k_m":
+        weights = [weight._replace(type=_k_type(weight, layers)) for weight in weights]
     for weight in weights:
         size = math.prod(gguf.quant_shape_to_byte_shape(weight.dims, weight.type))
         writer.add_tensor_info(weight.name, weight.dims, np.dtype(np.float32), size, weight.type)
@@ -75,7 +78,6 @@ def measure(path: Path) -> Size:
 
 
 def _describe(writer: gguf.GGUFWriter, layers: int) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
     # A server spells its tokens, so it needs words for them.
     fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     words = [f"▁w{token}" for token in range(len(fixed), shape.VOCAB)]
@@ -153,6 +155,18 @@ def _layer(dense: bool) -> Iterator[Weight]:
         yield from mlp("_shexp", shape.SHARED_EXPERTS * shape.EXPERT_WIDTH)
 
 
+def _k_type(weight: Weight, layers: int) -> Type:
+    if weight.type != Type.Q4_0:
+        return weight.type
+    more_bits = False
+    if ".ffn_down" in weight.name:
+        layer, eighth = int(weight.name.split(".")[1]), layers // 8
+        more_bits = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
+    if weight.dims[-1] % 256 != 0:
+        return Type.Q8_0 if more_bits else Type.Q5_0
+    return Type.Q6_K if more_bits else Type.Q4_K
+
+
 def _draw(random: np.random.Generator, weight: Weight) -> NDArray[Any]:
     if len(weight.dims) == 1:
         return np.ones(weight.dims, np.float32)
@@ -165,5 +179,7 @@ def _draw(random: np.random.Generator, weight: Weight) -> NDArray[Any]:
     blocks = random.integers(0, 2**16, (count, block_bytes // 2), np.uint16).view(np.float16)
     # Levels average -1/2, so scales of one sign would give all outputs a common part.
     scales = random.choice(np.array([-1, 1]) * deviation / LEVEL_RMS[weight.type], count)
-    blocks[:, SCALE_OFFSET[weight.type] // 2] = scales
+    blocks[:, SCALE_OFFSET.get(weight.type, 0) // 2] = scales
+    if weight.type == Type.Q4_K:
+        blocks[:, 1] = 7.5 * scales  # The minimum that centres them.
     return blocks

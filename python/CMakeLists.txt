@@ -11,8 +11,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/torch_backend.cpp
   bindings/torch_job.cpp
 )
-target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the last two.
-target_link_libraries(_core PRIVATE abyssal::abyssal)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the last three.
+target_link_libraries(_core PRIVATE abyssal::abyssal nlohmann_json::nlohmann_json)
 # For an MPI in its own prefix. As a RUNPATH, it would hide conda's newer libstdc++, which PyTorch needs.
 set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 target_link_options(_core PRIVATE LINKER:--disable-new-dtags)

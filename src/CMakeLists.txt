@@ -27,6 +27,12 @@ add_library(abyssal STATIC
   checkpoint/converted.cpp
   checkpoint/converter.cpp
   checkpoint/cutter.cpp
+  checkpoint/gguf/archive.cpp
+  checkpoint/gguf/config.cpp
+  checkpoint/gguf/source.cpp
+  checkpoint/gguf/splitting.cpp
+  checkpoint/gguf/tokenizer.cpp
+  checkpoint/gguf/types.cpp
   checkpoint/json.cpp
   checkpoint/pack.cpp
   checkpoint/quantize.cpp
@@ -37,6 +43,7 @@ add_library(abyssal STATIC
   checkpoint/stored_tensor.cpp
   checkpoint/weight_plan.cpp
   checkpoint/weight_store.cpp
+  core/coded_block.cpp
   core/error.cpp
   core/file.cpp
   core/format_names.cpp
@@ -97,7 +104,7 @@ set_source_files_properties(engine/planner.cpp PROPERTIES
 # Code that runs once a load or once a layer gains nothing from more, and builds in half the time.
 get_target_property(cold_sources abyssal SOURCES)
 list(FILTER cold_sources INCLUDE REGEX
-     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|json|safetensors|shapes|weight_))")
+     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|gguf/(archive|config|splitting|tokenizer)|json|safetensors|shapes|weight_))")
 set_source_files_properties(${cold_sources} engine/agreement.cpp engine/model_files.cpp engine/planner.cpp PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 

@@ -10,7 +10,7 @@ cd "$elsewhere"
 
 echo "== A wheel of the last commit, built from its git URL"
 "${PYTHON:-python3}" -m venv venv
-venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels "git+file://$repository"
+venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels -C build-dir=build/wheel "git+file://$repository"
 venv/bin/pip install --quiet wheels/abyssal-*.whl
 ls venv/lib/python3*/site-packages/abyssal/{py.typed,_core.pyi}
 HF_HUB_OFFLINE=1 venv/bin/abyssal generate -p "What is 418 + 267?" | grep "The sum is 685"
@@ -28,10 +28,12 @@ venv/bin/abyssal generate model -p hello --weights q4 --max-tokens 8 --ignore-eo
 )
 
 echo "== The C++ library, and a program that finds it"
-cmake -S "$repository" -B library "$@"
-cmake --build library
-cmake --install library --prefix "$elsewhere/prefix"
-rm -r library
+library=$repository/build/install
+rm -rf "$library"
+cmake -S "$repository" -B "$library" "$@"
+cmake --build "$library"
+cmake --install "$library" --prefix "$elsewhere/prefix"
+rm -r "$library"
 cp -r "$repository/examples/cpp" example
 cmake -S example -B example/build -DCMAKE_PREFIX_PATH="$elsewhere/prefix"
 cmake --build example/build

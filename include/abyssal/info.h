@@ -72,6 +72,7 @@ struct Occupancy {
 
 /// What loading would give, from the config alone: the shards need not exist, and the model need
 /// not fit in memory. The path may also be a config under any file name that ends in ".json".
+/// Of a GGUF file, the headers of all shards are read.
 ModelInfo describe(const ModelSource& model, const Options& options = {});
 /// The same, if that many ranks were started on this machine.
 ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks);

@@ -5,9 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from abyssal._errors import Error
+from abyssal._gguf import GgufFolder, GgufMember
+
+Folder = Path | GgufFolder
+File = Path | GgufMember
 
 
-def read_text(path: Path) -> str:
+def read_text(path: File) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -16,14 +20,14 @@ def read_text(path: Path) -> str:
         raise Error(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from error
 
 
-def read_model_text(path: Path) -> str:
+def read_model_text(path: File) -> str:
     text = read_text(path)
     if text.startswith("version https://git-lfs"):
         raise Error(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
     return text
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: File) -> dict[str, Any]:
     """The object in a model's JSON file, which is empty if there is no such file."""
     if not path.exists():
         return {}

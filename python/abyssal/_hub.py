@@ -20,7 +20,7 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json"
 _INDEX = "model.safetensors.index.json"
 
 
-class _NoBar(tqdm):
+class NoBar(tqdm):
     """The hub would draw bars even for files that it has cached. Only shards deserve one."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -28,13 +28,13 @@ class _NoBar(tqdm):
 
 
 def fetch_config(name: str) -> Path:
-    with _explained(name):
+    with explained(name):
         return _fetch_small_files(name, _CONFIG_FILES)
 
 
 def fetch_model(name: str, before_weights: Callable[[Path], object]) -> Path:
     """If weights are missing, `before_weights` first sees the other files, and may refuse."""
-    with _explained(name):
+    with explained(name):
         folder = _fetch_small_files(name, (*_CONFIG_FILES, _INDEX, *TEXT_FILES))
         missing = [shard for shard in _shards(folder) if not (folder / shard).exists()]
         if missing:
@@ -49,9 +49,12 @@ def fetch_model(name: str, before_weights: Callable[[Path], object]) -> Path:
 
 def _fetch_small_files(name: str, files: Sequence[str]) -> Path:
     """When the hub is out of reach, this is what the cache holds."""
-    folder = Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=_NoBar))
+    folder = Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=NoBar))
     if not (folder / "config.json").exists():
-        raise Error(f"{name} has no config.json, so it is not a checkpoint that abyssal reads")
+        raise Error(
+            f"{name} has no config.json, so it is not a checkpoint that abyssal reads. "
+            "For GGUF files, add their type, as in :Q4_K_M"
+        )
     return folder
 
 
@@ -71,11 +74,14 @@ def _shards(folder: Path) -> list[str]:
 def _check_download(name: str, commit: str, shards: list[str], folder: Path) -> None:
     patterns = [glob.escape(shard) for shard in shards]
     files = snapshot_download(
-        name, revision=commit, allow_patterns=patterns, dry_run=True, tqdm_class=_NoBar
+        name, revision=commit, allow_patterns=patterns, dry_run=True, tqdm_class=NoBar
     )
     if absent := set(shards) - {file.filename for file in files}:
         raise Error(f"{name} has no {min(absent)}, and only safetensors weights can be read")
-    needed = sum(file.file_size or 0 for file in files if file.will_download)
+    require_disk(name, sum(file.file_size or 0 for file in files if file.will_download), folder)
+
+
+def require_disk(name: str, needed: int, folder: Path) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise Error(
@@ -85,7 +91,7 @@ def _check_download(name: str, commit: str, shards: list[str], folder: Path) -> 
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:

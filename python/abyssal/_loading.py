@@ -8,6 +8,8 @@ from pathlib import Path
 from abyssal import _core
 from abyssal._arguments import wrong
 from abyssal._errors import Error
+from abyssal._files import Folder
+from abyssal._gguf import GgufFolder
 from abyssal._options import with_formats
 from abyssal._progress import progress_bar
 from abyssal._units import format_bytes
@@ -15,7 +17,7 @@ from abyssal._units import format_bytes
 DEMO_NAME = "demo"
 DEMO_FOLDER = Path(__file__).with_name("_demo")
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 
 
 def locate_config(model: object) -> Path:
@@ -33,7 +35,9 @@ def locate_to_run(model: object, options: _core.Options) -> Path:
     return _locate(model, before_weights=lambda folder: _check_fit(str(model), folder, options))
 
 
-def model_folder(path: Path) -> Path:
+def model_folder(path: Path) -> Folder:
+    if first_shard := _core.locate_gguf(path):
+        return GgufFolder(first_shard.absolute())
     # Not resolved: in the hub's cache, a file is a link to a blob in another folder.
     return (path if path.is_dir() else path.parent).absolute()
 
@@ -53,10 +57,15 @@ def _locate(model: object, before_weights: Callable[[Path], object] | None) -> P
     if os.path.exists(path):
         return Path(path)
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
-        raise Error(f"{name!r} is not a file, a folder or a hub name (which reads OWNER/MODEL)")
+        raise Error(
+            f"{name!r} is not a file, a folder or a hub name "
+            "(which reads OWNER/MODEL, or OWNER/MODEL:Q4_K_M for GGUF)"
+        )
 
-    from abyssal import _hub  # Slow to import.
+    from abyssal import _hub, _hub_gguf  # Slow to import.
 
+    if ":" in model:
+        return _hub_gguf.fetch(model, before_weights)
     if before_weights is None:
         return _hub.fetch_config(model)
     return _hub.fetch_model(model, before_weights)

@@ -2,7 +2,10 @@
 #include <filesystem>
 #include <vector>
 
+#include <nanobind/stl/map.h>
+
 #include "bindings.h"
+#include "checkpoint/gguf/side_files.h"
 
 namespace abyssal::python {
 namespace {
@@ -17,6 +20,21 @@ void bind_convert(nb::module_& module) {
         convert(model, out, options, interruptible(progress));
       },
       "model"_a, "out"_a, "options"_a, "progress"_a = nb::none(), WithoutGil());
+}
+
+void bind_gguf(nb::module_& module) {
+  module.def("locate_gguf", gguf::locate);
+  module.def(
+      "gguf_config",
+      [](const std::filesystem::path& path) {
+        gguf::Source source(path);
+        return gguf::config_file(source, false);
+      },
+      WithoutGil());
+  module.def(
+      "gguf_tokenizer_files",
+      [](const std::filesystem::path& path) { return gguf::tokenizer_files(gguf::Archive(path)); },
+      WithoutGil());
 }
 
 void bind_evaluate(nb::module_& module) {
@@ -115,6 +133,7 @@ void bind_check(nb::module_& module) {
 
 void bind_tools(nb::module_& module) {
   bind_convert(module);
+  bind_gguf(module);
   bind_evaluate(module);
   bind_benchmark(module);
   bind_check(module);

@@ -264,6 +264,15 @@ void read_storage(const Fields& fields, StorageConfig& storage) {
   storage.fp8_block_columns = static_cast<int>(block[1]);
 }
 
+// What a GGUF file can say and a published config can't.
+void read_gguf_extras(const Fields& fields, ModelConfig& config) {
+  config.storage.split_latent_up = fields.flag("split_kv_b");
+  if (fields.flag("interleaved_rope")) config.rope.layout = RopeLayout::kInterleaved;
+  config.rope.divisors = fields.numbers("rope_freqs", 1e-6, 1e9);
+  if (fields.has("rope_freqs") && std::ssize(config.rope.divisors) != config.rope.width / 2)
+    fields.reject("rope_freqs", "must have a number for each rotary pair");
+}
+
 void add_stop_tokens(const Fields& fields, std::vector<Token>& tokens) {
   for (const int64_t token : fields.integers("eos_token_id", -1, INT32_MAX)) {
     if (token >= 0) tokens.push_back(static_cast<Token>(token));
@@ -314,6 +323,7 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
   config.draft_layer = config.moe.experts > 0 && draft_layers.is_number() && draft_layers > 0;
   read_rope(fields, config.max_positions, config.rope);
   read_storage(fields, config.storage);
+  if (fields.has("gguf")) read_gguf_extras(fields.object("gguf"), config);
   if (wrapped) config.storage.tensor_prefix = "language_model.";
   add_stop_tokens(fields, config.stop_tokens);
   return config;

@@ -31,6 +31,7 @@ struct RopeConfig {
   bool whole_pair_bounds = true;  // YaRN rounds the blend's ends outwards to whole pairs.
   double amplitude = 1;           // Multiplies cosine and sine.
   double score_factor = 1;        // Multiplies MLA's softmax scale.
+  std::vector<double> divisors;   // Of each pair's frequency, if any. GGUF keeps Llama 3's so.
 };
 
 struct LatentAttentionConfig {
@@ -75,6 +76,7 @@ struct StorageConfig {
   int fp8_block_columns = 0;
   int int4_group = 0;  // 0: no INT4.
   std::string tensor_prefix;
+  bool split_latent_up = false;  // kv_b_proj is a transposed key part and a value part.
 };
 
 struct ModelConfig {

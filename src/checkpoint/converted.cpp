@@ -12,13 +12,16 @@ constexpr const char* kFormatVersion = "1";
 
 // Such as "q4", or "fp8/128" with the scale group.
 std::string format_tag(WeightFormat format, int scale_group) {
-  return format == WeightFormat::kFp8 ? concat("fp8/", scale_group) : std::string(name_of(format));
+  const bool grouped = format == WeightFormat::kFp8 || has_block_groups(format);
+  return grouped ? concat(name_of(format), '/', scale_group) : std::string(name_of(format));
 }
 
 void add_tagged(WeightPlan& plan, WeightSpec spec, const Safetensors& file) {
   const std::string tag = file.metadata(spec.name);
   if (const auto format = weight_format_named(tag.substr(0, tag.find('/')))) {
-    for (int group = kMaxScaleGroup; group >= 1; group /= 2) {
+    const bool in_blocks = has_block_groups(*format);
+    for (int group = in_blocks ? kMaxBlockGroup : kMaxScaleGroup;
+         group >= (in_blocks ? kBlockColumns : 1); group /= 2) {
       if (tag == format_tag(*format, group)) return plan.add(std::move(spec), *format, group);
     }
   }
@@ -54,7 +57,10 @@ WeightPlan read_converted_plan(const Safetensors& file, std::vector<WeightSpec> 
   plan.label = file.metadata("weights");
   require(weight_format_named(plan.label).has_value(), origin, " has the unknown weights ",
           quote(plan.label));
-  for (WeightSpec& spec : table) {
+  const auto is_apart = [&](const WeightSpec& spec) {
+    return file.tensors().contains(part_name(spec.name, 0));
+  };
+  for (WeightSpec& spec : with_parts_apart(std::move(table), is_apart)) {
     const TensorEntry& entry = file.tensor(spec.name);
     const std::string shape = file.metadata(spec.name + ":shape");
     require(shape == shape_tag(spec), "tensor ", quote(spec.name), " in ", origin, " has shape ",

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/coded_block.h"
+
 namespace abyssal {
 namespace {
 
@@ -55,6 +57,15 @@ class PanelCutter {
     for (size_t r = 0; r < rows.size(); ++r) {
       if (r == 0 || rows[r] / kPanelRows != rows[r - 1] / kPanelRows)
         file_.read(panel_offset(head, rows[r]), bytes);
+      if (is_gguf_only(layout_.format)) {
+        const int first = cutout_.first_column / kBlockColumns;
+        for (int index = 0; index < layout_.scales_per_row(); ++index) {
+          write_block(layout_,
+                      read_block(whole_, bytes.data(), rows[r] % kPanelRows, first + index), panel,
+                      static_cast<int>(r), index);
+        }
+        continue;
+      }
       for (int c = 0; c < layout_.columns; ++c) {
         const auto [code, scale] =
             source.element(0, rows[r] % kPanelRows, cutout_.first_column + c);
@@ -62,7 +73,7 @@ class PanelCutter {
         scales[int64_t{c / layout_.columns_per_scale()} * kPanelRows + r] = scale;
       }
     }
-    pack_panel(layout_, codes.data(), scales.data(), panel);
+    if (!is_gguf_only(layout_.format)) pack_panel(layout_, codes.data(), scales.data(), panel);
   }
 
   const MatrixLayout& layout_;

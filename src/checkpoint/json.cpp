@@ -68,7 +68,8 @@ const Json* Fields::find(const std::string& key) const {
 
 void Fields::reject(const std::string& key, const std::string& complaint) const {
   const Json* value = find(key);
-  std::string shown = value == nullptr ? "missing" : value->dump(-1, ' ', true);
+  std::string shown =
+      value == nullptr ? "missing" : value->dump(-1, ' ', true, Json::error_handler_t::replace);
   if (shown.size() > 80) shown = shown.substr(0, 80) + "...";
   fail(origin_, ": ", quote(prefix_ + key), " is ", shown, ", but ", complaint);
 }
@@ -122,6 +123,16 @@ std::vector<int64_t> Fields::integers(const std::string& key, int64_t least, int
     const auto number = whole_number(element, least, most);
     if (!number) reject(key, concat("must hold whole numbers from ", least, " to ", most));
     numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+std::vector<double> Fields::numbers(const std::string& key, double least, double most) const {
+  std::vector<double> numbers;
+  for (const Json& element : elements(find(key))) {
+    numbers.push_back(element.is_number() ? element.get<double>() : NAN);
+    if (!(numbers.back() >= least && numbers.back() <= most))
+      reject(key, concat("must hold numbers from ", least, " to ", most));
   }
   return numbers;
 }

@@ -32,6 +32,7 @@ class Fields {
   Fields object(const std::string& key) const;
   // A list, or one bare value. Empty if absent.
   std::vector<int64_t> integers(const std::string& key, int64_t least, int64_t most) const;
+  std::vector<double> numbers(const std::string& key, double least, double most) const;
   std::vector<std::string> texts(const std::string& key) const;
   // The index of the member's value among `allowed`.
   int choice(const std::string& key, const std::vector<std::string_view>& allowed,

@@ -16,6 +16,43 @@ using Readers = std::vector<std::unique_ptr<TensorReader>>;
 
 constexpr float kF16Max = 65504;
 
+// Whether the source's codes can be packed as they are, as blocks or one by one.
+bool is_kept(const PlannedWeight& weight, const Readers& readers, bool as_blocks) {
+  const WeightFormat format = weight.layout.format;
+  return has_scales(format) && !(as_blocks && weight.spec.slice.transposed) &&
+         std::ranges::all_of(readers, [&](const auto& reader) {
+           return reader->encoding().format == format && reader->has_blocks() == as_blocks;
+         });
+}
+
+// Calls visit(part, its first row, count, index among the rows) for rows of a cutout, which may run
+// on from one part into the next.
+template <typename Visit>
+void for_each_part(const Cutout& cutout, int first_row, int rows, const Visit& visit) {
+  for (int part = 0, part_start = 0; part < std::ssize(cutout.rows);
+       part_start += cutout.rows[part++].count) {
+    const Range kept = cutout.rows[part];
+    const int begin = std::max(first_row, part_start);
+    const int count = std::min(first_row + rows, part_start + kept.count) - begin;
+    if (count > 0) visit(part, kept.first + begin - part_start, count, begin - first_row);
+  }
+}
+
+void copy_blocks(const PlannedWeight& weight, const Readers& readers, int first_row, int rows,
+                 std::byte* panel) {
+  const MatrixLayout& layout = weight.layout;
+  const int first_block = weight.cutout.first_column / kBlockColumns;
+  if (rows < kPanelRows) std::fill_n(panel, layout.panel_bytes(), std::byte{0});
+  for_each_part(weight.cutout, first_row, rows, [&](int part, int first, int count, int lane) {
+    const std::vector<CodedBlock> blocks = readers[part]->read_blocks(first, count);
+    const int64_t stride = std::ssize(blocks) / count;
+    for (int index = 0, end = layout.scales_per_row(); index < end; ++index) {
+      for (int r = 0; r < count; ++r)
+        write_block(layout, blocks[r * stride + first_block + index], panel, lane + r, index);
+    }
+  });
+}
+
 // One thread's buffers for turning source rows into panels.
 class PanelPacker {
  public:
@@ -27,28 +64,19 @@ class PanelPacker {
         readers_(readers),
         column_factors_(column_factors),
         source_columns_(spec_.parts[0].columns),
-        keeps_codes_(has_scales(layout_.format) &&
-                     std::ranges::all_of(readers, [&](const auto& reader) {
-                       return reader->encoding().format == layout_.format;
-                     })) {}
+        keeps_codes_(is_kept(weight, readers, false)) {}
 
-  // Rows of the cutout, which may run on from one part into the next.
   void read(int first_row, int rows) {
     codes_.resize(rows * source_columns_);
     scales_.resize(codes_.size());
-    for (int part = 0, part_start = 0; part < std::ssize(readers_);
-         part_start += cutout_.rows[part++].count) {
-      const Range kept = cutout_.rows[part];
-      const int begin = std::max(first_row, part_start);
-      const int count = std::min(first_row + rows, part_start + kept.count) - begin;
-      if (count <= 0) continue;
-      float* codes = &codes_[(begin - first_row) * source_columns_];
-      float* scales = &scales_[(begin - first_row) * source_columns_];
-      readers_[part]->read(kept.first + begin - part_start, count, codes, scales);
+    for_each_part(cutout_, first_row, rows, [&](int part, int first, int count, int index) {
+      float* codes = &codes_[index * source_columns_];
+      float* scales = &scales_[index * source_columns_];
+      readers_[part]->read(first, count, codes, scales);
       if (!keeps_codes_ && has_scales(readers_[part]->encoding().format)) {
         std::transform(codes, codes + count * source_columns_, scales, codes, std::multiplies());
       }
-    }
+    });
     for (int row = 0; row < rows; ++row) {
       float* values = &codes_[row * source_columns_];
       std::transform(column_factors_.begin(), column_factors_.end(), values, values,
@@ -152,10 +180,14 @@ void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, s
       }
     });
   } else {
+    const bool in_blocks = is_kept(weight, readers, true);
     pool.run(layout.panels(), [&](int index, int worker) {
       const int panel = index % panels;
-      packers[worker].read(head_start(index / panels) + panel * kPanelRows, rows_in(panel));
-      packers[worker].pack(0, rows_in(panel), out + index * layout.panel_bytes());
+      const int first_row = head_start(index / panels) + panel * kPanelRows;
+      std::byte* bytes = out + index * layout.panel_bytes();
+      if (in_blocks) return copy_blocks(weight, readers, first_row, rows_in(panel), bytes);
+      packers[worker].read(first_row, rows_in(panel));
+      packers[worker].pack(0, rows_in(panel), bytes);
     });
   }
 }

@@ -16,24 +16,6 @@ std::string format_shape(const std::vector<int64_t>& shape) {
   return concat('[', text, ']');
 }
 
-ABYSSAL_VECTORIZED
-void widen(WeightFormat format, const std::byte* __restrict bytes, int64_t count,
-           float* __restrict out) {
-  if (format == WeightFormat::kF32) {
-    std::memcpy(out, bytes, count * sizeof(float));
-  } else if (format == WeightFormat::kBf16) {
-    for (int64_t i = 0; i < count; ++i) out[i] = from_bf16(load<uint16_t>(bytes, i));
-  } else if (format == WeightFormat::kF16) {
-    for (int64_t i = 0; i < count; ++i) out[i] = from_f16(load<uint16_t>(bytes, i));
-  } else if (format == WeightFormat::kFp8) {
-    for (int64_t i = 0; i < count; ++i) out[i] = from_fp8(load<uint8_t>(bytes, i));
-  } else {
-    for (int64_t i = 0; i < count; ++i) {
-      out[i] = static_cast<float>((load<uint8_t>(bytes, i / 2) >> (i % 2 * 4) & 15) - 8);
-    }
-  }
-}
-
 WeightFormat float_format(const StoredTensor& tensor) {
   if (tensor.dtype() == "F32") return WeightFormat::kF32;
   if (tensor.dtype() == "BF16") return WeightFormat::kBf16;
@@ -47,8 +29,8 @@ class FloatReader final : public TensorReader {
       : TensorReader({float_format(values)}), values_(values) {}
 
   void read(int first_row, int rows, float* codes, float* /*scales*/) const override {
-    widen(encoding().format, values_.read_rows(first_row, rows).data(), rows * values_.row_width(),
-          codes);
+    widen_codes(encoding().format, values_.read_rows(first_row, rows).data(),
+                rows * values_.row_width(), codes);
   }
 
  private:
@@ -74,7 +56,7 @@ class ScaledReader final : public TensorReader {
 
     const std::vector<std::byte> bytes = codes_.read_rows(first_row, rows);
     for (int row = 0; row < rows; ++row, codes += columns_, scales += columns_) {
-      widen(format, bytes.data() + row * (bytes.size() / rows), columns_, codes);
+      widen_codes(format, bytes.data() + row * (bytes.size() / rows), columns_, codes);
       const float* scale = &block_scales[((first_row + row) / block_rows - first_block) * blocks_];
       for (int column = 0; column < columns_; column += block_columns) {
         std::fill_n(scales + column, std::min(block_columns, columns_ - column), *scale++);
@@ -90,6 +72,24 @@ class ScaledReader final : public TensorReader {
 };
 
 }  // namespace
+
+ABYSSAL_VECTORIZED
+void widen_codes(WeightFormat format, const std::byte* __restrict bytes, int64_t count,
+                 float* __restrict out) {
+  if (format == WeightFormat::kF32) {
+    std::memcpy(out, bytes, count * sizeof(float));
+  } else if (format == WeightFormat::kBf16) {
+    for (int64_t i = 0; i < count; ++i) out[i] = from_bf16(load<uint16_t>(bytes, i));
+  } else if (format == WeightFormat::kF16) {
+    for (int64_t i = 0; i < count; ++i) out[i] = from_f16(load<uint16_t>(bytes, i));
+  } else if (format == WeightFormat::kFp8) {
+    for (int64_t i = 0; i < count; ++i) out[i] = from_fp8(load<uint8_t>(bytes, i));
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      out[i] = static_cast<float>((load<uint8_t>(bytes, i / 2) >> (i % 2 * 4) & 15) - 8);
+    }
+  }
+}
 
 StoredTensor::StoredTensor(const Safetensors& shard, std::string name,
                            const std::vector<int64_t>& shape)

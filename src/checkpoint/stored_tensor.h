@@ -24,6 +24,9 @@ class StoredTensor {
   std::string name_;
 };
 
+// From floats of any width, or from INT4.
+void widen_codes(WeightFormat format, const std::byte* bytes, int64_t count, float* out);
+
 // F32, F16 or BF16.
 std::unique_ptr<TensorReader> read_floats(const StoredTensor& values);
 

@@ -16,19 +16,28 @@ Encoding published_encoding(const WeightSpec& spec, WeightSource& source) {
     const Encoding encoding = source.open(part, spec.role)->encoding();
     common = !common || common->format == encoding.format ? encoding : Encoding{};
   }
-  // Transposed, INT4's scales would run the wrong way.
+  // Transposed, integers' scales would run the wrong way.
   const bool turned = spec.slice.transposed && is_integer(common->format);
   return turned ? Encoding{} : *common;
+}
+
+bool mixes_integers(const WeightSpec& spec, WeightSource& source) {
+  std::vector<Encoding> all;
+  all.reserve(spec.parts.size());
+  for (const Part& part : spec.parts) all.push_back(source.open(part, spec.role)->encoding());
+  return std::ranges::any_of(all, is_integer, &Encoding::format) &&
+         std::ranges::count(all, all[0]) < std::ssize(all);
 }
 
 // The weights that every token leans on and that cost little keep more bits than were asked for.
 WeightFormat choose_format(Role role, WeightFormat published, WeightFormat wanted) {
   if (wanted == WeightFormat::kF32) return wanted;
-  if (role == Role::kRouter) return published;
+  if (role == Role::kRouter) return is_gguf_only(published) ? WeightFormat::kF32 : published;
   if (published == WeightFormat::kQ4 && has_scales(wanted)) return published;
   if (wanted == WeightFormat::kFp8 && (role == Role::kEmbedding || role == Role::kHead ||
                                        role == Role::kIndexer || role == Role::kDraftJoin)) {
-    return published == WeightFormat::kF32 ? WeightFormat::kBf16 : published;
+    return published == WeightFormat::kF32 || is_gguf_only(published) ? WeightFormat::kBf16
+                                                                      : published;
   }
   if (wanted == WeightFormat::kQ4 && (role == Role::kEmbedding || role == Role::kLatentUp ||
                                       role == Role::kIndexer || role == Role::kDraftJoin)) {
@@ -66,17 +75,41 @@ void WeightPlan::add(WeightSpec spec, WeightFormat format, int scale_group) {
   bytes += weights.back().bytes();
 }
 
+std::string part_name(const std::string& name, int part) {
+  return name + "." + std::to_string(part);
+}
+
+std::vector<WeightSpec> with_parts_apart(std::vector<WeightSpec> table,
+                                         const std::function<bool(const WeightSpec&)>& is_apart) {
+  std::vector<WeightSpec> weights;
+  for (WeightSpec& spec : table) {
+    if (spec.parts.size() == 1 || spec.role == Role::kVector || !is_apart(spec)) {
+      weights.push_back(std::move(spec));
+      continue;
+    }
+    for (int index = 0; const Part& part : spec.parts) {
+      WeightSpec& own = weights.emplace_back(spec);
+      own.name = part_name(spec.name, index++);
+      own.rows = part.rows;
+      own.parts = {part};
+    }
+  }
+  return weights;
+}
+
 WeightPlan plan_weights(std::vector<WeightSpec> table, WeightSource& source,
                         std::optional<WeightFormat> wanted) {
   WeightPlan plan;
   std::map<WeightFormat, int64_t> elements;
-  for (WeightSpec& spec : table) {
+  const auto is_apart = [&](const WeightSpec& spec) { return mixes_integers(spec, source); };
+  for (WeightSpec& spec : with_parts_apart(std::move(table), is_apart)) {
     const Encoding published = published_encoding(spec, source);
     WeightFormat format =
         wanted ? choose_format(spec.role, published.format, *wanted) : published.format;
     if (spec.role == Role::kVector) format = WeightFormat::kF32;
-    const int scale_group =
-        format == WeightFormat::kFp8 ? scale_group_for(spec, published) : kMaxScaleGroup;
+    const int scale_group = format == WeightFormat::kFp8 ? scale_group_for(spec, published)
+                            : has_block_groups(format)   ? published.block_columns
+                                                         : kMaxScaleGroup;
     if (!worth_balancing(spec, source, wanted)) spec.balanced.clear();
     elements[format] += spec.elements();
     plan.add(std::move(spec), format, scale_group);

@@ -1,6 +1,7 @@
 // The format and place of every weight, settled before any of them is read.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -43,6 +44,11 @@ struct WeightPlan {
 
   void add(WeightSpec spec, WeightFormat format, int scale_group);
 };
+
+// Parts whose formats differ can't share a matrix, so each becomes a weight with this name.
+std::string part_name(const std::string& name, int part);
+std::vector<WeightSpec> with_parts_apart(std::vector<WeightSpec> table,
+                                         const std::function<bool(const WeightSpec&)>& is_apart);
 
 // Without a `wanted` format, every weight keeps its published one.
 WeightPlan plan_weights(std::vector<WeightSpec> table, WeightSource& source,

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "checkpoint/weight_spec.h"
-#include "core/formats.h"
+#include "core/coded_block.h"
 
 namespace abyssal {
 
@@ -11,6 +12,8 @@ struct Encoding {
   WeightFormat format = WeightFormat::kF32;
   int block_rows = 1;  // The weights that share a scale, in formats that have them.
   int block_columns = 1;
+
+  bool operator==(const Encoding&) const = default;
 };
 
 // One tensor of a source. Threads may read at once.
@@ -24,6 +27,11 @@ class TensorReader {
   // Fills [rows, columns] of `codes` and, if the format has scales, each code's own in `scales`.
   // Keeping the two apart lets a tensor be sliced or transposed and still be packed exactly.
   virtual void read(int first_row, int rows, float* codes, float* scales) const = 0;
+
+  // A source that keeps integers in blocks of 32 hands them over as they are. Its read() gives
+  // whole values, with scales of 1.
+  virtual bool has_blocks() const { return false; }
+  virtual std::vector<CodedBlock> read_blocks(int /*first_row*/, int /*rows*/) const { return {}; }
 
  private:
   Encoding encoding_;

@@ -93,6 +93,10 @@ std::vector<const PlannedWeight*> WeightStore::index(const WeightPlan& plan, con
   return staying;
 }
 
+bool WeightStore::has(const std::string& name) const {
+  return weights_.contains(name) || (loading_ && loading_->passing.contains(name));
+}
+
 PackedMatrix WeightStore::matrix(const std::string& name) const {
   if (!loading_ || weights_.contains(name)) return weights_.at(name);
   const PlannedWeight& weight = *loading_->passing.at(name);

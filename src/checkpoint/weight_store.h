@@ -33,6 +33,7 @@ class WeightStore {
               const Stays& stays = {});
   ~WeightStore();
 
+  bool has(const std::string& name) const;
   PackedMatrix matrix(const std::string& name) const;
   std::span<const float> vector(const std::string& name) const;
 

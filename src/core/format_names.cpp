@@ -7,7 +7,8 @@
 namespace abyssal {
 namespace {
 
-constexpr std::array<std::string_view, 6> kWeightNames = {"q4", "q8", "fp8", "bf16", "f16", "f32"};
+constexpr std::array<std::string_view, 10> kWeightNames = {"q4",   "q8",  "q5",   "q4_k", "q5_k",
+                                                           "q6_k", "fp8", "bf16", "f16",  "f32"};
 constexpr std::array<std::string_view, 5> kCacheNames = {"q8", "fp8", "bf16", "f16", "f32"};
 
 template <typename Format>

@@ -1,5 +1,6 @@
 #include "core/packed_matrix.h"
 
+#include "core/coded_block.h"
 #include "core/vectorize.h"
 
 namespace abyssal {
@@ -58,17 +59,32 @@ ABYSSAL_INLINE void pack_integer_block(const float* codes, const float* scales, 
 
 int64_t MatrixLayout::panel_bytes() const {
   const int64_t elements = int64_t{kPanelRows} * padded_columns();
-  if (is_integer(format)) return scales_per_row() * block_bytes(format, scale_group);
+  if (is_integer(format)) {
+    const IntegerCoding& coding = coding_of(format);
+    return int64_t{scales_per_row()} * coding.block_bytes +
+           int64_t{ceil_div(columns, scale_group)} * coding.group_bytes;
+  }
   if (format == WeightFormat::kFp8) return elements + int64_t{scales_per_row()} * kFp8ScaleBytes;
   return elements * (format == WeightFormat::kF32 ? 4 : 2);
 }
 
 PackedMatrix::Element PackedMatrix::element(int head, int row, int column) const {
-  return unpack(layout, panel(head, row / kPanelRows), row % kPanelRows, column);
+  const std::byte* bytes = panel(head, row / kPanelRows);
+  if (!is_gguf_only(layout.format)) return unpack(layout, bytes, row % kPanelRows, column);
+  const CodedBlock block = read_block(layout, bytes, row % kPanelRows, column / kBlockColumns);
+  return {values_of(layout.format, block)[column % kBlockColumns], 1};
 }
 
 void PackedMatrix::unpack_row(int head, int row, float* out) const {
   const std::byte* bytes = panel(head, row / kPanelRows);
+  if (is_integer(layout.format)) {
+    for (int first = 0; first < layout.columns; first += kBlockColumns) {
+      const CodedBlock block = read_block(layout, bytes, row % kPanelRows, first / kBlockColumns);
+      std::copy_n(values_of(layout.format, block).begin(),
+                  std::min(kBlockColumns, layout.columns - first), out + first);
+    }
+    return;
+  }
   for (int c = 0; c < layout.columns; ++c) {
     const auto [code, scale] = unpack(layout, bytes, row % kPanelRows, c);
     out[c] = code * scale;

@@ -9,8 +9,15 @@
 
 namespace abyssal {
 
-constexpr bool is_integer(WeightFormat format) {
-  return format == WeightFormat::kQ4 || format == WeightFormat::kQ8;
+constexpr bool is_integer(WeightFormat format) { return format < WeightFormat::kFp8; }
+
+// Nothing is ever rounded to these, and only CPUs multiply by them.
+constexpr bool is_gguf_only(WeightFormat format) {
+  return is_integer(format) && format > WeightFormat::kQ8;
+}
+
+constexpr bool has_block_groups(WeightFormat format) {
+  return is_gguf_only(format) && format != WeightFormat::kQ5;
 }
 
 constexpr bool has_scales(WeightFormat format) {
@@ -23,7 +30,7 @@ struct MatrixLayout {
   int heads = 1;
   int rows = 0;
   int columns = 0;
-  int scale_group = kMaxScaleGroup;  // Columns to an FP8 scale: a power of two.
+  int scale_group = kMaxScaleGroup;  // Columns to an FP8 scale or a K group: a power of two.
 
   bool operator==(const MatrixLayout&) const = default;
 
@@ -49,7 +56,7 @@ struct PackedMatrix {
 
   struct Element {
     float code;
-    float scale;  // 1 in formats that have none.
+    float scale;  // 1 in formats that have none, and in those that only GGUF has.
   };
   Element element(int head, int row, int column) const;
 
@@ -58,7 +65,8 @@ struct PackedMatrix {
 };
 
 // `codes` is [padded columns][16 rows] and, for the formats that have them, `scales` is
-// [scales per row][16 rows]. A weight is its code times its scale. Both are rounded to the format.
+// [scales per row][16 rows]. A weight is its code times its scale. Both are rounded to the format,
+// which is not one of GGUF's own.
 void pack_panel(const MatrixLayout& layout, const float* codes, const float* scales,
                 std::byte* panel);
 

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/converted.h"
+#include "checkpoint/gguf/side_files.h"
 #include "checkpoint/random_source.h"
 #include "checkpoint/shapes.h"
 #include "checkpoint/small_file.h"
@@ -21,7 +22,7 @@ std::optional<WeightFormat> wanted_format(const std::string& option) {
   if (option == "auto") return std::nullopt;
   const std::optional<WeightFormat> format = weight_format_named(option);
   // FP16 is kept where it is published, but narrowing to it could overflow.
-  require(format && format != WeightFormat::kF16,
+  require(format && format != WeightFormat::kF16 && !is_gguf_only(*format),
           "weights must be auto, f32, bf16, fp8, q8 or q4, not ", quote(option));
   return format;
 }
@@ -45,7 +46,7 @@ ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need ne
     config_text = shape_config(*shape, drafts > 0);
     whole_config = parse_config(config_text, shape->name);
   } else {
-    read_configs(std::get<fs::path>(model));
+    read_configs(std::get<fs::path>(model), need);
   }
   require(drafts == 0 || whole_config.draft_layer, "draft_tokens is ", drafts,
           ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
@@ -54,7 +55,7 @@ ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need ne
     converted = std::make_unique<Safetensors>(*folder / kConvertedFile);
   } else if (folder && need == Need::kWeights) {
     source = std::make_unique<Checkpoint>(*folder, whole_config.storage);
-  } else {
+  } else if (!source) {
     source = std::make_unique<RandomSource>(whole_config);
   }
   if (whole_config.draft_layer && options.draft_tokens != 0) {
@@ -95,10 +96,19 @@ void ModelFiles::plan_with_draft_layer(bool required) {
   }
 }
 
-void ModelFiles::read_configs(const fs::path& path) {
+void ModelFiles::read_gguf(const fs::path& first_shard, Need need) {
+  auto file = std::make_unique<gguf::Source>(first_shard);
+  archive = &file->archive();
+  config_text = gguf::config_file(*file, need == Need::kWeights);
+  source = std::move(file);
+  const std::string origin = "the config that " + archive->name() + " amounts to";
+  whole_config = parse_config(config_text, origin);
+  apply_generation_config(gguf::generation_config_file(*archive), origin, whole_config);
+}
+
+void ModelFiles::read_configs(const fs::path& path, Need need) {
   require(is_present(path), "there is no file or folder ", quote(path.string()));
-  require(path.extension() != ".gguf", quote(path.string()),
-          " is a GGUF file, which this release can't read");
+  if (const auto first_shard = gguf::locate(path)) return read_gguf(*first_shard, need);
   std::error_code ignored;
   const bool is_folder = is_directory(path, ignored);
   folder = is_folder ? path : path.has_parent_path() ? path.parent_path() : ".";

@@ -11,6 +11,10 @@
 
 namespace abyssal {
 
+namespace gguf {
+class Archive;
+}
+
 // A model whose files have been found and checked, and whose weights haven't been read yet.
 struct ModelFiles {
   enum class Need : uint8_t { kConfig, kWeights };
@@ -24,6 +28,7 @@ struct ModelFiles {
 
   std::optional<std::filesystem::path> folder;  // A shape has none.
   std::string config_text;
+  const gguf::Archive* archive = nullptr;  // Of `source`, if it is GGUF. There is then no folder.
   Seat seat;
   ModelConfig whole_config;
   WeightPlan whole_plan;
@@ -35,7 +40,8 @@ struct ModelFiles {
   std::unique_ptr<Safetensors> converted;
 
  private:
-  void read_configs(const std::filesystem::path& path);
+  void read_configs(const std::filesystem::path& path, Need need);
+  void read_gguf(const std::filesystem::path& first_shard, Need need);
   void plan_with_draft_layer(bool required);
   void make_plan();
 

@@ -144,6 +144,13 @@ void plan_gpu(const ModelFiles& files, const Options& options, const Backend& ba
 ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const Backend& backend) {
   const ModelConfig& config = files.config;
   const CacheFormat cache = choose_cache(options.cache, files.plan);
+  for (const PlannedWeight& weight : files.whole_plan.weights) {
+    if (backend.can_multiply(weight.layout.format)) continue;
+    fail("device ", options.device, " can't run ", name_of(weight.layout.format),
+         " weights, such as ", quote(weight.spec.name), ": use device=cpu, or ",
+         files.converted ? "the original model with " : "",
+         "weights=q8 or q4, which rounds them again");
+  }
   ModelInfo info;
   describe_weights(files, info);
   info.cache = name_of(cache);

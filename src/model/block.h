@@ -45,6 +45,18 @@ class AttentionBlock : public Block {
   virtual void remember(const Pass& pass, Tensor x) = 0;
 };
 
+// Projections of one input, side by side. They are one matrix unless their formats differ.
+struct Projections {
+  void apply(Backend& backend, Tensor x, Tensor out) const {
+    for (int first = 0; const auto& matrix : matrices) {
+      backend.linear(x, *matrix, out.columns(first, matrix->layout().rows));
+      first += matrix->layout().rows;
+    }
+  }
+
+  std::vector<std::unique_ptr<Matrix>> matrices;
+};
+
 // Hands the weights under one prefix of the table to one back end.
 class Loader {
  public:
@@ -55,6 +67,14 @@ class Loader {
   Loader within(const std::string& name) const { return {store_, backend_, prefix_ + name + "."}; }
 
   std::unique_ptr<Matrix> matrix(const std::string& name) const { return load(backend_, name); }
+
+  Projections projections(const std::string& name) const {
+    Projections loaded;
+    for (int part = 0; store_.has(prefix_ + part_name(name, part)); ++part)
+      loaded.matrices.push_back(matrix(part_name(name, part)));
+    if (loaded.matrices.empty()) loaded.matrices.push_back(matrix(name));
+    return loaded;
+  }
 
   std::unique_ptr<Matrix> precise_matrix(const std::string& name) const {
     return backend_.load_precise(store_.matrix(prefix_ + name));

@@ -10,7 +10,7 @@ GroupedAttention::GroupedAttention(const ModelConfig& config, const Loader& weig
       norm_epsilon_(config.norm_epsilon),
       rope_layout_(config.rope.layout),
       cache_(cache),
-      qkv_(weights.matrix("qkv")),
+      qkv_(weights.projections("qkv")),
       qkv_bias_(weights.vector_if(config_.qkv_bias, "qkv_bias")),
       query_norm_(weights.vector_if(config_.qk_norm, "query_norm")),
       key_norm_(weights.vector_if(config_.qk_norm, "key_norm")),
@@ -25,7 +25,7 @@ Tensor GroupedAttention::heads_of(Tensor qkv, int first, int count) const {
 void GroupedAttention::remember(const Pass& pass, Tensor x) {
   Backend& backend = pass.backend;
   const Tensor qkv = pass.activations.projected.first_rows(x.rows);
-  backend.linear(x, *qkv_, qkv);
+  qkv_.apply(backend, x, qkv);
   if (config_.qkv_bias) backend.add(qkv_bias_.view().repeat_row(x.rows), 1, qkv);
 
   const Tensor queries = heads_of(qkv, 0, heads_);

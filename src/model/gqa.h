@@ -20,7 +20,7 @@ class GroupedAttention final : public AttentionBlock {
   float norm_epsilon_;
   RopeLayout rope_layout_;
   Cache& cache_;
-  std::unique_ptr<Matrix> qkv_;
+  Projections qkv_;
   Owned<float> qkv_bias_;
   Owned<float> query_norm_;
   Owned<float> key_norm_;

@@ -31,7 +31,7 @@ LatentAttention::LatentAttention(const ModelConfig& config, const Loader& weight
                                 std::sqrt(config_.content_width + rotary_width_))),
       cache_(cache),
       indexer_(std::move(indexer)),
-      down_(weights.matrix("down")),
+      down_(weights.projections("down")),
       query_norm_(weights.vector_if(config_.query_rank > 0, "query_norm")),
       query_up_(config_.query_rank > 0 ? weights.matrix("query_up") : nullptr),
       latent_norm_(weights.vector("latent_norm")),
@@ -43,7 +43,7 @@ LatentAttention::LatentAttention(const ModelConfig& config, const Loader& weight
 void LatentAttention::remember(const Pass& pass, Tensor x) {
   Backend& backend = pass.backend;
   const Tensor projected = pass.activations.projected.first_rows(x.rows);
-  backend.linear(x, *down_, projected);
+  down_.apply(backend, x, projected);
 
   const int query_columns = projected.width - config_.latent_rank - rotary_width_;
   const Tensor latent = projected.columns(query_columns, config_.latent_rank);

@@ -33,7 +33,7 @@ class LatentAttention final : public AttentionBlock {
   float scale_;
   Cache& cache_;
   std::unique_ptr<Indexer> indexer_;
-  std::unique_ptr<Matrix> down_;
+  Projections down_;
   Owned<float> query_norm_;
   std::unique_ptr<Matrix> query_up_;
   Owned<float> latent_norm_;

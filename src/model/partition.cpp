@@ -57,7 +57,7 @@ void require_enough(const ModelConfig& config, const Portion& portion) {
 
 // A cut inside a block must leave every value as it is.
 void keep_values(MatrixLayout& layout, int first_column) {
-  if (layout.format == WeightFormat::kFp8)
+  if (layout.format == WeightFormat::kFp8 || has_block_groups(layout.format))
     layout.scale_group = std::gcd(layout.scale_group, first_column);
   if (is_integer(layout.format) && first_column % kBlockColumns != 0)
     layout.format = WeightFormat::kF32;

@@ -47,6 +47,7 @@ Rope::Rope(const RopeConfig& config) : amplitude_(static_cast<float>(config.ampl
     const float share = slowing(config, pair, 1 / period);
     frequencies_.push_back(1 / (static_cast<float>(config.factor) * period) * share +
                            1 / period * (1 - share));
+    if (!config.divisors.empty()) frequencies_.back() /= static_cast<float>(config.divisors[pair]);
   }
 }
 

@@ -97,10 +97,18 @@ void add_latent_attention(const Scope& scope, const ModelConfig& config, bool in
   }
   scope.vector("latent_norm", "kv_a_layernorm.weight", rank);
 
-  const Part up{"kv_b_proj.weight", config.heads * (content + value), rank};
-  scope.per_head("key_up", up, content, {content + value, 0, false});
-  scope.per_head("key_absorb", up, content, {content + value, 0, true});
-  scope.per_head("value_up", up, value, {content + value, content, false});
+  if (config.storage.split_latent_up) {
+    const Part absorb{"k_b_proj.weight", config.heads * rank, content};
+    scope.per_head("key_up", absorb, rank, {rank, 0, true});
+    scope.per_head("key_absorb", absorb, rank, {rank, 0, false});
+    scope.per_head("value_up", {"v_b_proj.weight", config.heads * value, rank}, value,
+                   {value, 0, false});
+  } else {
+    const Part up{"kv_b_proj.weight", config.heads * (content + value), rank};
+    scope.per_head("key_up", up, content, {content + value, 0, false});
+    scope.per_head("key_absorb", up, content, {content + value, 0, true});
+    scope.per_head("value_up", up, value, {content + value, content, false});
+  }
   scope.add("output", Role::kAttention, {{"o_proj.weight", hidden, config.heads * value}},
             Cut::kHeads);
 }

@@ -4,6 +4,7 @@
 
 #include "backend/devices.h"
 #include "checkpoint/converter.h"
+#include "checkpoint/gguf/side_files.h"
 #include "checkpoint/small_file.h"
 #include "core/error.h"
 #include "engine/model_files.h"
@@ -25,6 +26,10 @@ void convert(const ModelSource& model, const std::filesystem::path& out, const O
   for (const char* name : kSideFiles) {
     if (files.folder && is_present(*files.folder / name))
       side_files[name] = read_small_file(File(*files.folder / name));
+  }
+  if (files.archive != nullptr) {
+    side_files.merge(gguf::tokenizer_files(*files.archive));
+    side_files["generation_config.json"] = gguf::generation_config_file(*files.archive);
   }
   write_converted(out, files.plan, *files.source, side_files, threads, progress);
 }

@@ -10,9 +10,9 @@
 namespace abyssal {
 
 double product_peak(WeightFormat format, const Ceilings& ceilings) {
-  if (format == WeightFormat::kQ4) return ceilings.int8_multiply_adds_per_second;
-  return format == WeightFormat::kQ8 ? ceilings.q8_multiply_adds_per_second
-                                     : ceilings.f32_multiply_adds_per_second;
+  if (format == WeightFormat::kQ8) return ceilings.q8_multiply_adds_per_second;
+  return is_integer(format) ? ceilings.int8_multiply_adds_per_second
+                            : ceilings.f32_multiply_adds_per_second;
 }
 
 struct Profiler::Work {

@@ -33,6 +33,7 @@ class Profiler final : public Backend {
   std::unique_ptr<Matrix> load_precise(const PackedMatrix& matrix) override {
     return inner_->load_precise(matrix);
   }
+  bool can_multiply(WeightFormat format) const override { return inner_->can_multiply(format); }
   bool can_offload() const override { return inner_->can_offload(); }
   std::unique_ptr<Buffer> list_experts(std::span<const Mlp> experts) override {
     return inner_->list_experts(experts);

@@ -8,6 +8,7 @@
 #include "backend/cpu/tiling.h"
 #include "backend/devices.h"
 #include "backend/reference/reference_backend.h"
+#include "core/coded_block.h"
 #include "stand_in/tables.h"
 
 namespace abyssal::check {
@@ -54,7 +55,7 @@ INSTANTIATE_TEST_SUITE_P(Operations, Suite, testing::Range(size_t{0}, operations
 TEST(Operations, AProductIgnoresItsOtherRows) {
   using enum WeightFormat;
   for (const auto& backend : backends_under_test(1)) {
-    for (const WeightFormat format : {kQ4, kQ8, kFp8, kBf16, kF16, kF32}) {
+    for (const WeightFormat format : {kQ4, kQ8, kQ5, kQ4K, kQ5K, kQ6K, kFp8, kBf16, kF16, kF32}) {
       Operands make(*backend);
       const auto weight = make.matrix({format, 1, 70, 1100});
       const Tensor x = make.random(78, 1, 1100);
@@ -97,13 +98,14 @@ TEST(Operations, AProductIgnoresTheNumberOfStreams) {
 // The 16-bit sums are at their fullest when every weight and every input is at an end of its range.
 TEST(Operations, IntegerSumsDoNotOverflow) {
   for (const auto& backend : backends_under_test(1)) {
-    for (const auto& [format, code] : {std::pair{WeightFormat::kQ4, -8.0F},
-                                       {WeightFormat::kQ4, 7.0F},
-                                       {WeightFormat::kQ8, -128.0F},
-                                       {WeightFormat::kQ8, 127.0F}}) {
-      const MatrixLayout layout{format, 1, kPanelRows, kBlockColumns};
+    for (int i = 0; i < 2 * std::ssize(kIntegerCodings); ++i) {
+      const MatrixLayout layout{static_cast<WeightFormat>(i / 2), 1, kPanelRows, kBlockColumns};
+      const IntegerCoding& coding = coding_of(layout.format);
+      CodedBlock block{.scale = to_f16(1)};
+      block.codes.fill(i % 2 * ((1 << coding.bits) - 1));
+      const int code = block.codes[0] - coding.offset;
       std::vector<std::byte> panel(layout.bytes());
-      pack_panel(layout, std::vector(512, code).data(), std::vector(16, 1.0F).data(), panel.data());
+      write_block(layout, block, panel.data(), 0, 0);
       // Every pattern of signs over four columns.
       std::vector<float> inputs(size_t{16} * kBlockColumns);
       for (size_t i = 0; i < inputs.size(); ++i)

@@ -16,6 +16,7 @@ class Suite : public testing::TestWithParam<size_t> {};
 TEST_P(Suite, MatchesTheReference) {
   const auto backend = cuda::make_backend(0);
   reserve(*backend);
+  if (!backend->can_multiply(operations()[GetParam()].weights)) GTEST_SKIP() << "refused at load";
   const CheckResult result = run(operations()[GetParam()], {backend.get()}, 1).at(0);
   EXPECT_LE(result.error, result.tolerance);
 }

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import gguf_files
+import texts
 from commands import json_of, refusal_of
 
 NAME = "owner/model"
@@ -51,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith(f"/api/models/{NAME}/revision/"):
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
         elif name in hub.files:
-            if self.command == "GET":
+            if self.command == "GET" and "Range" not in self.headers:
                 hub.downloaded.add(name)
             headers = {"ETag": hub.digest(name), "X-Linked-Size": hub.size(name)}
             self.answer(200, hub.files[name], headers | {"X-Repo-Commit": COMMIT})
@@ -148,3 +150,37 @@ def test_an_index_cannot_ask_for_other_files(hub, env, shard):
 
 def test_a_mistyped_path_that_looks_like_a_hub_name(env):
     assert "models/typo is not a file or a folder" in refusal_of("info", "models/typo", env=env)
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    """Returns the shards of its Q4_K_M."""
+    model = gguf_files.build("llama", vocab_size=texts.VOCAB_SIZE).add_vocabulary()
+    first = model.write(tmp_path / "Q4_K_M" / "model-Q4_K_M.gguf", split_max_tensors=10)
+    shards = {f"Q4_K_M/{path.name}": path.read_bytes() for path in first.parent.iterdir()}
+    others = ("model-UD-Q4_K_M.gguf", "model.Q8_0.gguf", "mmproj-Q4_K_M.gguf", "README.md")
+    hub.files = shards | {name: name.encode() for name in others}
+    return set(shards)
+
+
+def test_a_gguf_model_is_chosen_by_its_type(hub, gguf_hub, env, tmp_path):
+    assert json_of("info", f"{NAME}:Q4_K_M", env=env)["architecture"]["model_type"] == "llama"
+    assert not hub.downloaded
+    expected = json_of("generate", tmp_path / "Q4_K_M", *PROMPT)["token_ids"]
+    assert json_of("generate", f"{NAME}:q4_k_m", *PROMPT, env=env)["token_ids"] == expected
+    assert hub.downloaded == gguf_hub
+
+    hub.shutdown()
+    hub.server_close()
+    for offline in (env, env | {"HF_HUB_OFFLINE": "1"}):
+        assert json_of("generate", f"{NAME}:Q4_K_M", *PROMPT, env=offline)["token_ids"] == expected
+
+
+def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights(hub, gguf_hub, env):
+    assert "only: Q4_K_M, Q8_0" in refusal_of("generate", f"{NAME}:Q5_0", *PROMPT, env=env)
+    assert "not a GGUF file" in refusal_of("generate", f"{NAME}:Q8_0", *PROMPT, env=env)
+    assert ":Q4_K_M" in refusal_of("generate", NAME, *PROMPT, env=env)
+    del hub.files[max(gguf_hub)]
+    fresh = env | {"HF_HUB_CACHE": env["HF_HOME"] + "/other"}
+    assert "only 2 of the 3 shards" in refusal_of("generate", f"{NAME}:Q4_K_M", *PROMPT, env=fresh)
+    assert not hub.downloaded

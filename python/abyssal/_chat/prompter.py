@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from abyssal import _arguments, _core
@@ -15,6 +14,7 @@ from abyssal._chat.escaping import Escaper
 from abyssal._chat.reply import ReplyFormat
 from abyssal._chat.tools import Offer
 from abyssal._errors import Error
+from abyssal._files import Folder
 from abyssal._text.template import ChatTemplate, checked_messages, load_chat_template
 from abyssal._text.tokenizer import Tokenizer, load_tokenizer, no_tokenizer
 from abyssal._text.v32_format import END_THINK, THINK
@@ -55,7 +55,7 @@ class Prompt:
 class Prompter:
     """Reads the model's text files when they are first needed. Threads may share it."""
 
-    def __init__(self, folder: Path, info: _core.ModelInfo) -> None:
+    def __init__(self, folder: Folder, info: _core.ModelInfo) -> None:
         self._folder = folder
         self._stop_ids = info.stop_token_ids
         self.vocab_size = info.architecture.vocab_size

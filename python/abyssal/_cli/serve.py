@@ -10,6 +10,7 @@ from abyssal._cli import flags
 from abyssal._cli.flags import UsageError
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo
+from abyssal._gguf import GgufFolder
 from abyssal._loading import DEMO_NAME, load_engine, locate_to_run, model_folder
 
 
@@ -69,6 +70,8 @@ def serve(
 
 
 def _name_of(model: str | None, path: Path) -> str:
-    """A hub name as it is, and of a path only the folder's name."""
-    is_path = model is not None and Path(model).expanduser() == path
-    return model_folder(path).resolve().name if is_path else model or DEMO_NAME
+    """A hub name as it is, and of a path only the name of the folder or of the GGUF file."""
+    if model is None or Path(model).expanduser() != path:
+        return model or DEMO_NAME
+    folder = model_folder(path)
+    return folder.path.name if isinstance(folder, GgufFolder) else folder.resolve().name

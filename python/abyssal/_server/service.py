@@ -3,11 +3,11 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from abyssal import _core
 from abyssal._chat.prompter import Prompt, Prompter, PromptTooLongError
 from abyssal._completion import Logprobs
+from abyssal._files import Folder
 from abyssal._reader import Reader
 from abyssal._request import make_request, set_prompt, stop_strings
 from abyssal._server.admission import Admission
@@ -31,7 +31,7 @@ class Service:
     def __init__(
         self,
         engine: _core.Engine,
-        folder: Path,
+        folder: Folder,
         name: str,
         max_queue: int,
         ranks: _core.Ranks | None,

@@ -1,12 +1,11 @@
 """What tokenizer_config.json says about special tokens."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from abyssal._arguments import INT32_MAX, text
 from abyssal._errors import Error
-from abyssal._files import read_json_object
+from abyssal._files import File, Folder, read_json_object
 
 CONFIG_FILE = "tokenizer_config.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -33,7 +32,7 @@ class TokenizerConfig:
     declares_bos: bool
 
 
-def read_tokenizer_config(folder: Path) -> TokenizerConfig:
+def read_tokenizer_config(folder: Folder) -> TokenizerConfig:
     path = folder / CONFIG_FILE
     config = read_json_object(path)
     if "added_tokens_decoder" not in config:  # The older layout.
@@ -57,7 +56,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     )
 
 
-def _added_tokens(path: Path, entries: object) -> dict[int, AddedToken]:
+def _added_tokens(path: File, entries: object) -> dict[int, AddedToken]:
     def is_id(key: str) -> bool:
         return key.isdecimal() and len(key) <= len(str(INT32_MAX)) and int(key) <= INT32_MAX
 
@@ -69,7 +68,7 @@ def _added_tokens(path: Path, entries: object) -> dict[int, AddedToken]:
     }
 
 
-def _token(path: Path, key: str, entry: object) -> AddedToken:
+def _token(path: File, key: str, entry: object) -> AddedToken:
     fields: dict[str, Any] = entry if isinstance(entry, dict) else {"content": entry}
     content = text(f"{path}: {key}", fields.get("content"))
     if not content:

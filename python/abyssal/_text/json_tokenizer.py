@@ -1,12 +1,11 @@
 import functools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import tokenizers
 
 from abyssal._errors import Error
-from abyssal._files import read_model_text
+from abyssal._files import File, read_model_text
 from abyssal._text.config import AddedToken, TokenizerConfig
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
@@ -21,7 +20,7 @@ _LONG_TEXT = 10_000
 class JsonTokenizer:
     """Follows tokenizer.json. The class named in the config is ignored: DeepSeek's is wrong."""
 
-    def __init__(self, path: Path, config: TokenizerConfig) -> None:
+    def __init__(self, path: File, config: TokenizerConfig) -> None:
         self._path = path
         source = read_model_text(path)
         try:

@@ -4,12 +4,11 @@ import base64
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import tiktoken
 
 from abyssal._errors import Error
-from abyssal._files import read_model_text
+from abyssal._files import File, read_model_text
 from abyssal._text.config import CONFIG_FILE, AddedToken, TokenizerConfig
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -36,7 +35,7 @@ _RUN = re.compile(r"\s+|\S+")
 
 
 class KimiTokenizer:
-    def __init__(self, path: Path, config: TokenizerConfig) -> None:
+    def __init__(self, path: File, config: TokenizerConfig) -> None:
         ranks = _read_ranks(path)
         reserved = range(len(ranks), len(ranks) + _RESERVED_IDS)
         names = {token_id: f"<|reserved_token_{token_id}|>" for token_id in reserved}
@@ -83,7 +82,7 @@ class KimiTokenizer:
         )
 
 
-def _read_ranks(path: Path) -> dict[bytes, int]:
+def _read_ranks(path: File) -> dict[bytes, int]:
     # tiktoken's own reader keeps a copy by path, and would miss a change to the file.
     lines = (line.split() for line in read_model_text(path).splitlines() if line)
     try:

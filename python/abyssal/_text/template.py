@@ -1,12 +1,11 @@
 """A model's chat template: where it is kept, and what it is given."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from abyssal._arguments import flag, items, text, wrong
 from abyssal._errors import Error
-from abyssal._files import read_json_object, read_model_text
+from abyssal._files import File, Folder, read_json_object, read_model_text
 from abyssal._text import v32_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
 from abyssal._text.renderer import Renderer, RenderError
@@ -16,7 +15,7 @@ _END_MARK = "ABYSSAL_END_OF_OPEN_MESSAGE"
 
 
 class ChatTemplate:
-    def __init__(self, origin: Path, write: Callable[[dict[str, Any]], str]) -> None:
+    def __init__(self, origin: File | Folder, write: Callable[[dict[str, Any]], str]) -> None:
         """`write` makes a prompt of a template's variables."""
         self._origin = origin
         self._write = write
@@ -50,7 +49,7 @@ class ChatTemplate:
 
 
 class _Jinja:
-    def __init__(self, path: Path, sources: dict[str, str], tokens: dict[str, str]) -> None:
+    def __init__(self, path: File, sources: dict[str, str], tokens: dict[str, str]) -> None:
         self._path = path
         self._sources = sources
         self._tokens = tokens
@@ -66,7 +65,7 @@ class _Jinja:
 
 
 class _V32:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: File) -> None:
         self._defaults = read_json_object(path).get("chat_template_kwargs") or {}
         if not isinstance(self._defaults, dict):
             raise Error(f"{path}: chat_template_kwargs must be an object")
@@ -85,12 +84,12 @@ class _V32:
         return v32_format.render(variables["messages"], variables["tools"], next(switches, False))
 
 
-def load_chat_template(folder: Path) -> ChatTemplate | None:
+def load_chat_template(folder: Folder) -> ChatTemplate | None:
     for name in ("chat_template.jinja", CONFIG_FILE, "chat_template.json"):
         path = folder / name
         if not path.exists():
             continue
-        is_json = path.suffix == ".json"
+        is_json = name.endswith(".json")
         entry = read_json_object(path).get("chat_template") if is_json else read_model_text(path)
         if entry:
             tokens = read_tokenizer_config(folder).named
@@ -100,7 +99,7 @@ def load_chat_template(folder: Path) -> ChatTemplate | None:
     return None
 
 
-def _is_v32(folder: Path) -> bool:
+def _is_v32(folder: Folder) -> bool:
     # With another vocabulary, as in a model of random weights, the tags would mean nothing.
     return (
         read_json_object(folder / "config.json").get("model_type") == "deepseek_v32"
@@ -108,7 +107,7 @@ def _is_v32(folder: Path) -> bool:
     )
 
 
-def _by_name(path: Path, entry: object) -> dict[str, str]:
+def _by_name(path: File, entry: object) -> dict[str, str]:
     if isinstance(entry, str):
         return {"default": entry}
     sources = {}

@@ -1,10 +1,11 @@
 """What every kind of tokenizer offers, and the choice among them."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol
 
 from abyssal._errors import Error
+from abyssal._files import Folder
+from abyssal._gguf import GgufFolder
 from abyssal._text.config import AddedToken, read_tokenizer_config
 
 
@@ -31,7 +32,7 @@ class Tokenizer(Protocol):
         """Leaves out special tokens, and ids that only pad the model's vocabulary."""
 
 
-def load_tokenizer(folder: Path) -> Tokenizer | None:
+def load_tokenizer(folder: Folder) -> Tokenizer | None:
     # Each kind imports a large library, so only the one that is needed is imported.
     if (path := folder / "tokenizer.json").exists():
         from abyssal._text.json_tokenizer import JsonTokenizer
@@ -44,5 +45,7 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     return None
 
 
-def no_tokenizer(folder: Path) -> Error:
+def no_tokenizer(folder: Folder) -> Error:
+    if isinstance(folder, GgufFolder):
+        return Error(f"{folder} has no vocabulary, so it takes only token ids")
     return Error(f"{folder} has no tokenizer.json or tiktoken.model, so it takes only token ids")

@@ -74,10 +74,24 @@ Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int
   };
 }
 
+// Only their unpacking is new, so experts and MLPs need no cases of their own.
+void add_gguf_operation(WeightFormat format, std::vector<Operation>& operations) {
+  std::vector<Case> products;
+  for (int rows = 1; rows <= 20; ++rows) products.push_back(linear({format, 1, 24, 64}, rows));
+  for (const int rows : {1, 3, 37}) {
+    products.push_back(linear({format, 1, 75, 1376, kMaxBlockGroup}, rows));
+    products.push_back(linear({format, 3, 40, 192, rows == 1 ? kBlockColumns : 64}, rows));
+  }
+  operations.push_back(
+      {concat("linear ", name_of(format)), kRounding, std::move(products), false, {0, 3, 6}});
+  operations.back().weights = format;
+}
+
 }  // namespace
 
 void add_product_operations(std::vector<Operation>& operations) {
   using enum WeightFormat;
+  for (const WeightFormat format : {kQ5, kQ4K, kQ5K, kQ6K}) add_gguf_operation(format, operations);
   for (const WeightFormat format : {kQ4, kQ8, kFp8, kBf16, kF16, kF32}) {
     std::vector<Case> products;
     // The number of rows picks the path.

@@ -54,6 +54,7 @@ double distance(const Outcome& expected, const Outcome& actual) {
 std::vector<CheckResult> run(const Operation& operation, std::vector<Backend*> backends,
                              int threads) {
   std::erase_if(backends, [&](Backend* backend) {
+    if (!backend->can_multiply(operation.weights)) return true;
     if (operation.name == "sample") return !backend->samples();
     return operation.common_to_hosts && dynamic_cast<HostBackend*>(backend) != nullptr;
   });
@@ -86,6 +87,7 @@ std::optional<std::string> fails_quick_cases(Backend& backend) {
   reserve(reference);
   reserve(backend);
   for (const Operation& operation : operations()) {
+    if (!backend.can_multiply(operation.weights)) continue;
     std::vector<size_t> indices = operation.quick_cases;
     if (backend.own_memory())
       std::ranges::copy(operation.quick_gpu_cases, std::back_inserter(indices));

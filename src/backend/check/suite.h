@@ -35,6 +35,7 @@ struct Operation {
   std::vector<size_t> quick_gpu_cases = {};  // What else it takes to reach a GPU's kernels.
   // For one whose products give BF16, which the reference's don't.
   std::optional<double> whole_bf16_tolerance = {};
+  WeightFormat weights = WeightFormat::kF32;  // A back end that refuses them skips the operation.
 
   double tolerance_for(const Backend& backend) const {
     if (backend.rounding().whole_products) return whole_bf16_tolerance.value_or(tolerance);

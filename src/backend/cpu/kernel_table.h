@@ -14,6 +14,8 @@ struct QuantizedBlock {
   int8_t codes[kBlockColumns];
   int32_t start;  // What a lane's sum starts from, so that the offset of unsigned weights cancels.
   float scale;
+  int32_t half_start;  // As `start`, for the first 16 inputs alone.
+  float sum;           // Of the rounded inputs, which a block's minimum multiplies.
 };
 
 constexpr int kPanelGroup = 4;  // A product works on up to this many panels at once.
@@ -91,6 +93,10 @@ struct IntegerKernels {
   void (*quantize)(const float* x, int count, QuantizedBlock* out);
   void (*multiply_q4)(const Product& product);
   void (*multiply_q8)(const Product& product);
+  void (*multiply_q5)(const Product& product);
+  void (*multiply_q4_k)(const Product& product);
+  void (*multiply_q5_k)(const Product& product);
+  void (*multiply_q6_k)(const Product& product);
   // These four are null where attention gains nothing from integers.
   void (*pack_tile)(const KeyTile& tile, const IntegerTile& out);
   // Rounds the queries' first `width` columns: all for attend_packed, and for attend_records all

@@ -88,6 +88,14 @@ class Workers {
         return either(special.multiply_q4, integers().multiply_q4);
       case WeightFormat::kQ8:
         return either(special.multiply_q8, integers().multiply_q8);
+      case WeightFormat::kQ5:
+        return integers().multiply_q5;
+      case WeightFormat::kQ4K:
+        return integers().multiply_q4_k;
+      case WeightFormat::kQ5K:
+        return integers().multiply_q5_k;
+      case WeightFormat::kQ6K:
+        return integers().multiply_q6_k;
       case WeightFormat::kFp8:
         return either(special.multiply_fp8, floats().multiply_fp8);
       case WeightFormat::kBf16:

@@ -31,6 +31,7 @@ class HostBackend : public Backend {
   std::unique_ptr<Buffer> allocate(int64_t bytes) override;
   void upload(std::span<const std::byte> host, void* device) override;
   void download(const void* device, std::span<std::byte> host) override;
+  bool can_multiply(WeightFormat /*format*/) const override { return true; }
   std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override;
   std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) override;
   int64_t cache_bytes_per_token(const CacheSpec& spec) const override;

@@ -52,7 +52,16 @@ def test_the_operation_suite(processor):
     """On every table that the processor has."""
     tests = "*MatchesTheReference*:Operations.*:*IgnoresTheThreadCount/*_q4"
     if not THOROUGH and processor is not OLDEST:
-        products = ("linear_*8", "linear_bf16", "*_q4", "mlp_q8", "experts_q8", "select_q8")
+        products = (
+            "linear_*8",
+            "linear_q5",
+            "linear_*_k",
+            "linear_bf16",
+            "*_q4",
+            "mlp_q8",
+            "experts_q8",
+            "select_q8",
+        )
         tests = ":".join(
             [*(f"*Reference/{name}" for name in products), "Operations.A*:Operations.I*"]
         )

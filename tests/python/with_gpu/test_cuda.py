@@ -9,6 +9,7 @@ import pytest
 import abyssal
 import commands
 import engines
+import gguf_files
 import golden
 import jobs
 import servers
@@ -46,6 +47,14 @@ def test_drafts_match_their_reference(checkpoint, name):
 def test_the_trained_model_answers_in_low_precision(weights, cache):
     llm = abyssal.LLM("demo", weights, cache, "cuda", draft_tokens=2, max_context=512)
     assert "The sum is 685" in llm.chat([{"role": "user", "content": SUM}]).text
+
+
+def test_gguf_types_are_refused_at_load_or_run(tmp_path):
+    model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA).quantize(gguf_files.mixed)
+    path = model.write(tmp_path / "model.gguf")
+    assert "weights=q8" in engines.refusal(engines.load, path, device="cuda")
+    logits = engines.load(path, weights="q8", device="cuda").logits(range(9))
+    assert golden.relative_errors(logits, engines.exact(path).logits(range(9))).max() < 0.05
 
 
 def test_the_server_answers_with_experts_in_ram():

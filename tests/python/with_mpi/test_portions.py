@@ -7,6 +7,7 @@ import pytest
 
 import checkpoints
 import commands
+import gguf_files
 import golden
 import jobs
 from jobs import EXACT, call
@@ -117,6 +118,22 @@ def test_the_trained_model_answers_in_every_format(tmp_path, count, split):
         assert reply.drafts[0].accepted > 0
     if count == 2:  # Every cut then falls between blocks.
         assert np.array_equal(results["converted"][1], results["q4"][1])
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_gguf_blocks_are_cut_inside_their_groups(tmp_path, count):
+    cases = {}
+    for name, sizes in (("deepseek-v3", gguf_files.WIDE_MLA), ("qwen2", gguf_files.WIDE_GQA)):
+        model = gguf_files.build(name, **sizes).quantize(gguf_files.mixed)
+        path = model.write(tmp_path / f"{name}.gguf")
+        commands.output_of("convert", path, tmp_path / name)
+        for each in (path, tmp_path / name):
+            cases[each.name] = (each, {"cache": "f32"}, [call("logits", range(40))])
+    results = jobs.results_of(jobs.mpirun(count), cases, ranks="mpi")
+    for name in ("deepseek-v3", "qwen2"):
+        assert np.array_equal(results[name], results[f"{name}.gguf"])
+        # A sum in another order may round an activation to the next 8-bit code.
+        assert golden.relative_errors(results[name][0], run_case(*cases[name])[0]).max() < 0.05
 
 
 def test_batch_mates_drafts_and_reuse_change_no_bit(tmp_path):

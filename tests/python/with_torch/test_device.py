@@ -12,6 +12,7 @@ import abyssal
 import checkpoints
 import commands
 import engines
+import gguf_files
 import golden
 import jobs
 import servers
@@ -59,6 +60,15 @@ def test_drafts_match_their_reference(checkpoint, name, device):
 def test_the_trained_model_answers_in_low_precision(device, weights, cache):
     llm = engines.load("demo", weights=weights, cache=cache, device=device)
     assert "The sum is 685" in llm.chat(SUM, temperature=0).text
+
+
+@every_device
+def test_gguf_types_are_refused_at_load_or_run(tmp_path, device):
+    model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA).quantize(gguf_files.mixed)
+    path = model.write(tmp_path / "model.gguf")
+    assert "weights=q8" in engines.refusal(engines.load, path, device=device)
+    logits = engines.load(path, weights="q8", device=device).logits(range(9))
+    assert golden.relative_errors(logits, engines.exact(path).logits(range(9))).max() < 0.05
 
 
 @every_device

@@ -1,4 +1,4 @@
-// The inner loops of q4 and q8 products, with the arithmetic of kernels/integer_product.h.
+// The inner loops of integer products, with the arithmetic of kernels/integer_product.h.
 //
 // Arm multiplies signed bytes by signed bytes, and takes one operand from a lane of a register. So
 // a block of an input stays in two registers, while the weights pass by four rows at a time.
@@ -20,7 +20,7 @@ struct FourRows {
 
 // One input at a time, by `sdot` or by widening products. A vector of results is four rows. With
 // kOffset, the codes are 8 too high.
-template <typename Isa, bool kQ4, bool kOffset>
+template <typename Isa, typename Blocks, bool kOffset>
 struct ByInput {
   static constexpr int kInputs = 1;
   static constexpr int kResults = 1;  // Vectors, for four rows.
@@ -31,19 +31,23 @@ struct ByInput {
   ABYSSAL_INLINE ByInput(const QuantizedBlock& x, const QuantizedBlock& /*second*/)
       : halves{read<int8x16_t>(x.codes), read<int8x16_t>(x.codes + 16)},
         start(vdupq_n_s32(kOffset ? x.start : 0)),
-        scale(x.scale) {}
+        scale(x.scale),
+        sum(vdupq_n_f32(x.sum)) {}
 
-  ABYSSAL_INLINE int32x4_t dot(const FourRows& rows, int /*result*/) const {
+  ABYSSAL_INLINE int32x4_t dot(const FourRows& rows, int /*result*/, int part) const {
     if constexpr (Isa::kHasDot) {
+      if (Blocks::kParts == 2)
+        return Isa::dot_by_lanes(start, rows.codes + 4L * part, halves[part]);
       return Isa::dot_by_lanes(Isa::dot_by_lanes(start, rows.codes, halves[0]), rows.codes + 4,
                                halves[1]);
     }
-    // 16 bits hold eight products with nibbles, or two with bytes.
-    constexpr int kRun = kQ4 ? kQuads : 2;
+    // 16 bits hold a part's products, but only two with bytes.
+    constexpr int kPartQuads = kQuads / Blocks::kParts;
+    constexpr int kRun = Blocks::kBits == 8 ? 2 : kPartQuads;
     int32x4_t wide[2];
     int16x8_t narrow[2];
     ABYSSAL_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) {
+    for (int quad = part * kPartQuads; quad < (part + 1) * kPartQuads; ++quad) {
       const auto x = int8x16_t(vdupq_n_s32(int32x4_t(halves[quad / 4])[quad % 4]));
       const int8x16_t codes = rows.codes[quad];
       const bool opens = quad % kRun == 0;
@@ -52,7 +56,8 @@ struct ByInput {
       narrow[1] = opens ? vmull_high_s8(codes, x) : vmlal_high_s8(narrow[1], codes, x);
       if (quad % kRun != kRun - 1) continue;
       for (int i = 0; i < 2; ++i)
-        wide[i] = quad < kRun ? vpaddlq_s16(narrow[i]) : vpadalq_s16(wide[i], narrow[i]);
+        wide[i] =
+            quad % kPartQuads < kRun ? vpaddlq_s16(narrow[i]) : vpadalq_s16(wide[i], narrow[i]);
     }
     return vpaddq_s32(wide[0], wide[1]) + start;
   }
@@ -68,10 +73,11 @@ struct ByInput {
   int8x16_t halves[2];
   int32x4_t start;
   float scale;
+  float32x4_t sum;
 };
 
 // Two inputs at a time, by `smmla`. A vector of results is two rows for each.
-template <typename Isa, bool kOffset>
+template <typename Isa, typename Blocks, bool kOffset>
 struct ByPair {
   static constexpr int kInputs = 2;
   static constexpr int kResults = 2;
@@ -106,14 +112,16 @@ struct ByPair {
         vcombine_s32(read<int32x2_t>(&first.start), read<int32x2_t>(&second.start));
     start = kOffset ? vtrn1q_s32(both, both) : int32x4_t{};
     scale = float32x4_t(vtrn2q_s32(both, both));
+    sum = vcombine_f32(vdup_n_f32(first.sum), vdup_n_f32(second.sum));
   }
 
-  ABYSSAL_INLINE int32x4_t dot(const FourRows& rows, int result) const {
-    int32x4_t sum = start;
+  ABYSSAL_INLINE int32x4_t dot(const FourRows& rows, int result, int part) const {
+    constexpr int kEighths = 4 / Blocks::kParts;
+    int32x4_t total = start;
     ABYSSAL_UNROLL
-    for (int i = 0; i < 4; ++i)
-      sum = Isa::multiply_matrices(sum, eighths[i], rows.codes[2 * i + result]);
-    return sum;
+    for (int i = part * kEighths; i < (part + 1) * kEighths; ++i)
+      total = Isa::multiply_matrices(total, eighths[i], rows.codes[2 * i + result]);
+    return total;
   }
 
   ABYSSAL_INLINE static void load(const float* first, const float* second, float32x4_t* totals) {
@@ -128,14 +136,16 @@ struct ByPair {
   int8x16_t eighths[4];
   int32x4_t start;
   float32x4_t scale;
+  float32x4_t sum;
 };
 
 template <typename Isa, WeightFormat kFormat>
 struct ArmIntegerFormat {
   using F = typename Isa::F;
+  using Blocks = IntegerBlocks<Isa, kFormat>;
+  using Place = typename Blocks::Place;
 
   static constexpr bool kQ4 = kFormat == WeightFormat::kQ4;
-  static constexpr int kBlockBytes = kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
   static constexpr int kVectors = kPanelRows / Isa::kLanes;
   static constexpr int kChunkColumns = 1024;
   // As many as leave their sums and one block of each in registers.
@@ -147,11 +157,12 @@ struct ArmIntegerFormat {
 
   using Tile = PanelTile<Isa, kVectors>;
   template <bool kPairs, bool kOffset>
-  using WayOf = std::conditional_t<kPairs, ByPair<Isa, kOffset>, ByInput<Isa, kQ4, kOffset>>;
+  using WayOf =
+      std::conditional_t<kPairs, ByPair<Isa, Blocks, kOffset>, ByInput<Isa, Blocks, kOffset>>;
   using Many = WayOf<Isa::kHasMatrices, false>;
 
-  static int64_t offset(const Product& /*product*/, int column) {
-    return int64_t{kBlockBytes} * (column / kBlockColumns);
+  static int64_t offset(const Product& product, int column) {
+    return Blocks::offset(product, column);
   }
 
   static int chunk_columns(const Product& /*product*/) { return kChunkColumns; }
@@ -161,30 +172,31 @@ struct ArmIntegerFormat {
     template <int kInputs>
     using Way = WayOf<Isa::kHasMatrices && kInputs % 2 == 0 && (kInputs > 2), kQ4>;
 
-    ABYSSAL_INLINE void fetch_ahead(int64_t block) const {
-      ABYSSAL_UNROLL
-      for (int at = 0; at < kBlockBytes; at += kCacheLine)
-        prefetch(tile.panels[0] + lookahead.at(block * kBlockBytes) + at);
+    ABYSSAL_INLINE Place find(const Product& product, int64_t block) const {
+      return Blocks::place(product, block);
     }
 
-    // Nibbles stay 8 too high, for which an input's `start` makes up.
+    ABYSSAL_INLINE void fetch_ahead(Place place) const {
+      ABYSSAL_UNROLL
+      for (int at = 0; at < Blocks::kBlockBytes + Blocks::kGroupBytes; at += kCacheLine)
+        prefetch(tile.panels[0] + lookahead.at(place.block) + at);
+    }
+
+    // The codes of q4 stay 8 too high, for which an input's `start` makes up.
     template <typename By>
-    ABYSSAL_INLINE FourRows rows(int64_t block, int v) const {
+    ABYSSAL_INLINE FourRows rows(Place place, int v) const {
+      constexpr uint8_t kLowered = kQ4 ? 0 : Blocks::kCentre;
       FourRows rows;
       ABYSSAL_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        const int64_t run = kQ4 ? quad / 2 : quad;
-        const auto bytes = read<uint8x16_t>(
-            tile.weights(v, block * kBlockBytes + kBlockScaleBytes + run * kPanelRows * 4, 4));
-        rows.codes[quad] = int8x16_t(!kQ4 ? bytes ^ 0x80 : quad % 2 == 1 ? bytes >> 4 : bytes & 15);
-      }
+      for (int quad = 0; quad < kQuads; ++quad)
+        rows.codes[quad] = int8x16_t(uint8x16_t(Blocks::codes(tile, place, v, quad)) - kLowered);
       By::arrange(rows);
       return rows;
     }
 
     template <typename By>
-    ABYSSAL_INLINE F scales(int64_t block, int v, int result) const {
-      return By::arrange(Isa::widen_f16(tile.weights(v, block * kBlockBytes, 2)), result);
+    ABYSSAL_INLINE F factor(Place place, int v, int which, int result) const {
+      return By::arrange(Blocks::factor(tile, place, v, which), result);
     }
 
     Tile tile;
@@ -193,7 +205,7 @@ struct ArmIntegerFormat {
 
   struct UnpackedBlock {
     FourRows rows[kVectors];
-    F scales[kVectors][Many::kResults];
+    F factors[kVectors][Blocks::kFactors][Many::kResults];
   };
   static_assert(sizeof(UnpackedBlock) * kChunkColumns / kBlockColumns <= kUnpackBytes);
 
@@ -201,14 +213,17 @@ struct ArmIntegerFormat {
     template <int kInputs>
     using Way = Many;
 
-    ABYSSAL_INLINE void fetch_ahead(int64_t /*block*/) const {}
+    ABYSSAL_INLINE const UnpackedBlock* find(const Product& /*product*/, int64_t block) const {
+      return blocks + block;
+    }
+    ABYSSAL_INLINE void fetch_ahead(const UnpackedBlock* /*block*/) const {}
     template <typename By>
-    ABYSSAL_INLINE const FourRows& rows(int64_t block, int v) const {
-      return blocks[block].rows[v];
+    ABYSSAL_INLINE const FourRows& rows(const UnpackedBlock* block, int v) const {
+      return block->rows[v];
     }
     template <typename By>
-    ABYSSAL_INLINE F scales(int64_t block, int v, int result) const {
-      return blocks[block].scales[v][result];
+    ABYSSAL_INLINE F factor(const UnpackedBlock* block, int v, int which, int result) const {
+      return block->factors[v][which][result];
     }
 
     const UnpackedBlock* blocks;
@@ -219,32 +234,42 @@ struct ArmIntegerFormat {
     auto* const blocks = reinterpret_cast<UnpackedBlock*>(product.scratch);
     UnpackedBlock* out = blocks;
     for (int block = begin / kBlockColumns; block * kBlockColumns < end; ++block, ++out) {
+      const Place place = packed.find(product, block);
       ABYSSAL_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const FourRows rows = packed.template rows<Many>(block, v);
+        const FourRows rows = packed.template rows<Many>(place, v);
         for (int quad = 0; quad < kQuads; ++quad)
           out->rows[v].codes[quad] = rows.codes[quad] - vdupq_n_s8(kQ4 ? 8 : 0);
-        for (int result = 0; result < Many::kResults; ++result)
-          out->scales[v][result] = packed.template scales<Many>(block, v, result);
+        for (int which = 0; which < Blocks::kFactors; ++which) {
+          for (int result = 0; result < Many::kResults; ++result)
+            out->factors[v][which][result] = packed.template factor<Many>(place, v, which, result);
+        }
       }
     }
     return {blocks};
   }
 
   template <typename By, int kGroups, typename Weights>
-  ABYSSAL_INLINE static void add_block(const Weights& weights, int64_t block,
+  ABYSSAL_INLINE static void add_block(const Weights& weights, const auto place,
                                        const By (&x)[kGroups],
                                        F (&totals)[kGroups][kVectors][By::kResults]) {
-    weights.fetch_ahead(block);
+    weights.fetch_ahead(place);
     ABYSSAL_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const FourRows& rows = weights.template rows<By>(block, v);
+      const FourRows& rows = weights.template rows<By>(place, v);
       ABYSSAL_UNROLL
       for (int i = 0; i < kGroups * By::kResults; ++i) {
         const By& input = x[i % kGroups];
-        F& total = totals[i % kGroups][v][i / kGroups];
-        total = Isa::fma(vcvtq_f32_s32(input.dot(rows, i / kGroups)),
-                         weights.template scales<By>(block, v, i / kGroups) * input.scale, total);
+        const int result = i / kGroups;
+        F& total = totals[i % kGroups][v][result];
+        ABYSSAL_UNROLL
+        for (int part = 0; part < Blocks::kParts; ++part) {
+          total =
+              Isa::fma(vcvtq_f32_s32(input.dot(rows, result, part)),
+                       weights.template factor<By>(place, v, part, result) * input.scale, total);
+        }
+        if constexpr (Blocks::kHasMinimum)
+          total = Isa::fma(weights.template factor<By>(place, v, 1, result), input.sum, total);
       }
     }
   }
@@ -278,7 +303,7 @@ struct ArmIntegerFormat {
     for (int64_t block = 0; block * kBlockColumns < end - begin; ++block) {
       [&]<int... kGroup>(std::integer_sequence<int, kGroup...>) ABYSSAL_INLINE_LAMBDA {
         const By inputs[] = {By(x[member(kGroup, 0)][block], x[member(kGroup, 1)][block])...};
-        add_block(weights, block, inputs, totals);
+        add_block(weights, weights.find(product, block), inputs, totals);
       }
       (std::make_integer_sequence<int, kGroups>());
     }

@@ -52,6 +52,10 @@ struct Neon {
     }
   }
 
+  ABYSSAL_INLINE static I nibbles(I bytes, bool high) {
+    return I(high ? uint8x16_t(bytes) >> 4 : uint8x16_t(bytes) & 15);
+  }
+
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
     return I(vmovl_u16(read<uint16x4_t>(codes)));
   }

@@ -1,31 +1,55 @@
-// Products of q4 or q8 weights with int8 inputs. For each block of 32 columns:
+// Products of integer weights with int8 inputs. For each block of 32 columns, or each half of one:
 //
 //   out += float(exact integer dot product) * (weight scale * input scale)
 //
+// and where blocks have a minimum, out -= that minimum * the sum of the inputs.
+//
 // Without a fused dot product instruction, the eight partial products of a lane are summed in 16
-// bits and widened once. That has room for 4-bit weights only, so q8 goes through as two planes of
-// nibbles.
+// bits and widened once. That has no room for bytes, so q8 goes through as two planes of nibbles.
 #pragma once
 
-#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/integer_blocks.h"
 
 namespace abyssal::cpu {
 
-constexpr int kQuads = kBlockColumns / 4;  // A lane multiplies four columns at a time.
+// Of 16 codes, the sums that a lane keeps apart if they are narrow: the first two of every four,
+// and the last two.
+struct PairSums {
+  int first;
+  int second;
+};
+
+ABYSSAL_INLINE PairSums pair_sums(const int8_t* codes) {
+  constexpr uint64_t kAlternate = 0x00FF00FF00FF00FF;
+  uint64_t sums = 0;  // Four, of 16 bits.
+  for (int at = 0; at < 16; at += 8) {
+    const uint64_t raised = read<uint64_t>(codes + at) ^ 0x8080808080808080;
+    sums += (raised & kAlternate) + (raised >> 8 & kAlternate);
+  }
+  sums += sums >> 32;
+  return {static_cast<uint16_t>(sums) - 8 * 128, static_cast<uint16_t>(sums >> 16) - 8 * 128};
+}
+
+// For codes that are 8 too high. Narrow sums may wrap around on their way from here.
+template <typename Isa>
+int32_t start_for(PairSums sums) {
+  if (!Isa::kNarrowSums) return -8 * (sums.first + sums.second);
+  return static_cast<int32_t>(static_cast<uint16_t>(-8 * sums.first) |
+                              static_cast<uint32_t>(-8 * sums.second) << 16);
+}
 
 template <typename Isa>
 void quantize_block(const float* __restrict x, QuantizedBlock& __restrict out) {
   out.scale = largest_magnitude(x, kBlockColumns) / 127;
   const float inverse = inverse_of(out.scale);
-  int32_t sum = 0;
-  for (int i = 0; i < kBlockColumns; ++i) {
-    const auto code = static_cast<int8_t>(__builtin_bit_cast(int32_t, x[i] * inverse + kRounder));
-    out.codes[i] = code;
-    sum += code;
-  }
-  // Nibbles are 8 too high. Two 16-bit sums take half of the correction each.
-  const uint32_t half = static_cast<uint16_t>(-4 * sum);
-  out.start = Isa::kNarrowSums ? static_cast<int32_t>(half | half << 16) : -8 * sum;
+  for (int i = 0; i < kBlockColumns; ++i)
+    out.codes[i] = static_cast<int8_t>(__builtin_bit_cast(int32_t, x[i] * inverse + kRounder));
+  const PairSums half = pair_sums(out.codes);
+  const PairSums rest = pair_sums(out.codes + 16);
+  const PairSums all = {half.first + rest.first, half.second + rest.second};
+  out.half_start = start_for<Isa>(half);
+  out.start = start_for<Isa>(all);
+  out.sum = static_cast<float>(all.first + all.second) * out.scale;
 }
 
 template <typename Isa>
@@ -44,22 +68,26 @@ template <typename Isa, WeightFormat kFormat>
 struct IntegerFormat {
   using F = typename Isa::F;
   using I = typename Isa::I;
+  using Blocks = IntegerBlocks<Isa, kFormat>;
+  using Place = typename Blocks::Place;
 
-  static constexpr bool kQ4 = kFormat == WeightFormat::kQ4;
-  static constexpr int kBlockBytes = kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
-  static constexpr int kPlanes = !kQ4 && Isa::kNarrowSums ? 2 : 1;
-  static constexpr int kStartFactor = kQ4 || kPlanes == 2 ? 1 : 16;  // Bytes are 128 too high.
+  static constexpr int kPlanes = Blocks::kBits == 8 && Isa::kNarrowSums ? 2 : 1;
+  static constexpr int kStartFactor = kPlanes == 2 ? 1 : Blocks::kCentre / 8;
+  static constexpr int kPartQuads = kQuads / Blocks::kParts;
   static constexpr int kChunkColumns = 4096 / Isa::kLanes;
   static constexpr int kSums = Isa::kRegisters / 2;
   static constexpr int kStreamedSums = kSums / kPlanes;
-  // Beyond, unpacking once is quicker. A fused dot product leaves room to unpack every time.
-  static constexpr int kMostStreamedInputs = Isa::kNarrowSums ? 16 / kPlanes : kAnyInputs;
+  // Beyond, unpacking once is quicker. A fused dot product leaves room to unpack q4 and q8 every
+  // time.
+  static constexpr int kMostStreamedInputs = kFormat > WeightFormat::kQ8 ? 4
+                                             : Isa::kNarrowSums          ? 16 / kPlanes
+                                                                         : kAnyInputs;
   static constexpr int kManyInputVectors = 2;
   static constexpr int kUnpackedVectors = 4 / kPlanes;
   static constexpr int kUnpackedInputs = kSums / 4;
 
-  static int64_t offset(const Product& /*product*/, int column) {
-    return int64_t{kBlockBytes} * (column / kBlockColumns);
+  static int64_t offset(const Product& product, int column) {
+    return Blocks::offset(product, column);
   }
 
   static int chunk_columns(const Product& /*product*/) { return kChunkColumns; }
@@ -68,29 +96,28 @@ struct IntegerFormat {
   struct Packed {
     static constexpr int kVectors = kCount;
 
-    // A block's lines are spread over its quads, as a burst of them would stall the core.
-    ABYSSAL_INLINE void fetch_ahead(int64_t block, int quad) const {
-      constexpr int kPanels = PanelTile<Isa, kCount>::kPanels;
-      constexpr int kFetches = (kBlockBytes + kCacheLine - 1) / kCacheLine * kPanels;
-      ABYSSAL_UNROLL
-      for (int i = quad * kFetches / kQuads; i < (quad + 1) * kFetches / kQuads; ++i) {
-        prefetch(tile.panels[i % kPanels] + lookahead.at(block * kBlockBytes) +
-                 i / kPanels * kCacheLine);
-      }
+    ABYSSAL_INLINE Place find(const Product& product, int64_t block) const {
+      return Blocks::place(product, block);
     }
 
-    ABYSSAL_INLINE F scales(int64_t block, int v) const {
-      return Isa::widen_f16(tile.weights(v, block * kBlockBytes, 2));
+    // A block's lines are spread over its quads, as a burst of them would stall the core.
+    ABYSSAL_INLINE void fetch_ahead(Place place, int quad) const {
+      constexpr int kPanels = PanelTile<Isa, kCount>::kPanels;
+      constexpr int kFetches =
+          (Blocks::kBlockBytes + Blocks::kGroupBytes + kCacheLine - 1) / kCacheLine * kPanels;
+      ABYSSAL_UNROLL
+      for (int i = quad * kFetches / kQuads; i < (quad + 1) * kFetches / kQuads; ++i)
+        prefetch(tile.panels[i % kPanels] + lookahead.at(place.block) + i / kPanels * kCacheLine);
+    }
+
+    ABYSSAL_INLINE F factor(Place place, int v, int which) const {
+      return Blocks::factor(tile, place, v, which);
     }
 
     // Of two planes, the first is the high nibbles.
-    ABYSSAL_INLINE I codes(int64_t block, int quad, int v, int plane) const {
-      const int64_t run = kQ4 ? quad / 2 : quad;
-      const I bytes = read<I>(
-          tile.weights(v, block * kBlockBytes + kBlockScaleBytes + run * kPanelRows * 4, 4));
-      if (!kQ4 && kPlanes == 1) return bytes;
-      const bool high = kQ4 ? quad % 2 == 1 : plane == 0;
-      return (high ? bytes >> 4 : bytes) & 0x0F0F0F0F;
+    ABYSSAL_INLINE I codes(Place place, int quad, int v, int plane) const {
+      const I codes = Blocks::codes(tile, place, v, quad);
+      return kPlanes == 1 ? codes : Isa::nibbles(codes, plane == 0);
     }
 
     PanelTile<Isa, kCount> tile;
@@ -99,17 +126,22 @@ struct IntegerFormat {
 
   struct UnpackedBlock {
     I codes[kQuads][kUnpackedVectors][kPlanes];
-    F scales[kUnpackedVectors];
+    F factors[kUnpackedVectors][Blocks::kFactors];
   };
   static_assert(sizeof(UnpackedBlock) * kChunkColumns / kBlockColumns <= kUnpackBytes);
 
   struct Unpacked {
     static constexpr int kVectors = kUnpackedVectors;
 
-    ABYSSAL_INLINE void fetch_ahead(int64_t /*block*/, int /*quad*/) const {}
-    ABYSSAL_INLINE F scales(int64_t block, int v) const { return blocks[block].scales[v]; }
-    ABYSSAL_INLINE I codes(int64_t block, int quad, int v, int plane) const {
-      return blocks[block].codes[quad][v][plane];
+    ABYSSAL_INLINE const UnpackedBlock* find(const Product& /*product*/, int64_t block) const {
+      return blocks + block;
+    }
+    ABYSSAL_INLINE void fetch_ahead(const UnpackedBlock* /*block*/, int /*quad*/) const {}
+    ABYSSAL_INLINE F factor(const UnpackedBlock* block, int v, int which) const {
+      return block->factors[v][which];
+    }
+    ABYSSAL_INLINE I codes(const UnpackedBlock* block, int quad, int v, int plane) const {
+      return block->codes[quad][v][plane];
     }
 
     const UnpackedBlock* blocks;
@@ -121,35 +153,46 @@ struct IntegerFormat {
     auto* const blocks = reinterpret_cast<UnpackedBlock*>(product.scratch);
     UnpackedBlock* out = blocks;
     for (int block = begin / kBlockColumns; block * kBlockColumns < end; ++block, ++out) {
+      const Place place = packed.find(product, block);
       ABYSSAL_UNROLL
       for (int v = 0; v < kUnpackedVectors; ++v) {
-        out->scales[v] = packed.scales(block, v);
         ABYSSAL_UNROLL
-        for (int i = 0; i < kQuads * kPlanes; ++i) {
+        for (int which = 0; which < Blocks::kFactors; ++which)
+          out->factors[v][which] = packed.factor(place, v, which);
+        ABYSSAL_UNROLL
+        for (int i = 0; i < kQuads * kPlanes; ++i)
           out->codes[i / kPlanes][v][i % kPlanes] =
-              packed.codes(block, i / kPlanes, v, i % kPlanes);
-        }
+              packed.codes(place, i / kPlanes, v, i % kPlanes);
       }
     }
     return {blocks};
   }
 
-  // The integer dot products of one block, for each input, vector of rows and plane.
-  template <int kInputs, typename Weights>
-  ABYSSAL_INLINE static void sum_block(const Weights& weights, int64_t block,
-                                       const QuantizedBlock* const (&x)[kInputs],
-                                       I (&sums)[kInputs][Weights::kVectors * kPlanes]) {
+  template <int kPart>
+  ABYSSAL_INLINE static I start_of(const QuantizedBlock& x) {
+    using Sums = typename Isa::Sums;
+    const auto whole = Sums(splat<I>(x.start));
+    const auto half = Sums(splat<I>(x.half_start));
+    return I((Blocks::kParts == 1 ? whole : kPart == 0 ? half : whole - half) * kStartFactor);
+  }
+
+  // Adds one part of a block to the totals of each input and vector of rows.
+  template <int kPart, int kInputs, typename Weights>
+  ABYSSAL_INLINE static void add_part(const Weights& weights, const auto place, int64_t block,
+                                      const QuantizedBlock* const (&x)[kInputs],
+                                      F (&totals)[kInputs][Weights::kVectors]) {
     constexpr int kWidth = Weights::kVectors * kPlanes;
+    I sums[kInputs][kWidth];
 
     ABYSSAL_UNROLL
     for (int t = 0; t < kInputs; ++t) {
-      const I start = splat<I>(x[t][block].start * kStartFactor);
+      const I start = start_of<kPart>(x[t][block]);
       ABYSSAL_UNROLL
       for (int w = 0; w < kWidth; ++w) sums[t][w] = w % kPlanes == 0 ? start : I{};
     }
     ABYSSAL_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) {
-      weights.fetch_ahead(block, quad);
+    for (int quad = kPart * kPartQuads; quad < (kPart + 1) * kPartQuads; ++quad) {
+      weights.fetch_ahead(place, quad);
       I codes[kWidth];
       ABYSSAL_UNROLL
       for (int t = 0; t < kInputs; ++t) {
@@ -157,12 +200,26 @@ struct IntegerFormat {
         ABYSSAL_UNROLL
         for (int w = 0; w < kWidth; ++w) {
           if (t == 0) {
-            codes[w] = weights.codes(block, quad, w / kPlanes, w % kPlanes);
+            codes[w] = weights.codes(place, quad, w / kPlanes, w % kPlanes);
             Isa::pin(codes[w]);
           }
           sums[t][w] = Isa::dot(sums[t][w], codes[w], input);
           Isa::pin(sums[t][w]);
         }
+      }
+    }
+    ABYSSAL_UNROLL
+    for (int v = 0; v < Weights::kVectors; ++v) {
+      const F scales = weights.factor(place, v, kPart);
+      const F bases = weights.factor(place, v, Blocks::kFactors - 1);
+      ABYSSAL_UNROLL
+      for (int t = 0; t < kInputs; ++t) {
+        I sum = Isa::widen_sums(sums[t][v * kPlanes + kPlanes - 1], 1);
+        if constexpr (kPlanes == 2) sum += Isa::widen_sums(sums[t][v * kPlanes], 16);
+        F& total = totals[t][v];
+        total = Isa::fma(__builtin_convertvector(sum, F), scales * x[t][block].scale, total);
+        if constexpr (Blocks::kHasMinimum)
+          total = Isa::fma(bases, splat<F>(x[t][block].sum), total);
       }
     }
   }
@@ -184,19 +241,9 @@ struct IntegerFormat {
         totals[t][v] = begin == 0 ? F{} : read<F>(output(t, v));
     }
     for (int64_t block = 0; block * kBlockColumns < end - begin; ++block) {
-      I sums[kInputs][Weights::kVectors * kPlanes];
-      sum_block<kInputs>(weights, block, x, sums);
-      ABYSSAL_UNROLL
-      for (int v = 0; v < Weights::kVectors; ++v) {
-        const F scales = weights.scales(block, v);
-        ABYSSAL_UNROLL
-        for (int t = 0; t < kInputs; ++t) {
-          I sum = Isa::widen_sums(sums[t][v * kPlanes + kPlanes - 1], 1);
-          if constexpr (kPlanes == 2) sum += Isa::widen_sums(sums[t][v * kPlanes], 16);
-          totals[t][v] =
-              Isa::fma(__builtin_convertvector(sum, F), scales * x[t][block].scale, totals[t][v]);
-        }
-      }
+      const auto place = weights.find(product, block);
+      add_part<0>(weights, place, block, x, totals);
+      if constexpr (Blocks::kParts == 2) add_part<1>(weights, place, block, x, totals);
     }
     ABYSSAL_UNROLL
     for (int t = 0; t < kInputs; ++t) {

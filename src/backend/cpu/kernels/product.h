@@ -77,7 +77,8 @@ void multiply_streaming(const Product& product) {
   using Tile = PanelTile<Isa, kVectors>;
   constexpr int kAhead = kPrefetchAhead<Tile::kPanels>;
   const int steps = (product.panel_count + Tile::kPanels - 1) / Tile::kPanels;
-  constexpr int kInputs = Format::kStreamedSums / kVectors;
+  constexpr int kRoom = Format::kStreamedSums / kVectors;
+  constexpr int kInputs = kRoom < Format::kMostStreamedInputs ? kRoom : Format::kMostStreamedInputs;
   const int passes = (product.input_count + kInputs - 1) / kInputs;
   for (int step = 0; step < steps; ++step) {
     const Tile tile(product, step, steps);

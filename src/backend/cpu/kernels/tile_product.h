@@ -91,7 +91,7 @@ struct TileFormat : IntegerFormat<Isa, kFormat> {
         ABYSSAL_UNROLL
         for (int t = 0; t < kTileRows; ++t) {
           totals[t] = Isa::fma(__builtin_convertvector(sums[b][t] + starts[b][t], F),
-                               weights.scales(b, v) * scales[b][t], totals[t]);
+                               weights.blocks[b].factors[v][0] * scales[b][t], totals[t]);
         }
       }
       ABYSSAL_UNROLL

@@ -5,11 +5,13 @@
 //   fma(a, b, c)             a * b + c, rounded once
 //   widen_f16, widen_fp8     kLanes codes from memory as floats; FP8 comes out divided by 256
 //   widen_alternate_fp8, interleave   see FloatFormat::PackedRun
+//   nibbles(bytes, high)     one half of each byte
 //   widen_u16, widen_i8      kLanes integers from memory as int32s
 //   widen_i8_pairs           twice as many as int16s
 //   dot_pairs(sums, a, b)    adds each lane's two int16 products to its int32 in `sums`
 //   dot(sums, u8, i8)        adds each lane's four byte products to `sums`
 //   kNarrowSums              whether a lane of `sums` is two int16s and not one int32
+//   Sums                     on x86, a vector of those
 //   widen_sums(sums, factor) each lane's total as an int32, times `factor`
 //   round_to_bf16, dot_bf16  optional: two vectors as pairs of BF16; adds each lane's two products
 //   pin(vector)              keeps the compiler from reordering or dropping the work on it

@@ -11,6 +11,7 @@ template <typename Unit>
 struct Avx2 {
   using F = float __attribute__((vector_size(32)));
   using I = int32_t __attribute__((vector_size(32)));
+  using Sums = uint16_t __attribute__((vector_size(32)));
 
   static constexpr int kLanes = 8;
   static constexpr int kRegisters = 16;
@@ -47,6 +48,10 @@ struct Avx2 {
     rows[1] = __builtin_shufflevector(even, rows[1], 4, 12, 5, 13, 6, 14, 7, 15);
   }
 
+  ABYSSAL_INLINE static I nibbles(I bytes, bool high) {
+    return (high ? bytes >> 4 : bytes) & 0x0F0F0F0F;
+  }
+
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
     return I(_mm256_cvtepu16_epi32(read<__m128i>(codes)));
   }
@@ -77,6 +82,7 @@ struct Avx2 {
 template <typename Unit>
 struct AvxVnni : Avx2<Unit> {
   using I = typename Avx2<Unit>::I;
+  using Sums = I;
 
   static constexpr bool kNarrowSums = false;
 

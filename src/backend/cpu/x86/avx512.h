@@ -12,6 +12,7 @@ template <typename Unit>
 struct Avx512 {
   using F = float __attribute__((vector_size(64)));
   using I = int32_t __attribute__((vector_size(64)));
+  using Sums = uint16_t __attribute__((vector_size(64)));
 
   static constexpr int kLanes = 16;
   static constexpr int kRegisters = 32;
@@ -49,6 +50,10 @@ struct Avx512 {
         __builtin_shufflevector(*rows, *rows, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
   }
 
+  ABYSSAL_INLINE static I nibbles(I bytes, bool high) {
+    return (high ? bytes >> 4 : bytes) & 0x0F0F0F0F;
+  }
+
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
     return I(_mm512_cvtepu16_epi32(read<__m256i>(codes)));
   }
@@ -79,6 +84,7 @@ struct Avx512 {
 template <typename Unit>
 struct Avx512Vnni : Avx512<Unit> {
   using I = typename Avx512<Unit>::I;
+  using Sums = I;
 
   static constexpr bool kNarrowSums = false;
 

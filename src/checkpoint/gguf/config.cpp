@@ -1,0 +1,204 @@
+#include "checkpoint/gguf/side_files.h"
+#include "checkpoint/json.h"
+#include "core/error.h"
+
+namespace abyssal::gguf {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int kMost = 1 << 24;  // parse_config() has the real limits.
+
+enum Architecture : uint8_t { kDeepseek2, kDeepseek32, kGlmDsa, kLlama, kQwen2, kQwen3 };
+
+// Reads the keys under an architecture's name, and writes those of config.json.
+class Translator {
+ public:
+  explicit Translator(Source& source)
+      : source_(source),
+        archive_(source.archive()),
+        keys_(archive_.keys(), archive_.name()),
+        architecture_(static_cast<Architecture>(
+            keys_.choice("general.architecture",
+                         {"deepseek2", "deepseek32", "glm-dsa", "llama", "qwen2", "qwen3"}))),
+        prefix_(keys_.text("general.architecture") + ".") {}
+
+  Json translate(bool whole) {
+    add_common();
+    if (architecture_ >= kLlama) {
+      add_grouped_attention(whole);
+    } else {
+      add_latent_attention();
+      add_experts();
+    }
+    if (architecture_ == kDeepseek32 || architecture_ == kGlmDsa) add_indexer();
+    add_rope_scaling();
+    return config_;
+  }
+
+ private:
+  int integer(const std::string& key, std::optional<int> fallback = {}) const {
+    return keys_.integer(prefix_ + key, 0, kMost, fallback);
+  }
+  double number(const std::string& key, std::optional<double> fallback = {}) const {
+    return keys_.number(prefix_ + key, 0, 1e15, fallback);
+  }
+  bool has(const std::string& key) const { return keys_.has(prefix_ + key); }
+  bool has_tensor(const std::string& name) const { return archive_.find(name) != nullptr; }
+  void refuse(const std::string& key) const {
+    if (number(key, 0) != 0) keys_.reject(prefix_ + key, "that is not supported");
+  }
+
+  void add_common() {
+    const TensorInfo* embedding = archive_.find("token_embd.weight");
+    if (embedding == nullptr) fail(archive_.name(), " has no tensor 'token_embd.weight'");
+    const int drafts = integer("nextn_predict_layers", 0);
+    layers_ = keys_.integer(prefix_ + "block_count", drafts + 1, kMost) - drafts;
+    config_ = {{"vocab_size", embedding->extents[1]},
+               {"num_hidden_layers", layers_},
+               {"num_nextn_predict_layers", drafts},
+               {"hidden_size", integer("embedding_length")},
+               {"intermediate_size", integer("feed_forward_length")},
+               {"num_attention_heads", keys_.integer(prefix_ + "attention.head_count", 1, kMost)},
+               {"max_position_embeddings", integer("context_length")},
+               {"rms_norm_eps", number("attention.layer_norm_rms_epsilon")},
+               {"rope_theta", number("rope.freq_base", 10000)},
+               {"tie_word_embeddings", !has_tensor("output.weight")},
+               {"mlp_bias", has_tensor("blk.0.ffn_up.bias")},
+               {"attention_bias", has_tensor("blk.0.attn_output.bias")},
+               {"eos_token_id", stop_tokens(archive_)}};
+    refuse("attention.temperature_scale");
+  }
+
+  void add_grouped_attention(bool whole) {
+    refuse("expert_count");
+    const int heads = config_["num_attention_heads"];
+    const int width = integer("attention.key_length", integer("embedding_length") / heads);
+    keys_.integer(prefix_ + "rope.dimension_count", width, width, width);
+    config_["model_type"] = keys_.text("general.architecture");
+    config_["num_key_value_heads"] = integer("attention.head_count_kv", heads);
+    config_["head_dim"] = width;
+    if (architecture_ != kQwen2 && has_tensor("blk.0.attn_q.bias"))
+      config_["attention_bias"] = true;
+    // llama.cpp's converter reorders the rows of Llama's queries and keys.
+    config_["gguf"]["interleaved_rope"] = architecture_ == kLlama;
+    if (whole && has_tensor("rope_freqs.weight")) {
+      const auto reader = source_.open({"rope_freqs.weight", width / 2}, Role::kVector);
+      std::vector<float> divisors(width / 2);
+      reader->read(0, width / 2, divisors.data(), nullptr);
+      config_["gguf"]["rope_freqs"] = divisors;
+    }
+  }
+
+  // Newer files give the widths of the absorbed form under the old keys.
+  void add_latent_attention() {
+    const std::string form = has("attention.key_length_mla") ? "_mla" : "";
+    const int rotary = integer("rope.dimension_count");
+    config_["qk_rope_head_dim"] = rotary;
+    config_["qk_nope_head_dim"] = integer("attention.key_length" + form) - rotary;
+    config_["v_head_dim"] = integer("attention.value_length" + form);
+    config_["kv_lora_rank"] = integer("attention.kv_lora_rank");
+    config_["q_lora_rank"] =
+        has_tensor("blk.0.attn_q.weight") ? 0 : integer("attention.q_lora_rank");
+    // Of a file with both, the split one has the key part as decoding reads it.
+    config_["gguf"]["split_kv_b"] = has_tensor("blk.0.attn_k_b.weight");
+  }
+
+  void add_experts() {
+    const int experts = integer("expert_count", 0);
+    const int dense = experts == 0 ? layers_ : integer("leading_dense_block_count", 0);
+    config_["first_k_dense_replace"] = dense;
+    config_["model_type"] = "youtu";
+    if (experts == 0) return;
+
+    // Early files lack the key. Every model with a bias scores by sigmoid.
+    const bool biased = has_tensor(concat("blk.", dense, ".exp_probs_b.bias"));
+    const int gating = keys_.integer(prefix_ + "expert_gating_func", 0, 2, 0);
+    const bool sigmoid = gating == 0 ? biased : gating == 2;
+    const bool normalized = keys_.flag(prefix_ + "expert_weights_norm");
+    const double scale = number("expert_weights_scale", 0);
+    // Nor do they say that these two shapes, V3's and V2's, route through groups.
+    const bool is_v3 = experts == 256 && layers_ == 61 && integer("embedding_length") == 7168;
+    const bool is_v2 = experts == 160 && layers_ == 60 && integer("embedding_length") == 5120;
+    const int groups = std::max(integer("expert_group_count", is_v3 || is_v2 ? 8 : 1), 1);
+    config_.update(
+        {{"model_type", sigmoid || normalized ? "deepseek_v3" : "deepseek_v2"},
+         {"n_routed_experts", experts},
+         {"num_experts_per_tok", integer("expert_used_count")},
+         {"moe_intermediate_size", integer("expert_feed_forward_length")},
+         {"n_shared_experts", integer("expert_shared_count")},
+         {"scoring_func", sigmoid ? "sigmoid" : "softmax"},
+         {"topk_method", biased       ? "noaux_tc"
+                         : groups > 1 ? "group_limited_greedy"
+                                      : "greedy"},
+         {"n_group", groups},
+         {"topk_group", groups == 1 ? 1 : integer("expert_group_used_count", is_v2 ? 3 : 4)},
+         {"norm_topk_prob", normalized},
+         {"routed_scaling_factor", scale == 0 ? 1 : scale}});
+  }
+
+  void add_indexer() {
+    config_.update({{"model_type", architecture_ == kGlmDsa ? "glm_moe_dsa" : "deepseek_v32"},
+                    {"index_n_heads", integer("attention.indexer.head_count")},
+                    {"index_head_dim", integer("attention.indexer.key_length")},
+                    {"index_topk", integer("attention.indexer.top_k")}});
+    if (has("attention.indexer.types")) {
+      for (const Json& full : archive_.keys()[prefix_ + "attention.indexer.types"])
+        config_["indexer_types"].push_back(full == false || full == 0 ? "shared" : "full");
+    } else if (architecture_ == kGlmDsa && integer("context_length") >= 1 << 20) {
+      // GLM-5.2, written before there was such a key.
+      config_.update({{"index_topk_freq", 4}, {"index_skip_topk_offset", 3}});
+    }
+  }
+
+  void add_rope_scaling() {
+    const std::string type = prefix_ + "rope.scaling.type";
+    const double factor = number("rope.scaling.factor", number("rope.scale_linear", 0));
+    if (keys_.choice(type, {"none", "linear", "yarn"}, 1) == 0 || factor == 0) return;
+    Json& scaling = config_["rope_scaling"];
+    scaling = {{"type", keys_.text(type, "linear")},
+               {"factor", factor},
+               {"truncate", keys_.flag(prefix_ + "rope.scaling.yarn_truncate", true)}};
+    for (const auto& [ours, theirs] :
+         {std::pair{"original_max_position_embeddings", "original_context_length"},
+          {"beta_fast", "yarn_beta_fast"},
+          {"beta_slow", "yarn_beta_slow"},
+          {"attention_factor", "yarn_attn_factor"}}) {
+      const std::string key = concat("rope.scaling.", theirs);
+      if (has(key)) scaling[ours] = number(key);
+    }
+    // A tenth of mscale_all_dim. GGUF has no mscale, which equals it in every published model.
+    if (const double tenth = number("rope.scaling.yarn_log_multiplier", 0); tenth > 0)
+      scaling["mscale"] = scaling["mscale_all_dim"] = 10 * tenth;
+  }
+
+  Source& source_;
+  const Archive& archive_;
+  Fields keys_;
+  Architecture architecture_;
+  std::string prefix_;
+  int layers_ = 0;
+  Json config_;
+};
+
+}  // namespace
+
+std::string config_file(Source& source, bool whole) {
+  return to_text(Translator(source).translate(whole));
+}
+
+std::string generation_config_file(const Archive& archive) {
+  const Fields keys(archive.keys(), archive.name());
+  Json defaults = Json::object();
+  for (const auto& [ours, theirs] : {std::pair{"temperature", "temp"},
+                                     {"top_k", "top_k"},
+                                     {"top_p", "top_p"},
+                                     {"min_p", "min_p"},
+                                     {"repetition_penalty", "penalty_repeat"}}) {
+    const std::string key = concat("general.sampling.", theirs);
+    if (keys.has(key)) defaults[ours] = keys.number(key, -1, INT32_MAX);
+  }
+  return to_text(defaults);
+}
+
+}  // namespace abyssal::gguf

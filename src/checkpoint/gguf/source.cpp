@@ -1,0 +1,181 @@
+#include "checkpoint/gguf/source.h"
+
+#include <algorithm>
+
+#include "checkpoint/gguf/types.h"
+#include "checkpoint/stored_tensor.h"
+#include "core/error.h"
+
+namespace abyssal::gguf {
+namespace {
+
+using Name = std::pair<std::string_view, std::string_view>;
+
+// Published names and GGUF's, without their layer and their ending.
+constexpr Name kNames[] = {
+    {"model.embed_tokens", "token_embd"},
+    {"model.norm", "output_norm"},
+    {"lm_head", "output"},
+    {"input_layernorm", "attn_norm"},
+    {"post_attention_layernorm", "ffn_norm"},
+    {"self_attn.q_proj", "attn_q"},
+    {"self_attn.k_proj", "attn_k"},
+    {"self_attn.v_proj", "attn_v"},
+    {"self_attn.o_proj", "attn_output"},
+    {"self_attn.q_norm", "attn_q_norm"},
+    {"self_attn.k_norm", "attn_k_norm"},
+    {"self_attn.q_a_proj", "attn_q_a"},
+    {"self_attn.q_a_layernorm", "attn_q_a_norm"},
+    {"self_attn.q_b_proj", "attn_q_b"},
+    {"self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"},
+    {"self_attn.kv_a_layernorm", "attn_kv_a_norm"},
+    {"self_attn.kv_b_proj", "attn_kv_b"},
+    {"self_attn.k_b_proj", "attn_k_b"},
+    {"self_attn.v_b_proj", "attn_v_b"},
+    {"self_attn.indexer.wk", "indexer.attn_k"},
+    {"self_attn.indexer.wq_b", "indexer.attn_q_b"},
+    {"self_attn.indexer.k_norm", "indexer.k_norm"},
+    {"self_attn.indexer.weights_proj", "indexer.proj"},
+    {"mlp.gate_proj", "ffn_gate"},
+    {"mlp.up_proj", "ffn_up"},
+    {"mlp.down_proj", "ffn_down"},
+    {"mlp.gate", "ffn_gate_inp"},
+    {"mlp.shared_experts.gate_proj", "ffn_gate_shexp"},
+    {"mlp.shared_experts.up_proj", "ffn_up_shexp"},
+    {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
+    {"gate_proj", "ffn_gate_exps"},
+    {"up_proj", "ffn_up_exps"},
+    {"down_proj", "ffn_down_exps"},
+    {"eh_proj", "nextn.eh_proj"},
+    {"enorm", "nextn.enorm"},
+    {"hnorm", "nextn.hnorm"},
+    {"shared_head.norm", "nextn.shared_head_norm"},
+};
+
+// Takes "PREFIX7." off the front of a name.
+std::optional<int> take_number(std::string& name, std::string_view prefix) {
+  if (!name.starts_with(prefix)) return std::nullopt;
+  const int number = std::stoi(name.substr(prefix.size()));
+  name.erase(0, name.find('.', prefix.size()) + 1);
+  return number;
+}
+
+// A tensor may stack several matrices: one for each expert, or a gate and an up for each.
+struct Address {
+  std::string tensor;
+  std::optional<int> expert = {};
+  int matrices_each = 1;
+  int matrix = 0;
+};
+
+Address address_of(std::string name, const Archive& archive) {
+  const std::optional<int> layer = take_number(name, "model.layers.");
+  const std::optional<int> expert = take_number(name, "mlp.experts.");
+  const std::string block = layer ? "blk." + std::to_string(*layer) + "." : "";
+  if (name == "mlp.gate.e_score_correction_bias") return {block + "exp_probs_b.bias"};
+  const std::string fused = block + "ffn_gate_up_exps.weight";
+  if (expert && name != "down_proj.weight" && archive.find(fused) != nullptr)
+    return {fused, expert, 2, name == "up_proj.weight" ? 1 : 0};
+
+  const size_t ending = name.rfind('.');
+  const Name* known = std::ranges::find(kNames, name.substr(0, ending), &Name::first);
+  if (known == std::end(kNames)) return {block + name};
+  const std::string tensor = block + std::string(known->second) + name.substr(ending);
+  // A draft layer may do without a final norm of its own.
+  if (name == "shared_head.norm.weight" && archive.find(tensor) == nullptr)
+    return {"output_norm.weight"};
+  return {tensor, expert};
+}
+
+class Reader final : public TensorReader {
+ public:
+  // A vector's rows are single numbers.
+  Reader(const TensorInfo& info, const Type& type, std::string name, int64_t first_row, int columns)
+      : TensorReader({type.format, 1, type.columns}),
+        file_(*info.file),
+        type_(type),
+        name_(std::move(name)),
+        columns_(columns),
+        row_bytes_(columns_ / type.columns * type.bytes),
+        offset_(info.offset + first_row * row_bytes_) {}
+
+  void read(int first_row, int rows, float* codes, float* scales) const override {
+    if (!has_blocks())
+      return widen_codes(type_.format, read_bytes(first_row, rows).data(), rows * columns_, codes);
+    for (const CodedBlock& block : read_blocks(first_row, rows))
+      codes = std::ranges::copy(values_of(type_.format, block), codes).out;
+    std::fill_n(scales, rows * columns_, 1.0F);
+  }
+
+  bool has_blocks() const override { return type_.decode != nullptr; }
+
+  std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
+    const std::vector<std::byte> bytes = read_bytes(first_row, rows);
+    std::vector<CodedBlock> blocks(rows * columns_ / kBlockColumns);
+    CodedBlock* out = blocks.data();
+    for (size_t at = 0; at < bytes.size();
+         at += type_.bytes, out += type_.columns / kBlockColumns) {
+      type_.decode(&bytes[at], out);
+      constexpr int kExponent = 0x7C00;
+      if ((out->scale & kExponent) == kExponent || (out->minimum & kExponent) == kExponent)
+        fail("tensor ", quote(name_), " in ", file_.name(), " holds NaN or infinity");
+    }
+    return blocks;
+  }
+
+ private:
+  std::vector<std::byte> read_bytes(int first_row, int rows) const {
+    std::vector<std::byte> bytes(rows * row_bytes_);
+    file_.read(offset_ + first_row * row_bytes_, bytes);
+    return bytes;
+  }
+
+  const File& file_;
+  const Type& type_;
+  std::string name_;
+  int64_t columns_;
+  int64_t row_bytes_;
+  int64_t offset_;
+};
+
+}  // namespace
+
+std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
+  const auto [name, expert, matrices_each, matrix] = address_of(part.tensor, archive_);
+  const TensorInfo* info = archive_.find(name);
+  if (info == nullptr) fail(archive_.name(), " has no tensor ", quote(name));
+  const auto reject = [&, &name = name](const auto&... complaint) {
+    fail("tensor ", quote(name), " in ", info->file->name(), ' ', complaint...);
+  };
+  const Type* type = find_type(info->type);
+  if (type == nullptr)
+    reject("has the type ", type_name(info->type), ", but abyssal reads only ", supported_types());
+
+  const bool is_vector = part.columns == 0;
+  if (is_vector && type->decode != nullptr) reject("must hold floats, not ", type->name);
+  const auto [columns, rows, matrices, stacks] = info->extents;
+  const int64_t wanted_columns = is_vector ? part.rows : part.columns;
+  const int64_t wanted_rows = is_vector ? 1 : int64_t{part.rows} * matrices_each;
+  // MLA's up-projections are stacked by head.
+  const int64_t found_rows = role == Role::kLatentUp ? rows * matrices : rows;
+  const bool stacked = expert ? *expert < matrices : matrices == 1 || role == Role::kLatentUp;
+  if (columns != wanted_columns || found_rows != wanted_rows || !stacked || stacks != 1) {
+    reject("has the shape ", matrices * stacks, " x ", rows, " x ", columns,
+           ", but the file's keys imply ", wanted_rows, " x ", wanted_columns,
+           expert ? concat(" for expert ", *expert) : "");
+  }
+  const int64_t first_row = (int64_t{expert.value_or(0)} * matrices_each + matrix) * part.rows;
+  return std::make_unique<Reader>(*info, *type, name, first_row, std::max(part.columns, 1));
+}
+
+std::string Source::fingerprint() const {
+  std::string text;
+  for (const File& file : archive_.files()) {
+    std::error_code ignored;
+    text += concat(file.size(), ' ',
+                   last_write_time(file.path(), ignored).time_since_epoch().count(), '\n');
+  }
+  return text;
+}
+
+}  // namespace abyssal::gguf

@@ -1,0 +1,153 @@
+// The input is a GGUF file. One that is accepted must run, and give up its vocabulary.
+#include <fstream>
+
+#include "abyssal/abyssal.h"
+#include "checkpoint/gguf/side_files.h"
+#include "checkpoint/gguf/types.h"
+#include "fuzz.h"
+
+namespace abyssal::fuzz {
+namespace {
+
+class Writer {
+ public:
+  explicit Writer(const std::string& architecture) : prefix_(architecture + ".") {
+    text("general.architecture", architecture);
+  }
+
+  void integers(const std::map<std::string, uint32_t>& values) {
+    for (const auto& [name, value] : values) key(prefix_ + name, 4, bytes(value));
+  }
+  void number(const std::string& name, float value) { key(prefix_ + name, 6, bytes(value)); }
+  void text(const std::string& name, const std::string& value) { key(name, 8, counted(value)); }
+
+  void texts(const std::string& name, const std::vector<std::string>& values) {
+    std::string array = bytes(uint32_t{8}) + bytes(uint64_t{values.size()});
+    for (const std::string& value : values) array += counted(value);
+    key(name, 9, array);
+  }
+
+  void tensor(const std::string& name, uint32_t type, const std::vector<int64_t>& extents) {
+    ++tensor_count_;
+    infos_ += counted(name + ".weight") + bytes(static_cast<uint32_t>(extents.size()));
+    int64_t elements = 1;
+    for (const int64_t extent : extents) {
+      infos_ += bytes(extent);
+      elements *= extent;
+    }
+    // They all start at 0, so that most of the file is its header.
+    infos_ += bytes(type) + bytes(uint64_t{0});
+    const gguf::Type& known = *gguf::find_type(type);
+    data_bytes_ = std::max(data_bytes_, elements / known.columns * known.bytes);
+  }
+
+  std::string file() const {
+    std::string all =
+        "GGUF" + bytes(uint32_t{3}) + bytes(tensor_count_) + bytes(key_count_) + keys_ + infos_;
+    all.resize(round_up(all.size(), 32) + data_bytes_, '\x18');  // Small in every type.
+    return all;
+  }
+
+ private:
+  template <typename T>
+  static std::string bytes(T value) {
+    return {reinterpret_cast<const char*>(&value), sizeof value};
+  }
+  static std::string counted(const std::string& text) {
+    return bytes(uint64_t{text.size()}) + text;
+  }
+
+  void key(const std::string& name, uint32_t type, const std::string& value) {
+    ++key_count_;
+    keys_ += counted(name) + bytes(type) + value;
+  }
+
+  std::string prefix_;
+  std::string keys_;
+  std::string infos_;
+  uint64_t key_count_ = 0;
+  uint64_t tensor_count_ = 0;
+  int64_t data_bytes_ = 0;
+};
+
+enum : uint8_t { kF32, kF16, kQ4, kQ41, kQ5 = 6, kQ51, kQ8, kQ4K = 12, kQ5K, kQ6K };
+
+Writer common(const std::string& architecture, const std::string& vocabulary) {
+  Writer writer(architecture);
+  writer.integers({{"block_count", 1},
+                   {"embedding_length", 256},
+                   {"feed_forward_length", 2},
+                   {"attention.head_count", 2},
+                   {"context_length", 64},
+                   {"rope.dimension_count", 4}});
+  writer.number("attention.layer_norm_rms_epsilon", 1e-6F);
+  writer.text("tokenizer.ggml.model", vocabulary);
+  writer.text("tokenizer.ggml.pre", "deepseek-v3");
+  writer.texts("tokenizer.ggml.tokens", {"a", "b", "ab", "<|im_end|>", "c"});
+  writer.texts("tokenizer.ggml.merges", {"a b"});
+  writer.tensor("token_embd", kQ6K, {256, 5});
+  for (const char* name : {"output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"})
+    writer.tensor(name, kF32, {256});
+  return writer;
+}
+
+std::string dense_file() {
+  Writer writer = common("llama", "llama");
+  writer.integers({{"attention.head_count_kv", 1}, {"attention.key_length", 4}});
+  writer.tensor("blk.0.attn_q", kQ4K, {256, 8});
+  writer.tensor("blk.0.attn_k", kQ41, {256, 4});
+  writer.tensor("blk.0.attn_v", kQ5K, {256, 4});
+  writer.tensor("blk.0.attn_output", kF16, {8, 256});
+  writer.tensor("blk.0.ffn_gate", kQ5, {256, 2});
+  writer.tensor("blk.0.ffn_up", kQ51, {256, 2});
+  writer.tensor("blk.0.ffn_down", kF16, {2, 256});
+  return writer.file();
+}
+
+std::string latent_file() {
+  Writer writer = common("deepseek2", "gpt2");
+  writer.integers({{"attention.kv_lora_rank", 2},
+                   {"attention.key_length_mla", 36},
+                   {"attention.value_length_mla", 1},
+                   {"expert_count", 2},
+                   {"expert_used_count", 1},
+                   {"expert_feed_forward_length", 1},
+                   {"expert_shared_count", 0}});
+  writer.text("deepseek2.rope.scaling.type", "yarn");
+  writer.number("rope.scaling.factor", 40);
+  writer.tensor("blk.0.attn_q", kQ4, {256, 72});
+  writer.tensor("blk.0.attn_kv_a_mqa", kQ8, {256, 6});
+  writer.tensor("blk.0.attn_kv_a_norm", kF32, {2});
+  writer.tensor("blk.0.attn_k_b", kQ5, {32, 2, 2});
+  writer.tensor("blk.0.attn_v_b", kF16, {2, 1, 2});
+  writer.tensor("blk.0.attn_output", kF16, {2, 256});
+  writer.tensor("blk.0.ffn_gate_inp", kF32, {256, 2});
+  writer.tensor("blk.0.ffn_gate_up_exps", kQ4K, {256, 2, 2});
+  writer.tensor("blk.0.ffn_down_exps", kF16, {1, 256, 2});
+  return writer.file();
+}
+
+void try_file(std::string_view contents) {
+  const std::filesystem::path path = scratch_folder() / "model.gguf";
+  std::ofstream(path, std::ios::binary) << contents;
+  gguf::tokenizer_files(gguf::Archive(path));
+  Options options;
+  options.threads = 1;
+  options.max_context = 64;
+  Engine(path, options).logits(std::vector<Token>{0, 4});
+  ++accepted();
+}
+
+}  // namespace
+
+std::vector<std::string> seeds() { return {dense_file(), latent_file()}; }
+
+}  // namespace abyssal::fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    abyssal::fuzz::try_file({reinterpret_cast<const char*>(data), size});
+  } catch (const abyssal::Error&) {  // A refusal is a right answer.
+  }
+  return 0;
+}

@@ -1,0 +1,217 @@
+"""Writes the tiny models as GGUF, with the `gguf` package's own names, keys and container."""
+
+import re
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+import checkpoints
+import seeded
+import texts
+
+QUANTIZED = [
+    Type[name] for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+]
+# Sizes at which every row is whole blocks of 256.
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+WIDE_MLA = WIDE | {
+    "q_lora_rank": 256,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 256,
+    "v_head_dim": 64,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_nextn_predict_layers": 0,
+}
+WIDE_GQA = WIDE | {"num_attention_heads": 4}
+
+_ARCHITECTURES = {"deepseek_v32": "deepseek32", "glm_moe_dsa": "glm-dsa"}
+_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "head_count",
+    "num_key_value_heads": "head_count_kv",
+    "head_dim": "key_length",
+    "rms_norm_eps": "layer_norm_rms_eps",
+    "q_lora_rank": "q_lora_rank",
+    "kv_lora_rank": "kv_lora_rank",
+    "qk_rope_head_dim": "rope_dimension_count",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "n_routed_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "n_shared_experts": "expert_shared_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "norm_topk_prob": "expert_weights_norm",
+    "num_nextn_predict_layers": "nextn_predict_layers",
+    "index_n_heads": "indexer_head_count",
+    "index_head_dim": "indexer_key_length",
+    "index_topk": "indexer_top_k",
+}
+_ROPE_KEYS = {
+    "factor": "rope_scaling_factor",
+    "original_max_position_embeddings": "rope_scaling_orig_ctx_len",
+    "beta_fast": "rope_scaling_yarn_beta_fast",
+    "beta_slow": "rope_scaling_yarn_beta_slow",
+}
+
+
+class Model:
+    """A test may edit `keys` and `tensors` before it calls `write`."""
+
+    def __init__(self, checkpoint, fused=False):
+        config = checkpoint.config
+        usual = "deepseek2" if "kv_lora_rank" in config else config["model_type"]
+        self.architecture = _ARCHITECTURES.get(config["model_type"], usual)
+        writer = gguf.GGUFWriter(None, self.architecture)
+        _add_keys(writer, config, fused)
+        self.keys = writer.kv_data[0]
+        self.tensors = _tensors(checkpoint, self.architecture, fused)
+        self.types = {}
+
+    def quantize(self, type_of):
+        """Replaces the matrices with random blocks. `tensors` then holds their bytes."""
+        for name, values in self.tensors.items():
+            if values.ndim > 1 and "gate_inp" not in name:
+                self.types[name] = type_of(name)
+                self.tensors[name] = _random_blocks(name, values.shape, self.types[name])
+        return self
+
+    def add_vocabulary(self, **changes):
+        """That of `texts.write_tokenizer`."""
+        pieces = [*sorted(texts.pre_tokenizers.ByteLevel.alphabet()), *map("".join, texts.MERGES)]
+        writer = gguf.GGUFWriter(None, self.architecture)
+        fields = {
+            "tokenizer_model": "gpt2",
+            "tokenizer_pre": "gpt-2",
+            "token_list": [texts.BOS, texts.EOS, *pieces, texts.USER, texts.ASSISTANT],
+            "token_types": [3, 3, *[1] * len(pieces), 4, 4],
+            "token_merges": list(map(" ".join, texts.MERGES)),
+            "bos_token_id": texts.BOS_ID,
+            "eos_token_id": texts.EOS_ID,
+            "add_bos_token": True,
+            "chat_template": texts.TEMPLATE,
+        }
+        for field, value in (fields | changes).items():
+            getattr(writer, f"add_{field}")(value)
+        self.keys |= writer.kv_data[0]
+        return self
+
+    def write(self, path, **writer_options):
+        """Returns the first shard."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        writer = gguf.GGUFWriter(path, self.architecture, **writer_options)
+        writer.kv_data[0] = dict(self.keys)
+        for name, values in self.tensors.items():
+            writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=self.types.get(name))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return writer.format_shard_names(path)[0]
+
+
+def build(name, fused=False, **config_changes):
+    return Model(checkpoints.build(name, **config_changes), fused)
+
+
+def mixed(name):
+    """A type for each tensor, so that stacked projections differ."""
+    kinds = ("attn_q", "attn_k", "attn_v", "output", "gate", "up", "down")
+    index = next((i for i, kind in enumerate(kinds) if kind in name), len(kinds))
+    return QUANTIZED[(index + 5 + ("blk.1." in name) * 3) % len(QUANTIZED)]
+
+
+def _add_keys(writer, config, fused):
+    writer.add_block_count(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0))
+    for key, field in _KEYS.items():
+        if config.get(key):
+            getattr(writer, f"add_{field}")(config[key])
+    if "scoring_func" in config:
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType[config["scoring_func"].upper()])
+    if "indexer_types" in config:
+        types = [kind == "full" for kind in config["indexer_types"]]
+        writer.add_array("glm-dsa.attention.indexer.types", types)
+    if rank := config.get("kv_lora_rank"):
+        rope = config["qk_rope_head_dim"]
+        key, value = config["qk_nope_head_dim"] + rope, config["v_head_dim"]
+        writer.add_key_length(key if fused else rank + rope)
+        writer.add_value_length(value if fused else rank)
+        if not fused:
+            writer.add_key_length_mla(key)
+            writer.add_value_length_mla(value)
+
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    scaling = config.get("rope_scaling") or {}
+    if scaling.get("type", scaling.get("rope_type")) == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        for key in _ROPE_KEYS.keys() & scaling.keys():
+            getattr(writer, f"add_{_ROPE_KEYS[key]}")(scaling[key])
+        if "mscale_all_dim" in scaling:
+            writer.add_rope_scaling_yarn_log_mul(0.1 * scaling["mscale_all_dim"])
+
+
+def _tensors(checkpoint, architecture, fused):
+    config = checkpoint.config
+    # The package's sparse architecture has all the names of the latent ones.
+    family = "glm-dsa" if "kv_lora_rank" in config else architecture
+    [family] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names = gguf.get_tensor_name_map(family, config["num_hidden_layers"] + 1)
+    stacks = {}
+    for name, tensor in checkpoint.tensors.items():
+        name = re.sub(r"experts\.\d+", "experts", name).replace(
+            "correction_bias", "correction.bias"
+        )
+        stacks.setdefault(name, []).append(tensor.floats())
+
+    tensors = {}
+    for name, stack in stacks.items():
+        values = np.array(stack) if ".experts." in name else stack[0]
+        if "kv_b_proj" in name and not fused:
+            by_head = values.reshape(config["num_attention_heads"], -1, values.shape[1])
+            keys, values = np.split(by_head, [config["qk_nope_head_dim"]], axis=1)
+            tensors[name.replace("kv_b", "k_b")] = keys.transpose(0, 2, 1)
+            name = name.replace("kv_b", "v_b")
+        if architecture == "llama" and re.search("[qk]_proj", name):
+            half = config["hidden_size"] // config["num_attention_heads"] // 2
+            values = (
+                values.reshape(-1, 2, half, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+            )
+        tensors[name] = values
+    renamed = {names.get_name(name, (".weight", ".bias")): each for name, each in tensors.items()}
+    if (config.get("rope_scaling") or {}).get("rope_type") == "llama3":
+        renamed["rope_freqs.weight"] = _llama3_divisors(config)
+    return renamed
+
+
+def _llama3_divisors(config):
+    scaling, width = config["rope_scaling"], config["hidden_size"] // config["num_attention_heads"]
+    frequencies = config["rope_theta"] ** -(np.arange(0, width, 2) / width)
+    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
+    return (1 / (kept + (1 - kept) / scaling["factor"])).astype(np.float32)
+
+
+def _random_blocks(name, shape, kind):
+    """Every bit is random, but for scales that centre the weights and keep outputs near one."""
+    columns, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = seeded.integers(name, (np.prod(shape) // columns, size), 256).astype(np.uint8)
+    halves = blocks.view(np.float16)
+    centre = {Type.Q4_1: 7.5, Type.Q5_1: 15.5, Type.Q4_K: -7.5, Type.Q5_K: -15.5}.get(kind)
+
+    def scale(scales):
+        halves[:, -1 if kind == Type.Q6_K else 0] = scales
+        if centre:
+            halves[:, 1] = -centre * scales
+
+    scale(1)
+    unit = 1 / gguf.dequantize(blocks, kind).std() / np.sqrt(shape[-1])
+    signs = 2 * seeded.integers(f"{name} signs", (len(blocks),), 2) - 1
+    scale(unit * signs * seeded.uniform(f"{name} scales", (len(blocks),), 0.5, 1.5))
+    return blocks.reshape(*shape[:-1], -1)

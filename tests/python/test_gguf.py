@@ -1,0 +1,190 @@
+"""GGUF files against the models that they were made from."""
+
+import re
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+
+import abyssal
+import checkpoints
+import engines
+import gguf_files
+import golden
+import panels
+from abyssal import _core
+from abyssal._options import make_options
+from commands import json_of
+from gguf_files import QUANTIZED, WIDE_GQA, WIDE_MLA, Type
+
+LATENT = ("deepseek-v2-lite", "deepseek-v2", "deepseek-v3", "moonlight", "glm", "youtu")
+SPARSE = ("deepseek-v3.2", "glm-5", "glm-5.2")
+DENSE = ("llama", "llama-tied", "qwen2", "qwen3")
+TOKENS = checkpoints.random_tokens(40)
+# Ours, and the tensors of the file that it stacks.
+SOURCES = {
+    "embedding": ["token_embd"],
+    "head": ["output"],
+    "attention.down": ["attn_q_a", "attn_kv_a_mqa"],
+    "attention.query_up": ["attn_q_b"],
+    "attention.key_absorb": ["attn_k_b"],
+    "attention.value_up": ["attn_v_b"],
+    "attention.output": ["attn_output"],
+    **{f"mlp.{part}": [f"ffn_{part}"] for part in ("gate", "up", "down")},
+    **{f"mlp.shared.{part}": [f"ffn_{part}_shexp"] for part in ("gate", "up", "down")},
+    **{f"mlp.experts.{part}": [f"ffn_{part}_exps"] for part in ("gate", "up", "down")},
+}
+
+every_type = pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
+
+
+def converted(path, **options):
+    out = path.with_suffix(".converted")
+    _core.convert(path, out, make_options(**options))
+    return out
+
+
+def assert_exact_and_compact(path):
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    weights = panels.read(converted(path))
+    assert len(weights) == 30
+    for name, (values, size) in weights.items():
+        layer = re.match(r"(?:layers\.(\d+)\.)?", name)[1]
+        expert = re.search(r"experts\.(\d+)", name)
+        sources = [
+            tensors[(f"blk.{layer}." if layer else "") + f"{source}.weight"]
+            for source in SOURCES[re.sub(r"layers\.\d+\.|\.\d+", "", name)]
+        ]
+        stored = [each.data[int(expert[1])] if expert else each.data for each in sources]
+        kinds = [each.tensor_type for each in sources]
+        expected = np.concatenate([*map(gguf.dequantize, stored, kinds)])
+        np.testing.assert_array_equal(values.reshape(expected.shape), expected, name)
+        assert 10 * size <= 11 * sum(each.nbytes for each in stored), name
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [*((name, False) for name in (*LATENT, *SPARSE, *DENSE)), *((name, True) for name in LATENT)],
+)
+def test_a_float32_file_matches_transformers(tmp_path, name, fused):
+    path = gguf_files.build(name, fused).write(tmp_path / "model.gguf")
+    for chunk in (80, 1):
+        assert (
+            golden.load(name).errors(engines.load(path, prefill_chunk=chunk)).max() < golden.EXACT
+        )
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm", "deepseek-v3.2", "glm-5.2"])
+def test_the_draft_layer_is_used(tmp_path, name):
+    llm = engines.load(gguf_files.build(name).write(tmp_path / "model.gguf"))
+    tokens, expected = golden.load_drafts(name)
+    logits = np.array([llm.draft_logits(tokens[:length]) for length in golden.DRAFTED_LENGTHS])
+    assert golden.relative_errors(logits, expected).max() < golden.EXACT
+
+
+@pytest.mark.parametrize(("name", "kind"), [("deepseek-v3", Type.BF16), ("llama-tied", Type.F16)])
+def test_sixteen_bit_floats_stay_as_they_are(tmp_path, name, kind):
+    model = gguf_files.build(name)
+    for tensor, values in model.tensors.items():
+        if values.ndim > 1:
+            model.tensors[tensor], model.types[tensor] = gguf.quantize(values.copy(), kind), kind
+    path = model.write(tmp_path / "model.gguf")
+    assert _core.describe(path, make_options()).weights == kind.name.lower()
+    assert golden.load(name).errors(engines.load(path, cache="f32")).max() < golden.EXACT
+
+
+def test_gate_and_up_may_share_a_tensor(tmp_path):
+    model = gguf_files.build("deepseek-v2")
+    for layer in (1, 2):
+        halves = [
+            model.tensors.pop(f"blk.{layer}.ffn_{each}_exps.weight") for each in ("gate", "up")
+        ]
+        model.tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+    llm = engines.load(model.write(tmp_path / "model.gguf"))
+    assert golden.load("deepseek-v2").errors(llm).max() < golden.EXACT
+
+
+@every_type
+def test_every_type_keeps_its_values_and_nearly_its_size(tmp_path, kind):
+    model = gguf_files.build("deepseek-v3", **WIDE_MLA).quantize(lambda _: kind)
+    assert_exact_and_compact(model.write(tmp_path / "model.gguf"))
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not installed")
+@every_type
+def test_so_it_does_from_the_quantiser_of_llama_cpp(tmp_path, kind):
+    floats = gguf_files.build("deepseek-v3", **WIDE_MLA).write(tmp_path / "floats.gguf")
+    path = tmp_path / "model.gguf"
+    subprocess.run(["llama-quantize", "--pure", floats, path, kind.name], check=True)
+    assert_exact_and_compact(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "fused", "sizes"),
+    [("deepseek-v3", False, WIDE_MLA), ("deepseek-v3", True, WIDE_MLA), ("qwen2", False, WIDE_GQA)],
+)
+def test_mixed_types_compute_what_their_values_do(tmp_path, name, fused, sizes):
+    # With all experts chosen, no rounding can change the routing.
+    model = gguf_files.build(name, fused, **sizes).quantize(gguf_files.mixed)
+    path = model.write(tmp_path / "mixed.gguf")
+    for tensor, kind in model.types.items():
+        model.tensors[tensor] = gguf.dequantize(model.tensors[tensor], kind)
+    model.types = {}
+    floats = model.write(tmp_path / "floats.gguf")
+    expected = engines.load(floats).logits(TOKENS)
+
+    def error(file, **options):
+        logits = engines.load(file, cache="f32", **options).logits(TOKENS)
+        return golden.relative_errors(logits, expected).mean()
+
+    assert error(path, weights="f32") == 0
+    # q8 rounds the activations in the same way, and the weights as well.
+    assert max(error(path), error(path, prefill_chunk=1)) < error(floats, weights="q8")
+    np.testing.assert_array_equal(
+        engines.load(converted(path)).logits(TOKENS), engines.load(path).logits(TOKENS)
+    )
+
+
+def test_a_conversion_keeps_what_only_gguf_says(tmp_path):
+    folder = converted(gguf_files.build("llama").write(tmp_path / "model.gguf"))
+    assert golden.load("llama").errors(engines.load(folder)).max() < golden.EXACT
+
+
+@pytest.mark.parametrize("small_first_shard", [False, True])
+def test_any_shard_or_their_folder_names_the_model(tmp_path, small_first_shard):
+    options = {"split_max_tensors": 20, "small_first_shard": small_first_shard}
+    gguf_files.build("deepseek-v2").write(tmp_path / "model.gguf", **options)
+    shards = sorted(tmp_path.iterdir())
+    (tmp_path / "mmproj-F16.gguf").touch()
+    for path in (shards[0], shards[-1], tmp_path):
+        assert golden.load("deepseek-v2").errors(engines.load(path)).max() < golden.EXACT
+
+    shards[1].unlink()
+    assert shards[1].name in engines.refusal(engines.load, shards[0])
+    shutil.copy(shards[2], shards[1])
+    assert "'split.no' is 2, but must be 1" in engines.refusal(engines.load, shards[0])
+    assert "shards" in engines.refusal(engines.load, shards[0].rename(tmp_path / "renamed.gguf"))
+    assert "holds 2 GGUF models" in engines.refusal(engines.load, tmp_path)
+
+
+def test_a_file_is_known_by_its_first_bytes(tmp_path):
+    path = gguf_files.build("qwen2").write(tmp_path / "model.gguf").rename(tmp_path / "sha256-1f")
+    assert json_of("info", path)["architecture"]["model_type"] == "qwen2"
+
+
+def test_an_early_file_of_v3s_shape_routes_through_groups(tmp_path):
+    model = gguf_files.build("deepseek-v3", num_nextn_predict_layers=0)
+    for key in ("expert_group_count", "expert_group_used_count", "expert_gating_func"):
+        del model.keys[f"deepseek2.{key}"]
+    for key, value in {"block_count": 61, "expert_count": 256, "embedding_length": 7168}.items():
+        model.keys[f"deepseek2.{key}"].value = value
+    config = _core.gguf_config(model.write(tmp_path / "model.gguf"))
+    for expected in ('"n_group": 8', '"topk_group": 4', '"scoring_func": "sigmoid"'):
+        assert expected in config
+
+
+def test_its_formats_cannot_be_asked_for():
+    with pytest.raises(abyssal.Error, match="weights must be"):
+        _core.describe(_core.Shape("deepseek-v2-lite", 1), make_options(weights="q4_k"))

@@ -1,0 +1,106 @@
+"""The vocabulary and the chat template of a GGUF file."""
+
+import pytest
+
+import abyssal
+import engines
+import gguf_files
+import texts
+from abyssal import _core
+from abyssal._gguf import GgufFolder
+from abyssal._text.tokenizer import load_tokenizer
+from commands import json_of, output_of
+
+SIZES = {"vocab_size": texts.VOCAB_SIZE, "max_position_embeddings": 1024}
+SPLITTINGS = (
+    "deepseek-llm",
+    "deepseek-coder",
+    "deepseek-v3",
+    "kimi-k2",
+    "glm4",
+    "youtu",
+    "llama-bpe",
+    "qwen2",
+    "smollm",
+)
+
+
+def write(folder, **vocabulary):
+    model = gguf_files.build("deepseek-v3", **SIZES).add_vocabulary(**vocabulary)
+    return model.write(folder / "model.gguf")
+
+
+def test_the_published_vectors(published_data):
+    paths = list((published_data / "tokenizer").glob("*.gguf"))
+    assert paths
+    for path in paths:
+        folder = GgufFolder(path)
+        folder.files = _core.gguf_tokenizer_files(path)  # It has no weights, and so no config.
+        tokenizer = load_tokenizer(folder)
+        samples = (
+            path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+        )
+        lines = path.with_suffix(".gguf.out").read_text().splitlines()
+        for sample, line in zip(samples[:-1], lines, strict=True):
+            assert tokenizer.encode(sample) == list(map(int, line.split())), sample
+            assert tokenizer.decode(tokenizer.encode(sample)) == sample
+
+
+def test_text_goes_as_with_the_published_files(folder, tmp_path):
+    path = write(tmp_path)
+    output_of("convert", path, tmp_path / "converted")
+    conversation = [texts.user("the thing"), texts.assistant("in"), texts.user("café?")]
+
+    def results(model):
+        llm = engines.exact(model)
+        [completion] = llm.generate(["the thin"], max_tokens=12)
+        ids = [llm.tokenize(sample) for sample in texts.SAMPLES]
+        return ids, llm.apply_chat_template(conversation), completion.token_ids, completion.text
+
+    assert results(path) == results(tmp_path / "converted") == results(folder)
+
+
+@pytest.mark.parametrize("name", SPLITTINGS)
+def test_every_splitting_loses_no_text(tmp_path, name):
+    tokenizer = load_tokenizer(GgufFolder(write(tmp_path, tokenizer_pre=name)))
+    for sample in texts.SAMPLES:
+        composed = sample.replace("e\u0301", "é") if name == "qwen2" else sample
+        assert tokenizer.decode(tokenizer.encode(sample)) == composed
+    assert len(tokenizer.encode("the thin")) == 2
+
+
+def test_sentencepiece_joins_by_score(tmp_path):
+    pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
+    tokens = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    path = write(
+        tmp_path,
+        tokenizer_model="llama",
+        token_list=tokens,
+        token_types=[3, 3, *[6] * 256, *[1] * len(pieces)],
+        token_scores=[0.0] * 258 + list(map(float, pieces.values())),
+    )
+    tokenizer = load_tokenizer(GgufFolder(path))
+    ids = tokenizer.encode_prompt("abc é")
+    assert [tokens[each] for each in ids] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids) == "abc é"
+
+
+def test_stop_tokens_and_sampling_come_from_the_file(tmp_path):
+    path = write(tmp_path, eot_token_id=7, sampling_temp=0.6, sampling_top_k=20)
+    report = json_of("info", path)
+    assert report["stop_token_ids"] == [texts.EOS_ID, 7]
+    assert report["default_sampling"].items() >= {"temperature": 0.6, "top_k": 20}.items()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tokenizer_pre": "tekken"}, "tekken"),
+        ({"tokenizer_model": "t5"}, "t5"),
+        ({"token_merges": ["no such"]}, "not a tokenizer"),
+    ],
+)
+def test_a_vocabulary_that_cannot_be_read_still_leaves_token_ids(tmp_path, change, cause):
+    llm = abyssal.LLM(write(tmp_path, **change))
+    assert llm.logits([5, 6]).shape == (2, texts.VOCAB_SIZE)
+    assert cause in engines.refusal(llm.generate, ["hello"])
