@@ -42,7 +42,7 @@ struct MemoryPlan {
 /// A model together with its options, all resolved.
 struct ModelInfo {
   Architecture architecture;
-  std::string weights;  ///< The format that holds most of the weights; "f16" is possible too.
+  std::string weights;  ///< The format that holds most of the weights; also "f16", "q4_k" and such.
   std::string cache;
   std::string kernels;  ///< The instruction set, or such as "cuda sm90".
   bool converted = false;

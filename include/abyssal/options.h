@@ -16,7 +16,7 @@ struct Shape {
   std::optional<int> layers;  ///< Unset: all of them. Two or more always include an MoE layer.
 };
 
-/// A checkpoint folder (or any file in it), a converted folder, or a random model.
+/// A checkpoint folder (or any file in it), a GGUF file, a converted folder, or a random model.
 using ModelSource = std::variant<std::filesystem::path, Shape>;
 
 /// Called on the caller's thread as long work advances. An exception from it stops the work.

@@ -18,9 +18,10 @@ from abyssal._units import format_bytes
 
 _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _INDEX = "model.safetensors.index.json"
+_HINT = "For GGUF files, add their type, as in :Q4_K_M"
 
 
-class NoBar(tqdm):
+class _NoBar(tqdm):
     """The hub would draw bars even for files that it has cached. Only shards deserve one."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -49,11 +50,10 @@ def fetch_model(name: str, before_weights: Callable[[Path], object]) -> Path:
 
 def _fetch_small_files(name: str, files: Sequence[str]) -> Path:
     """When the hub is out of reach, this is what the cache holds."""
-    folder = Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=NoBar))
+    folder = Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=_NoBar))
     if not (folder / "config.json").exists():
         raise Error(
-            f"{name} has no config.json, so it is not a checkpoint that abyssal reads. "
-            "For GGUF files, add their type, as in :Q4_K_M"
+            f"{name} has no config.json, so it is not a checkpoint that abyssal reads. {_HINT}"
         )
     return folder
 
@@ -74,10 +74,12 @@ def _shards(folder: Path) -> list[str]:
 def _check_download(name: str, commit: str, shards: list[str], folder: Path) -> None:
     patterns = [glob.escape(shard) for shard in shards]
     files = snapshot_download(
-        name, revision=commit, allow_patterns=patterns, dry_run=True, tqdm_class=NoBar
+        name, revision=commit, allow_patterns=patterns, dry_run=True, tqdm_class=_NoBar
     )
     if absent := set(shards) - {file.filename for file in files}:
-        raise Error(f"{name} has no {min(absent)}, and only safetensors weights can be read")
+        raise Error(
+            f"{name} has no {min(absent)}, and only safetensors weights can be read. {_HINT}"
+        )
     require_disk(name, sum(file.file_size or 0 for file in files if file.will_download), folder)
 
 

@@ -38,8 +38,8 @@ class LLM:
     default, and `max_tokens=None` goes on until the model stops or the context is full.
 
     Args:
-        model: A checkpoint folder, a file in one, a converted folder, a hub name, or "demo" for the
-            small demonstration model in this package, which is the default.
+        model: A checkpoint folder, a file in one, a GGUF file, a converted folder, a hub name, or
+            "demo" for the small demonstration model in this package, which is the default.
         weights: "auto" (as published), "f32", "bf16", "fp8", "q8" or "q4".
         cache: "auto", "f32", "bf16", "fp8" or "q8".
         device: "cpu", "cuda", one of several GPUs such as "cuda:1", or a PyTorch device such as

@@ -32,7 +32,7 @@ Checkpoint::Checkpoint(fs::path folder, StorageConfig storage)
     for (const auto& [tensor, entry] : shard.tensors()) shard_of_[tensor] = single;
   } else {
     require(is_present(index), quote(folder_.string()), " has neither ", single, " nor ",
-            index.filename().string(), "; weights in other formats are not read");
+            index.filename().string(), ", nor a GGUF file; weights in other formats are not read");
     read_index(index);
   }
 }

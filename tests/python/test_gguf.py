@@ -157,7 +157,8 @@ def test_any_shard_or_their_folder_names_the_model(tmp_path, small_first_shard):
     options = {"split_max_tensors": 20, "small_first_shard": small_first_shard}
     gguf_files.build("deepseek-v2").write(tmp_path / "model.gguf", **options)
     shards = sorted(tmp_path.iterdir())
-    (tmp_path / "mmproj-F16.gguf").touch()
+    for companion in ("mmproj-F16.gguf", "imatrix.gguf", "mtp-model.gguf", "config.json"):
+        (tmp_path / companion).touch()
     for path in (shards[0], shards[-1], tmp_path):
         assert golden.load("deepseek-v2").errors(engines.load(path)).max() < golden.EXACT
 
@@ -183,6 +184,26 @@ def test_an_early_file_of_v3s_shape_routes_through_groups(tmp_path):
     config = _core.gguf_config(model.write(tmp_path / "model.gguf"))
     for expected in ('"n_group": 8', '"topk_group": 4', '"scoring_func": "sigmoid"'):
         assert expected in config
+
+
+def test_an_early_file_of_kimi_k2_has_its_own_ramp(tmp_path):
+    model = gguf_files.build("deepseek-v3", num_nextn_predict_layers=0)
+    del model.keys["deepseek2.rope.scaling.yarn_beta_fast"]
+    for key, value in {"block_count": 61, "expert_count": 384, "rope.scaling.factor": 32}.items():
+        model.keys[f"deepseek2.{key}"].value = value
+    assert '"beta_fast": 1,' in _core.gguf_config(model.write(tmp_path / "model.gguf"))
+
+
+def test_the_attention_factor_that_only_vllm_reads_is_ignored(tmp_path):
+    model = gguf_files.build("qwen3")
+    factor = gguf.GGUFValue(0.878, gguf.GGUFValueType.FLOAT32)
+    model.keys["qwen3.rope.scaling.yarn_attn_factor"] = factor
+    llm = engines.load(model.write(tmp_path / "model.gguf"))
+    assert golden.load("qwen3").errors(llm).max() < golden.EXACT
+    for key in ("qwen3.rope.scaling.attn_factor", "prism.hadamard.version"):
+        model.keys[key] = factor
+        assert key in engines.refusal(engines.load, model.write(tmp_path / "other.gguf"))
+        del model.keys[key]
 
 
 def test_its_formats_cannot_be_asked_for():

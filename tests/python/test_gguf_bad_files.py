@@ -99,6 +99,13 @@ def test_a_tensor_that_does_not_fit(tmp_path, name, change, cause):
     assert name in message
 
 
+@pytest.mark.parametrize("name", ["blk.0.ffn_down.scale", "blk.1.attn_qkv.weight", "output.bias"])
+def test_a_tensor_that_would_go_unused(tmp_path, name):
+    model = gguf_files.build("qwen2")
+    model.tensors[name] = np.ones(1, np.float32)
+    assert name in engines.refusal(engines.load, model.write(tmp_path / "model.gguf"))
+
+
 def test_a_scale_that_is_not_a_number(tmp_path):
     model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA).quantize(lambda _: Type.Q4_K)
     model.tensors["output.weight"][5, 2:4] = 255

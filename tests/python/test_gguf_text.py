@@ -85,8 +85,24 @@ def test_sentencepiece_joins_by_score(tmp_path):
     assert tokenizer.decode(ids) == "abc é"
 
 
+def test_a_template_without_bos_still_gets_one(folder, tmp_path):
+    path = write(tmp_path, chat_template=texts.TEMPLATE.replace("{{ bos_token }}", ""))
+    ours, published = (
+        abyssal.LLM(each).apply_chat_template([texts.user("a")]) for each in (path, folder)
+    )
+    assert ours == published
+
+
+def test_padding_spells_nothing(tmp_path):
+    tokens = {"token_list": ["a", "b", "ab", "[PAD3]"], "token_merges": ["a b"]}
+    path = write(tmp_path, token_types=[1, 1, 1, 5], **tokens)
+    assert load_tokenizer(GgufFolder(path)).decode([2, 3]) == "ab"
+
+
 def test_stop_tokens_and_sampling_come_from_the_file(tmp_path):
-    path = write(tmp_path, eot_token_id=7, sampling_temp=0.6, sampling_top_k=20)
+    path = write(
+        tmp_path, eot_token_id=7, sampling_temp=0.6, sampling_top_k=20, sampling_penalty_repeat=0.0
+    )
     report = json_of("info", path)
     assert report["stop_token_ids"] == [texts.EOS_ID, 7]
     assert report["default_sampling"].items() >= {"temperature": 0.6, "top_k": 20}.items()
@@ -96,6 +112,15 @@ def test_stop_tokens_and_sampling_come_from_the_file(tmp_path):
     ("change", "cause"),
     [
         ({"tokenizer_pre": "tekken"}, "tekken"),
+        ({"tokenizer_pre": "default"}, "newer llama.cpp"),
+        (
+            {
+                "tokenizer_model": "llama",
+                "token_types": [1],
+                "token_list": [c * n for c in "abcd" for n in range(1, 257)],
+            },
+            "too many merges",
+        ),
         ({"tokenizer_model": "t5"}, "t5"),
         ({"token_merges": ["no such"]}, "not a tokenizer"),
     ],

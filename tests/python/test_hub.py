@@ -10,6 +10,7 @@ import pytest
 
 import gguf_files
 import texts
+from abyssal._hub_gguf import _shards
 from commands import json_of, refusal_of
 
 NAME = "owner/model"
@@ -158,17 +159,23 @@ def gguf_hub(hub, tmp_path):
     model = gguf_files.build("llama", vocab_size=texts.VOCAB_SIZE).add_vocabulary()
     first = model.write(tmp_path / "Q4_K_M" / "model-Q4_K_M.gguf", split_max_tensors=10)
     shards = {f"Q4_K_M/{path.name}": path.read_bytes() for path in first.parent.iterdir()}
-    others = ("model-UD-Q4_K_M.gguf", "model.Q8_0.gguf", "mmproj-Q4_K_M.gguf", "README.md")
+    others = ("model-UD-Q4_K_M.gguf", "model.Q8_0.gguf", "mmproj-Q4_K_M.gguf", "mtp-Q4_K_M.gguf")
     hub.files = shards | {name: name.encode() for name in others}
     return set(shards)
 
 
-def test_a_gguf_model_is_chosen_by_its_type(hub, gguf_hub, env, tmp_path):
+def test_a_gguf_model_is_chosen_by_its_type(hub, gguf_hub, env, tmp_path, monkeypatch):
     assert json_of("info", f"{NAME}:Q4_K_M", env=env)["architecture"]["model_type"] == "llama"
     assert not hub.downloaded
     expected = json_of("generate", tmp_path / "Q4_K_M", *PROMPT)["token_ids"]
     assert json_of("generate", f"{NAME}:q4_k_m", *PROMPT, env=env)["token_ids"] == expected
     assert hub.downloaded == gguf_hub
+
+    monkeypatch.setitem(globals(), "COMMIT", "1" * 40)
+    hub.downloaded.clear()
+    hub.claimed_sizes = dict.fromkeys(gguf_hub, 2**60)  # No disk has room for a second copy.
+    assert json_of("generate", f"{NAME}:Q4_K_M", *PROMPT, env=env)["token_ids"] == expected
+    assert not hub.downloaded
 
     hub.shutdown()
     hub.server_close()
@@ -184,3 +191,8 @@ def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights(hub, gguf_hu
     fresh = env | {"HF_HUB_CACHE": env["HF_HOME"] + "/other"}
     assert "only 2 of the 3 shards" in refusal_of("generate", f"{NAME}:Q4_K_M", *PROMPT, env=fresh)
     assert not hub.downloaded
+
+
+def test_a_model_published_twice_is_fetched_once():
+    files = ["m-q4_0-imat.gguf", *(f"m-q4_0-imat-0000{n}-of-00002.gguf" for n in (1, 2))]
+    assert _shards(NAME, "Q4_0", files) == files[:1]

@@ -18,7 +18,9 @@ from abyssal._options import make_options
 from abyssal._request import make_request, stop_strings
 from abyssal._stream import Stream
 
-_MODEL = Argument(metavar="MODEL", help="A folder, a file in one, a hub name, or demo.")
+_MODEL = Argument(
+    metavar="MODEL", help="A folder, a file in one, a GGUF file, a hub name, or demo."
+)
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 Weights = Annotated[str, Option(help="auto (as published), f32, bf16, fp8, q8 or q4.")]

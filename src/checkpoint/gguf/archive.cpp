@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <set>
 
+#include "checkpoint/converted.h"
 #include "checkpoint/gguf/types.h"
 #include "checkpoint/json.h"
 #include "checkpoint/small_file.h"
@@ -139,6 +140,9 @@ fs::path shard_path(const fs::path& any, int number) {
                       concat(std::setfill('0'), std::setw(5), number));
 }
 
+// Beside a model may lie a vision tower, drafters, and the hidden twins that macOS makes.
+constexpr std::string_view kCompanions[] = {"mmproj", "mtp-", "dflash-", "dspark-", "eagle3-", "."};
+
 bool is_gguf(const fs::path& path) {
   if (path.extension() == ".gguf") return true;
   std::error_code ignored;
@@ -210,14 +214,17 @@ std::optional<fs::path> locate(const fs::path& path) {
   std::error_code ignored;
   if (!is_directory(path, ignored))
     return is_gguf(path) ? std::optional(shard_path(path, 1)) : std::nullopt;
-  if (is_present(path / "config.json")) return std::nullopt;
 
   std::set<fs::path> models;
   for (const fs::path& file : fs::directory_iterator(path, ignored)) {
-    // Beside a model may lie its vision tower, and the hidden twins that macOS makes.
     const std::string name = file.filename().string();
-    if (file.extension() == ".gguf" && !name.starts_with("mmproj") && !name.starts_with('.'))
+    if (name.starts_with("model.safetensors") || name.starts_with(kConvertedFile))
+      return std::nullopt;
+    const auto starts = [&](std::string_view prefix) { return name.starts_with(prefix); };
+    if (file.extension() == ".gguf" && std::ranges::none_of(kCompanions, starts) &&
+        !name.ends_with("imatrix.gguf")) {
       models.insert(shard_path(file, 1));
+    }
   }
   if (models.empty()) return std::nullopt;
   require(models.size() == 1, quote(path.string()), " holds ", models.size(),

@@ -25,6 +25,7 @@ class Archive {
   std::string name() const { return files_.front().name(); }
   const std::deque<File>& files() const { return files_; }
   const nlohmann::json& keys() const { return keys_; }  // Flat: dots are part of the names.
+  const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
   const TensorInfo* find(const std::string& tensor) const;
 
  private:
@@ -36,7 +37,7 @@ class Archive {
 };
 
 // The first shard, if `path` is a GGUF file, any of its shards, or a folder with one such model and
-// no config.json.
+// no other weights.
 std::optional<std::filesystem::path> locate(const std::filesystem::path& path);
 
 }  // namespace abyssal::gguf

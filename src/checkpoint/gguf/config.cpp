@@ -33,6 +33,7 @@ class Translator {
     }
     if (architecture_ == kDeepseek32 || architecture_ == kGlmDsa) add_indexer();
     add_rope_scaling();
+    source_.refuse_unknown_tensors();
     return config_;
   }
 
@@ -64,10 +65,12 @@ class Translator {
                {"rms_norm_eps", number("attention.layer_norm_rms_epsilon")},
                {"rope_theta", number("rope.freq_base", 10000)},
                {"tie_word_embeddings", !has_tensor("output.weight")},
-               {"mlp_bias", has_tensor("blk.0.ffn_up.bias")},
                {"attention_bias", has_tensor("blk.0.attn_output.bias")},
                {"eos_token_id", stop_tokens(archive_)}};
     refuse("attention.temperature_scale");
+    keys_.number(prefix_ + "rope.scaling.attn_factor", 1, 1, 1);
+    if (keys_.has("prism.hadamard.version"))
+      keys_.reject("prism.hadamard.version", "rotated weights are not supported");
   }
 
   void add_grouped_attention(bool whole) {
@@ -159,11 +162,14 @@ class Translator {
     scaling = {{"type", keys_.text(type, "linear")},
                {"factor", factor},
                {"truncate", keys_.flag(prefix_ + "rope.scaling.yarn_truncate", true)}};
+    // The first Kimi K2, in a file from before there was a key for this.
+    if (integer("expert_count", 0) == 384 && layers_ == 61 && factor == 32)
+      scaling["beta_fast"] = 1;
+    // yarn_attn_factor is left out: it may hold a key of vLLM's, and llama.cpp ignores it too.
     for (const auto& [ours, theirs] :
          {std::pair{"original_max_position_embeddings", "original_context_length"},
           {"beta_fast", "yarn_beta_fast"},
-          {"beta_slow", "yarn_beta_slow"},
-          {"attention_factor", "yarn_attn_factor"}}) {
+          {"beta_slow", "yarn_beta_slow"}}) {
       const std::string key = concat("rope.scaling.", theirs);
       if (has(key)) scaling[ours] = number(key);
     }
@@ -198,6 +204,7 @@ std::string generation_config_file(const Archive& archive) {
     const std::string key = concat("general.sampling.", theirs);
     if (keys.has(key)) defaults[ours] = keys.number(key, -1, INT32_MAX);
   }
+  if (defaults.value("repetition_penalty", 1.0) <= 0) defaults.erase("repetition_penalty");
   return to_text(defaults);
 }
 

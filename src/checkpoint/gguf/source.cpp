@@ -52,6 +52,18 @@ constexpr Name kNames[] = {
     {"shared_head.norm", "nextn.shared_head_norm"},
 };
 
+// What else may be there. A draft layer's copies of the embedding and the head go unused.
+constexpr std::string_view kOtherTensors[] = {"attn_q.bias",
+                                              "attn_k.bias",
+                                              "attn_v.bias",
+                                              "attn_output.bias",
+                                              "indexer.k_norm.bias",
+                                              "exp_probs_b.bias",
+                                              "ffn_gate_up_exps.weight",
+                                              "rope_freqs.weight",
+                                              "nextn.embed_tokens.weight",
+                                              "nextn.shared_head_head.weight"};
+
 // Takes "PREFIX7." off the front of a name.
 std::optional<int> take_number(std::string& name, std::string_view prefix) {
   if (!name.starts_with(prefix)) return std::nullopt;
@@ -139,6 +151,17 @@ class Reader final : public TensorReader {
 };
 
 }  // namespace
+
+void Source::refuse_unknown_tensors() const {
+  for (const auto& [whole, info] : archive_.tensors()) {
+    const std::string name = whole.substr(whole.starts_with("blk.") ? whole.find('.', 4) + 1 : 0);
+    const bool is_weight =
+        name.ends_with(".weight") &&
+        std::ranges::count(kNames, name.substr(0, name.rfind('.')), &Name::second) > 0;
+    if (!is_weight && std::ranges::count(kOtherTensors, name) == 0)
+      fail(info.file->name(), " has the tensor ", quote(whole), ", which is not supported");
+  }
+}
 
 std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
   const auto [name, expert, matrices_each, matrix] = address_of(part.tensor, archive_);

@@ -4,13 +4,14 @@
 #include "checkpoint/gguf/side_files.h"
 #include "checkpoint/gguf/splitting.h"
 #include "checkpoint/json.h"
+#include "checkpoint/small_file.h"
 
 namespace abyssal::gguf {
 namespace {
 
 using Json = nlohmann::json;
 
-enum TokenKind : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined };
+enum TokenKind : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused };
 
 constexpr const char* kSpace = "\u2581";  // As SentencePiece spells it.
 constexpr size_t kLongestPiece = 256;     // Longer ones get no merges, which cost a length squared.
@@ -61,6 +62,10 @@ bool add_byte_level_rules(const Vocabulary& vocabulary, Json& rules) {
     names.insert(names.end(), splitting.names.begin(), splitting.names.end());
     owners.resize(names.size(), &splitting);
   }
+  if (keys.text("tokenizer.ggml.pre", "default") == "default") {
+    keys.reject("tokenizer.ggml.pre",
+                "must say how text is split: make the file again with a newer llama.cpp");
+  }
   const Splitting& splitting = *owners[keys.choice("tokenizer.ggml.pre", names)];
 
   const Json bytes = step(
@@ -91,10 +96,13 @@ Json merges_by_score(const Vocabulary& vocabulary) {
     if (ids.insert(tokens[id]).second) by_score.emplace(scores[id], tokens[id]);
   }
   Json merges = Json::array();
+  int64_t room = kMaxSmallFileBytes / 4;  // Published vocabularies need a few MiB.
   for (const auto& [score, piece] : by_score) {
     for (size_t cut = 1; cut < piece.size(); ++cut) {
-      if (ids.contains(piece.substr(0, cut)) && ids.contains(piece.substr(cut)))
-        merges.push_back(Json::array({piece.substr(0, cut), piece.substr(cut)}));
+      if (!ids.contains(piece.substr(0, cut)) || !ids.contains(piece.substr(cut))) continue;
+      room -= std::ssize(piece) + 8;
+      if (room < 0) vocabulary.keys.reject("tokenizer.ggml.tokens", "they have too many merges");
+      merges.push_back(Json::array({piece.substr(0, cut), piece.substr(cut)}));
     }
   }
   return merges;
@@ -117,7 +125,9 @@ bool add_sentencepiece_rules(const Vocabulary& vocabulary, Json& rules) {
 void add_tokens(const Vocabulary& vocabulary, Json& rules) {
   Json& ids = rules["model"]["vocab"] = Json::object();
   Json& added = rules["added_tokens"] = Json::array();
-  for (size_t id = 0; id < vocabulary.tokens.size(); ++id) {
+  size_t count = vocabulary.tokens.size();
+  while (count > 0 && vocabulary.kinds[count - 1] == kUnused) --count;  // They pad the embedding.
+  for (size_t id = 0; id < count; ++id) {
     const std::string& token = vocabulary.tokens[id];
     const int64_t kind = vocabulary.kinds[id];
     if (!ids.emplace(token, id).second || token.empty() || kind < kUnknown || kind > kUserDefined)
@@ -158,8 +168,8 @@ std::map<std::string, std::string> tokenizer_files(const Archive& archive) {
                                : add_sentencepiece_rules(vocabulary, rules);
   add_tokens(vocabulary, rules);
   const std::optional<int> bos = vocabulary.id_of("bos");
-  if (bos && keys.flag("tokenizer.ggml.add_bos_token", usually_bos))
-    rules["post_processor"] = starting_with(vocabulary.tokens[*bos], *bos);
+  const bool adds_bos = bos && keys.flag("tokenizer.ggml.add_bos_token", usually_bos);
+  if (adds_bos) rules["post_processor"] = starting_with(vocabulary.tokens[*bos], *bos);
 
   Json config = Json::object();
   for (const std::string role : {"bos", "eos"}) {
@@ -167,8 +177,14 @@ std::map<std::string, std::string> tokenizer_files(const Archive& archive) {
   }
   for (const auto& [name, key] : {std::pair{"default", "tokenizer.chat_template"},
                                   {"tool_use", "tokenizer.chat_template.tool_use"}}) {
-    if (keys.text(key, "").empty()) break;
-    config["chat_template"].push_back({{"name", name}, {"template", keys.text(key)}});
+    std::string source = keys.text(key, "");
+    if (source.empty()) break;
+    // llama.cpp adds BOS after the template, so some leave it out.
+    if (adds_bos && source.find("bos_token") == source.npos &&
+        source.find(vocabulary.tokens[*bos]) == source.npos) {
+      source.insert(0, "{{ bos_token }}");
+    }
+    config["chat_template"].push_back({{"name", name}, {"template", source}});
   }
   return {{"tokenizer.json", to_text(rules, -1)}, {"tokenizer_config.json", to_text(config)}};
 }
