@@ -32,6 +32,7 @@ GPU_FILES = $(filter-out %/absent.cpp,$(filter %.cu src/backend/cuda/% tests/cud
 SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 # The C++ builds take nlohmann-json from the virtual environment, as the Python build does.
 CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
+IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
 ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLEIDIAI))
 
 .PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-mpi test-arm test-cuda \
@@ -52,7 +53,7 @@ test-cpp: $(STAMPS)/group-build
 	ctest --preset dev --parallel $(JOBS)
 
 test-python: all $(STAMPS)/group-test
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-sanitize: $(STAMPS)/group-build
 	cmake --preset sanitize $(CMAKE_FLAGS)
@@ -84,7 +85,7 @@ test-arm: all $(STAMPS)/group-test
 	cmake --preset arm $(ARM_FLAGS)
 	cmake --build --preset arm
 	ctest --test-dir build/arm --output-on-failure --no-tests=error -R kernels_share_no_code
-	$(BIN)/pytest -o addopts= tests/python/on_arm
+	$(BIN)/pytest $(IN_PARALLEL) -o addopts= tests/python/on_arm
 
 # Without a GPU, the kernels are compiled for CUDAARCHS (by default all) and then run on the stand-in.
 test-cuda: gpu-bench cuda-package
@@ -96,7 +97,7 @@ else
 	cmake --build --preset stand-in
 	ctest --preset stand-in --parallel $(JOBS)
 endif
-	$(CUDA_PACKAGE) $(PYTHON) -m pytest -o addopts= tests/python/with_gpu
+	$(CUDA_PACKAGE) $(PYTHON) -m pytest $(IN_PARALLEL) -o addopts= tests/python/with_gpu
 
 # `abyssal.ops`. With a real GPU, TORCH_PYTHON's PyTorch must be built for CUDA.
 test-cuda-torch: cuda-package

@@ -32,7 +32,7 @@ target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
 if(ABYSSAL_X86)
   target_sources(abyssal_tests PRIVATE stand_in/kernels.cpp)
-  set_source_files_properties(stand_in/kernels.cpp PROPERTIES
+  set_source_files_properties(stand_in/kernels.cpp PROPERTIES COMPILE_DEFINITIONS ABYSSAL_KEEP_LOOPS
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-Wno-psabi")
 endif()
 if(TARGET abyssal_kernels)
