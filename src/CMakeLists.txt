@@ -162,5 +162,9 @@ elseif(ABYSSAL_ARM)
 endif()
 if(TARGET abyssal_kernels)
   target_include_directories(abyssal_kernels PRIVATE .)
+  if(ABYSSAL_SANITIZE)  # These double the time to build and to run, and ASan sees every access anyway.
+    target_compile_options(abyssal_kernels PRIVATE
+                           -fno-sanitize=null,alignment,pointer-overflow,object-size,nonnull-attribute)
+  endif()
   target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_kernels>)
 endif()

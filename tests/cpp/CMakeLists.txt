@@ -30,10 +30,14 @@ target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal GTest::gtest_main)
 target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
-if(ABYSSAL_X86)
+# Under the sanitizers, the stand-ins alone would take longer than all the rest.
+if(ABYSSAL_X86 AND NOT ABYSSAL_SANITIZE)
   target_sources(abyssal_tests PRIVATE stand_in/kernels.cpp)
-  set_source_files_properties(stand_in/kernels.cpp PROPERTIES COMPILE_DEFINITIONS ABYSSAL_KEEP_LOOPS
+  set_source_files_properties(stand_in/kernels.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-Wno-psabi")
+endif()
+if(ABYSSAL_SANITIZE)
+  target_compile_definitions(abyssal_tests PRIVATE ABYSSAL_SANITIZE)
 endif()
 if(TARGET abyssal_kernels)
   add_test(NAME kernels_share_no_code

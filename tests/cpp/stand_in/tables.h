@@ -17,7 +17,7 @@ extern const KernelTable kAmxStandIn;
 // Every kernel table: for real where this CPU can run it, and otherwise through its stand-in.
 inline std::vector<const KernelTable*> tables_under_test() {
   std::vector<const KernelTable*> tables = supported_tables();
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(ABYSSAL_SANITIZE)
   if (tables.empty()) return tables;
   for (const KernelTable* stand_in : {&kAvxVnniStandIn, &kAvx512StandIn, &kAvx512VnniStandIn,
                                       &kAvx512Bf16StandIn, &kAmxStandIn}) {

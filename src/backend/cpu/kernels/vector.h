@@ -27,12 +27,7 @@
 #include "core/vectorize.h"
 
 #define ABYSSAL_INLINE_LAMBDA __attribute__((always_inline))
-// Builds that only check the kernels take several times as long if their loops are unrolled.
-#if defined(__x86_64__) && (defined(__SANITIZE_ADDRESS__) || defined(ABYSSAL_KEEP_LOOPS))
-#define ABYSSAL_UNROLL
-#else
 #define ABYSSAL_UNROLL _Pragma("GCC unroll 16")
-#endif
 
 namespace abyssal::cpu {
 
