@@ -4,7 +4,7 @@ PYTHON ?= python3
 # Empty: the demonstration model in the package.
 MODEL ?=
 PROMPT ?= $(if $(MODEL),What is the capital of France and what is it known for?,What is 418 + 267?)
-# From the system (Debian: clang-tidy), since PyPI's lacks the compiler's headers.
+# CI has version 22. Older ones take four times as long.
 CLANG_TIDY ?= clang-tidy
 # A Python of the same version as PYTHON, with PyTorch installed.
 TORCH_PYTHON ?= $(PYTHON)

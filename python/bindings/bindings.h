@@ -36,6 +36,7 @@ inline Progress interruptible(const ProgressCallback& callback) {
 /// Messages quote file names and file contents, which need not be UTF-8.
 inline nb::str lenient_str(std::string_view text) {
   const auto size = static_cast<Py_ssize_t>(text.size());
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes with it.
   PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), size, "backslashreplace");
   if (decoded == nullptr) throw nb::python_error();
   return nb::steal<nb::str>(decoded);

@@ -179,7 +179,7 @@ class TorchBackend final : public Backend {
 
   template <typename Plain>
   requires std::is_arithmetic_v<Plain> || std::is_same_v<Plain, std::vector<int>>
-  static const Plain& convert(const Plain& value) { return value; }
+  static Plain convert(const Plain& value) { return value; }
 
   // The buffer, and an offset in its 32-bit words.
   nb::tuple convert(Place place) const {

@@ -6,8 +6,8 @@ namespace abyssal {
 
 Activations::Activations(const ModelConfig& config, int rows, void* memory) {
   const auto place = [&]<typename T>(View<T>& view, int width, int height) {
-    T* data = memory != nullptr ? static_cast<T*>(memory) + bytes / sizeof(T) : nullptr;
-    view = View<T>::contiguous(data, height, width);
+    void* data = memory != nullptr ? static_cast<std::byte*>(memory) + bytes : nullptr;
+    view = View<T>::contiguous(static_cast<T*>(data), height, width);
     bytes += round_up(int64_t{height} * width * int64_t{sizeof(T)}, 256);
   };
   const int heads = config.heads;

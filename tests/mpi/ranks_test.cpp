@@ -81,7 +81,7 @@ TEST(Laggard, IsNamed) {
   } catch (const Error& error) {
     const std::string message = error.what();
     ASSERT_TRUE(message.starts_with("rank 1 on ") && message.ends_with("held up a step for 2 s"));
-    std::cout << "rank " << own_rank() << " was told" << std::endl;
+    std::cout << "rank " << own_rank() << " was told\n" << std::flush;
   }
 }
 

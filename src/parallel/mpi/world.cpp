@@ -65,7 +65,8 @@ void World::keep_watch(double timeout_seconds) {
     if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) watch_->tick();
     stuck = watch_->ticks() == ticks ? stuck + kRound : 0s;
     if (stuck.count() > timeout_seconds) watch_->fail_as_stuck();
-    if (!failure() || (failed += kRound) < kGrace) continue;
+    if (failure()) failed += kRound;
+    if (failed < kGrace) continue;
     // The program may be waiting for a terminal or a GPU. The launcher then ends the other ranks.
     std::fprintf(stderr, "abyssal: %s\n", failure()->c_str());
     std::_Exit(1);

@@ -80,6 +80,7 @@ __device__ void route_row(const RouterSpec& spec, float* scores, int count, cons
   const float divisor = spec.normalize ? sum + 1e-20F : 1;
   for (int slot = lane(); slot < choices; slot += kLanes) {
     const int expert = chosen[slot];
+    // NOLINTNEXTLINE(misc-redundant-expression): a test for NaN.
     const bool damaged = bias != nullptr && bias[expert] != bias[expert];
     weights[slot] = damaged ? NAN : scores[expert] / divisor * spec.scale;
   }
