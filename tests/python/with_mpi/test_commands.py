@@ -55,8 +55,8 @@ def test_bench_counts_the_collectives():
 
 
 def test_ranks_1_runs_a_copy_on_each():
-    process = jobs.run([*jobs.mpirun(2), *command_line(*GENERATE, "--ranks", 1)])
-    assert process.stdout.count("685") >= 2
+    process = jobs.run([*jobs.mpirun(2), *command_line(*GENERATE, "--ranks", 1, "--json")])
+    assert process.stdout.count("The sum is 685") == 2  # Streamed, the two would interleave.
 
 
 @pytest.mark.parametrize(
