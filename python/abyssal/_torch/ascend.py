@@ -157,7 +157,7 @@ class _Trial:
             table = np.arange(pages, pages + count, dtype=np.int32)[::-1]
             segments.append((row, rows, cached, table.tobytes()))
             row, pages = row + rows, pages + count
-        plan = Plan(segments, Shapes([8, 16], [pages], pages, device))
+        plan = Plan(segments, Shapes([8, 16, row], [pages], pages, device))
         self.groups = plan.groups((0, len(segments)), only_prompts=False)
         self._rows = row
         self._slots = (pages + SPARE_PAGES) * PAGE_TOKENS

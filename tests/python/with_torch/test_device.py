@@ -144,7 +144,10 @@ def test_the_callers_pytorch_settings_change_nothing(checkpoint):
         torch.set_default_dtype(torch.float32)
 
 
-def test_ctrl_c_inside_a_step_harms_no_request(monkeypatch):
+def test_ctrl_c_inside_a_step_harms_no_request(monkeypatch, request):
+    # A shell's background jobs start with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     llm = engines.load("demo", device="torch:cpu")
     stream = llm.stream(llm.apply_chat_template(SUM))
     with monkeypatch.context() as patch:

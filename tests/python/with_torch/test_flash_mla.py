@@ -174,9 +174,10 @@ import threading, torch
 from abyssal import ops
 q, started = torch.zeros(8, 64, 576).bfloat16(), threading.Event()
 arguments = (q, q.view(-1, 1, 576), torch.zeros(8, 1, 512, dtype=torch.int32), 1.0)
+results = []  # Kept, since PyTorch frees a tensor without the GIL, which is its own risk at exit.
 def attend():
     while True:
-        ops.flash_mla_sparse_fwd(*arguments)
+        results.append(ops.flash_mla_sparse_fwd(*arguments))
         started.set()
 threading.Thread(target=attend, daemon=True).start()
 started.wait()
