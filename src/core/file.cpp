@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 #include <utility>
@@ -18,12 +19,14 @@ bool is_present(const std::filesystem::path& path) {
   return exists(symlink_status(path, ignored));
 }
 
-File::File(std::filesystem::path path, Mode mode)
-    : path_(std::move(path)),
-      // O_NONBLOCK keeps a pipe in a file's place from hanging the open.
-      descriptor_(open(path_.c_str(),
-                       O_CLOEXEC | O_NONBLOCK | (mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT),
-                       0666)) {
+File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)) {
+  if (mode == Mode::kReopen) {
+    add_part(path_);
+    return;
+  }
+  // O_NONBLOCK keeps a pipe in a file's place from hanging the open.
+  const int access = mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT;
+  descriptor_ = open(path_.c_str(), O_CLOEXEC | O_NONBLOCK | access, 0666);
   if (descriptor_ < 0) fail_to("open", errno);
   struct stat status {};
   if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
@@ -32,17 +35,48 @@ File::File(std::filesystem::path path, Mode mode)
   }
 }
 
-File::~File() { close(descriptor_); }
+File::File(const std::vector<std::filesystem::path>& parts) : path_(parts.at(0)) {
+  for (const std::filesystem::path& part : parts) add_part(part);
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void File::add_part(const std::filesystem::path& path) { parts_.push_back(File(path).describe()); }
+
+File::Part File::describe() const {
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0) fail_to("read", errno);
+  return {path_, status.st_size, status.st_ino};
+}
 
 std::string File::name() const { return quote(path_.string()); }
 
 int64_t File::size() const {
-  struct stat status {};
-  if (fstat(descriptor_, &status) != 0) fail_to("read", errno);
-  return status.st_size;
+  if (parts_.empty()) return describe().size;
+  int64_t bytes = 0;
+  for (const Part& part : parts_) bytes += part.size;
+  return bytes;
+}
+
+void File::read_parts(int64_t offset, std::span<std::byte> out) const {
+  for (const Part& part : parts_) {
+    if (const int64_t count = std::min<int64_t>(part.size - offset, std::ssize(out)); count > 0) {
+      const File file(part.path);
+      const Part now = file.describe();
+      if (now.inode != part.inode || now.size != part.size)
+        fail(file.name(), " changed while it was being read");
+      file.read(offset, out.first(count));
+      out = out.subspan(count);
+    }
+    offset = std::max<int64_t>(offset - part.size, 0);
+  }
+  if (!out.empty()) fail(name(), " is truncated");
 }
 
 void File::read(int64_t offset, std::span<std::byte> out) const {
+  if (!parts_.empty()) return read_parts(offset, out);
   while (!out.empty()) {
     const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
     if (count < 0 && errno == EINTR) continue;

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace abyssal {
 
@@ -14,9 +15,18 @@ bool is_present(const std::filesystem::path& path);
 // An open regular file. Every failure is an Error that names it. Threads may read at once.
 class File {
  public:
-  enum class Mode { kRead, kUpdate };  // kUpdate creates the file, and keeps what it holds.
+  enum class Mode {
+    kRead,
+    kReopen,  // Opens the file anew for each read, and has no descriptor in between.
+    kUpdate,  // Creates the file, and keeps what it holds.
+  };
+
+  // For the shard of that index. A model may have more than a process may keep open.
+  static Mode shard_mode(size_t index) { return index < 128 ? Mode::kRead : Mode::kReopen; }
 
   explicit File(std::filesystem::path path, Mode mode = Mode::kRead);
+  // Their bytes end to end, in the mode kReopen and under the name of the first.
+  explicit File(const std::vector<std::filesystem::path>& parts);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();
@@ -36,10 +46,20 @@ class File {
   bool try_lock();  // Against other writers, until the file is closed.
 
  private:
+  struct Part {
+    std::filesystem::path path;
+    int64_t size;
+    uint64_t inode;
+  };
+
+  void add_part(const std::filesystem::path& path);
+  void read_parts(int64_t offset, std::span<std::byte> out) const;
+  Part describe() const;
   [[noreturn]] void fail_to(const char* verb, int error) const;
 
   std::filesystem::path path_;
-  int descriptor_;
+  int descriptor_ = -1;
+  std::vector<Part> parts_;  // In place of the descriptor.
 };
 
 }  // namespace abyssal
