@@ -35,6 +35,7 @@ add_library(abyssal STATIC
   checkpoint/gguf/types.cpp
   checkpoint/json.cpp
   checkpoint/pack.cpp
+  checkpoint/quantization_scheme.cpp
   checkpoint/quantize.cpp
   checkpoint/random_source.cpp
   checkpoint/safetensors.cpp
@@ -104,7 +105,7 @@ set_source_files_properties(engine/planner.cpp PROPERTIES
 # Code that runs once a load or once a layer gains nothing from more, and builds in half the time.
 get_target_property(cold_sources abyssal SOURCES)
 list(FILTER cold_sources INCLUDE REGEX
-     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|gguf/(archive|config|splitting|tokenizer)|json|safetensors|shapes|weight_))")
+     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|gguf/(archive|config|splitting|tokenizer)|json|quantization_|safetensors|shapes|weight_))")
 set_source_files_properties(${cold_sources} engine/agreement.cpp engine/model_files.cpp engine/planner.cpp PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "checkpoint/json.h"
+#include "checkpoint/mismatch.h"
+#include "checkpoint/quantization_scheme.h"
 #include "checkpoint/small_file.h"
 #include "checkpoint/stored_tensor.h"
 #include "core/error.h"
@@ -29,7 +31,12 @@ Checkpoint::Checkpoint(fs::path folder, StorageConfig storage)
   if (is_present(folder_ / single)) {
     const Safetensors& shard = shard_named(single);
     listing_ = shard.file().name();
-    for (const auto& [tensor, entry] : shard.tensors()) shard_of_[tensor] = single;
+    std::string names;
+    for (const auto& [tensor, entry] : shard.tensors()) {
+      shard_of_[tensor] = single;
+      names += '"' + tensor + '"';
+    }
+    refuse_marked_tensors(names, listing_);
   } else {
     require(is_present(index), quote(folder_.string()), " has neither ", single, " nor ",
             index.filename().string(), ", nor a GGUF file; weights in other formats are not read");
@@ -49,12 +56,12 @@ void Checkpoint::read_index(const fs::path& path) {
 }
 
 const Safetensors& Checkpoint::shard_named(const std::string& name) {
-  return shards_.try_emplace(name, folder_ / name).first->second;
+  return shards_.try_emplace(name, folder_ / name, File::shard_mode(shards_.size())).first->second;
 }
 
 const Safetensors& Checkpoint::shard_with(const std::string& tensor) {
   const auto found = shard_of_.find(tensor);
-  if (found == shard_of_.end()) fail(listing_, " has no tensor ", quote(tensor));
+  if (found == shard_of_.end()) throw TensorMismatch(listing_, " has no tensor ", quote(tensor));
   return shard_named(found->second);
 }
 
@@ -82,8 +89,8 @@ std::unique_ptr<TensorReader> Checkpoint::open(const Part& part, Role /*role*/) 
                             storage_.fp8_block_columns};
     if (encoding.block_rows == 0) undeclared("FP8");
     return read_fp8(stored("", {rows, columns}),
-                    stored("_scale_inv", {ceil_div(rows, encoding.block_rows),
-                                          ceil_div(columns, encoding.block_columns)}),
+                    stored(storage_.fp8_scale_ending, {ceil_div(rows, encoding.block_rows),
+                                                       ceil_div(columns, encoding.block_columns)}),
                     encoding);
   }
   return read_floats(stored("", {rows, columns}));

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "checkpoint/json.h"
+#include "checkpoint/quantization_scheme.h"
 #include "core/error.h"
 
 namespace abyssal {
@@ -231,37 +232,11 @@ void read_moe(const Fields& fields, ModelConfig& config) {
       fields.integer("num_experts_per_tok", 1, moe.experts / router.groups * router.groups_kept);
 }
 
-int read_int4_group(const Fields& quantization) {
-  quantization.choice("format", {"pack-quantized"});
-  const Fields groups = quantization.object("config_groups");
-  if (groups.json().size() != 1) quantization.reject("config_groups", "must have one group");
-  const Fields weights = groups.object(groups.json().begin().key()).object("weights");
-  weights.choice("type", {"int"});
-  weights.integer("num_bits", 4, 4);
-  weights.choice("strategy", {"group"});
-  weights.choice("actorder", {"weight", "static"}, 0);  // The others permute the columns.
-  if (!weights.flag("symmetric", true)) weights.reject("symmetric", "must be true");
-  const int group = weights.integer("group_size", kBlockColumns, kMaxWidth);
-  if (group % kBlockColumns != 0) weights.reject("group_size", "must be a multiple of 32");
-  return group;
-}
-
 void read_storage(const Fields& fields, StorageConfig& storage) {
   const std::string dtype = fields.text(fields.has("dtype") ? "dtype" : "torch_dtype", "");
   if (dtype == "float32") storage.floats = WeightFormat::kF32;
   if (dtype == "float16") storage.floats = WeightFormat::kF16;
-  if (!fields.has("quantization_config")) return;
-
-  const Fields quantization = fields.object("quantization_config");
-  if (quantization.choice("quant_method", {"fp8", "compressed-tensors"}) == 1) {
-    storage.int4_group = read_int4_group(quantization);
-    return;
-  }
-  quantization.choice("fmt", {"e4m3"}, 0);
-  const std::vector<int64_t> block = quantization.integers("weight_block_size", 1, kMaxWidth);
-  if (block.size() != 2) quantization.reject("weight_block_size", "must be [rows, columns]");
-  storage.fp8_block_rows = static_cast<int>(block[0]);
-  storage.fp8_block_columns = static_cast<int>(block[1]);
+  read_quantization(fields, storage);
 }
 
 // What a GGUF file can say and a published config can't.
@@ -322,6 +297,7 @@ ModelConfig parse_config(std::string_view text, const std::string& origin) {
   const nlohmann::json& draft_layers = merged["num_nextn_predict_layers"];
   config.draft_layer = config.moe.experts > 0 && draft_layers.is_number() && draft_layers > 0;
   read_rope(fields, config.max_positions, config.rope);
+  if (wrapped) read_quantization(outer, config.storage);
   read_storage(fields, config.storage);
   if (fields.has("gguf")) read_gguf_extras(fields.object("gguf"), config);
   if (wrapped) config.storage.tensor_prefix = "language_model.";

@@ -74,7 +74,8 @@ struct StorageConfig {
   WeightFormat floats = WeightFormat::kBf16;
   int fp8_block_rows = 0;  // 0: no FP8.
   int fp8_block_columns = 0;
-  int int4_group = 0;  // 0: no INT4.
+  std::string fp8_scale_ending = "_scale_inv";  // Under either name, a scale multiplies.
+  int int4_group = 0;                           // 0: no INT4.
   std::string tensor_prefix;
   bool split_latent_up = false;  // kv_b_proj is a transposed key part and a value part.
 };

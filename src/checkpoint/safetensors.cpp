@@ -1,6 +1,7 @@
 #include "checkpoint/safetensors.h"
 
 #include "checkpoint/json.h"
+#include "checkpoint/mismatch.h"
 #include "checkpoint/small_file.h"
 #include "core/error.h"
 #include "core/numbers.h"
@@ -38,7 +39,7 @@ int element_bytes(const std::string& dtype) {
   return dtype == "F8_E4M3" || dtype == "U8" ? 1 : 0;
 }
 
-Safetensors::Safetensors(const std::filesystem::path& path) : file_(path) {
+Safetensors::Safetensors(const std::filesystem::path& path, File::Mode mode) : file_(path, mode) {
   refuse_lfs_pointer(file_);
   uint64_t length = 0;
   file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
@@ -69,7 +70,7 @@ Safetensors::Safetensors(const std::filesystem::path& path) : file_(path) {
 
 const TensorEntry& Safetensors::tensor(const std::string& name) const {
   const auto found = tensors_.find(name);
-  if (found == tensors_.end()) fail(file_.name(), " has no tensor ", quote(name));
+  if (found == tensors_.end()) throw TensorMismatch(file_.name(), " has no tensor ", quote(name));
   return found->second;
 }
 

@@ -20,7 +20,7 @@ struct TensorEntry {
 // read, has the bytes that its shape needs.
 class Safetensors {
  public:
-  explicit Safetensors(const std::filesystem::path& path);
+  explicit Safetensors(const std::filesystem::path& path, File::Mode mode = File::Mode::kRead);
 
   const File& file() const { return file_; }
   const std::map<std::string, TensorEntry>& tensors() const { return tensors_; }

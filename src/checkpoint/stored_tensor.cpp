@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/mismatch.h"
 #include "core/error.h"
 #include "core/numbers.h"
 #include "core/vectorize.h"
@@ -95,8 +96,9 @@ StoredTensor::StoredTensor(const Safetensors& shard, std::string name,
                            const std::vector<int64_t>& shape)
     : file_(shard.file()), entry_(shard.tensor(name)), name_(std::move(name)) {
   if (entry_.shape != shape) {
-    reject(concat("is ", quote(entry_.dtype), " of shape ", format_shape(entry_.shape),
-                  ", but the config implies ", format_shape(shape)));
+    throw TensorMismatch("tensor ", quote(name_), " in ", file_.name(), " is ", quote(entry_.dtype),
+                         " of shape ", format_shape(entry_.shape), ", but the config implies ",
+                         format_shape(shape));
   }
 }
 

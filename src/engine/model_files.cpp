@@ -3,6 +3,8 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/converted.h"
 #include "checkpoint/gguf/side_files.h"
+#include "checkpoint/mismatch.h"
+#include "checkpoint/quantization_scheme.h"
 #include "checkpoint/random_source.h"
 #include "checkpoint/shapes.h"
 #include "checkpoint/small_file.h"
@@ -90,9 +92,12 @@ void ModelFiles::drop_draft_layer() {
 void ModelFiles::plan_with_draft_layer(bool required) {
   try {
     make_plan();
-  } catch (const Error& error) {
+  } catch (const TensorMismatch& error) {
     drop_draft_layer();  // Throws if the fault lies elsewhere.
     require(!required, "drafting needs the draft layer, but ", error.what());
+  } catch (const Error& error) {
+    drop_draft_layer();
+    fail(error.what(), ". Only the draft layer needs that, and draft_tokens=0 does without it");
   }
 }
 
@@ -115,15 +120,13 @@ void ModelFiles::read_configs(const fs::path& path, Need need) {
   require(!is_present(*folder / kPartialFile) || is_present(*folder / kConvertedFile),
           quote(folder->string()), " holds an unfinished conversion (", kPartialFile,
           "): run the same convert again to resume it");
-  require(!is_present(*folder / "hf_quant_config.json"),
-          quote((*folder / "hf_quant_config.json").string()),
-          " marks a ModelOpt checkpoint, such as NVFP4, which is not supported");
 
   // Any JSON file may be the config, unless it lies beside one that has the usual name.
   const fs::path usual = *folder / "config.json";
   const File file(!is_folder && path.extension() == ".json" && !is_present(usual) ? path : usual);
   config_text = read_small_file(file);
   whole_config = parse_config(config_text, file.name());
+  refuse_marked_folder(*folder);
   if (const fs::path generation = *folder / "generation_config.json"; is_present(generation)) {
     const File defaults(generation);
     apply_generation_config(read_small_file(defaults), defaults.name(), whole_config);

@@ -153,6 +153,26 @@ def test_a_declared_draft_layer_may_be_missing(tmp_path):
     assert "model.layers.3." in engines.refusal(engines.load, folder, draft_tokens=1)
 
 
+def test_a_misshapen_draft_layer_is_left_out(tmp_path):
+    model = checkpoints.build("deepseek-v3")
+    model.tensors["model.layers.3.eh_proj.weight"] = encode(np.ones((2, 2)), "F32")
+    assert "draft layer" in engines.refusal(engines.load(model.write(tmp_path)).draft_logits, [5])
+
+
+def test_a_truncated_shard_of_the_draft_layer_is_not_passed_over(tmp_path):
+    folder = checkpoints.build("deepseek-v3").write(tmp_path)
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    name = "model.layers.3.eh_proj.weight"
+    whole = (folder / index["weight_map"][name]).read_bytes()
+    (folder / "draft.safetensors").write_bytes(whole[:-1])
+    index["weight_map"][name] = "draft.safetensors"
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    message = engines.refusal(engines.load, folder)
+    assert "draft.safetensors' is truncated" in message
+    assert "draft_tokens=0" in message
+    assert engines.load(folder, draft_tokens=0).generate(PROMPTS[:1], 1)
+
+
 def test_a_model_without_a_draft_layer_refuses_a_count(checkpoint):
     message = engines.refusal(engines.load, checkpoint("deepseek-v2-lite"), draft_tokens=2)
     assert "num_nextn_predict_layers" in message

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/gguf/types.h"
+#include "checkpoint/mismatch.h"
 #include "checkpoint/stored_tensor.h"
 #include "core/error.h"
 
@@ -166,7 +167,7 @@ void Source::refuse_unknown_tensors() const {
 std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
   const auto [name, expert, matrices_each, matrix] = address_of(part.tensor, archive_);
   const TensorInfo* info = archive_.find(name);
-  if (info == nullptr) fail(archive_.name(), " has no tensor ", quote(name));
+  if (info == nullptr) throw TensorMismatch(archive_.name(), " has no tensor ", quote(name));
   const auto reject = [&, &name = name](const auto&... complaint) {
     fail("tensor ", quote(name), " in ", info->file->name(), ' ', complaint...);
   };
@@ -183,9 +184,10 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
   const int64_t found_rows = role == Role::kLatentUp ? rows * matrices : rows;
   const bool stacked = expert ? *expert < matrices : matrices == 1 || role == Role::kLatentUp;
   if (columns != wanted_columns || found_rows != wanted_rows || !stacked || stacks != 1) {
-    reject("has the shape ", matrices * stacks, " x ", rows, " x ", columns,
-           ", but the file's keys imply ", wanted_rows, " x ", wanted_columns,
-           expert ? concat(" for expert ", *expert) : "");
+    throw TensorMismatch("tensor ", quote(name), " in ", info->file->name(), " has the shape ",
+                         matrices * stacks, " x ", rows, " x ", columns,
+                         ", but the file's keys imply ", wanted_rows, " x ", wanted_columns,
+                         expert ? concat(" for expert ", *expert) : "");
   }
   const int64_t first_row = (int64_t{expert.value_or(0)} * matrices_each + matrix) * part.rows;
   return std::make_unique<Reader>(*info, *type, name, first_row, std::max(part.columns, 1));

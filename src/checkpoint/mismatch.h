@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/error.h"
+
+namespace abyssal {
+
+// The files are sound, but lack a tensor that the config implies, or have it in another shape.
+class TensorMismatch : public Error {
+ public:
+  template <typename... Parts>
+  explicit TensorMismatch(const std::string& first, const Parts&... parts)
+      : Error(concat(first, parts...)) {}
+};
+
+}  // namespace abyssal
