@@ -29,6 +29,8 @@ add_library(abyssal STATIC
   checkpoint/cutter.cpp
   checkpoint/gguf/archive.cpp
   checkpoint/gguf/config.cpp
+  checkpoint/gguf/naming.cpp
+  checkpoint/gguf/release.cpp
   checkpoint/gguf/source.cpp
   checkpoint/gguf/splitting.cpp
   checkpoint/gguf/tokenizer.cpp
@@ -105,7 +107,7 @@ set_source_files_properties(engine/planner.cpp PROPERTIES
 # Code that runs once a load or once a layer gains nothing from more, and builds in half the time.
 get_target_property(cold_sources abyssal SOURCES)
 list(FILTER cold_sources INCLUDE REGEX
-     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|gguf/(archive|config|splitting|tokenizer)|json|quantization_|safetensors|shapes|weight_))")
+     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|gguf/(archive|config|naming|release|splitting|tokenizer)|json|quantization_|safetensors|shapes|weight_))")
 set_source_files_properties(${cold_sources} engine/agreement.cpp engine/model_files.cpp engine/planner.cpp PROPERTIES
                             COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 

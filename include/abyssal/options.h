@@ -55,6 +55,9 @@ struct Options {
   /// What each rank holds of the routed experts: a slice of the "width" of all, which loads the
   /// ranks evenly, or some of them whole, by "expert".
   std::string expert_split = "width";
+  /// YaRN's beta_fast for a GGUF file, whatever that says. Only a Kimi file that gives neither the
+  /// value nor its own version needs it: 1 for K2, and 32 from K2.5 on.
+  std::optional<double> yarn_beta_fast = {};
   std::shared_ptr<DevicePlugin> plugin = {};  ///< Private: the Python package's PyTorch devices.
 };
 

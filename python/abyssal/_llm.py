@@ -65,6 +65,8 @@ class LLM:
         row_buckets: The numbers of rows to which a PyTorch device pads a step.
         page_buckets: The same for the cache pages that its decode rows read.
         warm_up: Whether it runs every such shape now. By default, unless it is a CPU or CUDA.
+        yarn_beta_fast: YaRN's `beta_fast` for a GGUF file. Only a Kimi file that gives neither the
+            value nor its own version needs it: 1 for K2, and 32 from K2.5 on.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class LLM:
         row_buckets: Sequence[int] | None = None,
         page_buckets: Sequence[int] | None = None,
         warm_up: bool | None = None,
+        yarn_beta_fast: float | None = None,
     ) -> None:
         options = make_options(
             weights=weights,
@@ -107,6 +110,7 @@ class LLM:
             row_buckets=row_buckets,
             page_buckets=page_buckets,
             warm_up=warm_up,
+            yarn_beta_fast=yarn_beta_fast,
         )
         _ranks.follow_unless_first(options, lambda: locate_to_run(model, options))
         path = locate_to_run(model, options)

@@ -3,7 +3,7 @@
 import copy
 
 from abyssal import _core, _ranks, _torch_options
-from abyssal._arguments import flag, integer, optional, text, wrong
+from abyssal._arguments import flag, integer, number, optional, text, wrong
 
 # From the most precise to the least.
 WEIGHT_FORMATS = ("f32", "bf16", "fp8", "q8", "q4")
@@ -29,6 +29,7 @@ def make_options(
     row_buckets: object = None,
     page_buckets: object = None,
     warm_up: object = None,
+    yarn_beta_fast: object = None,
 ) -> _core.Options:
     options = _core.Options()
     options.weights = text("weights", weights)
@@ -43,6 +44,7 @@ def make_options(
     options.experts = text("experts", experts)
     options.graphs = flag("graphs", graphs)
     options.expert_split = text("expert_split", expert_split)
+    options.yarn_beta_fast = optional(number, "yarn_beta_fast", yarn_beta_fast)
     options.ranks = _ranks.join(ranks, rank_timeout, options.device)
     rows = _torch_options.buckets("row_buckets", row_buckets)
     pages = _torch_options.buckets("page_buckets", page_buckets)

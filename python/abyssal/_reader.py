@@ -20,7 +20,7 @@ class Reader:
         self.completion = Completion(prompt.tokens)
         self.deltas: list[Delta] = []
         self._is_chat = prompt.format is not None
-        self._markers = prompter.special_markers if self._is_chat else {}
+        self._markers = prompter.special_markers if tokenizer else {}
         self._detokenizer = Detokenizer(tokenizer.decode if tokenizer else lambda _: "")
         self._parser = ReplyParser(prompt.format or ReplyFormat(), stops)
 

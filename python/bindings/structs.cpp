@@ -25,7 +25,8 @@ void bind_options(nb::module_& module) {
       .def_rw("experts", &Options::experts)
       .def_rw("graphs", &Options::graphs)
       .def_rw("ranks", &Options::ranks, nb::arg().none())
-      .def_rw("expert_split", &Options::expert_split);
+      .def_rw("expert_split", &Options::expert_split)
+      .def_rw("yarn_beta_fast", &Options::yarn_beta_fast);
 }
 
 void bind_request(nb::module_& module) {

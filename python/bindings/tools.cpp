@@ -5,6 +5,7 @@
 #include <nanobind/stl/map.h>
 
 #include "bindings.h"
+#include "checkpoint/gguf/naming.h"
 #include "checkpoint/gguf/side_files.h"
 
 namespace abyssal::python {
@@ -24,6 +25,9 @@ void bind_convert(nb::module_& module) {
 
 void bind_gguf(nb::module_& module) {
   module.def("locate_gguf", gguf::locate);
+  module.def("gguf_models_among", gguf::models_among);
+  module.def("gguf_siblings", gguf::siblings);
+  module.def("gguf_ends_inside_header", gguf::ends_inside_header, WithoutGil());
   module.def(
       "gguf_config",
       [](const std::filesystem::path& path) {

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/converted.h"
+#include "checkpoint/gguf/naming.h"
 #include "checkpoint/gguf/side_files.h"
 #include "checkpoint/mismatch.h"
 #include "checkpoint/quantization_scheme.h"
@@ -44,12 +45,17 @@ ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need ne
   const int drafts = options.draft_tokens.value_or(0);
   require(drafts >= 0 && drafts <= kMaxDrafts, "draft_tokens must be from 0 to ", kMaxDrafts,
           ", not ", drafts);
+  const std::optional<double> beta_fast = options.yarn_beta_fast;
+  require(!beta_fast || (*beta_fast > 0 && *beta_fast <= 1e6),
+          "yarn_beta_fast must be above 0 and at most 1000000, not ", beta_fast.value_or(0));
   if (const auto* shape = std::get_if<Shape>(&model)) {
     config_text = shape_config(*shape, drafts > 0);
     whole_config = parse_config(config_text, shape->name);
   } else {
-    read_configs(std::get<fs::path>(model), need);
+    read_configs(std::get<fs::path>(model), need, beta_fast);
   }
+  require(!beta_fast || archive != nullptr,
+          "yarn_beta_fast is only for GGUF files: other models have it in config.json");
   require(drafts == 0 || whole_config.draft_layer, "draft_tokens is ", drafts,
           ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
 
@@ -101,19 +107,20 @@ void ModelFiles::plan_with_draft_layer(bool required) {
   }
 }
 
-void ModelFiles::read_gguf(const fs::path& first_shard, Need need) {
+void ModelFiles::read_gguf(const fs::path& first_shard, Need need,
+                           std::optional<double> beta_fast) {
   auto file = std::make_unique<gguf::Source>(first_shard);
   archive = &file->archive();
-  config_text = gguf::config_file(*file, need == Need::kWeights);
+  config_text = gguf::config_file(*file, need == Need::kWeights, beta_fast);
   source = std::move(file);
   const std::string origin = "the config that " + archive->name() + " amounts to";
   whole_config = parse_config(config_text, origin);
   apply_generation_config(gguf::generation_config_file(*archive), origin, whole_config);
 }
 
-void ModelFiles::read_configs(const fs::path& path, Need need) {
+void ModelFiles::read_configs(const fs::path& path, Need need, std::optional<double> beta_fast) {
   require(is_present(path), "there is no file or folder ", quote(path.string()));
-  if (const auto first_shard = gguf::locate(path)) return read_gguf(*first_shard, need);
+  if (const auto first_shard = gguf::locate(path)) return read_gguf(*first_shard, need, beta_fast);
   std::error_code ignored;
   const bool is_folder = is_directory(path, ignored);
   folder = is_folder ? path : path.has_parent_path() ? path.parent_path() : ".";

@@ -40,8 +40,9 @@ struct ModelFiles {
   std::unique_ptr<Safetensors> converted;
 
  private:
-  void read_configs(const std::filesystem::path& path, Need need);
-  void read_gguf(const std::filesystem::path& first_shard, Need need);
+  void read_configs(const std::filesystem::path& path, Need need, std::optional<double> beta_fast);
+  void read_gguf(const std::filesystem::path& first_shard, Need need,
+                 std::optional<double> beta_fast);
   void plan_with_draft_layer(bool required);
   void make_plan();
 

@@ -83,6 +83,16 @@ class Model:
                 self.tensors[name] = _random_blocks(name, values.shape, self.types[name])
         return self
 
+    def set(self, keys):
+        """None removes a key. A name that starts with a dot is under the architecture's."""
+        for name, value in keys.items():
+            key = self.architecture + name if name.startswith(".") else name
+            if value is None:
+                del self.keys[key]
+            else:
+                self.keys[key] = gguf.GGUFValue(value, gguf.GGUFValueType.get_type(value))
+        return self
+
     def add_vocabulary(self, **changes):
         """That of `texts.write_tokenizer`."""
         pieces = [*sorted(texts.pre_tokenizers.ByteLevel.alphabet()), *map("".join, texts.MERGES)]
@@ -119,6 +129,17 @@ class Model:
 
 def build(name, fused=False, **config_changes):
     return Model(checkpoints.build(name, **config_changes), fused)
+
+
+def cut_into_parts(path, count):
+    """Replaces the file with runs of its bytes, and returns them."""
+    contents = np.fromfile(path, np.uint8)
+    path.unlink()
+    numbers = (str(number + 1).zfill(len(str(count))) for number in range(count))
+    parts = [path.with_name(f"{path.name}.part{number}of{count}") for number in numbers]
+    for part, run in zip(parts, np.array_split(contents, count), strict=True):
+        run.tofile(part)
+    return parts
 
 
 def mixed(name):

@@ -8,6 +8,7 @@ import gguf_files
 import texts
 from abyssal import _core
 from abyssal._gguf import GgufFolder
+from abyssal._options import make_options
 from abyssal._text.tokenizer import load_tokenizer
 from commands import json_of, output_of
 
@@ -19,6 +20,7 @@ SPLITTINGS = (
     "kimi-k2",
     "glm4",
     "youtu",
+    "joyai-llm",
     "llama-bpe",
     "qwen2",
     "smollm",
@@ -106,6 +108,50 @@ def test_stop_tokens_and_sampling_come_from_the_file(tmp_path):
     report = json_of("info", path)
     assert report["stop_token_ids"] == [texts.EOS_ID, 7]
     assert report["default_sampling"].items() >= {"temperature": 0.6, "top_k": 20}.items()
+
+
+def test_every_end_of_a_turn_stops(tmp_path):
+    tokens = ["[BOS]", "[EOS]", "[EOT]", "<|user|>", "<|im_end|>", "a", "b", "ab"]
+    model = gguf_files.build("deepseek-v3", **SIZES).add_vocabulary(
+        token_list=tokens, token_types=[3, 3, 3, 4, 1, 1, 1, 1], token_merges=["a b"]
+    )
+    path = model.set({"tokenizer.ggml.eos_token_ids": [1, 9]}).write(tmp_path / "model.gguf")
+    assert _core.describe(path, make_options()).stop_token_ids == [1, 2, 3, 9]
+
+
+def test_tags_of_reasoning_and_calls_are_text_though_marked_as_control(tmp_path):
+    tags = ["</think>", "<|tool_call_begin|>", "<｜tool▁sep｜>", "<arg_key>", "｜DSML｜"]
+    tokens = [texts.BOS, texts.EOS, "a", "b", "ab", "<|im_middle|>", *tags]
+    kinds = [3, 3, 1, 1, 1, 3, *[3] * len(tags)]
+    path = write(tmp_path, token_list=tokens, token_types=kinds, token_merges=["a b"])
+    assert engines.load(path).detokenize(range(len(tokens))) == "abab" + "".join(tags)
+    printed = output_of("generate", path, "-p", "ab", "--logit-bias", "6=100", "-n", 2)
+    assert printed == "</think></think>\n"
+
+
+def test_so_they_are_where_a_tokenizer_json_has_them_as_special(tmp_path):
+    tokenizer = texts.write_tokenizer(texts.write_model(tmp_path))
+    tokenizer.add_special_tokens(["</think>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    bias = {tokenizer.token_to_id("</think>"): 100}
+    [completion] = engines.load(tmp_path).generate([[5]], max_tokens=2, logit_bias=bias)
+    assert completion.text == "</think></think>"
+
+
+@pytest.mark.parametrize(
+    ("name", "ids"), [("kimi-k2", [6]), ("glm4", [6]), ("deepseek-v3", [5, 4])]
+)
+def test_a_word_that_no_merge_reaches(tmp_path, name, ids):
+    tokens = [texts.BOS, texts.EOS, "a", "b", "c", "ab", "abc"]
+    vocabulary = {"token_list": tokens, "token_types": [3, 3], "token_merges": ["a b"]}
+    path = write(tmp_path, tokenizer_pre=name, **vocabulary)
+    assert load_tokenizer(GgufFolder(path)).encode("abc") == ids
+
+
+def test_a_vocabulary_without_merges_is_refused(tmp_path):
+    model = gguf_files.build("deepseek-v3", **SIZES).add_vocabulary()
+    path = model.set({"tokenizer.ggml.merges": None}).write(tmp_path / "model.gguf")
+    assert "'tokenizer.ggml.merges' is missing" in engines.refusal(engines.load(path).tokenize, "a")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def convert(
     draft_tokens: Annotated[
         int | None, Option(help="0 leaves the draft layer out; more gives a --shape one.")
     ] = None,
+    yarn_beta_fast: flags.YarnBetaFast = None,
 ) -> None:
     """Quantise a model once, into a folder that loads by mapping.
 
@@ -35,6 +36,7 @@ def convert(
         weights=weights,
         threads=threads,
         draft_tokens="auto" if draft_tokens is None else draft_tokens,
+        yarn_beta_fast=yarn_beta_fast,
     )
     model = models[0] if models else None
     source = shape.source(model, lambda name: locate_to_convert(name, options))

@@ -26,6 +26,9 @@ OptionalModel = Annotated[str | None, _MODEL]
 Weights = Annotated[str, Option(help="auto (as published), f32, bf16, fp8, q8 or q4.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, or such as torch:hpu.")]
 Threads = Annotated[int | None, Option("--threads", "-t", help="By default, the physical cores.")]
+YarnBetaFast = Annotated[
+    float | None, Option(help="For a Kimi GGUF file that asks for it: 1 for K2, 32 from K2.5 on.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -58,6 +61,7 @@ class EngineFlags:
         str | None, Option(metavar="SIZES", help="The same for pages of cache.")
     ] = None
     warm_up: Annotated[bool | None, Option(help="Run all those shapes at the start.")] = None
+    yarn_beta_fast: YarnBetaFast = None
 
     def reusing_prefixes(self) -> "EngineFlags":
         """With the prefix cache on, unless it was turned off."""

@@ -1,9 +1,8 @@
 #include "checkpoint/gguf/archive.h"
 
-#include <iomanip>
-#include <set>
+#include <utility>
 
-#include "checkpoint/converted.h"
+#include "checkpoint/gguf/naming.h"
 #include "checkpoint/gguf/types.h"
 #include "checkpoint/json.h"
 #include "checkpoint/small_file.h"
@@ -15,7 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr std::string_view kMagic = "GGUF";
 // The largest published files have under a tenth of each.
 constexpr int64_t kMaxKeys = 1 << 16;
 constexpr int64_t kMaxTensors = 1 << 16;
@@ -29,9 +27,11 @@ class Header {
   explicit Header(const File& file) : file_(file), size_(file.size()) {}
 
   int64_t position() const { return position_; }
+  bool ran_out() const { return ran_out_; }
 
   std::string_view take(uint64_t count) {
-    if (count > static_cast<uint64_t>(size_ - position_)) reject("is truncated inside its header");
+    ran_out_ = count > static_cast<uint64_t>(size_ - position_);
+    if (ran_out_) reject("is truncated inside its header");
     const int64_t end = position_ + static_cast<int64_t>(count);
     if (end > kMaxSmallFileBytes)
       reject(concat("has a header over the limit of ", format_bytes(kMaxSmallFileBytes)));
@@ -95,6 +95,7 @@ class Header {
   int64_t size_;
   std::string bytes_;
   int64_t position_ = 0;
+  bool ran_out_ = false;
   int64_t values_left_ = kMaxValues;
 };
 
@@ -124,43 +125,16 @@ int64_t bytes_of(const TensorInfo& info, const std::string& name) {
   return columns / type->columns * type->bytes * rows * matrices * stacks;
 }
 
-// Shards are named STEM-00001-of-00009.gguf.
-constexpr std::string_view kShardSuffix = "-00000-of-00000.gguf";
-
-bool is_shard_name(std::string name) {
-  std::ranges::replace_if(
-      name, [](char c) { return c >= '0' && c <= '9'; }, '0');
-  return name.ends_with(kShardSuffix);
-}
-
-fs::path shard_path(const fs::path& any, int number) {
-  std::string name = any.string();
-  if (!is_shard_name(name)) return any;
-  return name.replace(name.size() - kShardSuffix.size() + 1, 5,
-                      concat(std::setfill('0'), std::setw(5), number));
-}
-
-// Beside a model may lie a vision tower, drafters, and the hidden twins that macOS makes.
-constexpr std::string_view kCompanions[] = {"mmproj", "mtp-", "dflash-", "dspark-", "eagle3-", "."};
-
-bool is_gguf(const fs::path& path) {
-  if (path.extension() == ".gguf") return true;
-  std::error_code ignored;
-  if (!is_regular_file(path, ignored)) return false;
-  const File file(path);
-  return file.size() >= std::ssize(kMagic) && file.read_text(0, kMagic.size()) == kMagic;
-}
-
 }  // namespace
 
 Archive::Archive(const fs::path& first_shard) : keys_(add_shard(first_shard)) {
   const Fields first(keys_, name());
   const int shards = first.integer("split.count", 0, kMaxShards, 1);
-  require(shards <= 1 || is_shard_name(first_shard.string()), name(), " is one of ", shards,
+  require(shards <= 1 || is_shard_name(first_shard), name(), " is one of ", shards,
           " shards, whose names must end as in -00001-of-00009.gguf");
   first.integer("split.no", 0, 0, 0);
   for (int index = 1; index < shards; ++index) {
-    const Json keys = add_shard(shard_path(first_shard, index + 1));
+    const Json keys = add_shard(sibling(first_shard, index + 1));
     const Fields shard(keys, files_.back().name());
     shard.integer("split.no", index, index);
     shard.integer("split.count", shards, shards);
@@ -168,7 +142,9 @@ Archive::Archive(const fs::path& first_shard) : keys_(add_shard(first_shard)) {
 }
 
 Json Archive::add_shard(const fs::path& path) {
-  const File& file = files_.emplace_back(path);
+  const File& file = is_part_name(path)
+                         ? files_.emplace_back(siblings(path))
+                         : files_.emplace_back(path, File::shard_mode(files_.size()));
   refuse_lfs_pointer(file);
   Header header(file);
   if (header.take(kMagic.size()) != kMagic) header.reject("is not a GGUF file");
@@ -200,8 +176,8 @@ Json Archive::add_shard(const fs::path& path) {
     info.offset += round_up(header.position(), alignment);
     end = std::max(end, info.offset + bytes_of(info, name));
   }
-  require(end <= file.size(), file.name(), " is truncated: it has ", file.size(), " bytes of ",
-          end);
+  require(end <= file.size(), file.name(), " is truncated: it has ", file.size(), " bytes of ", end,
+          is_part_name(path) ? ", with all its parts" : "");
   return keys;
 }
 
@@ -210,26 +186,22 @@ const TensorInfo* Archive::find(const std::string& tensor) const {
   return found == tensors_.end() ? nullptr : &found->second;
 }
 
-std::optional<fs::path> locate(const fs::path& path) {
-  std::error_code ignored;
-  if (!is_directory(path, ignored))
-    return is_gguf(path) ? std::optional(shard_path(path, 1)) : std::nullopt;
-
-  std::set<fs::path> models;
-  for (const fs::path& file : fs::directory_iterator(path, ignored)) {
-    const std::string name = file.filename().string();
-    if (name.starts_with("model.safetensors") || name.starts_with(kConvertedFile))
-      return std::nullopt;
-    const auto starts = [&](std::string_view prefix) { return name.starts_with(prefix); };
-    if (file.extension() == ".gguf" && std::ranges::none_of(kCompanions, starts) &&
-        !name.ends_with("imatrix.gguf")) {
-      models.insert(shard_path(file, 1));
+bool ends_inside_header(const fs::path& path) {
+  const File file(path);
+  Header header(file);
+  try {
+    if (header.take(kMagic.size()) != kMagic) return false;
+    header.next<uint32_t>();
+    const int64_t tensors = header.count(kMaxTensors, "tensors");
+    for (int64_t left = header.count(kMaxKeys, "keys"); left > 0; --left) {
+      header.text();
+      header.value();
     }
+    for (int64_t left = tensors; left > 0; --left) read_info(header, header.text());
+  } catch (const Error&) {
+    // Any other fault is for Archive to report.
   }
-  if (models.empty()) return std::nullopt;
-  require(models.size() == 1, quote(path.string()), " holds ", models.size(),
-          " GGUF models: name one, such as ", quote(models.begin()->string()));
-  return *models.begin();
+  return header.ran_out();
 }
 
 }  // namespace abyssal::gguf

@@ -10,6 +10,8 @@
 
 namespace abyssal::gguf {
 
+constexpr std::string_view kMagic = "GGUF";
+
 struct TensorInfo {
   const File* file = nullptr;
   uint32_t type = 0;
@@ -36,8 +38,7 @@ class Archive {
   nlohmann::json keys_;
 };
 
-// The first shard, if `path` is a GGUF file, any of its shards, or a folder with one such model and
-// no other weights.
-std::optional<std::filesystem::path> locate(const std::filesystem::path& path);
+// For a download of only the start of a file: whether more of it is needed.
+bool ends_inside_header(const std::filesystem::path& path);
 
 }  // namespace abyssal::gguf

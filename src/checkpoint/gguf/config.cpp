@@ -1,3 +1,4 @@
+#include "checkpoint/gguf/release.h"
 #include "checkpoint/gguf/side_files.h"
 #include "checkpoint/json.h"
 #include "core/error.h"
@@ -9,7 +10,7 @@ using Json = nlohmann::json;
 
 constexpr int kMost = 1 << 24;  // parse_config() has the real limits.
 
-enum Architecture : uint8_t { kDeepseek2, kDeepseek32, kGlmDsa, kLlama, kQwen2, kQwen3 };
+enum Architecture : uint8_t { kDeepseek2, kGlmLite, kDeepseek32, kGlmDsa, kLlama, kQwen2, kQwen3 };
 
 // Reads the keys under an architecture's name, and writes those of config.json.
 class Translator {
@@ -18,12 +19,12 @@ class Translator {
       : source_(source),
         archive_(source.archive()),
         keys_(archive_.keys(), archive_.name()),
-        architecture_(static_cast<Architecture>(
-            keys_.choice("general.architecture",
-                         {"deepseek2", "deepseek32", "glm-dsa", "llama", "qwen2", "qwen3"}))),
+        architecture_(static_cast<Architecture>(keys_.choice(
+            "general.architecture",
+            {"deepseek2", "glm4moelite", "deepseek32", "glm-dsa", "llama", "qwen2", "qwen3"}))),
         prefix_(keys_.text("general.architecture") + ".") {}
 
-  Json translate(bool whole) {
+  Json translate(bool whole, std::optional<double> beta_fast) {
     add_common();
     if (architecture_ >= kLlama) {
       add_grouped_attention(whole);
@@ -33,6 +34,7 @@ class Translator {
     }
     if (architecture_ == kDeepseek32 || architecture_ == kGlmDsa) add_indexer();
     add_rope_scaling();
+    settle_beta_fast(whole, beta_fast);
     source_.refuse_unknown_tensors();
     return config_;
   }
@@ -50,14 +52,33 @@ class Translator {
     if (number(key, 0) != 0) keys_.reject(prefix_ + key, "that is not supported");
   }
 
+  bool has_tensors_under(const std::string& start) const {
+    const auto next = archive_.tensors().lower_bound(start);
+    return next != archive_.tensors().end() && next->first.starts_with(start);
+  }
+  bool has_block(int block) const { return has_tensors_under(concat("blk.", block, '.')); }
+  bool is_draft(int block) const { return has_tensors_under(concat("blk.", block, ".nextn.")); }
+
+  // Converters differ on whether block_count includes draft layers, and on whether those are kept.
+  void count_layers() {
+    const int blocks = keys_.integer(prefix_ + "block_count", 1, kMost);
+    const int drafts = integer("nextn_predict_layers", 0);
+    layers_ = std::max(blocks - std::max(drafts, 1), 1);
+    while (layers_ < blocks && !is_draft(layers_) && (drafts == 0 || has_block(layers_))) ++layers_;
+    if (has_block(layers_) && !is_draft(layers_))
+      keys_.reject(prefix_ + "block_count", concat("there are tensors named blk.", layers_));
+    if (is_draft(layers_ - 1))
+      keys_.reject(prefix_ + "nextn_predict_layers",
+                   concat("blk.", layers_ - 1, " is a draft layer"));
+  }
+
   void add_common() {
     const TensorInfo* embedding = archive_.find("token_embd.weight");
     if (embedding == nullptr) fail(archive_.name(), " has no tensor 'token_embd.weight'");
-    const int drafts = integer("nextn_predict_layers", 0);
-    layers_ = keys_.integer(prefix_ + "block_count", drafts + 1, kMost) - drafts;
+    count_layers();
     config_ = {{"vocab_size", embedding->extents[1]},
                {"num_hidden_layers", layers_},
-               {"num_nextn_predict_layers", drafts},
+               {"num_nextn_predict_layers", is_draft(layers_) ? 1 : 0},
                {"hidden_size", integer("embedding_length")},
                {"intermediate_size", integer("feed_forward_length")},
                {"num_attention_heads", keys_.integer(prefix_ + "attention.head_count", 1, kMost)},
@@ -93,14 +114,18 @@ class Translator {
     }
   }
 
-  // Newer files give the widths of the absorbed form under the old keys.
+  // Newer files also give the widths of the absorbed form: llama.cpp's under the old keys, and
+  // ollama's under the new ones.
   void add_latent_attention() {
-    const std::string form = has("attention.key_length_mla") ? "_mla" : "";
     const int rotary = integer("rope.dimension_count");
+    const int rank = integer("attention.kv_lora_rank");
+    const bool absorbed = integer("attention.key_length_mla", rank + rotary) == rank + rotary &&
+                          integer("attention.value_length_mla", rank) == rank;
+    const std::string form = absorbed ? "" : "_mla";
     config_["qk_rope_head_dim"] = rotary;
     config_["qk_nope_head_dim"] = integer("attention.key_length" + form) - rotary;
     config_["v_head_dim"] = integer("attention.value_length" + form);
-    config_["kv_lora_rank"] = integer("attention.kv_lora_rank");
+    config_["kv_lora_rank"] = rank;
     config_["q_lora_rank"] =
         has_tensor("blk.0.attn_q.weight") ? 0 : integer("attention.q_lora_rank");
     // Of a file with both, the split one has the key part as decoding reads it.
@@ -162,9 +187,6 @@ class Translator {
     scaling = {{"type", keys_.text(type, "linear")},
                {"factor", factor},
                {"truncate", keys_.flag(prefix_ + "rope.scaling.yarn_truncate", true)}};
-    // The first Kimi K2, in a file from before there was a key for this.
-    if (integer("expert_count", 0) == 384 && layers_ == 61 && factor == 32)
-      scaling["beta_fast"] = 1;
     // yarn_attn_factor is left out: it may hold a key of vLLM's, and llama.cpp ignores it too.
     for (const auto& [ours, theirs] :
          {std::pair{"original_max_position_embeddings", "original_context_length"},
@@ -178,6 +200,22 @@ class Translator {
       scaling["mscale"] = scaling["mscale_all_dim"] = 10 * tenth;
   }
 
+  // Early files have no key for it.
+  void settle_beta_fast(bool whole, std::optional<double> value) {
+    if (!config_.contains("rope_scaling") || config_["rope_scaling"]["type"] != "yarn") {
+      require(!value, "yarn_beta_fast is given, but ", archive_.name(), " does not use YaRN");
+      return;
+    }
+    Json& scaling = config_["rope_scaling"];
+    if (value) scaling["beta_fast"] = *value;
+    if (scaling.contains("beta_fast")) return;
+    const std::optional<int> published = published_beta_fast(archive_);
+    require(published || !whole, archive_.name(),
+            " says neither which Kimi it is nor how its YaRN ramps: give --yarn-beta-fast 1 for "
+            "K2-Instruct-0905 and K2-Thinking, or 32 for K2.5 and later");
+    if (published) scaling["beta_fast"] = *published;
+  }
+
   Source& source_;
   const Archive& archive_;
   Fields keys_;
@@ -189,13 +227,13 @@ class Translator {
 
 }  // namespace
 
-std::string config_file(Source& source, bool whole) {
-  return to_text(Translator(source).translate(whole));
+std::string config_file(Source& source, bool whole, std::optional<double> beta_fast) {
+  return to_text(Translator(source).translate(whole, beta_fast));
 }
 
 std::string generation_config_file(const Archive& archive) {
   const Fields keys(archive.keys(), archive.name());
-  Json defaults = Json::object();
+  Json defaults = keys.has("general.sampling.temp") ? Json::object() : advised_sampling(archive);
   for (const auto& [ours, theirs] : {std::pair{"temperature", "temp"},
                                      {"top_k", "top_k"},
                                      {"top_p", "top_p"},

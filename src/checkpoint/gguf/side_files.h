@@ -6,8 +6,9 @@
 
 namespace abyssal::gguf {
 
-// Without `whole`, it reads only the header, and lacks the rotary frequencies that a tensor holds.
-std::string config_file(Source& source, bool whole);
+// Without `whole`, it reads only the header, and may lack what only running needs: the rotary
+// frequencies that a tensor holds, and YaRN's `beta_fast`. That overrides the file's, if given.
+std::string config_file(Source& source, bool whole, std::optional<double> beta_fast = {});
 std::string generation_config_file(const Archive& archive);
 
 // tokenizer.json and tokenizer_config.json, by name. None if there is no vocabulary.

@@ -51,10 +51,11 @@ std::vector<Splitting> splittings() {
         R"(\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+)",
         R"(\s+$)", eastern, digit}},
       {{"deepseek-coder"}, {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", eastern, digit}},
-      {{"deepseek-v3"},
+      {{"deepseek-v3", "joyai-llm"},
        {digits, han_and_kana,
         R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*)" +
             spaces}},
+      // Kimi's tiktoken and GLM's tokenizer.json look up whole words, though llama.cpp doesn't.
       {{"kimi-k2"}, {R"(\p{Han}+|)" + by_case(R"(&&[^\p{Han}])") + digits + marks + spaces}, true},
       {{"glm4", "glm5"}, {by_words(digits)}, true},
       {{"youtu"},

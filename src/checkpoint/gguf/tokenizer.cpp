@@ -18,8 +18,16 @@ constexpr size_t kLongestPiece = 256;     // Longer ones get no merges, which co
 
 // GGUF has room for one end of text, and many models have more.
 constexpr std::string_view kEndings[] = {
-    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",           "<|eom_id|>",
-    "<|user|>",      "<|observation|>", "[EOS]",      "<｜end▁of▁sentence｜>"};
+    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>",           "<|eot_id|>",
+    "<|eom_id|>",    "<|user|>",        "<|observation|>",      "[EOS]",
+    "[EOT]",         "<|EOT|>",         "<｜end▁of▁sentence｜>"};
+
+// The tags around reasoning and tool calls are part of a reply's text, but llama.cpp's converter
+// marks them as control tokens whenever they look like one.
+bool is_markup(const std::string& token) {
+  constexpr std::string_view kWords[] = {"think", "tool", "arg_key", "arg_value", "DSML"};
+  return std::ranges::any_of(kWords, [&](auto word) { return token.find(word) != token.npos; });
+}
 
 struct Vocabulary {
   explicit Vocabulary(const Archive& archive)
@@ -80,6 +88,11 @@ bool add_byte_level_rules(const Vocabulary& vocabulary, Json& rules) {
   rules["pre_tokenizer"] = step("Sequence", {{"pretokenizers", steps}});
   rules["decoder"] = bytes;
   rules["model"]["merges"] = keys.texts("tokenizer.ggml.merges");
+  if (rules["model"]["merges"].empty()) {
+    keys.reject(
+        "tokenizer.ggml.merges",
+        "words can't be spelled without merges: make the file again with a newer llama.cpp");
+  }
   rules["model"]["ignore_merges"] = splitting.whole_words;
   return splitting.adds_bos;
 }
@@ -134,7 +147,7 @@ void add_tokens(const Vocabulary& vocabulary, Json& rules) {
       continue;
     added.push_back({{"id", id},
                      {"content", token},
-                     {"special", kind != kUserDefined},
+                     {"special", kind != kUserDefined && !is_markup(token)},
                      {"single_word", false},
                      {"lstrip", false},
                      {"rstrip", false},
@@ -191,13 +204,15 @@ std::map<std::string, std::string> tokenizer_files(const Archive& archive) {
 
 std::vector<int64_t> stop_tokens(const Archive& archive) {
   const Vocabulary vocabulary(archive);
-  std::vector<int64_t> ids;
+  // The list is ollama's.
+  std::vector<int64_t> ids =
+      vocabulary.keys.integers("tokenizer.ggml.eos_token_ids", -1, INT32_MAX);
   for (const char* role : {"eos", "eot", "eom"}) {
     if (const auto id = vocabulary.id_of(role)) ids.push_back(*id);
   }
   for (int64_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    if (vocabulary.kinds[id] == kControl && std::ranges::count(kEndings, vocabulary.tokens[id]) > 0)
-      ids.push_back(id);
+    const bool is_added = vocabulary.kinds[id] == kControl || vocabulary.kinds[id] == kUserDefined;
+    if (is_added && std::ranges::count(kEndings, vocabulary.tokens[id]) > 0) ids.push_back(id);
   }
   return ids;
 }
