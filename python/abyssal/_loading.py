@@ -1,7 +1,6 @@
 """From what a user calls a model to files on disk, and from those to an engine."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,14 +9,13 @@ from abyssal._arguments import wrong
 from abyssal._errors import Error
 from abyssal._files import Folder
 from abyssal._gguf import GgufFolder
+from abyssal._hub_name import parse_hub_name
 from abyssal._options import with_formats
 from abyssal._progress import progress_bar
 from abyssal._units import format_bytes
 
 DEMO_NAME = "demo"
 DEMO_FOLDER = Path(__file__).with_name("_demo")
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 
 
 def locate_config(model: object) -> Path:
@@ -56,19 +54,19 @@ def _locate(model: object, before_weights: Callable[[Path], object] | None) -> P
         return DEMO_FOLDER
     if os.path.exists(path):
         return Path(path)
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+    if not isinstance(model, str) or not (hub_name := parse_hub_name(model)):
         raise Error(
             f"{name!r} is not a file, a folder or a hub name "
-            "(which reads OWNER/MODEL, or OWNER/MODEL:Q4_K_M for GGUF)"
+            "(such as OWNER/MODEL, OWNER/MODEL:Q4_K_M, or the address of its page)"
         )
 
     from abyssal import _hub, _hub_gguf  # Slow to import.
 
-    if ":" in model:
-        return _hub_gguf.fetch(model, before_weights)
+    if first_shard := _hub_gguf.fetch(hub_name, before_weights):
+        return first_shard
     if before_weights is None:
-        return _hub.fetch_config(model)
-    return _hub.fetch_model(model, before_weights)
+        return _hub.fetch_config(hub_name)
+    return _hub.fetch_model(hub_name, before_weights)
 
 
 def fits(memory: _core.MemoryPlan) -> bool:

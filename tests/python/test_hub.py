@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import engines
 import gguf_files
 import texts
 from abyssal._hub_gguf import _shards
+from abyssal._hub_name import HubName, parse_hub_name
 from commands import json_of, refusal_of
 
 NAME = "owner/model"
@@ -22,11 +25,16 @@ PROMPT = ("-p", "hi", "-n", 4)
 class Hub(ThreadingHTTPServer):
     """Serves one model, and notes which of its files were downloaded."""
 
+    request_queue_size = 64
+
     def __init__(self, files):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = files
         self.claimed_sizes = {}
         self.downloaded = set()
+        self.honours_ranges = True
+        self.ranges = []
+        self.revisions = {"main"}
 
     def size(self, name):
         return self.claimed_sizes.get(name, len(self.files[name]))
@@ -43,8 +51,8 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        name = path.removeprefix(f"/{NAME}/resolve/{COMMIT}/")
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        name = re.sub(f"^/{NAME}/resolve/[^/]+/", "", path)
         if path.startswith(f"/api/models/{NAME}/tree/"):
             tree = [
                 {"type": "file", "path": name, "size": hub.size(name), "oid": hub.digest(name)}
@@ -52,7 +60,14 @@ class Handler(BaseHTTPRequestHandler):
             ]
             self.answer(200, json.dumps(tree).encode())
         elif path.startswith(f"/api/models/{NAME}/revision/"):
-            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+            if path.rpartition("/")[2] in {COMMIT, *hub.revisions}:
+                self.answer(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+            else:
+                self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        elif name in hub.files and "Range" in self.headers and hub.honours_ranges:
+            size = int(self.headers["Range"].removeprefix("bytes=0-")) + 1
+            hub.ranges.append((name, size))
+            self.answer(206, hub.files[name][:size])
         elif name in hub.files:
             if self.command == "GET" and "Range" not in self.headers:
                 hub.downloaded.add(name)
@@ -186,7 +201,6 @@ def test_a_gguf_model_is_chosen_by_its_type(hub, gguf_hub, env, tmp_path, monkey
 def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights(hub, gguf_hub, env):
     assert "only: Q4_K_M, Q8_0" in refusal_of("generate", f"{NAME}:Q5_0", *PROMPT, env=env)
     assert "not a GGUF file" in refusal_of("generate", f"{NAME}:Q8_0", *PROMPT, env=env)
-    assert ":Q4_K_M" in refusal_of("generate", NAME, *PROMPT, env=env)
     del hub.files[max(gguf_hub)]
     fresh = env | {"HF_HUB_CACHE": env["HF_HOME"] + "/other"}
     assert "only 2 of the 3 shards" in refusal_of("generate", f"{NAME}:Q4_K_M", *PROMPT, env=fresh)
@@ -196,3 +210,103 @@ def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights(hub, gguf_hu
 def test_a_model_published_twice_is_fetched_once():
     files = ["m-q4_0-imat.gguf", *(f"m-q4_0-imat-0000{n}-of-00002.gguf" for n in (1, 2))]
     assert _shards(NAME, "Q4_0", files) == files[:1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "revision", "folder", "choice"),
+    [
+        ("o/m", "main", "", ""),
+        ("o/m:Q4_0", "main", "", "Q4_0"),
+        ("o/m:m.gguf", "main", "", "m.gguf"),
+        ("o/m/m.gguf.part1of2", "main", "", "m.gguf.part1of2"),
+        ("o/m/UD-Q2_K/m.gguf", "main", "UD-Q2_K/", "m.gguf"),
+        ("o/m/V3.1/", "main", "V3.1/", ""),
+        ("o/m/small:Q8_0", "main", "small/", "Q8_0"),
+        ("hf.co/o/m:latest", "main", "", ""),
+        ("hf.co/o/m:UD-Q2_K_XL", "main", "", "UD-Q2_K_XL"),
+        ("hf://o/m@v2/m.gguf", "v2", "", "m.gguf"),
+        ("https://hf.co/o/m#usage", "main", "", ""),
+        ("https://hf.co/o/m?show_file_info=Q8_0%2Fm.gguf", "main", "Q8_0/", "m.gguf"),
+        ("https://huggingface.co/o/m/tree/main", "main", "", ""),
+        ("https://huggingface.co/o/m/tree/refs%2Fpr%2F3/Q8_0", "refs/pr/3", "Q8_0/", ""),
+        ("https://huggingface.co/o/m/blob/c0ffee/README.md", "c0ffee", "", ""),
+        ("https://huggingface.co/o/m/resolve/main/a/m.gguf?download=true", "main", "a/", "m.gguf"),
+    ],
+)
+def test_names_as_people_type_them(typed, revision, folder, choice):
+    assert parse_hub_name(typed) == HubName(typed, "o/m", revision, folder, choice)
+
+
+@pytest.mark.parametrize(
+    "typed", ["m", "/o/m", "o/m/../x.gguf", "o/m/a.gguf:Q4_0", "https://example.com/o/m", "hf.co/o"]
+)
+def test_other_texts_are_no_hub_names(typed):
+    assert parse_hub_name(typed) is None
+
+
+@pytest.mark.parametrize(
+    ("choice", "files", "chosen"),
+    [
+        ("", ["m-Q2_K.gguf", "m-Q8_0.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"], [3]),
+        ("", ["m-Q2_K.gguf", "m-Q8_0.gguf"], [1]),
+        ("", ["imatrix_unsloth.gguf", "m.mmproj-Q8_0.gguf", "m-IQ2_K.gguf"], [2]),
+        ("Q6_K", ["m.Q6_K.gguf.part1of2", "m.Q6_K.gguf.part2of2", "m.Q8_0.gguf"], [0, 1]),
+        ("m-00002-of-00002.gguf", ["a/m-00001-of-00002.gguf", "a/m-00002-of-00002.gguf"], [0, 1]),
+        ("m-imatrix.gguf", ["m-Q4_K_M.gguf", "m-imatrix.gguf"], [1]),
+    ],
+)
+def test_which_files_are_chosen(choice, files, chosen):
+    assert _shards(NAME, choice, files) == [files[index] for index in chosen]
+
+
+def test_every_type_that_is_offered_can_be_chosen():
+    types = ["IQ4_K", "Q4_K_M-V2", "UD-Q2_K_XL", "i1-Q2_K", "smol-IQ4_K"]
+    models = [f"Qwen-V3.1-{kind}.gguf" for kind in types]
+    files = [*models, "imatrix_unsloth.gguf", "../m-Q5_0.gguf", "/m-Q5_0.gguf"]
+    assert engines.refusal(_shards, NAME, "Q5_0", files).endswith(f"only: {', '.join(types)}")
+    assert [_shards(NAME, kind, files)[0] for kind in types] == models
+    assert "no file m-Q5_0.gguf" in engines.refusal(_shards, NAME, "m-Q5_0.gguf", files)
+    del files[1]
+    assert "one of these types: IQ4_K, UD" in engines.refusal(_shards, NAME, "", files)
+
+
+def test_a_repository_with_no_type(hub, gguf_hub, env, tmp_path):
+    hub.files |= {"config.json": b"{}", INDEX: b"{}"}
+    expected = json_of("generate", tmp_path / "Q4_K_M", *PROMPT)["token_ids"]
+    for online in (env, env | {"HF_HUB_OFFLINE": "1"}):
+        assert json_of("generate", NAME, *PROMPT, env=online)["token_ids"] == expected
+    assert hub.downloaded == gguf_hub
+
+
+def test_the_address_of_a_part_in_another_revision(hub, env, tmp_path):
+    path = gguf_files.build("llama").write(tmp_path / "model.Q8_0.gguf")
+    prompt = ("--token-ids", "5,6", "-n", 4)
+    expected = json_of("generate", path, *prompt)["token_ids"]
+    hub.files = {part.name: part.read_bytes() for part in gguf_files.cut_into_parts(path, 2)}
+    hub.revisions, hub.honours_ranges = {"v2"}, False
+    address = f"{env['HF_ENDPOINT']}/{NAME}/blob/v2/{path.name}.part2of2"
+    for online in (env, env | {"HF_HUB_OFFLINE": "1"}):
+        assert json_of("generate", address, *prompt, env=online)["token_ids"] == expected
+    assert "has no revision v3" in refusal_of("info", address.replace("/v2/", "/v3/"), env=env)
+
+
+def test_a_checkpoint_in_a_subfolder(folder, hub, env):
+    hub.files = {f"small/{name}": contents for name, contents in hub.files.items()}
+    expected = json_of("generate", folder, *PROMPT)["token_ids"]
+    address = f"{env['HF_ENDPOINT']}/{NAME}/tree/main/small"
+    assert json_of("generate", address, *PROMPT, env=env)["token_ids"] == expected
+    assert hub.downloaded == {f"small/{path.name}" for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("tensors_each", "sizes"), [(1, [4096]), (100, [4096, 32768])])
+def test_only_as_much_of_a_later_shard_is_fetched_as_its_header_needs(
+    hub, env, tmp_path, tensors_each, sizes
+):
+    model = gguf_files.build("llama", num_hidden_layers=tensors_each // 10 + 1)
+    options = {"split_max_tensors": tensors_each, "small_first_shard": True}
+    shards = sorted(model.write(tmp_path / "shards" / "model.gguf", **options).parent.iterdir())
+    hub.files = {shard.name: shard.read_bytes() for shard in shards}
+    assert json_of("info", NAME, env=env)["architecture"]["model_type"] == "llama"
+    assert [size for name, size in hub.ranges if name == shards[1].name] == sizes
+    assert len(hub.ranges) == len(shards) + len(sizes) - 1
+    assert not hub.downloaded
