@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--peer", type=Path, action="append", default=[], help="a llama-bench program; repeatable")
     add("--gguf", type=Path, help="the peers' model; by default one is written under build/")
-    add("--same-file", choices=["q4_0", "q4_k_m"], help="run the peers' file too, of this type")
+    add("--same-file", metavar="TYPE", help="run the peers' file too: q4_k_m, or one such as q2_k")
     add("--layers", type=int, default=8)
     add("--threads", type=int, help="by default, the physical cores")
     add("--rounds", type=int, default=5)
@@ -51,7 +51,12 @@ def find_model(arguments: argparse.Namespace) -> tuple[Path, int]:
     import peer_model  # Only this needs the gguf package.
 
     mix = arguments.same_file or "q4_0"
-    model = arguments.gguf or peer_model.written(programs.BUILD, arguments.layers, mix)
+    if mix not in peer_model.MIXES:
+        raise SystemExit(f"--same-file must be one of {', '.join(peer_model.MIXES)}")
+    if not arguments.gguf:
+        size = peer_model.size_of(arguments.layers, mix).bytes_per_token
+        return peer_model.written(programs.BUILD, arguments.layers, mix), size
+    model = arguments.gguf
     layers, size = peer_model.measure(model)
     if layers != arguments.layers:
         raise SystemExit(f"{model} has {layers} layers, but --layers is {arguments.layers}")

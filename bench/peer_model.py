@@ -1,6 +1,6 @@
 """The benchmark's model as a GGUF file of random weights, which llama.cpp and its forks read.
 
-The types are those that llama-quantize gives a Q4_0 or a Q4_K_M file. Blocks are drawn directly,
+A mix is Q4_K_M as llama-quantize gives it, or one type with a Q6_K head. Blocks are drawn directly,
 which takes seconds and needs no 16-bit copy on disk.
 """
 
@@ -12,22 +12,26 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from numpy.typing import NDArray
 
 import workload as shape
+from block_types import TYPES, draw_rows
 
-# Where a block keeps its FP16 scale, and the root mean square of what random bits put beside it.
-SCALE_OFFSET = {Type.Q6_K: 208}
-LEVEL_RMS = {Type.Q4_0: 4.6, Type.Q5_0: 9.2, Type.Q8_0: 74, Type.Q4_K: 258, Type.Q6_K: 18.5 * 74}
+MIXES = ["q4_k_m", *TYPES]
 
 
 class Weight(NamedTuple):
     name: str
     dims: tuple[int, ...]
-    type: Type = Type.Q4_0
+    type: str = ""  # Empty: the mix decides.
     gain: float = 1.0  # The size of its outputs over that of its inputs.
+
+    @property
+    def bytes(self) -> int:
+        columns = self.dims[-1]
+        row = 4 * columns if self.type == "f32" else TYPES[self.type].row_bytes(columns)
+        return math.prod(self.dims[:-1]) * row
 
 
 class Size(NamedTuple):
@@ -48,14 +52,12 @@ def write(path: Path, layers: int, mix: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "deepseek2")
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"])
-    _describe(writer, layers)
-    weights = list(_weights(layers))
-    if mix == "q4_k_m":
-        weights = [weight._replace(type=_k_type(weight, layers)) for weight in weights]
+    _describe(writer, layers, mix)
+    weights = _weights(layers, mix)
     for weight in weights:
-        size = math.prod(gguf.quant_shape_to_byte_shape(weight.dims, weight.type))
-        writer.add_tensor_info(weight.name, weight.dims, np.dtype(np.float32), size, weight.type)
+        # The package doesn't know ik_llama.cpp's types, and only writes their numbers.
+        number: Any = 0 if weight.type == "f32" else TYPES[weight.type].number
+        writer.add_tensor_info(weight.name, weight.dims, np.dtype(np.float32), weight.bytes, number)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -66,18 +68,32 @@ def write(path: Path, layers: int, mix: str) -> None:
     partial.rename(path)
 
 
+def size_of(layers: int, mix: str) -> Size:
+    return _size((weight.name, weight.bytes) for weight in _weights(layers, mix))
+
+
 def measure(path: Path) -> Size:
+    return _size((tensor.name, tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+
+
+def _size(tensors: Iterator[tuple[str, int]]) -> Size:
     layers = bytes_per_token = 0
-    for tensor in gguf.GGUFReader(path).tensors:
-        layers += tensor.name.endswith(".attn_norm.weight")
-        if "_exps." in tensor.name:
-            bytes_per_token += tensor.n_bytes * shape.EXPERTS_PER_TOKEN // shape.EXPERTS
-        elif tensor.name != "token_embd.weight":
-            bytes_per_token += tensor.n_bytes
+    for name, size in tensors:
+        layers += name.endswith(".attn_norm.weight")
+        if "_exps." in name:
+            bytes_per_token += size * shape.EXPERTS_PER_TOKEN // shape.EXPERTS
+        elif name != "token_embd.weight":
+            bytes_per_token += size
     return Size(layers, bytes_per_token)
 
 
-def _describe(writer: gguf.GGUFWriter, layers: int) -> None:
+def _widened(width: int, mix: str) -> int:
+    """To whole blocks, so that the type serves the down projections too."""
+    columns = TYPES[mix].columns if mix in TYPES else 1
+    return math.ceil(width / columns) * columns
+
+
+def _describe(writer: gguf.GGUFWriter, layers: int, mix: str) -> None:
     # A server spells its tokens, so it needs words for them.
     fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     words = [f"▁w{token}" for token in range(len(fixed), shape.VOCAB)]
@@ -109,8 +125,8 @@ def _describe(writer: gguf.GGUFWriter, layers: int) -> None:
     writer.add_rope_scaling_yarn_log_mul(0.1 * 0.707)
 
     writer.add_leading_dense_block_count(1)
-    writer.add_feed_forward_length(shape.DENSE_WIDTH)
-    writer.add_expert_feed_forward_length(shape.EXPERT_WIDTH)
+    writer.add_feed_forward_length(_widened(shape.DENSE_WIDTH, mix))
+    writer.add_expert_feed_forward_length(_widened(shape.EXPERT_WIDTH, mix))
     writer.add_expert_count(shape.EXPERTS)
     writer.add_expert_used_count(shape.EXPERTS_PER_TOKEN)
     writer.add_expert_shared_count(shape.SHARED_EXPERTS)
@@ -119,16 +135,18 @@ def _describe(writer: gguf.GGUFWriter, layers: int) -> None:
     writer.add_expert_weights_norm(False)
 
 
-def _weights(layers: int) -> Iterator[Weight]:
-    yield Weight("token_embd.weight", (shape.VOCAB, shape.HIDDEN), gain=math.sqrt(shape.HIDDEN))
+def _weights(layers: int, mix: str) -> list[Weight]:
+    table = (shape.VOCAB, shape.HIDDEN)
+    weights = [Weight("token_embd.weight", table, gain=math.sqrt(shape.HIDDEN))]
     for layer in range(layers):
-        for weight in _layer(dense=layer == 0):
-            yield weight._replace(name=f"blk.{layer}.{weight.name}.weight")
-    yield Weight("output_norm.weight", (shape.HIDDEN,), Type.F32)
-    yield Weight("output.weight", (shape.VOCAB, shape.HIDDEN), Type.Q6_K)
+        for weight in _layer(layer == 0, mix):
+            weights.append(weight._replace(name=f"blk.{layer}.{weight.name}.weight"))
+    weights.append(Weight("output_norm.weight", (shape.HIDDEN,), "f32"))
+    weights.append(Weight("output.weight", table, "q6_k"))
+    return [each._replace(type=each.type or _type_of(each, layers, mix)) for each in weights]
 
 
-def _layer(dense: bool) -> Iterator[Weight]:
+def _layer(dense: bool, mix: str) -> Iterator[Weight]:
     hidden, heads = shape.HIDDEN, shape.HEADS
     # Layers add little to the embedding, so each token keeps its own choice of experts. Otherwise
     # deep layers send every token to the same few, which then sit in the processor's cache.
@@ -139,47 +157,40 @@ def _layer(dense: bool) -> Iterator[Weight]:
         yield Weight(f"ffn_up{suffix}", (*stack, width, hidden))
         yield Weight(f"ffn_down{suffix}", (*stack, hidden, width), gain=faint)
 
-    yield Weight("attn_norm", (hidden,), Type.F32)
+    yield Weight("attn_norm", (hidden,), "f32")
     yield Weight("attn_q", (heads * (shape.NOPE + shape.ROPE), hidden))
     yield Weight("attn_kv_a_mqa", (shape.LATENT + shape.ROPE, hidden))
-    yield Weight("attn_kv_a_norm", (shape.LATENT,), Type.F32)
+    yield Weight("attn_kv_a_norm", (shape.LATENT,), "f32")
     yield Weight("attn_k_b", (heads, shape.LATENT, shape.NOPE))
     yield Weight("attn_v_b", (heads, shape.VALUE, shape.LATENT))
     yield Weight("attn_output", (hidden, heads * shape.VALUE), gain=faint)
-    yield Weight("ffn_norm", (hidden,), Type.F32)
+    yield Weight("ffn_norm", (hidden,), "f32")
     if dense:
-        yield from mlp("", shape.DENSE_WIDTH)
+        yield from mlp("", _widened(shape.DENSE_WIDTH, mix))
     else:
-        yield Weight("ffn_gate_inp", (shape.EXPERTS, hidden), Type.F32)
-        yield from mlp("_exps", shape.EXPERT_WIDTH, shape.EXPERTS)
-        yield from mlp("_shexp", shape.SHARED_EXPERTS * shape.EXPERT_WIDTH)
+        yield Weight("ffn_gate_inp", (shape.EXPERTS, hidden), "f32")
+        width = _widened(shape.EXPERT_WIDTH, mix)
+        yield from mlp("_exps", width, shape.EXPERTS)
+        yield from mlp("_shexp", shape.SHARED_EXPERTS * width)
 
 
-def _k_type(weight: Weight, layers: int) -> Type:
-    if weight.type != Type.Q4_0:
-        return weight.type
+def _type_of(weight: Weight, layers: int, mix: str) -> str:
+    if mix in TYPES:
+        return mix if weight.dims[-1] % TYPES[mix].columns == 0 else "iq4_nl"
     more_bits = False
     if ".ffn_down" in weight.name:
         layer, eighth = int(weight.name.split(".")[1]), layers // 8
         more_bits = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
     if weight.dims[-1] % 256 != 0:
-        return Type.Q8_0 if more_bits else Type.Q5_0
-    return Type.Q6_K if more_bits else Type.Q4_K
+        return "q8_0" if more_bits else "q5_0"
+    return "q6_k" if more_bits else "q4_k"
 
 
 def _draw(random: np.random.Generator, weight: Weight) -> NDArray[Any]:
     if len(weight.dims) == 1:
         return np.ones(weight.dims, np.float32)
-    deviation = weight.gain / math.sqrt(weight.dims[-1])
-    if weight.type == Type.F32:
+    *rows, columns = weight.dims
+    deviation = weight.gain / math.sqrt(columns)
+    if weight.type == "f32":
         return random.normal(0, deviation, weight.dims).astype(np.float32)
-
-    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[weight.type]
-    count = math.prod(weight.dims) // block_weights
-    blocks = random.integers(0, 2**16, (count, block_bytes // 2), np.uint16).view(np.float16)
-    # Levels average -1/2, so scales of one sign would give all outputs a common part.
-    scales = random.choice(np.array([-1, 1]) * deviation / LEVEL_RMS[weight.type], count)
-    blocks[:, SCALE_OFFSET.get(weight.type, 0) // 2] = scales
-    if weight.type == Type.Q4_K:
-        blocks[:, 1] = 7.5 * scales  # The minimum that centres them.
-    return blocks
+    return draw_rows(random, weight.type, math.prod(rows), columns, deviation)

@@ -29,6 +29,8 @@ add_library(abyssal STATIC
   checkpoint/cutter.cpp
   checkpoint/gguf/archive.cpp
   checkpoint/gguf/config.cpp
+  checkpoint/gguf/ggml_blocks.cpp
+  checkpoint/gguf/ik_blocks.cpp
   checkpoint/gguf/naming.cpp
   checkpoint/gguf/release.cpp
   checkpoint/gguf/source.cpp
@@ -46,12 +48,9 @@ add_library(abyssal STATIC
   checkpoint/stored_tensor.cpp
   checkpoint/weight_plan.cpp
   checkpoint/weight_store.cpp
-  core/coded_block.cpp
   core/error.cpp
   core/file.cpp
-  core/format_names.cpp
   core/memory.cpp
-  core/packed_matrix.cpp
   core/system.cpp
   core/thread_pool.cpp
   engine/agreement.cpp
@@ -68,6 +67,10 @@ add_library(abyssal STATIC
   engine/sampler.cpp
   engine/scheduler.cpp
   engine/stepper.cpp
+  formats/codebooks.cpp
+  formats/coded_block.cpp
+  formats/names.cpp
+  formats/packed_matrix.cpp
   model/activations.cpp
   model/decoder.cpp
   model/gqa.cpp

@@ -3,8 +3,8 @@
 #include "backend/cuda/gpu.h"
 #include "bench.h"
 #include "core/error.h"
-#include "core/format_names.h"
 #include "core/stopwatch.h"
+#include "formats/names.h"
 
 namespace abyssal::bench {
 

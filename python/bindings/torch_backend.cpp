@@ -4,8 +4,8 @@
 #include "backend/plugin.h"
 #include "bindings.h"
 #include "core/error.h"
-#include "core/format_names.h"
 #include "core/system.h"
+#include "formats/names.h"
 
 namespace abyssal::python {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "backend/batch.h"
 #include "backend/specs.h"
-#include "core/packed_matrix.h"
 #include "core/tensor.h"
+#include "formats/packed_matrix.h"
 #include "parallel/communicator.h"
 
 namespace abyssal {
@@ -117,7 +117,7 @@ class Backend : public ExpertRunner {
   virtual int64_t scratch_bytes(const Limits& limits) const = 0;
   // For a matrix whose results are ranked, and so must stay float32 whatever its format.
   virtual std::unique_ptr<Matrix> load_precise(const PackedMatrix& matrix) { return load(matrix); }
-  virtual bool can_multiply(WeightFormat format) const { return !is_gguf_only(format); }
+  virtual bool can_multiply(WeightFormat format) const { return is_rounded_to(format); }
   virtual bool can_offload() const { return true; }
   // Runs experts on a CPU's back end, for this one's tensors. It must not outlive this one.
   virtual std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) { return host; }

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/formats.h"
+#include "formats/panels.h"
 
 namespace abyssal {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <numeric>
 
-#include "core/packed_matrix.h"
+#include "formats/packed_matrix.h"
 
 namespace abyssal {
 namespace {

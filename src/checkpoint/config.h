@@ -10,6 +10,7 @@
 #include "abyssal/request.h"
 #include "backend/specs.h"
 #include "checkpoint/portion.h"
+#include "formats/traits.h"
 
 namespace abyssal {
 

@@ -1,7 +1,7 @@
 #include "checkpoint/converted.h"
 
 #include "core/error.h"
-#include "core/format_names.h"
+#include "formats/names.h"
 
 namespace abyssal {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/coded_block.h"
+#include "formats/coded_block.h"
 
 namespace abyssal {
 namespace {
@@ -25,7 +25,10 @@ class PanelCutter {
       : layout_(weight.layout), cutout_(weight.cutout), whole_(cutout_.whole), file_(file) {}
 
   void cut(int head, std::span<const int> rows, std::byte* panel) const {
-    if (!lies_in_one_run(rows)) return repack(head, rows, panel);
+    if (!lies_in_one_run(rows)) {
+      return is_integer(layout_.format) ? move_blocks(head, rows, panel)
+                                        : repack(head, rows, panel);
+    }
     MatrixLayout before = whole_;
     before.columns = cutout_.first_column;
     file_.read(panel_offset(head, rows[0]) + before.panel_bytes(),
@@ -44,36 +47,49 @@ class PanelCutter {
                              rows.back() + 1 == std::min(rows[0] + kPanelRows, whole_.rows) &&
                              rows.back() + 1 - rows[0] == std::ssize(rows);
     const int end = cutout_.first_column + layout_.columns;
+    const int step = is_integer(layout_.format) ? layout_.span_columns() : kBlockColumns;
     return whole_panel && layout_.format == whole_.format &&
-           layout_.scale_group == whole_.scale_group && cutout_.first_column % kBlockColumns == 0 &&
+           layout_.scale_group == whole_.scale_group && cutout_.first_column % step == 0 &&
            (end % kBlockColumns == 0 || end == whole_.columns);
+  }
+
+  // Calls visit(lane in the cutout, lane in the whole, the whole's panel).
+  template <typename Visit>
+  void for_each_row(int head, std::span<const int> rows, const Visit& visit) const {
+    std::vector<std::byte> bytes(whole_.panel_bytes());
+    for (int r = 0; r < std::ssize(rows); ++r) {
+      if (r == 0 || rows[r] / kPanelRows != rows[r - 1] / kPanelRows)
+        file_.read(panel_offset(head, rows[r]), bytes);
+      visit(r, rows[r] % kPanelRows, PackedMatrix{whole_, bytes.data()});
+    }
+  }
+
+  void move_blocks(int head, std::span<const int> rows, std::byte* panel) const {
+    const BlockLayout from(whole_);
+    const BlockLayout to(layout_);
+    const int first = cutout_.first_column / kBlockColumns;
+    for_each_row(head, rows, [&](int r, int lane, const PackedMatrix& source) {
+      for (int index = 0; index < layout_.scales_per_row(); ++index)
+        to.write(from.read(source.data, lane, first + index), panel, r, index);
+    });
   }
 
   void repack(int head, std::span<const int> rows, std::byte* panel) const {
     std::vector<float> codes(int64_t{layout_.padded_columns()} * kPanelRows);
     std::vector<float> scales(int64_t{layout_.scales_per_row()} * kPanelRows);
-    std::vector<std::byte> bytes(whole_.panel_bytes());
-    const PackedMatrix source{whole_, bytes.data()};
-    for (size_t r = 0; r < rows.size(); ++r) {
-      if (r == 0 || rows[r] / kPanelRows != rows[r - 1] / kPanelRows)
-        file_.read(panel_offset(head, rows[r]), bytes);
-      if (is_gguf_only(layout_.format)) {
-        const int first = cutout_.first_column / kBlockColumns;
-        for (int index = 0; index < layout_.scales_per_row(); ++index) {
-          write_block(layout_,
-                      read_block(whole_, bytes.data(), rows[r] % kPanelRows, first + index), panel,
-                      static_cast<int>(r), index);
-        }
-        continue;
-      }
+    std::vector<float> values(whole_.columns);
+    const bool keeps_codes = has_scales(layout_.format);
+    for_each_row(head, rows, [&](int r, int lane, const PackedMatrix& source) {
+      if (!keeps_codes) source.unpack_row(0, lane, values.data());
       for (int c = 0; c < layout_.columns; ++c) {
-        const auto [code, scale] =
-            source.element(0, rows[r] % kPanelRows, cutout_.first_column + c);
-        codes[int64_t{c} * kPanelRows + r] = has_scales(layout_.format) ? code : code * scale;
+        const int column = cutout_.first_column + c;
+        const auto [code, scale] = keeps_codes ? source.element(0, lane, column)
+                                               : PackedMatrix::Element{values[column], 1};
+        codes[int64_t{c} * kPanelRows + r] = code;
         scales[int64_t{c / layout_.columns_per_scale()} * kPanelRows + r] = scale;
       }
-    }
-    if (!is_gguf_only(layout_.format)) pack_panel(layout_, codes.data(), scales.data(), panel);
+    });
+    pack_panel(layout_, codes.data(), scales.data(), panel);
   }
 
   const MatrixLayout& layout_;

@@ -7,7 +7,7 @@
 #include "checkpoint/balance.h"
 #include "checkpoint/quantize.h"
 #include "core/error.h"
-#include "core/format_names.h"
+#include "formats/names.h"
 
 namespace abyssal {
 namespace {
@@ -41,6 +41,7 @@ void for_each_part(const Cutout& cutout, int first_row, int rows, const Visit& v
 void copy_blocks(const PlannedWeight& weight, const Readers& readers, int first_row, int rows,
                  std::byte* panel) {
   const MatrixLayout& layout = weight.layout;
+  const BlockLayout places(layout);
   const int first_block = weight.cutout.first_column / kBlockColumns;
   if (rows < kPanelRows) std::fill_n(panel, layout.panel_bytes(), std::byte{0});
   for_each_part(weight.cutout, first_row, rows, [&](int part, int first, int count, int lane) {
@@ -48,9 +49,27 @@ void copy_blocks(const PlannedWeight& weight, const Readers& readers, int first_
     const int64_t stride = std::ssize(blocks) / count;
     for (int index = 0, end = layout.scales_per_row(); index < end; ++index) {
       for (int r = 0; r < count; ++r)
-        write_block(layout, blocks[r * stride + first_block + index], panel, lane + r, index);
+        places.write(blocks[r * stride + first_block + index], panel, lane + r, index);
     }
   });
+}
+
+// Half a block of the source is one column of a panel of q8t.
+void transpose_blocks(const PlannedWeight& weight, const TensorReader& reader, int first_row,
+                      std::byte* head) {
+  const MatrixLayout& layout = weight.layout;
+  std::fill_n(head, layout.panels_per_head() * layout.panel_bytes(), std::byte{0});
+  const std::vector<CodedBlock> blocks = reader.read_blocks(first_row, layout.columns);
+  const int64_t stride = layout.rows / kBlockColumns;
+  for (int64_t i = 0; i < std::ssize(blocks); ++i) {
+    const Levels block = levels_of(reader.encoding().format, blocks[i]);
+    for (int64_t half = 0; half < 2; ++half) {
+      std::byte* column = head + (i % stride * 2 + half) * layout.panel_bytes() +
+                          i / stride * (kQ8tScaleBytes + kPanelRows);
+      store(column, 0, std::array{block.scales[half], block.bases[half]});
+      std::memcpy(column + kQ8tScaleBytes, &block.levels[half * kPanelRows], kPanelRows);
+    }
+  }
 }
 
 // One thread's buffers for turning source rows into panels.
@@ -173,10 +192,13 @@ void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, s
   };
   if (spec.slice.transposed) {
     pool.run(layout.heads, [&](int head, int worker) {
+      std::byte* bytes = out + head * (panels * layout.panel_bytes());
+      if (layout.format == WeightFormat::kQ8T)
+        return transpose_blocks(weight, *readers[0], head_start(head), bytes);
       packers[worker].read(head_start(head), layout.columns);
       for (int panel = 0; panel < panels; ++panel) {
         packers[worker].pack(panel * kPanelRows, rows_in(panel),
-                             out + (head * panels + panel) * layout.panel_bytes());
+                             bytes + panel * layout.panel_bytes());
       }
     });
   } else {

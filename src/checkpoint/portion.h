@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/formats.h"
 #include "core/numbers.h"
+#include "formats/panels.h"
 
 namespace abyssal {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/packed_matrix.h"
+#include "formats/packed_matrix.h"
 
 namespace abyssal {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <functional>
 
-#include "core/packed_matrix.h"
 #include "core/random.h"
+#include "formats/packed_matrix.h"
 
 namespace abyssal {
 namespace {

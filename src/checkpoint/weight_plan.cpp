@@ -4,7 +4,7 @@
 #include <map>
 #include <numeric>
 
-#include "core/format_names.h"
+#include "formats/names.h"
 
 namespace abyssal {
 namespace {
@@ -12,13 +12,16 @@ namespace {
 // Only float32 holds any mix of formats exactly.
 Encoding published_encoding(const WeightSpec& spec, WeightSource& source) {
   std::optional<Encoding> common;
+  bool in_blocks = false;
   for (const Part& part : spec.parts) {
-    const Encoding encoding = source.open(part, spec.role)->encoding();
+    const std::unique_ptr<TensorReader> reader = source.open(part, spec.role);
+    const Encoding encoding = reader->encoding();
+    in_blocks = reader->has_blocks();
     common = !common || common->format == encoding.format ? encoding : Encoding{};
   }
   // Transposed, integers' scales would run the wrong way.
-  const bool turned = spec.slice.transposed && is_integer(common->format);
-  return turned ? Encoding{} : *common;
+  if (!spec.slice.transposed || !is_integer(common->format)) return *common;
+  return {in_blocks ? WeightFormat::kQ8T : WeightFormat::kF32};
 }
 
 bool mixes_integers(const WeightSpec& spec, WeightSource& source) {
@@ -32,12 +35,12 @@ bool mixes_integers(const WeightSpec& spec, WeightSource& source) {
 // The weights that every token leans on and that cost little keep more bits than were asked for.
 WeightFormat choose_format(Role role, WeightFormat published, WeightFormat wanted) {
   if (wanted == WeightFormat::kF32) return wanted;
-  if (role == Role::kRouter) return is_gguf_only(published) ? WeightFormat::kF32 : published;
+  if (role == Role::kRouter) return is_rounded_to(published) ? published : WeightFormat::kF32;
   if (published == WeightFormat::kQ4 && has_scales(wanted)) return published;
   if (wanted == WeightFormat::kFp8 && (role == Role::kEmbedding || role == Role::kHead ||
                                        role == Role::kIndexer || role == Role::kDraftJoin)) {
-    return published == WeightFormat::kF32 || is_gguf_only(published) ? WeightFormat::kBf16
-                                                                      : published;
+    return published == WeightFormat::kF32 || !is_rounded_to(published) ? WeightFormat::kBf16
+                                                                        : published;
   }
   if (wanted == WeightFormat::kQ4 && (role == Role::kEmbedding || role == Role::kLatentUp ||
                                       role == Role::kIndexer || role == Role::kDraftJoin)) {
@@ -73,6 +76,15 @@ void WeightPlan::add(WeightSpec spec, WeightFormat format, int scale_group) {
   for (const Part& part : spec.parts) everything.rows.push_back({0, part.rows});
   weights.push_back({std::move(spec), layout, bytes, std::move(everything)});
   bytes += weights.back().bytes();
+}
+
+void WeightPlan::widen(WeightFormat format) {
+  bytes = 0;
+  for (PlannedWeight& weight : weights) {
+    if (weight.layout.format == format) weight.layout.format = WeightFormat::kF32;
+    weight.offset = bytes;
+    bytes += weight.bytes();
+  }
 }
 
 std::string part_name(const std::string& name, int part) {

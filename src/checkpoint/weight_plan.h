@@ -8,7 +8,7 @@
 
 #include "checkpoint/portion.h"
 #include "checkpoint/weight_source.h"
-#include "core/packed_matrix.h"
+#include "formats/packed_matrix.h"
 
 namespace abyssal {
 
@@ -43,6 +43,7 @@ struct WeightPlan {
   int64_t bytes = 0;
 
   void add(WeightSpec spec, WeightFormat format, int scale_group);
+  void widen(WeightFormat format);  // Holds the weights of that format in float32.
 };
 
 // Parts whose formats differ can't share a matrix, so each becomes a weight with this name.

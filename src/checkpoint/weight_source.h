@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/weight_spec.h"
-#include "core/coded_block.h"
+#include "formats/coded_block.h"
 
 namespace abyssal {
 

@@ -10,8 +10,8 @@
 #include "checkpoint/shapes.h"
 #include "checkpoint/small_file.h"
 #include "core/error.h"
-#include "core/format_names.h"
 #include "engine/drafter.h"
+#include "formats/names.h"
 #include "model/partition.h"
 #include "model/weight_table.h"
 #include "parallel/job.h"
@@ -25,7 +25,7 @@ std::optional<WeightFormat> wanted_format(const std::string& option) {
   if (option == "auto") return std::nullopt;
   const std::optional<WeightFormat> format = weight_format_named(option);
   // FP16 is kept where it is published, but narrowing to it could overflow.
-  require(format && format != WeightFormat::kF16 && !is_gguf_only(*format),
+  require(format && format != WeightFormat::kF16 && is_rounded_to(*format),
           "weights must be auto, f32, bf16, fp8, q8 or q4, not ", quote(option));
   return format;
 }
@@ -82,7 +82,13 @@ void ModelFiles::make_plan() {
   whole_plan = converted ? read_converted_plan(*converted, weight_table(whole_config))
                          : plan_weights(weight_table(whole_config), *source, wanted_);
   config = narrowed(whole_config, portion_);
-  plan = portion_.ranks > 1 ? cut_out(whole_plan, whole_config, portion_) : whole_plan;
+  plan = is_recut() ? cut_out(whole_plan, whole_config, portion_) : whole_plan;
+  if (widens_transposes_) plan.widen(WeightFormat::kQ8T);
+}
+
+void ModelFiles::widen_transposes() {
+  widens_transposes_ = true;
+  make_plan();
 }
 
 WeightPlan ModelFiles::plan_as(WeightFormat format) const {

@@ -6,10 +6,10 @@
 
 #include "backend/devices.h"
 #include "core/error.h"
-#include "core/format_names.h"
 #include "core/system.h"
 #include "engine/agreement.h"
 #include "engine/drafter.h"
+#include "formats/names.h"
 
 namespace abyssal {
 namespace {
@@ -134,23 +134,36 @@ void plan_gpu(const ModelFiles& files, const Options& options, const Backend& ba
   info.memory.host_available = own_ram(files);
   if (options.experts == "cpu") leave_experts(files, info, [] { return true; });
   if (options.experts == "auto") {
+    const bool runs_all = std::ranges::all_of(files.plan.weights, [&](const PlannedWeight& weight) {
+      return weight.spec.role != Role::kRoutedExpert || backend.can_multiply(weight.layout.format);
+    });
     const int modest = options.max_context.value_or(std::min(context, kContextBeforeExperts));
     plan_context(files.config, backend, modest, info);
-    leave_experts(files, info, [&] { return !fits_easily(info.memory); });
+    leave_experts(files, info, [&] { return !runs_all || !fits_easily(info.memory); });
   }
   fit_context(files.config, options, backend, context, info);
+}
+
+// Experts that stay in RAM are the CPU's, which runs every format.
+void require_formats(const ModelFiles& files, const Options& options, const Backend& backend,
+                     const ModelInfo& info) {
+  const std::set<int> in_ram = cpu_expert_layers(files.config, info.cpu_expert_layers);
+  for (const PlannedWeight& weight : files.plan.weights) {
+    if (backend.can_multiply(weight.layout.format) ||
+        is_expert_in(in_ram, weight.spec, files.config))
+      continue;
+    fail("device ", options.device, " can't run ", name_of(weight.layout.format),
+         " weights, such as ", quote(weight.spec.name), ": use ",
+         weight.spec.role == Role::kRoutedExpert && backend.can_offload() ? "experts=cpu"
+                                                                          : "device=cpu",
+         ", or ", files.converted ? "the original model with " : "",
+         "weights=q8 or q4, which rounds them again");
+  }
 }
 
 ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const Backend& backend) {
   const ModelConfig& config = files.config;
   const CacheFormat cache = choose_cache(options.cache, files.plan);
-  for (const PlannedWeight& weight : files.whole_plan.weights) {
-    if (backend.can_multiply(weight.layout.format)) continue;
-    fail("device ", options.device, " can't run ", name_of(weight.layout.format),
-         " weights, such as ", quote(weight.spec.name), ": use device=cpu, or ",
-         files.converted ? "the original model with " : "",
-         "weights=q8 or q4, which rounds them again");
-  }
   ModelInfo info;
   describe_weights(files, info);
   info.cache = name_of(cache);
@@ -184,6 +197,7 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
   } else {
     fit_context(config, options, backend, context, info);
   }
+  require_formats(files, options, backend, info);
   return info;
 }
 
@@ -216,6 +230,9 @@ Capacity capacity_of(const ModelInfo& info) {
 }
 
 ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& backend) {
+  const auto is_q8t = [](const auto& weight) { return weight.layout.format == WeightFormat::kQ8T; };
+  if (!backend.can_multiply(WeightFormat::kQ8T) && std::ranges::any_of(files.plan.weights, is_q8t))
+    files.widen_transposes();
   ModelInfo info = plan_as_given(files, options, backend);
   const int longest = files.config.max_positions;
   const int enough = backend.own_memory() ? std::min(longest, kContextBeforeExperts) : longest;

@@ -5,11 +5,11 @@
 #include "abyssal/benchmark.h"
 #include "backend/devices.h"
 #include "core/error.h"
-#include "core/format_names.h"
 #include "core/random.h"
 #include "core/stopwatch.h"
 #include "core/system.h"
 #include "engine/planner.h"
+#include "formats/names.h"
 
 namespace abyssal {
 namespace {

@@ -4,13 +4,14 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/format_names.h"
 #include "core/stopwatch.h"
+#include "formats/names.h"
 
 namespace abyssal {
 
 double product_peak(WeightFormat format, const Ceilings& ceilings) {
-  if (format == WeightFormat::kQ8) return ceilings.q8_multiply_adds_per_second;
+  if (is_integer(format) && traits(format).largest_level() > 32)
+    return ceilings.q8_multiply_adds_per_second;
   return is_integer(format) ? ceilings.int8_multiply_adds_per_second
                             : ceilings.f32_multiply_adds_per_second;
 }

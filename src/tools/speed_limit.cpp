@@ -2,8 +2,8 @@
 
 #include "abyssal/benchmark.h"
 #include "core/error.h"
-#include "core/format_names.h"
 #include "engine/planner.h"
+#include "formats/names.h"
 #include "tools/profiler.h"
 
 namespace abyssal {

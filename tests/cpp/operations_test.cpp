@@ -8,7 +8,8 @@
 #include "backend/cpu/tiling.h"
 #include "backend/devices.h"
 #include "backend/reference/reference_backend.h"
-#include "core/coded_block.h"
+#include "core/random.h"
+#include "formats/coded_block.h"
 #include "stand_in/tables.h"
 
 namespace abyssal::check {
@@ -20,6 +21,10 @@ std::vector<std::unique_ptr<Backend>> backends_under_test(int threads) {
     reserve(*backends.emplace_back(make_backend(table, threads)));
   }
   return backends;
+}
+
+auto& product_of(auto& table, WeightFormat format) {
+  return table.by_format[static_cast<int>(format)];
 }
 
 class Suite : public testing::TestWithParam<size_t> {};
@@ -53,11 +58,10 @@ INSTANTIATE_TEST_SUITE_P(Operations, Suite, testing::Range(size_t{0}, operations
                          });
 
 TEST(Operations, AProductIgnoresItsOtherRows) {
-  using enum WeightFormat;
   for (const auto& backend : backends_under_test(1)) {
-    for (const WeightFormat format : {kQ4, kQ8, kQ5, kQ4K, kQ5K, kQ6K, kFp8, kBf16, kF16, kF32}) {
+    for (const FormatTraits& format : kFormats) {
       Operands make(*backend);
-      const auto weight = make.matrix({format, 1, 70, 1100});
+      const auto weight = make.matrix({format.format, 1, 70, 1100});
       const Tensor x = make.random(78, 1, 1100);
       const Tensor together = make.poisoned(78, 1, 70);
       const Tensor apart = make.poisoned(78, 1, 70);
@@ -65,7 +69,8 @@ TEST(Operations, AProductIgnoresItsOtherRows) {
       for (int first = 0, rows = 1; first < 78; first += rows++) {
         backend->linear(x.slice_rows(first, rows), *weight, apart.slice_rows(first, rows));
       }
-      EXPECT_EQ(distance(make.outcome(together), make.outcome(apart)), 0) << backend->name();
+      EXPECT_EQ(distance(make.outcome(together), make.outcome(apart)), 0)
+          << backend->name() << ' ' << format.name;
     }
   }
 }
@@ -84,9 +89,9 @@ TEST(Operations, AProductIgnoresTheNumberOfStreams) {
     const void* inputs[] = {blocks, blocks, blocks, blocks};
     const auto multiply = [&](int count, bool two_streams) {
       std::vector<float> out(size_t{4} * 128);
-      table->integers->multiply_q4({panels.data(), layout.panel_bytes(), layout.panels(),
-                                    layout.columns, 0, inputs, count, out.data(), 128,
-                                    scratch.data(), two_streams});
+      product_of(table->integers->products, WeightFormat::kQ4)(
+          {panels.data(), layout.panel_bytes(), layout.panels(), layout.columns, 0, inputs, count,
+           out.data(), 128, scratch.data(), two_streams});
       return std::vector(&out[(count - 1) * 128L], &out[(count - 1) * 128L + layout.rows]);
     };
     EXPECT_NE(multiply(1, true)[0], 0);
@@ -95,26 +100,55 @@ TEST(Operations, AProductIgnoresTheNumberOfStreams) {
   }
 }
 
+// Blocks with the lowest and the highest levels that their bits can give, and the largest factors.
+// Each step of the search redraws a field's worth of bits.
+CodedBlock extreme_block(WeightFormat format, int sign, uint64_t seed) {
+  const auto size = [&](const CodedBlock& block) {
+    const Levels all = levels_of(format, block);
+    return sign * std::accumulate(all.levels.begin(), all.levels.end(), 0) +
+           std::abs(all.scales[0]) + std::abs(all.scales[1]);
+  };
+  const ScaleType scale = traits(format).scale;
+  CodedBlock best{.scale = scale == ScaleType::kF16   ? to_f16(1)
+                           : scale == ScaleType::kF32 ? bits_of(1)
+                                                      : 127};
+  for (int step = 0; step < 6000; ++step) {
+    const uint64_t draw = random_bits(seed, step);
+    CodedBlock other = best;
+    std::byte* at = &other.bits[draw % 28];
+    store(at, 0,
+          load<uint64_t>(at) ^ (draw >> 32 & (step % 2 == 0 ? 0x7FF : 1)) << (draw >> 16) % 40);
+    if (size(other) >= size(best)) best = other;
+  }
+  return best;
+}
+
 // The 16-bit sums are at their fullest when every weight and every input is at an end of its range.
 TEST(Operations, IntegerSumsDoNotOverflow) {
-  for (const auto& backend : backends_under_test(1)) {
-    for (int i = 0; i < 2 * std::ssize(kIntegerCodings); ++i) {
-      const MatrixLayout layout{static_cast<WeightFormat>(i / 2), 1, kPanelRows, kBlockColumns};
-      const IntegerCoding& coding = coding_of(layout.format);
-      CodedBlock block{.scale = to_f16(1)};
-      block.codes.fill(i % 2 * ((1 << coding.bits) - 1));
-      const int code = block.codes[0] - coding.offset;
-      std::vector<std::byte> panel(layout.bytes());
-      write_block(layout, block, panel.data(), 0, 0);
-      // Every pattern of signs over four columns.
-      std::vector<float> inputs(size_t{16} * kBlockColumns);
-      for (size_t i = 0; i < inputs.size(); ++i)
-        inputs[i] = (i / kBlockColumns >> i % 4) % 2 == 1 ? -127 : 127;
+  // Every pattern of signs over four columns.
+  std::vector<float> inputs(size_t{16} * kBlockColumns);
+  for (size_t i = 0; i < inputs.size(); ++i)
+    inputs[i] = (i / kBlockColumns >> i % 4) % 2 == 1 ? -127 : 127;
+  const auto backends = backends_under_test(1);
+  for (int i = 0; i < 2 * kFormatCount; ++i) {
+    const MatrixLayout layout{kFormats[i / 2].format, 1, kPanelRows, kBlockColumns};
+    if (!is_integer(layout.format)) continue;
+    const CodedBlock block = extreme_block(layout.format, i % 2 * 2 - 1, i);
+    const Levels weights = levels_of(layout.format, block);
+    std::vector<std::byte> panel(layout.bytes());
+    BlockLayout(layout).write(block, panel.data(), 0, 0);
+    for (const auto& backend : backends) {
       Operands make(*backend);
-      const Tensor out = make.poisoned(16, 1, kPanelRows);
-      backend->linear(make.contiguous(16, inputs), *backend->load({layout, panel.data()}), out);
-      for (unsigned row = 0; row < 16; ++row) {
-        EXPECT_EQ(*out.at(row), code * 127 * 8 * (4 - 2 * std::popcount(row))) << backend->name();
+      const auto matrix = backend->load({layout, panel.data()});
+      const Tensor x = make.contiguous(16, inputs);
+      const Tensor out = make.poisoned(17, 1, kPanelRows);
+      backend->linear(x, *matrix, out.first_rows(16));
+      for (int row = 0; row < 16; ++row) {
+        double sum = 0;
+        for (int c = 0; c < kBlockColumns; ++c) sum += double{weights.value(c)} * x.at(row)[c];
+        backend->linear(x.slice_rows(row, 1), *matrix, out.slice_rows(16, 1));
+        EXPECT_FLOAT_EQ(*out.at(row), sum) << backend->name() << ' ' << kFormats[i / 2].name;
+        EXPECT_EQ(*out.at(16), *out.at(row)) << backend->name() << ' ' << kFormats[i / 2].name;
       }
     }
   }
@@ -133,9 +167,11 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
       const cpu::KernelTable faulty{"faulty", &integers, &floats};
       return best_sound({{tables[0], &faulty}});
     };
-    EXPECT_EQ(
-        choice_beside([](auto& integers, auto&) { integers.multiply_q8 = integers.multiply_q4; }),
-        tables[0]);
+    EXPECT_EQ(choice_beside([](auto& integers, auto&) {
+                product_of(integers.products, WeightFormat::kQ8) =
+                    product_of(integers.products, WeightFormat::kQ4);
+              }),
+              tables[0]);
     EXPECT_EQ(choice_beside([](auto&, auto& floats) {
                 floats.attend = [](const cpu::QueryBlock&, const cpu::KeyTile&) {};
               }),
@@ -150,8 +186,10 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
                 }),
                 tables[0]);
     }
-    const cpu::SpecialProducts wrong_tiles{.least_inputs = 16,
-                                           .multiply_q8 = table->integers->multiply_q4};
+    const cpu::SpecialProducts wrong_tiles{
+        .least_inputs = 16,
+        .products = cpu::products_of(
+            {{WeightFormat::kQ8, product_of(table->integers->products, WeightFormat::kQ4)}})};
     const cpu::KernelTable wrong_unit{"faulty", table->integers, table->floats,
                                       cpu::Trust::kEmulatedOnly, &wrong_tiles};
     EXPECT_EQ(best_sound({{tables[0], &wrong_unit}}), tables[0]);
@@ -177,6 +215,8 @@ TEST(Operations, TheSuiteSeesAFault) {
   EXPECT_DOUBLE_EQ(distance(expected, {{3, 5, NAN}, 3}), 0.2);
   EXPECT_EQ(distance(expected, {{3, 4, 0}, 3}), INFINITY);
   EXPECT_EQ(distance(expected, {{NAN, 4, NAN}, 3}), INFINITY);
+  EXPECT_EQ(distance({{INFINITY, 4}, 2}, {{3, 4}, 2}), INFINITY);
+  EXPECT_EQ(distance({{INFINITY, 4}, 2}, {{INFINITY, 5}, 2}), 0.25);
 }
 
 }  // namespace

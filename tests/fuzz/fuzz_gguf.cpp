@@ -38,7 +38,7 @@ class Writer {
     // They all start at 0, so that most of the file is its header.
     infos_ += bytes(type) + bytes(uint64_t{0});
     const gguf::Type& known = *gguf::find_type(type);
-    data_bytes_ = std::max(data_bytes_, elements / known.columns * known.bytes);
+    data_bytes_ = std::max(data_bytes_, elements / extents[0] * known.row_bytes(extents[0]));
   }
 
   std::string file() const {
@@ -70,7 +70,20 @@ class Writer {
   int64_t data_bytes_ = 0;
 };
 
-enum : uint8_t { kF32, kF16, kQ4, kQ41, kQ5 = 6, kQ51, kQ8, kQ4K = 12, kQ5K, kQ6K };
+enum : uint16_t {
+  kF32,
+  kF16,
+  kQ4,
+  kQ41,
+  kQ5 = 6,
+  kQ8 = 8,
+  kQ2K = 10,
+  kQ4K = 12,
+  kQ6K = 14,
+  kIq2Xs = 17,
+  kMxfp4 = 39,
+  kIq4KsR4 = 344
+};
 
 Writer common(const std::string& architecture, const std::string& vocabulary) {
   Writer writer(architecture);
@@ -94,12 +107,12 @@ Writer common(const std::string& architecture, const std::string& vocabulary) {
 std::string dense_file() {
   Writer writer = common("llama", "llama");
   writer.integers({{"attention.head_count_kv", 1}, {"attention.key_length", 4}});
-  writer.tensor("blk.0.attn_q", kQ4K, {256, 8});
+  writer.tensor("blk.0.attn_q", kIq4KsR4, {256, 8});
   writer.tensor("blk.0.attn_k", kQ41, {256, 4});
-  writer.tensor("blk.0.attn_v", kQ5K, {256, 4});
+  writer.tensor("blk.0.attn_v", kQ2K, {256, 4});
   writer.tensor("blk.0.attn_output", kF16, {8, 256});
-  writer.tensor("blk.0.ffn_gate", kQ5, {256, 2});
-  writer.tensor("blk.0.ffn_up", kQ51, {256, 2});
+  writer.tensor("blk.0.ffn_gate", kIq2Xs, {256, 2});
+  writer.tensor("blk.0.ffn_up", kMxfp4, {256, 2});
   writer.tensor("blk.0.ffn_down", kF16, {2, 256});
   return writer.file();
 }

@@ -1,6 +1,8 @@
 """Writes the tiny models as GGUF, with the `gguf` package's own names, keys and container."""
 
+import enum
 import re
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -11,8 +13,21 @@ import seeded
 import texts
 
 QUANTIZED = [
-    Type[name] for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+    Type[name]
+    for family in (
+        "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4",
+        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S",
+    )
+    for name in family.split()
 ]
+IkType = enum.IntEnum(
+    "IkType",
+    {f"IQ{bits}_K": 135 + bits for bits in range(2, 7)}
+    | {f"IQ{bits}_K_R4": 335 + bits for bits in range(2, 6)}
+    | {"IQ2_KS": 145, "IQ3_KS": 156, "IQ4_KS": 144, "IQ5_KS": 152}
+    | {"IQ4_KS_R4": 344, "IQ5_KS_R4": 352},
+)
+IK_VECTORS = Path(__file__).resolve().parents[1] / "golden" / "ik-types.npz"
 # Sizes at which every row is whole blocks of 256.
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 WIDE_MLA = WIDE | {
@@ -74,13 +89,15 @@ class Model:
         self.keys = writer.kv_data[0]
         self.tensors = _tensors(checkpoint, self.architecture, fused)
         self.types = {}
+        self.values = {}  # Of the tensors that were quantised.
 
     def quantize(self, type_of):
         """Replaces the matrices with random blocks. `tensors` then holds their bytes."""
         for name, values in self.tensors.items():
             if values.ndim > 1 and "gate_inp" not in name:
-                self.types[name] = type_of(name)
-                self.tensors[name] = _random_blocks(name, values.shape, self.types[name])
+                kind = self.types[name] = type_of(name)
+                draw = _ik_rows if isinstance(kind, IkType) else _random_blocks
+                self.tensors[name], self.values[name] = draw(name, values.shape, kind)
         return self
 
     def set(self, keys):
@@ -119,12 +136,20 @@ class Model:
         writer = gguf.GGUFWriter(path, self.architecture, **writer_options)
         writer.kv_data[0] = dict(self.keys)
         for name, values in self.tensors.items():
-            writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=self.types.get(name))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+            kind = self.types.get(name)
+            if isinstance(kind, IkType):  # Given plain bytes, the package would look its size up.
+                writer.add_tensor(name, values.view(np.int8), self.values[name].shape, kind)
+            else:
+                writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)
+        finish(writer)
         return writer.format_shard_names(path)[0]
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def build(name, fused=False, **config_changes):
@@ -144,9 +169,19 @@ def cut_into_parts(path, count):
 
 def mixed(name):
     """A type for each tensor, so that stacked projections differ."""
-    kinds = ("attn_q", "attn_k", "attn_v", "output", "gate", "up", "down")
-    index = next((i for i, kind in enumerate(kinds) if kind in name), len(kinds))
-    return QUANTIZED[(index + 5 + ("blk.1." in name) * 3) % len(QUANTIZED)]
+    roles = ("attn_q", "attn_k", "attn_v", "output", "gate", "up", "down")
+    index = next((i for i, role in enumerate(roles) if role in name), len(roles))
+    first = (Type.Q4_K, Type.Q2_K, Type.Q6_K, IkType.IQ2_K, Type.Q4_1, Type.IQ2_XXS, Type.Q5_K)
+    second = (
+        Type.Q5_0,
+        IkType.IQ4_KS_R4,
+        Type.MXFP4,
+        IkType.IQ3_KS,
+        Type.IQ1_M,
+        Type.Q8_0,
+        Type.IQ3_S,
+    )
+    return (*(second if "blk.1." in name else first), Type.IQ4_XS)[index]
 
 
 def _add_keys(writer, config, fused):
@@ -219,20 +254,34 @@ def _llama3_divisors(config):
     return (1 / (kept + (1 - kept) / scaling["factor"])).astype(np.float32)
 
 
+def _ik_rows(name, shape, kind):
+    """Its quantiser's rows, four at a time in a random order, and their values."""
+    with np.load(IK_VECTORS) as vectors:
+        stored = [vectors[f"{kind.name} {shape[-1]}{what}"] for what in ("", " values")]
+    order = seeded.integers(name, (np.prod(shape[:-1]) // 4,), 2)
+    return [rows.reshape(2, -1)[order].reshape(*shape[:-1], -1) for rows in stored]
+
+
 def _random_blocks(name, shape, kind):
     """Every bit is random, but for scales that centre the weights and keep outputs near one."""
     columns, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = seeded.integers(name, (np.prod(shape) // columns, size), 256).astype(np.uint8)
-    halves = blocks.view(np.float16)
-    centre = {Type.Q4_1: 7.5, Type.Q5_1: 15.5, Type.Q4_K: -7.5, Type.Q5_K: -15.5}.get(kind)
+    centres = {Type.Q4_1: 7.5, Type.Q5_1: 15.5, Type.Q2_K: -1.5, Type.Q4_K: -7.5, Type.Q5_K: -15.5}
 
     def scale(scales):
-        halves[:, -1 if kind == Type.Q6_K else 0] = scales
-        if centre:
-            halves[:, 1] = -centre * scales
+        if kind == Type.MXFP4:
+            blocks[:, 0] = 128 + np.round(np.log2(np.abs(scales)))
+        elif kind == Type.IQ1_M:
+            nibbles = scales.astype(np.float16).view(np.uint16)[:, None] >> [0, 4, 8, 12] & 15
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+        else:
+            at = {Type.Q2_K: -2, Type.Q3_K: -1, Type.Q6_K: -1}.get(kind, 0)
+            blocks.view(np.float16)[:, at] = scales
+            if kind in centres:
+                blocks.view(np.float16)[:, at + 1] = -centres[kind] * scales
 
-    scale(1)
-    unit = 1 / gguf.dequantize(blocks, kind).std() / np.sqrt(shape[-1])
+    scale(np.ones(len(blocks)))
+    unit = 1 / gguf.dequantize(blocks[:64], kind).std() / np.sqrt(shape[-1])
     signs = 2 * seeded.integers(f"{name} signs", (len(blocks),), 2) - 1
     scale(unit * signs * seeded.uniform(f"{name} scales", (len(blocks),), 0.5, 1.5))
-    return blocks.reshape(*shape[:-1], -1)
+    return blocks.reshape(*shape[:-1], -1), gguf.dequantize(blocks, kind).reshape(shape)

@@ -1,5 +1,6 @@
 """GGUF files against the models that they were made from."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ import panels
 from abyssal import _core
 from abyssal._options import make_options
 from commands import json_of
-from gguf_files import QUANTIZED, WIDE_GQA, WIDE_MLA, Type
+from gguf_files import QUANTIZED, WIDE_GQA, WIDE_MLA, IkType, Type
 
 LATENT = ("deepseek-v2-lite", "deepseek-v2", "deepseek-v3", "moonlight", "glm", "youtu")
 SPARSE = ("deepseek-v3.2", "glm-5", "glm-5.2")
@@ -30,14 +31,13 @@ SOURCES = {
     "attention.down": ["attn_q_a", "attn_kv_a_mqa"],
     "attention.query_up": ["attn_q_b"],
     "attention.key_absorb": ["attn_k_b"],
+    "attention.key_up": ["attn_k_b"],
     "attention.value_up": ["attn_v_b"],
     "attention.output": ["attn_output"],
     **{f"mlp.{part}": [f"ffn_{part}"] for part in ("gate", "up", "down")},
     **{f"mlp.shared.{part}": [f"ffn_{part}_shexp"] for part in ("gate", "up", "down")},
     **{f"mlp.experts.{part}": [f"ffn_{part}_exps"] for part in ("gate", "up", "down")},
 }
-
-every_type = pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 
 
 def converted(path, **options):
@@ -46,22 +46,25 @@ def converted(path, **options):
     return out
 
 
-def assert_exact_and_compact(path):
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+def assert_exact_and_compact(path, stored, values, growth):
+    """`stored` and `values` are the file's tensors as bytes and as floats."""
     weights = panels.read(converted(path))
-    assert len(weights) == 30
-    for name, (values, size) in weights.items():
+    assert len(weights) >= 32
+    for name, (held, size) in weights.items():
         layer = re.match(r"(?:layers\.(\d+)\.)?", name)[1]
         expert = re.search(r"experts\.(\d+)", name)
-        sources = [
-            tensors[(f"blk.{layer}." if layer else "") + f"{source}.weight"]
-            for source in SOURCES[re.sub(r"layers\.\d+\.|\.\d+", "", name)]
-        ]
-        stored = [each.data[int(expert[1])] if expert else each.data for each in sources]
-        kinds = [each.tensor_type for each in sources]
-        expected = np.concatenate([*map(gguf.dequantize, stored, kinds)])
-        np.testing.assert_array_equal(values.reshape(expected.shape), expected, name)
-        assert 10 * size <= 11 * sum(each.nbytes for each in stored), name
+        sources = SOURCES[re.sub(r"layers\.\d+\.|\.\d+", "", name)]
+        if part := re.search(r"down\.(\d)$", name):
+            sources = [sources[int(part[1])]]
+        names = [(f"blk.{layer}." if layer else "") + f"{source}.weight" for source in sources]
+        which = int(expert[1]) if expert else ...
+        expected = np.concatenate([values[each][which] for each in names])
+        if name.endswith("key_up"):
+            expected = expected.swapaxes(1, 2)
+            assert size == 1.5 * expected.size
+        else:
+            assert size <= growth * sum(stored[each][which].nbytes for each in names), name
+        np.testing.assert_array_equal(held.reshape(expected.shape), expected, name)
 
 
 @pytest.mark.parametrize(
@@ -106,19 +109,42 @@ def test_gate_and_up_may_share_a_tensor(tmp_path):
     assert golden.load("deepseek-v2").errors(llm).max() < golden.EXACT
 
 
-@every_type
+@pytest.mark.parametrize("kind", [*QUANTIZED, *IkType], ids=lambda kind: kind.name)
 def test_every_type_keeps_its_values_and_nearly_its_size(tmp_path, kind):
     model = gguf_files.build("deepseek-v3", **WIDE_MLA).quantize(lambda _: kind)
-    assert_exact_and_compact(model.write(tmp_path / "model.gguf"))
+    growth = 1.1 if kind in (Type.Q4_1, Type.Q5_1) else 1.05
+    assert_exact_and_compact(model.write(tmp_path / "m.gguf"), model.tensors, model.values, growth)
 
 
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not installed")
-@every_type
-def test_so_it_does_from_the_quantiser_of_llama_cpp(tmp_path, kind):
-    floats = gguf_files.build("deepseek-v3", **WIDE_MLA).write(tmp_path / "floats.gguf")
+def test_so_it_does_from_the_quantiser_of_llama_cpp(tmp_path):
+    model = gguf_files.build("deepseek-v3", **WIDE_MLA)
+    matrices = {
+        name: values
+        for name, values in model.tensors.items()
+        if values.ndim > 1 and "gate_inp" not in name
+    }
+    importance = gguf.GGUFWriter(tmp_path / "imatrix.gguf", "imatrix")
+    importance.add_array("imatrix.datasets", ["none"])
+    importance.add_uint32("imatrix.chunk_count", 1)
+    importance.add_uint32("imatrix.chunk_size", 1)
+    for name, values in matrices.items():
+        stacked = len(values) if values.ndim == 3 else 1
+        importance.add_tensor(f"{name}.in_sum2", np.ones((stacked, values.shape[-1]), np.float32))
+        importance.add_tensor(f"{name}.counts", np.ones((stacked, 1), np.float32))
+    gguf_files.finish(importance)
+
+    line = ["llama-quantize", "--imatrix", tmp_path / "imatrix.gguf"]
+    in_layers = [name for name in matrices if name.startswith("blk.")]
+    for name, kind in zip(in_layers, itertools.cycle(QUANTIZED)):
+        line += ["--tensor-type", f"{name}={kind.name}"]
     path = tmp_path / "model.gguf"
-    subprocess.run(["llama-quantize", "--pure", floats, path, kind.name], check=True)
-    assert_exact_and_compact(path)
+    subprocess.run([*line, model.write(tmp_path / "floats.gguf"), path, "Q4_K_M"], check=True)
+    tensors = gguf.GGUFReader(path).tensors
+    assert {each.tensor_type for each in tensors} == {Type.F32, *QUANTIZED}
+    stored = {each.name: each.data for each in tensors}
+    values = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in tensors}
+    assert_exact_and_compact(path, stored, values, 1.1)
 
 
 @pytest.mark.parametrize(
@@ -129,8 +155,7 @@ def test_mixed_types_compute_what_their_values_do(tmp_path, name, fused, sizes):
     # With all experts chosen, no rounding can change the routing.
     model = gguf_files.build(name, fused, **sizes).quantize(gguf_files.mixed)
     path = model.write(tmp_path / "mixed.gguf")
-    for tensor, kind in model.types.items():
-        model.tensors[tensor] = gguf.dequantize(model.tensors[tensor], kind)
+    model.tensors |= model.values
     model.types = {}
     floats = model.write(tmp_path / "floats.gguf")
     expected = engines.load(floats).logits(TOKENS)

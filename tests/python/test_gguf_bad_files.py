@@ -42,6 +42,7 @@ HEADERS = {
     ],
     "bytes before a tensor": [header(1) + tensor(1, offset=2**64 - 32)],
     "not whole blocks of Q4_K": [header(1) + tensor(128, kind=12)],
+    "IQ2_K_R4 interleaves 4 at a time": [header(1) + tensor(256, kind=337)],
     "is truncated: it has": [header(1) + tensor(1000)],
     "general.alignment": [header(keys=1) + text(b"general.alignment") + struct.pack("<II", 4, 0)],
     "general.architecture": [
@@ -69,15 +70,17 @@ def test_a_header_over_the_limit_is_not_read(tmp_path):
     assert "over the limit" in engines.refusal(engines.load, tmp_path)
 
 
-@pytest.mark.parametrize("kind", [Type.Q2_K, Type.IQ4_XS, Type.MXFP4])
-def test_another_type_is_refused_by_name(tmp_path, kind):
+def test_other_types_are_all_refused_by_name(tmp_path):
     model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA)
-    name = "blk.1.ffn_up.weight"
-    shape = gguf_files.gguf.quant_shape_to_byte_shape(model.tensors[name].shape, kind)
-    model.tensors[name], model.types[name] = np.zeros(shape, np.uint8), kind
-    message = engines.refusal(engines.load, model.write(tmp_path / "model.gguf"))
-    assert f"has the type {kind.name}" in message
-    assert name in message
+    others = {"blk.0.ffn_up": 34, "blk.1.ffn_up": 153, "blk.1.ffn_down": 208, "blk.1.attn_q": 999}
+    data = bytearray(model.write(tmp_path / "model.gguf").read_bytes())
+    for name, number in others.items():
+        entry = f"{name}.weight".encode()
+        struct.pack_into("<I", data, data.index(entry) + len(entry) + 4 + 2 * 8, number)
+    (tmp_path / "model.gguf").write_bytes(data)
+    message = engines.refusal(engines.load, tmp_path / "model.gguf")
+    for expected in ("TQ1_0", "IQ2_KT", "Q8_0_R8", "number 999", *others):
+        assert expected in message
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,18 @@ def test_a_tensor_that_would_go_unused(tmp_path, name):
     assert name in engines.refusal(engines.load, model.write(tmp_path / "model.gguf"))
 
 
-def test_a_scale_that_is_not_a_number(tmp_path):
-    model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA).quantize(lambda _: Type.Q4_K)
-    model.tensors["output.weight"][5, 2:4] = 255
+@pytest.mark.parametrize(
+    ("kind", "where"),
+    [
+        (Type.Q4_K, slice(2, 4)),
+        (Type.Q2_K, slice(80, 82)),
+        (Type.MXFP4, slice(17, 18)),
+        (Type.IQ1_M, slice(48, 56)),
+        (gguf_files.IkType.IQ2_KS, slice(0, 2)),
+        (gguf_files.IkType.IQ4_KS_R4, slice(12, 16)),
+    ],
+)
+def test_a_scale_that_is_not_a_number(tmp_path, kind, where):
+    model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA).quantize(lambda _: kind)
+    model.tensors["output.weight"][4, where] = 255
     assert "NaN" in engines.refusal(engines.load, model.write(tmp_path / "model.gguf"))

@@ -73,7 +73,7 @@ def _product(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def unpack(packed: memoryview, layout: Layout, precise: bool, device: torch.device) -> Weights:
-    """From the panels of src/core/formats.h."""
+    """From the panels of src/formats/panels.h."""
     name, heads, rows, columns, _ = layout
     panels = torch.frombuffer(packed, dtype=torch.uint8).view(heads, -(-rows // _PANEL_ROWS), -1)
 

@@ -4,7 +4,7 @@
 #include "backend/check/cases.h"
 #include "backend/check/scene.h"
 #include "core/error.h"
-#include "core/format_names.h"
+#include "formats/names.h"
 
 namespace abyssal::check {
 namespace {

@@ -1,29 +1,39 @@
 #include <cmath>
 
 #include "backend/check/cases.h"
-#include "core/coded_block.h"
 #include "core/random.h"
+#include "formats/coded_block.h"
 
 namespace abyssal::check {
 namespace {
 
 constexpr int kGap = 3;
 
+// Every bit is random but for the scales, which keep weights below `limit`.
 void fill_blocks(const MatrixLayout& layout, uint64_t seed, float limit, std::byte* panel) {
-  const IntegerCoding& coding = coding_of(layout.format);
-  const int factors = coding.group_bytes == 0 ? 1 : coding.has_minimum ? 64 : 256;
-  const float unit = limit / static_cast<float>(factors << coding.bits);
+  const FormatTraits& format = traits(layout.format);
+  const BlockLayout blocks(layout);
+  const float unit = limit / static_cast<float>(4 * format.largest_level() << format.factors.bits);
   for (int i = 0; i < kPanelRows * layout.scales_per_row(); ++i) {
-    const auto draw = [&](int what, int count) {
-      return static_cast<int>(random_bits(seed, i * 64L + what) % count);
-    };
+    const auto draw = [&](int what) { return random_bits(seed, i * 8L + what); };
     CodedBlock block;
-    for (int c = 0; c < kBlockColumns; ++c) block.codes[c] = draw(c, 1 << coding.bits);
-    block.factors = {static_cast<int8_t>(draw(32, factors)),
-                     static_cast<int8_t>(draw(33, factors))};
-    block.scale = to_f16(unit * static_cast<float>(1 + draw(34, 4)));
-    block.minimum = to_f16(unit * static_cast<float>(draw(35, 2 << coding.bits)));
-    write_block(layout, block, panel, i % kPanelRows, i / kPanelRows);
+    for (int part = 0; part < 5; ++part) store(block.bits.data(), part, draw(part));
+    const float scale = unit / format.unit * static_cast<float>(1 + draw(5) % 4);
+    block.scale = format.scale == ScaleType::kF16   ? to_f16(scale)
+                  : format.scale == ScaleType::kF32 ? bits_of(scale)
+                                                    : bits_of(scale) >> 23;
+    block.minimum = to_f16(unit * static_cast<float>(draw(6) % (2 << format.bits)));
+    blocks.write(block, panel, i % kPanelRows, i / kPanelRows);
+  }
+}
+
+void fill_columns(const MatrixLayout& layout, uint64_t seed, float limit, std::byte* panel) {
+  for (int64_t c = 0; c < layout.columns; ++c, panel += kQ8tScaleBytes + kPanelRows) {
+    float numbers[2];
+    fill_random(random_bits(seed, 3 * c), limit, numbers, 2);
+    store(panel, 0, std::array{numbers[0] / 128, numbers[1]});
+    store(panel + kQ8tScaleBytes, 0,
+          std::array{random_bits(seed, 3 * c + 1), random_bits(seed, 3 * c + 2)});
   }
 }
 
@@ -66,8 +76,9 @@ std::unique_ptr<Matrix> Operands::matrix(const MatrixLayout& layout) {
   const std::span used = std::span(codes).first(int64_t{layout.columns} * kPanelRows);
   std::byte* bytes = weights_.emplace_back(layout.bytes()).data();
   for (int panel = 0; panel < layout.panels(); ++panel) {
-    if (is_gguf_only(format)) {
-      fill_blocks(layout, ++seed_, limit, bytes + panel * layout.panel_bytes());
+    if (!is_rounded_to(format)) {
+      (is_integer(format) ? fill_blocks : fill_columns)(layout, ++seed_, limit,
+                                                        bytes + panel * layout.panel_bytes());
       continue;
     }
     fill_random(++seed_, has_scales(format) ? most : limit, used.data(), std::ssize(used));

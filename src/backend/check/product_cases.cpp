@@ -1,7 +1,7 @@
 #include "backend/check/cases.h"
 #include "core/error.h"
-#include "core/format_names.h"
 #include "core/random.h"
+#include "formats/names.h"
 
 namespace abyssal::check {
 namespace {
@@ -91,7 +91,9 @@ void add_gguf_operation(WeightFormat format, std::vector<Operation>& operations)
 
 void add_product_operations(std::vector<Operation>& operations) {
   using enum WeightFormat;
-  for (const WeightFormat format : {kQ5, kQ4K, kQ5K, kQ6K}) add_gguf_operation(format, operations);
+  for (const FormatTraits& each : kFormats) {
+    if (!is_rounded_to(each.format)) add_gguf_operation(each.format, operations);
+  }
   for (const WeightFormat format : {kQ4, kQ8, kFp8, kBf16, kF16, kF32}) {
     std::vector<Case> products;
     // The number of rows picks the path.

@@ -40,9 +40,11 @@ double distance(const Outcome& expected, const Outcome& actual) {
     double size = 0;
     for (size_t i = row; i < row + expected.width; ++i) {
       const double wanted = expected.values[i];
-      if (std::isnan(wanted) != std::isnan(actual.values[i]))
+      if (wanted == actual.values[i] ? std::isinf(wanted)
+                                     : std::isnan(wanted) && std::isnan(actual.values[i]))
+        continue;
+      if (!std::isfinite(wanted) || !std::isfinite(actual.values[i]))
         return std::numeric_limits<double>::infinity();
-      if (std::isnan(wanted)) continue;
       error += (actual.values[i] - wanted) * (actual.values[i] - wanted);
       size += wanted * wanted;
     }

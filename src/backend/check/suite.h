@@ -49,7 +49,7 @@ std::vector<Operation> operations();
 // Readies a back end for every case.
 void reserve(Backend& backend);
 
-// The worst row's relative L2 error. NaN must be exactly where the reference left it.
+// The worst row's relative L2 error. NaN and infinity must be where the reference has them.
 double distance(const Outcome& expected, const Outcome& actual);
 
 // One result for each back end that has its own code for the operation.

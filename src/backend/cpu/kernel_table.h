@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "backend/host/record_layout.h"
-#include "core/formats.h"
+#include "formats/traits.h"
 
 namespace abyssal::cpu {
 
@@ -35,6 +35,24 @@ struct Product {
   std::byte* scratch;  // kUnpackBytes, aligned to 64.
   bool two_streams;    // Whether memory is faster with two streams of weights than with four.
 };
+
+using ProductKernel = void (*)(const Product& product);
+
+struct ProductTable {
+  ProductKernel by_format[kFormatCount] = {};  // Null: it has none.
+};
+
+struct ProductOf {
+  WeightFormat format;
+  ProductKernel kernel;
+};
+
+template <int kCount>
+constexpr ProductTable products_of(const ProductOf (&kernels)[kCount]) {
+  ProductTable table;
+  for (const auto& [format, kernel] : kernels) table.by_format[static_cast<int>(format)] = kernel;
+  return table;
+}
 
 // A running softmax for some queries, one in each vector lane. Lanes never mix, so the result for a
 // query doesn't depend on which others share its block.
@@ -91,12 +109,7 @@ struct RecordTile : TileExtent {
 struct IntegerKernels {
   // Writes ceil(count / 32) blocks, the last padded with zeros.
   void (*quantize)(const float* x, int count, QuantizedBlock* out);
-  void (*multiply_q4)(const Product& product);
-  void (*multiply_q8)(const Product& product);
-  void (*multiply_q5)(const Product& product);
-  void (*multiply_q4_k)(const Product& product);
-  void (*multiply_q5_k)(const Product& product);
-  void (*multiply_q6_k)(const Product& product);
+  ProductTable products;
   // These four are null where attention gains nothing from integers.
   void (*pack_tile)(const KeyTile& tile, const IntegerTile& out);
   // Rounds the queries' first `width` columns: all for attend_packed, and for attend_records all
@@ -110,10 +123,7 @@ struct IntegerKernels {
 
 struct FloatKernels {
   int lanes;
-  void (*multiply_fp8)(const Product& product);
-  void (*multiply_bf16)(const Product& product);
-  void (*multiply_f16)(const Product& product);
-  void (*multiply_f32)(const Product& product);
+  ProductTable products;
   // May read and write up to one vector too many.
   void (*widen_record)(const RecordLayout& layout, const std::byte* record, float* out);
   void (*attend)(const QueryBlock& block, const KeyTile& tile);
@@ -134,16 +144,11 @@ struct FloatKernels {
   int64_t (*read_loop)(const std::byte* memory, int64_t bytes, int way);
 };
 
-using ProductKernel = void (*)(const Product& product);
-
 // Products on a further unit of the processor. Those that aren't null replace the table's own.
 struct SpecialProducts {
   int least_inputs = 1;
   bool rounds_to_bf16 = false;  // The inputs of FP8 and BF16 weights. So it must be asked for.
-  ProductKernel multiply_q4 = nullptr;
-  ProductKernel multiply_q8 = nullptr;
-  ProductKernel multiply_fp8 = nullptr;
-  ProductKernel multiply_bf16 = nullptr;
+  ProductTable products;
 };
 
 enum class Trust : uint8_t { kEmulatedOnly, kRunOnHardware };

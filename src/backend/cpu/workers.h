@@ -5,8 +5,8 @@
 #include "backend/cpu/instruction_sets.h"
 #include "backend/cpu/kernel_table.h"
 #include "core/memory.h"
-#include "core/packed_matrix.h"
 #include "core/thread_pool.h"
+#include "formats/packed_matrix.h"
 
 namespace abyssal::cpu {
 
@@ -77,35 +77,13 @@ class Workers {
   static int64_t stride_for(int64_t floats) { return round_up(kUnpackBytes + floats * 4, 4096); }
 
   ProductKernel kernel_for(WeightFormat format, int inputs) const {
-    const bool has_special =
-        kernels_.special != nullptr && inputs >= kernels_.special->least_inputs;
-    const SpecialProducts special = has_special ? *kernels_.special : SpecialProducts{};
-    const auto either = [](ProductKernel first, ProductKernel second) {
-      return first != nullptr ? first : second;
+    const auto of = [&](const auto& set) {
+      return set.products.by_format[static_cast<int>(format)];
     };
-    switch (format) {
-      case WeightFormat::kQ4:
-        return either(special.multiply_q4, integers().multiply_q4);
-      case WeightFormat::kQ8:
-        return either(special.multiply_q8, integers().multiply_q8);
-      case WeightFormat::kQ5:
-        return integers().multiply_q5;
-      case WeightFormat::kQ4K:
-        return integers().multiply_q4_k;
-      case WeightFormat::kQ5K:
-        return integers().multiply_q5_k;
-      case WeightFormat::kQ6K:
-        return integers().multiply_q6_k;
-      case WeightFormat::kFp8:
-        return either(special.multiply_fp8, floats().multiply_fp8);
-      case WeightFormat::kBf16:
-        return either(special.multiply_bf16, floats().multiply_bf16);
-      case WeightFormat::kF16:
-        return floats().multiply_f16;
-      case WeightFormat::kF32:
-        break;
-    }
-    return floats().multiply_f32;
+    const SpecialProducts* special = kernels_.special;
+    if (special != nullptr && inputs >= special->least_inputs && of(*special) != nullptr)
+      return of(*special);
+    return is_integer(format) ? of(integers()) : of(floats());
   }
 
   KernelTable kernels_;

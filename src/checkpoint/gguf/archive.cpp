@@ -122,7 +122,9 @@ int64_t bytes_of(const TensorInfo& info, const std::string& name) {
     fail("tensor ", quote(name), " in ", info.file->name(), " has rows of ", columns,
          ", which are not whole blocks of ", type->name);
   }
-  return columns / type->columns * type->bytes * rows * matrices * stacks;
+  require(rows % type->rows == 0, "tensor ", quote(name), " in ", info.file->name(), " has ", rows,
+          " rows, but ", type->name, " interleaves ", type->rows, " at a time");
+  return type->row_bytes(columns) * rows * matrices * stacks;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "checkpoint/gguf/source.h"
 
 #include <algorithm>
+#include <map>
 
 #include "checkpoint/gguf/types.h"
 #include "checkpoint/mismatch.h"
@@ -109,35 +110,60 @@ class Reader final : public TensorReader {
         type_(type),
         name_(std::move(name)),
         columns_(columns),
-        row_bytes_(columns_ / type.columns * type.bytes),
-        offset_(info.offset + first_row * row_bytes_) {}
+        row_bytes_(type.row_bytes(columns)),
+        offset_(info.offset),
+        first_row_(first_row) {}
 
   void read(int first_row, int rows, float* codes, float* scales) const override {
     if (!has_blocks())
-      return widen_codes(type_.format, read_bytes(first_row, rows).data(), rows * columns_, codes);
-    for (const CodedBlock& block : read_blocks(first_row, rows))
-      codes = std::ranges::copy(values_of(type_.format, block), codes).out;
+      return widen_codes(type_.format, read_bytes(first_row_ + first_row, rows).data(),
+                         rows * columns_, codes);
+    for (const CodedBlock& block : read_blocks(first_row, rows)) {
+      const Levels levels = levels_of(type_.format, block);
+      for (int c = 0; c < kBlockColumns; ++c) *codes++ = levels.value(c);
+    }
     std::fill_n(scales, rows * columns_, 1.0F);
   }
 
   bool has_blocks() const override { return type_.decode != nullptr; }
 
   std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
-    const std::vector<std::byte> bytes = read_bytes(first_row, rows);
-    std::vector<CodedBlock> blocks(rows * columns_ / kBlockColumns);
-    CodedBlock* out = blocks.data();
-    for (size_t at = 0; at < bytes.size();
-         at += type_.bytes, out += type_.columns / kBlockColumns) {
-      type_.decode(&bytes[at], out);
-      constexpr int kExponent = 0x7C00;
-      if ((out->scale & kExponent) == kExponent || (out->minimum & kExponent) == kExponent)
-        fail("tensor ", quote(name_), " in ", file_.name(), " holds NaN or infinity");
+    // Interleaved rows are read whole.
+    const int together = type_.rows;
+    const int64_t skipped = (first_row_ + first_row) % together;
+    const std::vector<std::byte> bytes =
+        read_bytes(first_row_ + first_row - skipped, round_up<int64_t>(skipped + rows, together));
+    const int64_t row_blocks = columns_ / kBlockColumns;
+    std::vector<CodedBlock> blocks(rows * row_blocks);
+    for (int64_t r = 0; r < rows; ++r) {
+      const int row = static_cast<int>((skipped + r) % together);
+      decode_row(&bytes[(skipped + r - row) * row_bytes_], row,
+                 std::span(blocks).subspan(r * row_blocks, row_blocks));
     }
     return blocks;
   }
 
  private:
-  std::vector<std::byte> read_bytes(int first_row, int rows) const {
+  void decode_row(const std::byte* rows, int row, std::span<CodedBlock> out) const {
+    const int64_t scale_bytes = type_.scale_bytes();
+    const std::byte* in = rows + type_.rows * scale_bytes;
+    for (size_t at = 0; at < out.size(); at += type_.columns / kBlockColumns) {
+      type_.decode({in, row}, &out[at]);
+      in += int64_t{type_.rows} * type_.bytes;
+      require_finite(out[at]);
+    }
+    if (scale_bytes == 0) return;
+    std::memcpy(&out[0].scale, rows + row * scale_bytes, scale_bytes);
+    require_finite(out[0]);
+    for (CodedBlock& block : out) block.scale = out[0].scale;
+  }
+
+  void require_finite(const CodedBlock& block) const {
+    if (!is_finite(type_.format, block))
+      fail("tensor ", quote(name_), " in ", file_.name(), " holds NaN or infinity");
+  }
+
+  std::vector<std::byte> read_bytes(int64_t first_row, int64_t rows) const {
     std::vector<std::byte> bytes(rows * row_bytes_);
     file_.read(offset_ + first_row * row_bytes_, bytes);
     return bytes;
@@ -149,7 +175,23 @@ class Reader final : public TensorReader {
   int64_t columns_;
   int64_t row_bytes_;
   int64_t offset_;
+  int64_t first_row_;
 };
+
+// All of them at once, so that nobody finds them out one download at a time.
+[[noreturn]] void refuse_types(const Archive& archive) {
+  constexpr size_t kMostNamed = 16;
+  std::map<uint32_t, std::string> examples;
+  for (const auto& [name, info] : archive.tensors()) {
+    if (find_type(info.type) == nullptr && examples.size() < kMostNamed)
+      examples.emplace(info.type, name);
+  }
+  std::string list;
+  for (const auto& [type, name] : examples)
+    list += concat(list.empty() ? "" : ", ", type_name(type), " (as in ", quote(name), ')');
+  fail(archive.name(), " has tensors of ", examples.size() > 1 ? "types" : "a type",
+       " that abyssal doesn't run: ", list);
+}
 
 }  // namespace
 
@@ -172,8 +214,7 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
     fail("tensor ", quote(name), " in ", info->file->name(), ' ', complaint...);
   };
   const Type* type = find_type(info->type);
-  if (type == nullptr)
-    reject("has the type ", type_name(info->type), ", but abyssal reads only ", supported_types());
+  if (type == nullptr) refuse_types(archive_);
 
   const bool is_vector = part.columns == 0;
   if (is_vector && type->decode != nullptr) reject("must hold floats, not ", type->name);

@@ -51,6 +51,44 @@ static inline WideIntegers cvtepi8_epi32(Integers128 a) {
       [](auto v) -> Integers { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(v)); }, a);
 }
 
+static inline WideIntegers cvtepu8_epi32(Integers128 a) {
+  return by_halves<WideIntegers, long long>(
+      [](auto v) -> Integers { return _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(v)); }, a);
+}
+
+static inline WideIntegers shuffle_epi8(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_shuffle_epi8(v...); }, a, b);
+}
+
+static inline WideIntegers castsi256_si512(Integers a) {
+  return Halves<WideIntegers, Integers>{.half = {a}}.whole;
+}
+
+static inline WideIntegers inserti64x4(WideIntegers a, Integers b, int half) {
+  Halves<WideIntegers, Integers> result{a};
+  result.half[half] = b;
+  return result.whole;
+}
+
+using WideBytes = uint8_t __attribute__((vector_size(64)));
+
+[[gnu::noinline]] static inline uint64_t test_epi8_mask(WideIntegers a, WideIntegers b) {
+  const auto both = WideBytes(a & b);
+  uint64_t mask = 0;
+  for (int i = 0; i < 64; ++i) mask |= uint64_t{both[i] != 0} << i;
+  return mask;
+}
+
+[[gnu::noinline]] static inline WideIntegers mask_blend_epi8(uint64_t mask, WideIntegers a,
+                                                             WideIntegers b) {
+  auto result = WideBytes(a);
+  for (int i = 0; i < 64; ++i) {
+    if ((mask >> i & 1) == 1) result[i] = WideBytes(b)[i];
+  }
+  return WideIntegers(result);
+}
+
 static inline WideIntegers add_epi16(WideIntegers a, WideIntegers b) {
   return by_halves<WideIntegers, Integers>(
       [](auto... v) -> Integers { return _mm256_add_epi16(v...); }, a, b);
@@ -121,6 +159,14 @@ static inline WideFloats dpbf16_ps(WideFloats sums, WideBf16 a, WideBf16 b) {
 #define _mm512_cvtph_ps stand_in::cvtph_ps
 #define _mm512_cvtepu16_epi32 stand_in::cvtepu16_epi32
 #define _mm512_cvtepi8_epi32 stand_in::cvtepi8_epi32
+#define _mm512_cvtepu8_epi32 stand_in::cvtepu8_epi32
+#define _mm512_shuffle_epi8 stand_in::shuffle_epi8
+#define _mm512_castsi256_si512 stand_in::castsi256_si512
+#undef _mm512_inserti64x4
+#define _mm512_inserti64x4 stand_in::inserti64x4
+#define _mm512_test_epi8_mask stand_in::test_epi8_mask
+#undef _mm512_mask_blend_epi8
+#define _mm512_mask_blend_epi8 stand_in::mask_blend_epi8
 #define _mm512_add_epi16 stand_in::add_epi16
 #define _mm512_add_epi32 stand_in::add_epi32
 #define _mm512_maddubs_epi16 stand_in::maddubs_epi16

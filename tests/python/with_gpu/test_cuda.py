@@ -57,6 +57,16 @@ def test_gguf_types_are_refused_at_load_or_run(tmp_path):
     assert golden.relative_errors(logits, engines.exact(path).logits(range(9))).max() < 0.05
 
 
+def test_experts_in_ram_may_have_any_type(tmp_path):
+    kinds = gguf_files.Type
+    model = gguf_files.build("deepseek-v3", **gguf_files.WIDE_MLA)
+    model.quantize(lambda name: kinds.IQ2_XXS if "_exps" in name else kinds.Q8_0)
+    path = model.write(tmp_path / "model.gguf")
+    assert "experts=cpu" in engines.refusal(engines.load, path, device="cuda", experts="gpu")
+    logits = engines.load(path, device="cuda", max_context=64).logits(range(9))
+    assert golden.relative_errors(logits, engines.exact(path).logits(range(9))).max() < 0.05
+
+
 def test_the_server_answers_with_experts_in_ram():
     flags = ("--device", "cuda", "--experts", "cpu", "--max-context", 512)
     with servers.serving("demo", *flags) as server:

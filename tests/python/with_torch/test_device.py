@@ -72,6 +72,17 @@ def test_gguf_types_are_refused_at_load_or_run(tmp_path, device):
 
 
 @every_device
+def test_a_latent_gguf_file_runs_with_its_transposed_copy_widened(tmp_path, device):
+    model = gguf_files.build("deepseek-v3", **gguf_files.WIDE_MLA)
+    path = model.quantize(lambda _: gguf_files.Type.Q8_0).write(tmp_path / "model.gguf")
+    commands.output_of("convert", path, tmp_path / "converted")
+    logits = engines.load(path, device=device).logits(range(40))
+    assert golden.relative_errors(logits, engines.exact(path).logits(range(40))).max() < 0.05
+    converted = engines.load(tmp_path / "converted", device=device)
+    np.testing.assert_array_equal(converted.logits(range(40)), logits)
+
+
+@every_device
 def test_the_server_answers_with_drafts(device):
     with servers.serving("demo", "--device", device, "--draft-tokens", 2) as server:
         reply = server.openai().chat.completions.create(model="demo", messages=SUM, temperature=0)

@@ -9,12 +9,7 @@ namespace abyssal::cpu {
 template <typename Isa>
 constexpr IntegerKernels kArmIntegerKernels = {
     .quantize = quantize<Isa>,
-    .multiply_q4 = multiply<Isa, ArmIntegerFormat<Isa, WeightFormat::kQ4>>,
-    .multiply_q8 = multiply<Isa, ArmIntegerFormat<Isa, WeightFormat::kQ8>>,
-    .multiply_q5 = multiply<Isa, ArmIntegerFormat<Isa, WeightFormat::kQ5>>,
-    .multiply_q4_k = multiply<Isa, ArmIntegerFormat<Isa, WeightFormat::kQ4K>>,
-    .multiply_q5_k = multiply<Isa, ArmIntegerFormat<Isa, WeightFormat::kQ5K>>,
-    .multiply_q6_k = multiply<Isa, ArmIntegerFormat<Isa, WeightFormat::kQ6K>>,
+    .products = products_for<Isa, ArmIntegerFormat, true>(),
     .pack_tile = nullptr,
     .pack_queries = nullptr,
     .attend_packed = nullptr,

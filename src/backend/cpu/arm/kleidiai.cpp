@@ -101,11 +101,14 @@ void multiply_q4(const Product& product) {
 
 constexpr SpecialProducts kByDotprod = {
     .least_inputs = kLeastInputs,
-    .multiply_q4 =
-        multiply_q4<4, kai_run_matmul_clamp_f32_qsi8d32p4x4_qai4c32p4x4_8x4_neon_dotprod>};
+    .products = products_of(
+        {{WeightFormat::kQ4,
+          multiply_q4<4, kai_run_matmul_clamp_f32_qsi8d32p4x4_qai4c32p4x4_8x4_neon_dotprod>}})};
 constexpr SpecialProducts kByI8mm = {
     .least_inputs = kLeastInputs,
-    .multiply_q4 = multiply_q4<8, kai_run_matmul_clamp_f32_qsi8d32p4x8_qai4c32p4x8_8x4_neon_i8mm>};
+    .products = products_of(
+        {{WeightFormat::kQ4,
+          multiply_q4<8, kai_run_matmul_clamp_f32_qsi8d32p4x8_qai4c32p4x8_8x4_neon_i8mm>}})};
 
 }  // namespace
 

@@ -11,7 +11,9 @@ template <typename Unit>
 struct Neon {
   using F = float32x4_t;
   using I = int32x4_t;
+  using U = uint32x4_t;
   using Bytes = int8x16_t;
+  using UnsignedBytes = uint8x16_t;
 
   static constexpr int kLanes = 4;
   static constexpr int kRegisters = 32;
@@ -54,6 +56,25 @@ struct Neon {
 
   ABYSSAL_INLINE static I nibbles(I bytes, bool high) {
     return I(high ? uint8x16_t(bytes) >> 4 : uint8x16_t(bytes) & 15);
+  }
+
+  template <int kSlices>
+  ABYSSAL_INLINE static I lookup(const uint8_t (*slices)[kCacheLine], I codes) {
+    const auto slice = [&](int i) ABYSSAL_INLINE_LAMBDA { return read<uint8x16_t>(slices[i]); };
+    if constexpr (kSlices == 1) return I(vqtbl1q_u8(slice(0), uint8x16_t(codes)));
+    if constexpr (kSlices == 2) return I(vqtbl2q_u8({slice(0), slice(1)}, uint8x16_t(codes)));
+    return I(vqtbl4q_u8({slice(0), slice(1), slice(2), slice(3)}, uint8x16_t(codes)));
+  }
+
+  template <typename Index>
+  ABYSSAL_INLINE static I gather(const uint32_t* table, const std::byte* indices) {
+    const auto entry = [&](int64_t lane)
+                           ABYSSAL_INLINE_LAMBDA { return table[read<Index>(indices + 4 * lane)]; };
+    return I(U{entry(0), entry(1), entry(2), entry(3)});
+  }
+
+  ABYSSAL_INLINE static I widen_u8(const std::byte* codes) {
+    return I(vmovl_u16(vget_low_u16(vmovl_u8(uint8x8_t(four_bytes(codes))))));
   }
 
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {

@@ -1,4 +1,4 @@
-// Products of FP8, BF16, FP16 or FP32 weights, widened exactly, with float inputs. Columns are
+// Products of FP8, BF16, FP16, FP32 or q8t weights, widened exactly, with float inputs. Columns are
 // summed in order in runs of up to 64, and each run's sum is scaled and added to the output.
 // An instruction set with a BF16 dot product rounds the inputs to BF16 instead, and takes two
 // columns at a time.
@@ -161,9 +161,11 @@ struct FloatFormat : FloatTiles<Isa> {
   using Unpacked = typename Base::UnpackedRun;
 
   static constexpr bool kFp8 = kFormat == WeightFormat::kFp8;
-  static constexpr int kMostStreamedInputs = kFp8 ? 8 : 64;  // Beyond, unpacking once is quicker.
-  static constexpr int kElementBytes = kFp8 ? 1 : kFormat == WeightFormat::kF32 ? 4 : 2;
-  static constexpr int64_t kColumnBytes = int64_t{kElementBytes} * kPanelRows;
+  static constexpr bool kQ8T = kFormat == WeightFormat::kQ8T;
+  // Beyond, unpacking once is quicker.
+  static constexpr int kMostStreamedInputs = kQ8T ? 4 : kFp8 ? 8 : 64;
+  static constexpr int kElementBytes = traits(kFormat).bits / 8;
+  static constexpr int64_t kColumnBytes = traits(kFormat).bits * kPanelRows / 8;
 
   static int64_t offset(const Product& product, int column) {
     const int64_t scales_before = kFp8 ? (column >> __builtin_ctz(product.scale_group)) + 1 : 0;
@@ -198,6 +200,12 @@ struct FloatFormat : FloatTiles<Isa> {
       } else if constexpr (kFormat == WeightFormat::kBf16) {
         const I pairs = read<I>(tile.weights(v, values_offset + even * kColumnBytes, 4));
         return F(odd == 1 ? pairs & ~0xFFFF : pairs << 16);
+      } else if constexpr (kQ8T) {
+        const int64_t at = values_offset + (even + odd) * kColumnBytes;
+        const std::byte* scales = tile.weights(v, at, 0);
+        const I codes = Isa::widen_i8(tile.weights(v, at + kQ8tScaleBytes, 1));
+        return Isa::fma(__builtin_convertvector(codes, F), splat<F>(read<float>(scales)),
+                        splat<F>(read<float>(scales + sizeof(float))));
       }
       const std::byte* codes =
           tile.weights(v, values_offset + (even + odd) * kColumnBytes, kElementBytes);

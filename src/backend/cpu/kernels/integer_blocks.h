@@ -1,78 +1,260 @@
-// The one step in which the integer formats differ: from the bytes of a block to a code in each
-// byte of a vector, and to floats such that
+// The one step in which the integer formats differ: from the bits of a block to a code in each byte
+// of a vector, and to floats such that
 //
-//   weight = factor(part) * (code - kCentre) + factor(1) if the format has a minimum
+//   weight = scale * factor(part) * (code - kCentre) + base(part)
+//
+// It is all derived from the format's traits, at compile time.
 #pragma once
+
+#include <utility>
 
 #include "backend/cpu/kernels/product.h"
 
 namespace abyssal::cpu {
 
-constexpr int kQuads = kBlockColumns / 4;  // A lane multiplies four columns at a time.
+// What a format's codes are raised by, which makes them unsigned. Sums of 16 bits have room for
+// five-bit codes only if they are centred, and so q5_k's are, although its levels start at 0.
+consteval int centre_of(const FormatTraits& format, bool narrow_sums) {
+  if (format.coding == Coding::kLinear) return format.bits == 5 ? 16 : format.offset;
+  int centre = narrow_sums ? 16 : 128;
+  while (centre < format.largest_level()) centre *= 2;
+  return centre;
+}
 
-template <typename Isa, WeightFormat kFormat>
+// Levels as bytes for Isa::lookup: slices of 16, each repeated to fill the widest vector.
+struct alignas(kCacheLine) LevelTable {
+  uint8_t slices[4][kCacheLine];
+};
+
+consteval LevelTable level_table(const FormatTraits& format, int centre, int shift, int mask) {
+  LevelTable table{};
+  for (int code = 0; code < 1 << format.bits; ++code) {
+    for (int at = code % 16; at < kCacheLine; at += 16)
+      table.slices[code / 16][at] = (format.levels[code] + centre) >> shift & mask;
+  }
+  return table;
+}
+
+// With two planes, a code comes as its high and its low nibble, and the latter may exceed 15.
+template <typename Isa, WeightFormat kFormat, int kCentre, int kPlanes = 1>
 struct IntegerBlocks {
   using F = typename Isa::F;
   using I = typename Isa::I;
+  using U = typename Isa::U;
 
-  static constexpr IntegerCoding kCoding = kIntegerCodings[static_cast<int>(kFormat)];
-  static constexpr int kBits = kCoding.bits;
-  static constexpr int kParts = kCoding.parts;
-  static constexpr bool kHasMinimum = kCoding.has_minimum;
-  static constexpr int kBlockBytes = kCoding.block_bytes;
-  static constexpr int kGroupBytes = kCoding.group_bytes;
-  static constexpr int kFactors = kParts + (kHasMinimum ? 1 : 0);
-  // Sums of 16 bits have room for five-bit codes only if they are centred.
-  static constexpr int kCentre = kFormat == WeightFormat::kQ5K ? 16 : kCoding.offset;
+  static constexpr FormatTraits kTraits = traits(kFormat);
+  static constexpr bool kGrid = kTraits.coding == Coding::kGrid;
+  static constexpr int kParts = kTraits.parts;
+  static constexpr int kScaleBytes = kTraits.scale_bytes();
+  static constexpr int kHeaderBytes = kTraits.header_bytes();
+  static constexpr int kBodyBytes = kTraits.block_bytes();
+  static constexpr int kFetchedBytes =
+      kBodyBytes + (kTraits.span == ScaleSpan::kRow ? 0 : kHeaderBytes);
 
-  // Offsets in a panel.
   struct Place {
-    int64_t group;
-    int64_t block;
+    int64_t header;  // These two are offsets in a panel.
+    int64_t body;
+    int position;  // In its group.
   };
 
   ABYSSAL_INLINE static Place place(const Product& product, int64_t block) {
-    if constexpr (kGroupBytes == 0) return {block * kBlockBytes, block * kBlockBytes};
-    const int shift = __builtin_ctz(product.scale_group / kBlockColumns);
-    const int64_t before = (block >> shift) * kGroupBytes;
-    return {before + (block >> shift << shift) * kBlockBytes,
-            before + kGroupBytes + block * kBlockBytes};
+    if constexpr (kTraits.span == ScaleSpan::kRow) return {0, kHeaderBytes + block * kBodyBytes, 0};
+    const int shift =
+        kTraits.span == ScaleSpan::kGroup ? __builtin_ctz(product.scale_group / kBlockColumns) : 0;
+    const int64_t first = block >> shift << shift;
+    const int64_t before = (block >> shift) * kHeaderBytes;
+    return {before + first * kBodyBytes, before + kHeaderBytes + block * kBodyBytes,
+            static_cast<int>(block - first)};
   }
 
   static int64_t offset(const Product& product, int column) {
-    return place(product, column / kBlockColumns).block - kGroupBytes;
+    return place(product, column / kBlockColumns).body - kHeaderBytes;
   }
 
-  // One of the 32-bit words that each row has in a block.
+  // One block of a tile's rows. `v` numbers their vectors.
   template <typename Tile>
-  ABYSSAL_INLINE static I word(const Tile& tile, Place place, int v, int64_t index) {
-    return read<I>(tile.weights(v, place.block + kBlockScaleBytes + index * kPanelRows * 4, 4));
-  }
+  class Block {
+   public:
+    ABYSSAL_INLINE Block(const Tile& tile, Place place) : tile_(tile), place_(place) {
+      if constexpr (kGrid) {
+        ABYSSAL_UNROLL
+        for (int v = 0; v < Tile::kVectors; ++v)
+          look_up_entries(v, std::make_integer_sequence<int, kTraits.entries>());
+      }
+    }
 
-  template <typename Tile>
-  ABYSSAL_INLINE static I codes(const Tile& tile, Place place, int v, int quad) {
-    if constexpr (kBits == 8) return word(tile, place, v, quad);
-    const I nibbles = Isa::nibbles(word(tile, place, v, quad / 2), quad % 2 == 1);
-    if constexpr (kBits == 4) return nibbles;
-    constexpr int kTopBits = kBits - 4;
-    const I tops = word(tile, place, v, 4 + quad * kTopBits / 8);
-    const int at = quad * kTopBits % 8;
-    return nibbles | ((at < 4 ? tops << (4 - at) : tops >> (at - 4)) &
-                      (kBits == 5 ? 0x10101010 : 0x30303030));
-  }
+    ABYSSAL_INLINE Place place() const { return place_; }
 
-  template <typename Tile>
-  ABYSSAL_INLINE static F factor(const Tile& tile, Place place, int v, int which) {
-    const auto scaled = [&](int64_t scale, int64_t factor) ABYSSAL_INLINE_LAMBDA {
-      const I small = Isa::widen_i8(tile.weights(v, place.block + factor * kPanelRows, 1));
-      return Isa::widen_f16(tile.weights(v, place.group + scale * kBlockScaleBytes, 2)) *
-             __builtin_convertvector(small, F);
+    ABYSSAL_INLINE I codes(int quad, int v, int plane = 0) const {
+      I codes = stored_codes(quad, v);
+      if constexpr (kTraits.coding != Coding::kLinear) {
+        // A shift leaves the low nibbles too large to sum over a whole block.
+        if constexpr (kPlanes == 2 && kTraits.bits <= 4 && (kTraits.shift == 0 || kParts == 2))
+          return plane == 0 ? look_up<4, 15>(codes) : shifted(look_up<0, 15>(codes), quad, v);
+        codes = shifted(look_up<0, 255>(codes), quad, v);
+      }
+      return kPlanes == 1 ? codes : Isa::nibbles(codes, plane == 0);
+    }
+
+    // With one part, this includes the factor.
+    ABYSSAL_INLINE F scale(int v) const {
+      if constexpr (kParts == 1 && kTraits.factors.bits > 0)
+        return stored_scale(v) * __builtin_convertvector(factor<0>(v), F);
+      return stored_scale(v);
+    }
+
+    template <int kPart>
+    ABYSSAL_INLINE I factor(int v) const {
+      const I stored = field<kTraits.factors, kPart>(v);
+      return kTraits.odd_factors ? stored + stored + 1 : stored;
+    }
+
+    template <int kPart>
+    ABYSSAL_INLINE F base(int v) const {
+      const F base = -Isa::widen_f16(header(v, kScaleBytes, 2)) *
+                     __builtin_convertvector(field<kTraits.minima, kPart>(v), F);
+      if constexpr (kCentre == 0) return base;
+      return Isa::fma(scale(v), splat<F>(float{kCentre}), base);
+    }
+
+   private:
+    ABYSSAL_INLINE const std::byte* header(int v, int offset, int row_bytes) const {
+      return tile_.weights(v, place_.header + offset, row_bytes);
+    }
+
+    // The byte or the word that starts at that bit of a block.
+    ABYSSAL_INLINE const std::byte* plane(int v, int bit) const {
+      return tile_.weights(v, place_.body + bit / 8 * kPanelRows, bit < 8 * kTraits.bytes ? 1 : 4);
+    }
+
+    ABYSSAL_INLINE U word(int v, int index) const {
+      return read<U>(plane(v, 8 * kTraits.bytes + 32 * index));
+    }
+
+    // The first bit of the byte or word that holds `bit`.
+    static consteval int plane_start(int bit) {
+      return bit < 8 * kTraits.bytes ? bit / 8 * 8 : bit - (bit - 8 * kTraits.bytes) % 32;
+    }
+
+    template <int kAt, int kBits>
+    ABYSSAL_INLINE U bits(int v) const {
+      constexpr int kStart = plane_start(kAt);
+      constexpr int kHere = kStart + (kAt < 8 * kTraits.bytes ? 8 : 32) - kAt;
+      const std::byte* memory = plane(v, kStart);
+      const U own =
+          (kAt < 8 * kTraits.bytes ? U(Isa::widen_u8(memory)) : read<U>(memory)) >> (kAt - kStart);
+      if constexpr (kBits > kHere) return own | bits<kAt + kHere, kBits - kHere>(v) << kHere;
+      if constexpr (kBits < kHere) return own & ((1U << kBits) - 1);
+      return own;
+    }
+
+    template <Field kField, int kIndex>
+    ABYSSAL_INLINE I field(int v) const {
+      constexpr int kAt = kField.at + kIndex * kField.stride;
+      if constexpr (!kField.is_signed) return I(bits<kAt, kField.bits>(v));
+      const I byte = Isa::widen_i8(plane(v, kAt / 8 * 8));
+      if constexpr ((kAt + kField.bits) % 8 == 0) return byte >> kAt % 8;
+      return I(U(byte) << (32 - kAt % 8 - kField.bits)) >> (32 - kField.bits);
+    }
+
+    ABYSSAL_INLINE F stored_scale(int v) const {
+      if constexpr (kTraits.scale == ScaleType::kF32) return read<F>(header(v, 0, 4));
+      // The least E8M0 becomes zero, where its weights are below 2^-124.
+      const F scale = kTraits.scale == ScaleType::kF16 ? Isa::widen_f16(header(v, 0, 2))
+                                                       : F(Isa::widen_u8(header(v, 0, 1)) << 23);
+      return scale * kTraits.unit;
+    }
+
+    struct Pieces {
+      QuadPieces of[kQuads];
     };
-    if constexpr (kGroupBytes == 0) return Isa::widen_f16(tile.weights(v, place.block, 2));
-    if (!kHasMinimum || which == 0) return scaled(0, which);
-    return kCentre == 0 ? -scaled(1, 1)
-                        : Isa::fma(scaled(0, 0), splat<F>(float{kCentre}), -scaled(1, 1));
-  }
+    static constexpr Pieces kPieces = []() consteval {
+      Pieces pieces{};
+      for (int quad = 0; quad < kQuads; ++quad) pieces.of[quad] = pieces_of(kTraits.bits, quad);
+      return pieces;
+    }
+    ();
+
+    ABYSSAL_INLINE I stored_codes(int quad, int v) const {
+      if constexpr (kGrid) return Isa::nibbles(I(words_[v][quad / 2]), quad % 2 == 1);
+      if constexpr (kTraits.bits == 8) return I(word(v, quad));
+      const auto moved = [&](CodePiece piece, int to) ABYSSAL_INLINE_LAMBDA {
+        const U bytes = word(v, piece.word);
+        if (piece.bits == 4) return U(Isa::nibbles(I(bytes), piece.at == 4));
+        return (piece.at < to ? bytes << (to - piece.at) : bytes >> (piece.at - to)) &
+               (((1U << piece.bits) - 1) * 0x01010101 << to);
+      };
+      const QuadPieces pieces = kPieces.of[quad];
+      const U low = moved(pieces.low, 0);
+      return I(pieces.high.bits > 0 ? low | moved(pieces.high, pieces.low.bits) : low);
+    }
+
+    template <int kShift, int kMask>
+    ABYSSAL_INLINE static I look_up(I codes) {
+      static constexpr LevelTable kTable = level_table(kTraits, kCentre, kShift, kMask);
+      return Isa::template lookup<((1 << kTraits.bits) + 15) / 16>(kTable.slices, codes);
+    }
+
+    template <int kPart>
+    ABYSSAL_INLINE U flag(int v) const {
+      if constexpr (constexpr bool kApart = kTraits.has_group_flags(); kApart) {
+        return U(Isa::widen_u8(header(v, kScaleBytes + kPart * kPanelRows, 1))) >> place_.position &
+               1;
+      } else {
+        return U(field<kTraits.flags, kPart>(v));
+      }
+    }
+
+    ABYSSAL_INLINE I shifted(I codes, int quad, int v) const {
+      if constexpr (kTraits.shift > 0) {
+        using Bytes = typename Isa::UnsignedBytes;
+        const U flags = quad < kQuads / kParts ? flag<0>(v) : flag<kParts - 1>(v);
+        codes = I(Bytes(codes) + Bytes(-flags & kTraits.shift * 0x01010101));
+      }
+      return codes;
+    }
+
+    // Bit 3 of each nibble is its sign.
+    template <int kWord>
+    ABYSSAL_INLINE U signs(int v) const {
+      if constexpr (kTraits.signs.bits == 1) {
+        return -U(field<kTraits.signs, kWord>(v)) & 0x88888888;
+      } else {
+        U all = U(field<kTraits.signs, 0>(v));
+        if constexpr (kTraits.signs.bits == 28) {
+          U parity = all ^ all << 16;
+          parity ^= parity << 8;
+          all |= (parity ^ parity << 4) & 0xF0000000;
+        }
+        return all << (3 - kWord) & 0x88888888;
+      }
+    }
+
+    // Indices that are whole bytes are read where they lie, and others are first taken apart.
+    template <int... kEntry>
+    ABYSSAL_INLINE void look_up_entries(int v, std::integer_sequence<int, kEntry...> /*all*/) {
+      constexpr bool kBytes = kTraits.indices.bits == 8;
+      I apart[] = {field<kTraits.indices, kEntry>(v)...};
+      const auto entry = [&](int e) ABYSSAL_INLINE_LAMBDA {
+        if constexpr (kBytes)
+          return U(Isa::template gather<uint8_t>(kTraits.grid, plane(v, e / 4 * 32) + e % 4));
+        return U(
+            Isa::template gather<uint32_t>(kTraits.grid, reinterpret_cast<std::byte*>(apart + e)));
+      };
+      U(&words)[4] = words_[v];
+#pragma GCC unroll 1
+      for (int w = 0; w < 4; ++w)
+        words[w] = sizeof...(kEntry) == 4 ? entry(w) : entry(2 * w) | entry(2 * w + 1) << 4;
+      words[0] |= signs<0>(v);
+      words[1] |= signs<1>(v);
+      words[2] |= signs<2>(v);
+      words[3] |= signs<3>(v);
+    }
+
+    const Tile& tile_;
+    Place place_;
+    U words_[Tile::kVectors][4];  // Of a grid format, its codes in q4's layout.
+  };
 };
 
 }  // namespace abyssal::cpu

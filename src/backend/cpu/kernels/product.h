@@ -42,8 +42,9 @@ struct Lookahead {
 };
 
 // The panels that a tile covers. A narrow instruction set takes a panel in several vectors.
-template <typename Isa, int kVectors>
+template <typename Isa, int kCount>
 struct PanelTile {
+  static constexpr int kVectors = kCount;
   static constexpr int kVectorsPerPanel = kPanelRows / Isa::kLanes;
   static constexpr int kPanels = kVectors / kVectorsPerPanel;
 
@@ -68,6 +69,23 @@ struct PanelTile {
 
   const std::byte* panels[kPanels];
   float* outputs[kPanels];
+};
+
+// One vector of a tile's rows, so that a loop over them needn't be unrolled.
+template <typename Isa>
+struct OneVector {
+  static constexpr int kVectors = 1;
+  static constexpr int kVectorsPerPanel = kPanelRows / Isa::kLanes;
+
+  ABYSSAL_INLINE OneVector(const auto& tile, int v)
+      : panel(tile.panels[v / kVectorsPerPanel]), first_row(v % kVectorsPerPanel * Isa::kLanes) {}
+
+  ABYSSAL_INLINE const std::byte* weights(int /*v*/, int64_t offset, int row_bytes) const {
+    return panel + first_row * row_bytes + offset;
+  }
+
+  const std::byte* panel;
+  int64_t first_row;
 };
 
 // Unpacks the weights straight into registers, in streams that lie far apart and each run on from
@@ -133,12 +151,13 @@ void multiply_blocked(const Product& product) {
 
 template <typename Isa, typename Format>
 void multiply(const Product& product) {
-  const bool too_many_streams =
-      product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2;
-  if (product.input_count <= Format::kStreamedSums / kStreamedVectors && product.panel_count > 1 &&
-      !too_many_streams) {
-    multiply_streaming<Isa, Format, kStreamedVectors>(product);
-  } else if (product.input_count <= Format::kMostStreamedInputs) {
+  if constexpr (constexpr int kFew = Format::kStreamedSums / kStreamedVectors; kFew > 0) {
+    const bool too_many_streams =
+        product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2;
+    if (product.input_count <= kFew && product.panel_count > 1 && !too_many_streams)
+      return multiply_streaming<Isa, Format, kStreamedVectors>(product);
+  }
+  if (product.input_count <= Format::kMostStreamedInputs) {
     multiply_streaming<Isa, Format, Format::kManyInputVectors>(product);
   } else if constexpr (Format::kMostStreamedInputs < kAnyInputs) {
     multiply_blocked<Isa, Format>(product);

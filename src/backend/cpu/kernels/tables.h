@@ -12,15 +12,24 @@
 
 namespace abyssal::cpu {
 
+// For every integer format, or for every other.
+template <typename Isa, template <typename, WeightFormat> typename Format, bool kIntegers,
+          int kIndex = 0>
+consteval ProductTable products_for() {
+  if constexpr (kIndex == kFormatCount) {
+    return {};
+  } else {
+    ProductTable table = products_for<Isa, Format, kIntegers, kIndex + 1>();
+    if constexpr (kFormats[kIndex].is_integer() == kIntegers)
+      table.by_format[kIndex] = multiply<Isa, Format<Isa, kFormats[kIndex].format>>;
+    return table;
+  }
+}
+
 template <typename Isa>
 constexpr IntegerKernels kIntegerKernels = {
     .quantize = quantize<Isa>,
-    .multiply_q4 = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ4>>,
-    .multiply_q8 = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ8>>,
-    .multiply_q5 = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ5>>,
-    .multiply_q4_k = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ4K>>,
-    .multiply_q5_k = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ5K>>,
-    .multiply_q6_k = multiply<Isa, IntegerFormat<Isa, WeightFormat::kQ6K>>,
+    .products = products_for<Isa, IntegerFormat, true>(),
     .pack_tile = pack_tile<Isa>,
     .pack_queries = pack_queries<Isa>,
     .attend_packed = attend_in_integers<Isa, IntegerTile>,
@@ -32,10 +41,7 @@ constexpr IntegerKernels kIntegerKernels = {
 template <typename Isa>
 constexpr FloatKernels kFloatKernels = {
     .lanes = Isa::kLanes,
-    .multiply_fp8 = multiply<Isa, FloatFormat<Isa, WeightFormat::kFp8>>,
-    .multiply_bf16 = multiply<Isa, FloatFormat<Isa, WeightFormat::kBf16>>,
-    .multiply_f16 = multiply<Isa, FloatFormat<Isa, WeightFormat::kF16>>,
-    .multiply_f32 = multiply<Isa, FloatFormat<Isa, WeightFormat::kF32>>,
+    .products = products_for<Isa, FloatFormat, false>(),
     .widen_record = widen_record<Isa>,
     .attend = attend<Isa>,
     .rows_to_lanes = rows_to_lanes<Isa>,
@@ -51,15 +57,16 @@ constexpr FloatKernels kFloatKernels = {
 template <typename Isa>
 constexpr SpecialProducts kTileProducts = {
     .least_inputs = kTileRows,
-    .multiply_q4 = multiply_on_tiles<Isa, WeightFormat::kQ4>,
-    .multiply_q8 = multiply_on_tiles<Isa, WeightFormat::kQ8>,
+    .products = products_of({{WeightFormat::kQ4, multiply_on_tiles<Isa, WeightFormat::kQ4>},
+                             {WeightFormat::kQ8, multiply_on_tiles<Isa, WeightFormat::kQ8>}}),
 };
 
 template <typename Isa>
 constexpr SpecialProducts kBf16Products = {
     .rounds_to_bf16 = true,
-    .multiply_fp8 = multiply<Isa, FloatFormat<Isa, WeightFormat::kFp8>>,
-    .multiply_bf16 = multiply<Isa, FloatFormat<Isa, WeightFormat::kBf16>>,
+    .products =
+        products_of({{WeightFormat::kFp8, multiply<Isa, FloatFormat<Isa, WeightFormat::kFp8>>},
+                     {WeightFormat::kBf16, multiply<Isa, FloatFormat<Isa, WeightFormat::kBf16>>}}),
 };
 
 }  // namespace abyssal::cpu

@@ -1,4 +1,4 @@
-// The products of integer_product.h on a matrix unit, with the very same results. The unit sums one
+// The products of integer_sums.h on a matrix unit, with the very same results. The unit sums one
 // block of 32 columns for 16 inputs and 16 rows, and the vector unit scales that. `Isa` adds:
 //
 //   configure_tiles(shapes), release_tiles()
@@ -31,7 +31,7 @@ struct TileFormat : IntegerFormat<Isa, kFormat> {
   using Sums = I[kTileRows];
 
   static constexpr int kUnpackedInputs = kTileRows;
-  static constexpr int kChunkBlocks = Base::kChunkColumns / kBlockColumns;
+  static constexpr int kChunkBlocks = Base::Many::kChunkColumns / kBlockColumns;
 
   // Two sets of sums, inputs and weights. Tile registers aren't renamed, so blocks take turns.
   static constexpr TileShapes kShapes = {
@@ -42,11 +42,11 @@ struct TileFormat : IntegerFormat<Isa, kFormat> {
 
   template <int kFirstTile>
   ABYSSAL_INLINE static void sum_block(const Inputs& inputs,
-                                       const typename Base::UnpackedBlock& weights, int v,
+                                       const typename Base::Many::UnpackedBlock& weights, int v,
                                        Sums& sums) {
     Isa::template zero_tile<kFirstTile>();
     Isa::template load_tile<kFirstTile + 1>(inputs, sizeof inputs[0]);
-    Isa::template load_tile<kFirstTile + 2>(weights.codes[0][v], sizeof weights.codes[0]);
+    Isa::template load_tile<kFirstTile + 2>(weights.planes[0][v], sizeof weights.planes[0]);
     Isa::template dot_tiles<kFirstTile, kFirstTile + 1, kFirstTile + 2>();
     Isa::template store_tile<kFirstTile>(sums, sizeof sums[0]);
   }
@@ -72,7 +72,7 @@ struct TileFormat : IntegerFormat<Isa, kFormat> {
       for (int b = 0; b < blocks; ++b) {
         __builtin_memcpy(inputs[b][t], x[b].codes, kBlockColumns);
         scales[b][t] = x[b].scale;
-        starts[b][t] = x[b].start * Base::kStartFactor;
+        starts[b][t] = x[b].start * (Base::kStored.centre / 8);
       }
     }
 
@@ -91,7 +91,7 @@ struct TileFormat : IntegerFormat<Isa, kFormat> {
         ABYSSAL_UNROLL
         for (int t = 0; t < kTileRows; ++t) {
           totals[t] = Isa::fma(__builtin_convertvector(sums[b][t] + starts[b][t], F),
-                               weights.blocks[b].factors[v][0] * scales[b][t], totals[t]);
+                               weights.blocks[b].scale(v) * scales[b][t], totals[t]);
         }
       }
       ABYSSAL_UNROLL

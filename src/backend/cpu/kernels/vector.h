@@ -1,17 +1,21 @@
 // Helpers over an instruction set `Isa`, which provides:
 //
-//   F, I                     compiler vectors of kLanes floats and int32s
+//   F, I, U                  compiler vectors of kLanes floats, int32s and uint32s
+//   UnsignedBytes            the same size in bytes
 //   kRegisters               how many of them there are
 //   fma(a, b, c)             a * b + c, rounded once
 //   widen_f16, widen_fp8     kLanes codes from memory as floats; FP8 comes out divided by 256
 //   widen_alternate_fp8, interleave   see FloatFormat::PackedRun
 //   nibbles(bytes, high)     one half of each byte
-//   widen_u16, widen_i8      kLanes integers from memory as int32s
+//   lookup<n>(slices, codes) for each byte, an entry of a LevelTable with n slices
+//   gather<T>(table, memory) for each lane, the entry whose index is a T at 4 * lane
+//   widen_u16, _u8, _i8      kLanes integers from memory as int32s
 //   widen_i8_pairs           twice as many as int16s
 //   dot_pairs(sums, a, b)    adds each lane's two int16 products to its int32 in `sums`
 //   dot(sums, u8, i8)        adds each lane's four byte products to `sums`
 //   kNarrowSums              whether a lane of `sums` is two int16s and not one int32
-//   Sums                     on x86, a vector of those
+//   Sums, SignedSums         on x86, vectors of those
+//   repeat_low_halves(lanes) with narrow sums, each lane's low int16 twice
 //   widen_sums(sums, factor) each lane's total as an int32, times `factor`
 //   round_to_bf16, dot_bf16  optional: two vectors as pairs of BF16; adds each lane's two products
 //   pin(vector)              keeps the compiler from reordering or dropping the work on it

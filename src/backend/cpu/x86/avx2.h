@@ -11,7 +11,10 @@ template <typename Unit>
 struct Avx2 {
   using F = float __attribute__((vector_size(32)));
   using I = int32_t __attribute__((vector_size(32)));
+  using U = uint32_t __attribute__((vector_size(32)));
+  using UnsignedBytes = uint8_t __attribute__((vector_size(32)));
   using Sums = uint16_t __attribute__((vector_size(32)));
+  using SignedSums = int16_t __attribute__((vector_size(32)));
 
   static constexpr int kLanes = 8;
   static constexpr int kRegisters = 16;
@@ -52,6 +55,41 @@ struct Avx2 {
     return (high ? bytes >> 4 : bytes) & 0x0F0F0F0F;
   }
 
+  template <int kSlices>
+  ABYSSAL_INLINE static I lookup(const uint8_t (*slices)[kCacheLine], I codes) {
+    if constexpr (kSlices == 1) {
+      return I(_mm256_shuffle_epi8(read<__m256i>(slices), __m256i(codes)));
+    } else {
+      return I(_mm256_blendv_epi8(__m256i(lookup<kSlices / 2>(slices, codes)),
+                                  __m256i(lookup<kSlices / 2>(slices + kSlices / 2, codes)),
+                                  __m256i(U(codes) << (kSlices == 2 ? 3 : 2))));
+    }
+  }
+
+  // The gather instruction is slower on AMD's processors, and on Intel's since Downfall's
+  // mitigation.
+  template <typename Index>
+  ABYSSAL_INLINE static I gather(const uint32_t* table, const std::byte* indices) {
+    const auto entry = [&](int64_t lane) ABYSSAL_INLINE_LAMBDA {
+      return static_cast<int>(table[read<Index>(indices + 4 * lane)]);
+    };
+    const auto four = [&](int first) ABYSSAL_INLINE_LAMBDA {
+      const __m128i two = _mm_insert_epi32(_mm_cvtsi32_si128(entry(first)), entry(first + 1), 1);
+      return _mm_insert_epi32(_mm_insert_epi32(two, entry(first + 2), 2), entry(first + 3), 3);
+    };
+    return I(_mm256_set_m128i(four(4), four(0)));
+  }
+
+  ABYSSAL_INLINE static I repeat_low_halves(I lanes) {
+    constexpr I kOrder = {0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C,
+                          0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C};
+    return I(_mm256_shuffle_epi8(__m256i(lanes), __m256i(kOrder)));
+  }
+
+  ABYSSAL_INLINE static I widen_u8(const std::byte* codes) {
+    return I(_mm256_cvtepu8_epi32(_mm_loadu_si64(codes)));
+  }
+
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
     return I(_mm256_cvtepu16_epi32(read<__m128i>(codes)));
   }
@@ -83,6 +121,7 @@ template <typename Unit>
 struct AvxVnni : Avx2<Unit> {
   using I = typename Avx2<Unit>::I;
   using Sums = I;
+  using SignedSums = I;
 
   static constexpr bool kNarrowSums = false;
 

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/x86/avx2.h"
 
 namespace abyssal::cpu {
 
@@ -12,7 +12,10 @@ template <typename Unit>
 struct Avx512 {
   using F = float __attribute__((vector_size(64)));
   using I = int32_t __attribute__((vector_size(64)));
+  using U = uint32_t __attribute__((vector_size(64)));
+  using UnsignedBytes = uint8_t __attribute__((vector_size(64)));
   using Sums = uint16_t __attribute__((vector_size(64)));
+  using SignedSums = int16_t __attribute__((vector_size(64)));
 
   static constexpr int kLanes = 16;
   static constexpr int kRegisters = 32;
@@ -54,6 +57,36 @@ struct Avx512 {
     return (high ? bytes >> 4 : bytes) & 0x0F0F0F0F;
   }
 
+  template <int kSlices>
+  ABYSSAL_INLINE static I lookup(const uint8_t (*slices)[kCacheLine], I codes) {
+    if constexpr (kSlices == 1) {
+      return I(_mm512_shuffle_epi8(read<__m512i>(slices), __m512i(codes)));
+    } else {
+      const __mmask64 upper =
+          _mm512_test_epi8_mask(__m512i(codes), __m512i(splat<I>(kSlices * 0x08080808)));
+      return I(_mm512_mask_blend_epi8(upper, __m512i(lookup<kSlices / 2>(slices, codes)),
+                                      __m512i(lookup<kSlices / 2>(slices + kSlices / 2, codes))));
+    }
+  }
+
+  template <typename Index>
+  ABYSSAL_INLINE static I gather(const uint32_t* table, const std::byte* indices) {
+    const auto low = __m256i(Avx2<Unit>::template gather<Index>(table, indices));
+    const auto high = __m256i(Avx2<Unit>::template gather<Index>(table, indices + sizeof low));
+    return I(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
+  }
+
+  ABYSSAL_INLINE static I repeat_low_halves(I lanes) {
+    constexpr I kOrder = {0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C, 0x01000100, 0x05040504,
+                          0x09080908, 0x0D0C0D0C, 0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C,
+                          0x01000100, 0x05040504, 0x09080908, 0x0D0C0D0C};
+    return I(_mm512_shuffle_epi8(__m512i(lanes), __m512i(kOrder)));
+  }
+
+  ABYSSAL_INLINE static I widen_u8(const std::byte* codes) {
+    return I(_mm512_cvtepu8_epi32(read<__m128i>(codes)));
+  }
+
   ABYSSAL_INLINE static I widen_u16(const std::byte* codes) {
     return I(_mm512_cvtepu16_epi32(read<__m256i>(codes)));
   }
@@ -85,6 +118,7 @@ template <typename Unit>
 struct Avx512Vnni : Avx512<Unit> {
   using I = typename Avx512<Unit>::I;
   using Sums = I;
+  using SignedSums = I;
 
   static constexpr bool kNarrowSums = false;
 

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/kernels/operand.h"
 #include "backend/cuda/runtime.h"
-#include "core/packed_matrix.h"
+#include "formats/packed_matrix.h"
 
 namespace abyssal::cuda {
 
@@ -21,8 +21,9 @@ struct Weights {
     if (format == WeightFormat::kF32) return read(panel, Element::kF32, interleaved(column, 1));
     if (format == WeightFormat::kF16) return read(panel, Element::kF16, interleaved(column, 1));
     if (format == WeightFormat::kBf16) return read(panel, Element::kBf16, interleaved(column, 2));
-    const int64_t index = column / layout.columns_per_scale();
-    const int c = column % layout.columns_per_scale();
+    const int group = format == WeightFormat::kFp8 ? layout.scale_group : kBlockColumns;
+    const int64_t index = column / group;
+    const int c = column % group;
     if (format == WeightFormat::kFp8) {
       const std::byte* block = panel + index * (kFp8ScaleBytes + kPanelRows * layout.scale_group);
       return read(block + kFp8ScaleBytes, Element::kFp8, interleaved(c, 1)) *

@@ -4,20 +4,21 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/formats.h"
 #include "core/numbers.h"
+#include "formats/traits.h"
 
 namespace abyssal {
 
-constexpr bool is_integer(WeightFormat format) { return format < WeightFormat::kFp8; }
+constexpr bool is_integer(WeightFormat format) { return traits(format).is_integer(); }
 
-// Nothing is ever rounded to these, and only CPUs multiply by them.
-constexpr bool is_gguf_only(WeightFormat format) {
-  return is_integer(format) && format > WeightFormat::kQ8;
+// Nothing is ever rounded to the others, which hold what GGUF files do.
+constexpr bool is_rounded_to(WeightFormat format) {
+  using enum WeightFormat;
+  return format == kQ4 || format == kQ8 || (!is_integer(format) && format != kQ8T);
 }
 
 constexpr bool has_block_groups(WeightFormat format) {
-  return is_gguf_only(format) && format != WeightFormat::kQ5;
+  return is_integer(format) && traits(format).span == ScaleSpan::kGroup;
 }
 
 constexpr bool has_scales(WeightFormat format) {
@@ -30,7 +31,8 @@ struct MatrixLayout {
   int heads = 1;
   int rows = 0;
   int columns = 0;
-  int scale_group = kMaxScaleGroup;  // Columns to an FP8 scale or a K group: a power of two.
+  int scale_group =
+      kMaxScaleGroup;  // Columns to an FP8 scale or a group of blocks: a power of two.
 
   bool operator==(const MatrixLayout&) const = default;
 
@@ -39,6 +41,13 @@ struct MatrixLayout {
   int panels() const { return heads * panels_per_head(); }
   constexpr int columns_per_scale() const {
     return is_integer(format) ? kBlockColumns : scale_group;
+  }
+  // To a header of an integer format: a power of two.
+  constexpr int span_columns() const {
+    const ScaleSpan span = traits(format).span;
+    return span == ScaleSpan::kGroup ? scale_group
+           : span == ScaleSpan::kRow ? 1 << 30
+                                     : kBlockColumns;
   }
   int scales_per_row() const { return ceil_div(padded_columns(), columns_per_scale()); }
   int64_t panel_bytes() const;
@@ -56,8 +65,9 @@ struct PackedMatrix {
 
   struct Element {
     float code;
-    float scale;  // 1 in formats that have none, and in those that only GGUF has.
+    float scale;  // 1 in formats that have none.
   };
+  // Not for the integer formats, which are read in blocks.
   Element element(int head, int row, int column) const;
 
   // Writes the `layout.columns` values of one row.
@@ -65,8 +75,7 @@ struct PackedMatrix {
 };
 
 // `codes` is [padded columns][16 rows] and, for the formats that have them, `scales` is
-// [scales per row][16 rows]. A weight is its code times its scale. Both are rounded to the format,
-// which is not one of GGUF's own.
+// [scales per row][16 rows]. A weight is its code times its scale. Both are rounded to the format.
 void pack_panel(const MatrixLayout& layout, const float* codes, const float* scales,
                 std::byte* panel);
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/formats.h"
+#include "formats/traits.h"
 
 namespace abyssal {
 

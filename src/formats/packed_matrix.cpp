@@ -1,7 +1,7 @@
-#include "core/packed_matrix.h"
+#include "formats/packed_matrix.h"
 
-#include "core/coded_block.h"
 #include "core/vectorize.h"
+#include "formats/coded_block.h"
 
 namespace abyssal {
 namespace {
@@ -24,18 +24,15 @@ ABYSSAL_INLINE PackedMatrix::Element unpack(const MatrixLayout& layout, const st
     return {from_f16(load<uint16_t>(panel, interleaved(c, r, 1))), 1};
   if (format == WeightFormat::kBf16)
     return {from_bf16(load<uint16_t>(panel, interleaved(c, r, 2))), 1};
-  const int group = layout.columns_per_scale();
-  const std::byte* block = panel + c / group * block_bytes(format, group);
-  c %= group;
-  if (format == WeightFormat::kFp8)
-    return {from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c, r, 1))),
-            load<float>(block, r)};
-  const std::byte* codes = block + kBlockScaleBytes;
-  const int code =
-      format == WeightFormat::kQ8
-          ? load<uint8_t>(codes, interleaved(c, r, 4)) - 128
-          : (load<uint8_t>(codes, interleaved(c / 8 * 4 + c % 4, r, 4)) >> (c & 4) & 15) - 8;
-  return {static_cast<float>(code), from_f16(load<uint16_t>(block, r))};
+  if (format == WeightFormat::kQ8T) {
+    const std::byte* column = panel + int64_t{c} * (kQ8tScaleBytes + kPanelRows);
+    const float code = load<int8_t>(column + kQ8tScaleBytes, r);
+    return {load<float>(column, 0) * code + load<float>(column, 1), 1};
+  }
+  const std::byte* block = panel + c / layout.scale_group * block_bytes(format, layout.scale_group);
+  return {
+      from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c % layout.scale_group, r, 1))),
+      load<float>(block, r)};
 }
 
 // Fills the 32-bit lanes of one integer block, each with kRun columns of a row.
@@ -58,30 +55,28 @@ ABYSSAL_INLINE void pack_integer_block(const float* codes, const float* scales, 
 }  // namespace
 
 int64_t MatrixLayout::panel_bytes() const {
-  const int64_t elements = int64_t{kPanelRows} * padded_columns();
-  if (is_integer(format)) {
-    const IntegerCoding& coding = coding_of(format);
-    return int64_t{scales_per_row()} * coding.block_bytes +
-           int64_t{ceil_div(columns, scale_group)} * coding.group_bytes;
+  const FormatTraits& own = traits(format);
+  if (own.is_integer()) {
+    return int64_t{scales_per_row()} * own.block_bytes() +
+           ceil_div<int64_t>(columns, span_columns()) * own.header_bytes();
   }
-  if (format == WeightFormat::kFp8) return elements + int64_t{scales_per_row()} * kFp8ScaleBytes;
-  return elements * (format == WeightFormat::kF32 ? 4 : 2);
+  const int64_t scales = format == WeightFormat::kFp8 ? scales_per_row() : 0;
+  return int64_t{kPanelRows} * padded_columns() * own.bits / 8 + scales * kFp8ScaleBytes;
 }
 
 PackedMatrix::Element PackedMatrix::element(int head, int row, int column) const {
-  const std::byte* bytes = panel(head, row / kPanelRows);
-  if (!is_gguf_only(layout.format)) return unpack(layout, bytes, row % kPanelRows, column);
-  const CodedBlock block = read_block(layout, bytes, row % kPanelRows, column / kBlockColumns);
-  return {values_of(layout.format, block)[column % kBlockColumns], 1};
+  return unpack(layout, panel(head, row / kPanelRows), row % kPanelRows, column);
 }
 
 void PackedMatrix::unpack_row(int head, int row, float* out) const {
   const std::byte* bytes = panel(head, row / kPanelRows);
   if (is_integer(layout.format)) {
+    const BlockLayout blocks(layout);
     for (int first = 0; first < layout.columns; first += kBlockColumns) {
-      const CodedBlock block = read_block(layout, bytes, row % kPanelRows, first / kBlockColumns);
-      std::copy_n(values_of(layout.format, block).begin(),
-                  std::min(kBlockColumns, layout.columns - first), out + first);
+      const Levels block =
+          levels_of(layout.format, blocks.read(bytes, row % kPanelRows, first / kBlockColumns));
+      for (int c = 0; c < std::min(kBlockColumns, layout.columns - first); ++c)
+        out[first + c] = block.value(c);
     }
     return;
   }
