@@ -4,6 +4,7 @@ project(abyssal VERSION 0.1.0 LANGUAGES CXX
 
 option(ABYSSAL_TESTS "Build the tests, the fuzzers and the example" OFF)
 option(ABYSSAL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(ABYSSAL_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(ABYSSAL_LIBFUZZER "Drive the fuzzers with libFuzzer (needs Clang)" OFF)
 option(ABYSSAL_MPI "Use MPI if it is installed" ON)
 set(ABYSSAL_CUDA AUTO CACHE STRING
@@ -14,6 +15,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
 endif()
 
 include(cmake/flags.cmake)
+include(cmake/unity.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 add_subdirectory(src)

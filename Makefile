@@ -25,18 +25,17 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 LIBRARY_SOURCES := CMakeLists.txt python/CMakeLists.txt \
                    $(shell find cmake include src python/bindings python/cmake)
 CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.cu' -o -name '*.h')
-# Only a build for Arm compiles these.
-ARM_FILES = $(filter src/backend/cpu/arm/%,$(CPP_FILES))
-# Only a build with a GPU, or with its stand-in, compiles these.
-GPU_FILES = $(filter-out %/absent.cpp,$(filter %.cu src/backend/cuda/% tests/cuda/% bench/cuda/%,$(CPP_FILES)))
 SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 # The C++ builds take nlohmann-json from the virtual environment, as the Python build does.
 CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
 ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLEIDIAI))
 
-.PHONY: all run test test-cpp test-python test-sanitize test-oracle test-torch test-mpi test-arm test-cuda \
-        test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp lint-python format bench bench-scaling bench-torch clean
+BUILDS := $(addprefix build-,dev sanitize threads arm stand-in fuzz)
+
+.PHONY: all run environment $(BUILDS) test test-cpp test-python test-sanitize test-threads test-oracle test-torch \
+        test-mpi test-arm test-cuda test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp \
+        lint-python format bench bench-scaling bench-torch clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
 
@@ -45,25 +44,31 @@ all: $(STAMPS)/abyssal
 run: all
 	$(BIN)/abyssal generate $(if $(MODEL),"$(MODEL)" --weights q4) --temperature 0 --max-tokens 200 -p "$(PROMPT)"
 
+# What every target would otherwise install as it goes.
+environment: $(addprefix $(STAMPS)/group-,build test lint bench oracle training cute)
+
+$(BUILDS): build-%: $(STAMPS)/group-build
+	cmake --preset $* $(if $(filter arm,$*),$(ARM_FLAGS),$(CMAKE_FLAGS))
+	cmake --build --preset $*
+build-stand-in: $(STAMPS)/group-cute
+
 test: test-cpp test-python
 
-test-cpp: $(STAMPS)/group-build
-	cmake --preset dev $(CMAKE_FLAGS)
-	cmake --build --preset dev
+test-cpp: build-dev
 	ctest --preset dev --parallel $(JOBS)
 
 test-python: all $(STAMPS)/group-test
 	$(BIN)/pytest $(IN_PARALLEL)
 
-test-sanitize: $(STAMPS)/group-build
-	cmake --preset sanitize $(CMAKE_FLAGS)
-	cmake --build --preset sanitize
+test-sanitize: build-sanitize
 	ctest --preset sanitize --parallel $(JOBS)
 
+# GCC 12's ThreadSanitizer can't start under the address randomisation of newer kernels.
+test-threads: build-threads
+	setarch --addr-no-randomize ctest --preset threads --parallel $(JOBS)
+
 # Needs Clang and its libFuzzer. What it finds is kept under build/fuzz.
-fuzz: $(STAMPS)/group-build
-	cmake --preset fuzz $(CMAKE_FLAGS)
-	cmake --build --preset fuzz
+fuzz: build-fuzz
 	cd build/fuzz && printf '%s\n' config gguf model | xargs -P $(JOBS) -I NAME sh -c \
 	    'mkdir -p corpus-NAME && tests/fuzz/fuzz_NAME -max_total_time=$(FUZZ_SECONDS) corpus-NAME'
 
@@ -81,9 +86,7 @@ test-mpi: all $(STAMPS)/group-test
 	$(BIN)/pytest -o addopts= tests/python/with_mpi
 
 # Under qemu, or natively on an Arm machine. KLEIDIAI= names the prefix of an installed copy.
-test-arm: all $(STAMPS)/group-test
-	cmake --preset arm $(ARM_FLAGS)
-	cmake --build --preset arm
+test-arm: all $(STAMPS)/group-test build-arm
 	ctest --test-dir build/arm --output-on-failure --no-tests=error -R kernels_share_no_code
 	$(BIN)/pytest $(IN_PARALLEL) -o addopts= tests/python/on_arm
 
@@ -93,8 +96,7 @@ ifeq ($(GPU),real)
 	cmake --build --preset cuda
 	ctest --preset cuda
 else
-	cmake --preset stand-in $(CMAKE_FLAGS)
-	cmake --build --preset stand-in
+	$(MAKE) build-stand-in
 	ctest --preset stand-in --parallel $(JOBS)
 endif
 	$(CUDA_PACKAGE) $(PYTHON) -m pytest $(IN_PARALLEL) -o addopts= tests/python/with_gpu
@@ -120,18 +122,16 @@ lint-python: all $(STAMPS)/group-lint $(STAMPS)/group-bench
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
+# With trees of its own, so that it can run beside a build.
 lint-cpp: all $(STAMPS)/group-lint $(STAMPS)/group-cute
 	@echo clang-format
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	cmake --preset dev $(CMAKE_FLAGS)
-	cmake --preset stand-in $(CMAKE_FLAGS)
-	cmake --preset arm $(ARM_FLAGS)
-	@echo clang-tidy
-	@printf -- '-p build/dev %s\n' $(filter-out python/% %.h $(GPU_FILES) $(ARM_FILES),$(CPP_FILES)) > build/tidy-jobs
-	@printf -- '-p build/stand-in %s\n' $(filter-out %.h,$(GPU_FILES)) >> build/tidy-jobs
-	@printf -- '-p build/python %s\n' $(filter python/%.cpp,$(CPP_FILES)) >> build/tidy-jobs
-	@printf -- '-p build/arm --extra-arg=-Wno-ignored-optimization-argument %s\n' $(filter-out %.h $(if $(KLEIDIAI),,%/kleidiai.cpp),$(ARM_FILES)) >> build/tidy-jobs
-	@xargs -a build/tidy-jobs -L 1 -P $(JOBS) $(CLANG_TIDY) --quiet
+	cmake --preset dev -B build/lint/dev $(CMAKE_FLAGS)
+	cmake --preset stand-in -B build/lint/stand-in $(CMAKE_FLAGS)
+	cmake --preset arm -B build/lint/arm $(ARM_FLAGS)
+	@$(BIN)/python tests/tidy.py --program $(CLANG_TIDY) --jobs $(JOBS) --database build/lint \
+	    --trees build/lint/dev build/lint/stand-in build/python build/lint/arm \
+	    --sources $(filter-out %.h,$(CPP_FILES))
 
 format: $(STAMPS)/group-lint
 	@$(BIN)/clang-format -i $(CPP_FILES)

@@ -11,6 +11,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/torch_backend.cpp
   bindings/torch_job.cpp
 )
+abyssal_merge_sources(_core)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the last three.
 target_link_libraries(_core PRIVATE abyssal::abyssal nlohmann_json::nlohmann_json)
 # For an MPI in its own prefix. As a RUNPATH, it would hide conda's newer libstdc++, which PyTorch needs.

@@ -1,4 +1,4 @@
-add_library(abyssal STATIC
+set(sources
   backend/backend.cpp
   backend/check/attention_cases.cpp
   backend/check/indexer_cases.cpp
@@ -99,20 +99,37 @@ add_library(abyssal STATIC
   tools/profiler.cpp
   tools/speed_limit.cpp
 )
+
+# Code that runs once a load or once a layer gains nothing from more than -O1, and builds in half the time.
+set(cold
+  backend/check/
+  "checkpoint/(checkpoint|config|convert|json|quantization_|safetensors|shapes|weight_)"
+  "checkpoint/gguf/(archive|config|naming|release|splitting|tokenizer)"
+  "engine/(agreement|model_files|planner)"
+  model/
+  "ops/(lightning|mqa|operators|scoring)"
+  "tools/(attention|profiler|speed)"
+)
+list(JOIN cold | cold)
+set(cold_sources ${sources})
+list(FILTER cold_sources INCLUDE REGEX "^(${cold})")
+list(REMOVE_ITEM sources ${cold_sources})
+
+add_library(abyssal_cold OBJECT ${cold_sources})
+target_compile_definitions(abyssal_cold PRIVATE ABYSSAL_VERSION="${PROJECT_VERSION}")
+target_compile_options(abyssal_cold PRIVATE $<$<CONFIG:Release>:-O1>)
+abyssal_merge_sources(abyssal_cold)
+
+add_library(abyssal STATIC ${sources} $<TARGET_OBJECTS:abyssal_cold>)
 add_library(abyssal::abyssal ALIAS abyssal)
-
 target_compile_features(abyssal PUBLIC cxx_std_20)
-target_include_directories(abyssal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
-target_link_libraries(abyssal PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
-set_source_files_properties(engine/planner.cpp PROPERTIES
-                            COMPILE_DEFINITIONS ABYSSAL_VERSION="${PROJECT_VERSION}")
+# What the compiler inlines into the CPU's tuned loops should not depend on their neighbours.
+abyssal_merge_sources(abyssal APART ^backend/cpu/)
 
-# Code that runs once a load or once a layer gains nothing from more, and builds in half the time.
-get_target_property(cold_sources abyssal SOURCES)
-list(FILTER cold_sources INCLUDE REGEX
-     "^(backend/check/|model/|tools/(attention|profiler|speed)|ops/(lightning|mqa|operators|scoring)|checkpoint/(checkpoint|config|convert|gguf/(archive|config|naming|release|splitting|tokenizer)|json|quantization_|safetensors|shapes|weight_))")
-set_source_files_properties(${cold_sources} engine/agreement.cpp engine/model_files.cpp engine/planner.cpp PROPERTIES
-                            COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
+foreach(target abyssal abyssal_cold)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
+  target_link_libraries(${target} PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+endforeach()
 
 if(MPI_CXX_FOUND)
   target_sources(abyssal PRIVATE parallel/mpi/host_communicator.cpp parallel/mpi/watch.cpp parallel/mpi/world.cpp)
@@ -173,4 +190,13 @@ if(TARGET abyssal_kernels)
                            -fno-sanitize=null,alignment,pointer-overflow,object-size,nonnull-attribute)
   endif()
   target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_kernels>)
+endif()
+
+if(ABYSSAL_SANITIZE_THREADS)
+  set(flags -fsanitize=thread -O1 -g1)
+  target_compile_options(abyssal PUBLIC ${flags})
+  target_compile_options(abyssal_cold PRIVATE ${flags})
+  target_link_options(abyssal PUBLIC -fsanitize=thread)
+  # All sets share out their work alike, so the newer ones stay as the release build has cached them.
+  set_property(SOURCE backend/cpu/x86/avx2.cpp backend/cpu/arm/neon.cpp APPEND PROPERTY COMPILE_OPTIONS ${flags})
 endif()

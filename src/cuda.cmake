@@ -25,6 +25,7 @@ add_library(abyssal_cuda OBJECT ${kernels}
   backend/cuda/offload.cpp
   backend/cuda/runtime.cpp
 )
+abyssal_merge_sources(abyssal_cuda APART "\\.cu$")
 target_include_directories(abyssal_cuda PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_cuda>)
 

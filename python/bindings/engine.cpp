@@ -12,7 +12,7 @@ namespace abyssal::python {
 namespace {
 
 using namespace nb::literals;
-using Matrix = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+using FloatRows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 
 Engine load(const ModelSource& model, const Options& options, const ProgressCallback& progress) {
   return Engine(model, options, interruptible(progress));
@@ -30,7 +30,7 @@ void step_into(Engine& engine, nb::list events) {
 }
 
 template <auto kMethod>
-Matrix logits(Engine& engine, const std::vector<Token>& tokens) {
+FloatRows logits(Engine& engine, const std::vector<Token>& tokens) {
   using Values = std::vector<float>;
   auto values = std::make_unique<Values>();
   {
@@ -43,7 +43,7 @@ Matrix logits(Engine& engine, const std::vector<Token>& tokens) {
   });
   const auto vocab_size = static_cast<size_t>(engine.info().architecture.vocab_size);
   const size_t rows = values->size() / vocab_size;
-  return Matrix(values.release()->data(), {rows, vocab_size}, owner);
+  return FloatRows(values.release()->data(), {rows, vocab_size}, owner);
 }
 
 }  // namespace

@@ -1,5 +1,15 @@
 include(GoogleTest)
 
+# Every GoogleTest program links this.
+add_library(skip_log OBJECT skip_log.cpp)
+target_link_libraries(skip_log PUBLIC GTest::gtest)
+target_compile_options(skip_log PRIVATE -O0)
+
+if(ABYSSAL_SANITIZE_THREADS)
+  include(threads.cmake)
+  return()
+endif()
+
 add_executable(abyssal_tests
   allocation_counter.cpp
   batching_test.cpp
@@ -23,11 +33,13 @@ add_executable(abyssal_tests
   scheduler_test.cpp
   system_test.cpp
   thread_pool_test.cpp
+  threads_test.cpp
   tiny_engine.cpp
   top_k_test.cpp
 )
+abyssal_merge_sources(abyssal_tests APART "allocation_counter|operations_test")
 target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
-target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal GTest::gtest_main)
+target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal skip_log GTest::gtest_main)
 target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
 # Under the sanitizers, the stand-ins alone would take longer than all the rest.

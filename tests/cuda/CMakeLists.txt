@@ -8,8 +8,9 @@ add_executable(abyssal_cuda_tests
 if(ABYSSAL_GPU STREQUAL "STAND_IN")
   target_sources(abyssal_cuda_tests PRIVATE cards_test.cpp stand_in_test.cpp)
 endif()
+abyssal_merge_sources(abyssal_cuda_tests)
 target_include_directories(abyssal_cuda_tests PRIVATE ../cpp ${PROJECT_SOURCE_DIR}/bench/cuda)
-target_link_libraries(abyssal_cuda_tests PRIVATE abyssal::abyssal abyssal_cuda GTest::gtest_main)
+target_link_libraries(abyssal_cuda_tests PRIVATE abyssal::abyssal abyssal_cuda skip_log GTest::gtest_main)
 target_compile_options(abyssal_cuda_tests PRIVATE -O1)
 
 # One process for each file's suite, since each process runs the self-check.

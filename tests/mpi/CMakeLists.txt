@@ -1,6 +1,7 @@
 add_executable(abyssal_mpi_tests ../cpp/tiny_engine.cpp ranks_test.cpp)
+abyssal_merge_sources(abyssal_mpi_tests)
 target_include_directories(abyssal_mpi_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ../cpp)
-target_link_libraries(abyssal_mpi_tests PRIVATE abyssal::abyssal GTest::gtest)
+target_link_libraries(abyssal_mpi_tests PRIVATE abyssal::abyssal skip_log)
 target_compile_options(abyssal_mpi_tests PRIVATE -O1)
 
 foreach(suite ThreeRanks Laggard)
