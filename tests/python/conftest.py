@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from http import HTTPStatus
 from pathlib import Path
 
@@ -13,6 +14,22 @@ import checkpoints
 import engines
 import servers
 import texts
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Prints why tests were skipped, and appends each to ABYSSAL_SKIP_LOG for CI to judge."""
+    if hasattr(terminalreporter.config, "workerinput"):
+        return
+    stats = terminalreporter.stats
+    skips = [
+        *((r.nodeid, r.longrepr[2].removeprefix("Skipped: ")) for r in stats.get("skipped", [])),
+        *((r.nodeid, f"expected to fail: {r.wasxfail}") for r in stats.get("xfailed", [])),
+    ]
+    for reason, count in Counter(reason for _, reason in skips).most_common():
+        terminalreporter.write_line(f"Skipped {count}: {reason}")
+    if path := os.environ.get("ABYSSAL_SKIP_LOG"):
+        with open(path, "a") as log:
+            log.writelines(f"{test}\t{reason}\n" for test, reason in skips)
 
 
 @pytest.fixture(scope="session")
@@ -62,13 +79,23 @@ def hub_model():
     return name
 
 
+def choose_isa(name, monkeypatch):
+    if not engines.cpu_has(name):
+        pytest.skip(f"this CPU lacks {name}")
+    monkeypatch.setenv("ABYSSAL_ISA", name)
+    return name
+
+
 @pytest.fixture(params=engines.INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     """Repeats a test on each instruction set."""
-    if not engines.cpu_has(request.param):
-        pytest.skip(f"this CPU lacks {request.param}")
-    monkeypatch.setenv("ABYSSAL_ISA", request.param)
-    return request.param
+    return choose_isa(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["scalar", "avx2", "avx512", "neon"])
+def float_isa(request, monkeypatch):
+    """Repeats a test that uses no integer kernel. Each other set has the floats of one of these."""
+    return choose_isa(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,7 @@ def without_draft_tensors(name):
     return model
 
 
-@pytest.mark.usefixtures("isa")
+@pytest.mark.usefixtures("float_isa")
 @pytest.mark.parametrize("name", golden.DRAFTING_VARIANTS)
 @pytest.mark.parametrize("chunk", [None, 7])
 def test_draft_logits_match_the_reference(checkpoint, name, chunk):

@@ -1,4 +1,4 @@
-"""Every variant against transformers, on every instruction set and however the prompt is cut."""
+"""Every variant against transformers, on all float kernels and however the prompt is cut."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def test_weights_are_those_of_the_golden_logits(name):
     assert golden.weights_digest(checkpoints.build(name)) == golden.load(name).weights_digest
 
 
-@pytest.mark.usefixtures("isa")
+@pytest.mark.usefixtures("float_isa")
 @pytest.mark.parametrize(
     ("name", "chunk"),
     [(name, chunk) for name, variant in VARIANTS.items() for chunk in chunk_sizes(variant.tokens)],
@@ -32,7 +32,7 @@ def test_exact_mode_matches_transformers(checkpoint, name, chunk):
     assert golden.load(name).errors(llm).max() < golden.EXACT
 
 
-@pytest.mark.usefixtures("isa")
+@pytest.mark.usefixtures("float_isa")
 @every_variant
 def test_generation_matches_transformers(checkpoint, name):
     expected = golden.load(name)
@@ -50,7 +50,7 @@ def test_generation_matches_transformers(checkpoint, name):
 
 
 # INT4 experts are left out: as published they multiply activations rounded to 8 bits.
-@pytest.mark.usefixtures("isa")
+@pytest.mark.usefixtures("float_isa")
 @pytest.mark.parametrize("chunk", [45, 1])
 @pytest.mark.parametrize(
     "name", [name for name in VARIANTS if name != "kimi-k2.5" and not name.startswith("long")]

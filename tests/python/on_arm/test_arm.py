@@ -86,8 +86,10 @@ def test_exact_mode_matches_transformers(checkpoint, name, cpu):
 
 
 @every_processor
-@pytest.mark.parametrize("isa", ["", "kleidiai"] if WITH_KLEIDIAI else [""])
+@pytest.mark.parametrize("isa", ["", "kleidiai"])
 def test_the_bundled_model_answers_in_q4_with_drafts(processor, isa):
+    if isa and not WITH_KLEIDIAI:
+        pytest.skip("KleidiAI is not installed, so the code that calls it was only compiled")
     if isa and processor.best == "neon":
         pytest.skip("KleidiAI needs the dot product")
     llm = abyssal.LLM("demo")
