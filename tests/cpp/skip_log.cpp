@@ -1,5 +1,4 @@
-// Appends each skipped test and its reason to the file that ABYSSAL_SKIP_LOG names, for CI to
-// judge.
+// Appends each skipped test and its reason to the file that ABYSSAL_SKIP_LOG names, for CI.
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -8,24 +7,24 @@
 
 namespace {
 
+void log_skip(const std::string& test, const std::string& reason) {
+  // In one write, since other processes append too.
+  if (const char* path = std::getenv("ABYSSAL_SKIP_LOG"))
+    std::ofstream(path, std::ios::app) << test + "\t" + reason + "\n";
+}
+
 class SkipLog : public testing::EmptyTestEventListener {
-  void OnTestPartResult(const testing::TestPartResult& result) override {
-    if (result.skipped())
-      write(testing::UnitTest::GetInstance()->current_test_info(), result.message());
-  }
-
-  // ctest never starts a disabled test, so any process of the program reports them all.
+  // ctest never starts a disabled test, so the others report it.
   void OnTestProgramStart(const testing::UnitTest& tests) override {
-    if (tests.disabled_test_count() > 0) write(nullptr, "some tests are disabled");
+    if (tests.disabled_test_count() > 0) log_skip("GoogleTest", "some tests are disabled");
   }
 
-  static void write(const testing::TestInfo* test, const std::string& reason) {
-    const char* path = std::getenv("ABYSSAL_SKIP_LOG");
-    if (path == nullptr) return;
-    const std::string name =
-        test == nullptr ? "GoogleTest" : std::string(test->test_suite_name()) + "." + test->name();
-    // In one write, since other processes append too.
-    std::ofstream(path, std::ios::app) << name + "\t" + reason + "\n";
+  void OnTestEnd(const testing::TestInfo& test) override {
+    for (int i = 0; i < test.result()->total_part_count(); ++i) {
+      const testing::TestPartResult& part = test.result()->GetTestPartResult(i);
+      if (part.skipped())
+        log_skip(std::string(test.test_suite_name()) + "." + test.name(), part.message());
+    }
   }
 };
 
