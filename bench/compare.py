@@ -144,7 +144,11 @@ def main() -> None:
     ours = Abyssal(
         arguments.layers, arguments.threads, arguments.cache, model if arguments.same_file else None
     )
-    peers = [open_peer(program.absolute(), model, ours.threads, size) for program in arguments.peer]
+    peers = [
+        peer
+        for program in arguments.peer
+        for peer in open_peer(program.absolute(), model, ours.threads, size)
+    ]
     ceilings, rates = measure([ours, *peers], workloads, ours.threads, arguments.rounds)
     print_setting(ours, peers, ceilings, arguments.layers)
     print_results(ours, peers, rates)

@@ -100,10 +100,11 @@ class IkLlamaCpp(LlamaCpp):
     name = "ik_llama.cpp"
     cache = "q8_0"
     hint = IK_LAYERS
+    repacks = True
 
     def _rate(self, workload: Workload) -> float | None:
         tokens, depth, batch = workload.tokens, workload.depth, workload.batch
-        settings = ("-rtr", 1, "-ctk", self.cache)
+        settings = ("-rtr", int(self.repacks), "-ctk", self.cache)
         if batch > 1:  # The first of the two runs warms up.
             sizes = ("-npp", 1, "-ntg", tokens, "-npl", f"{batch},{batch}")
             eighth_column = r"(?m)^(?:\| +[\d.]+ ){7}\| +([\d.]+)"
@@ -123,13 +124,22 @@ class IkLlamaCpp(LlamaCpp):
         program = self._program.with_name(name)
         if not program.is_file():
             return None
-        return self._run(program, pattern, "--no-mmap", "-rtr", "-ctk", self.cache, *flags)
+        repack = ["-rtr"] if self.repacks else []
+        return self._run(program, pattern, "--no-mmap", *repack, "-ctk", self.cache, *flags)
 
 
-def open_peer(program: Path, model: Path, threads: int, bytes_per_token: int) -> Contestant:
+class IkWithoutRepacking(IkLlamaCpp):
+    """Some types run faster as they are stored."""
+
+    name = "ik_llama.cpp -rtr 0"
+    repacks = False
+
+
+def open_peer(program: Path, model: Path, threads: int, bytes_per_token: int) -> list[Contestant]:
+    """One for each setting that may be the fastest."""
     usage = programs.run(program, "--help")
-    kind = IkLlamaCpp if "--run-time-repack" in usage else LlamaCpp
-    return kind(program, usage, model, threads, bytes_per_token)
+    kinds = [IkLlamaCpp, IkWithoutRepacking] if "--run-time-repack" in usage else [LlamaCpp]
+    return [kind(program, usage, model, threads, bytes_per_token) for kind in kinds]
 
 
 def _sizes(workload: Workload) -> list[object]:

@@ -186,7 +186,7 @@ void decode_iq3_s(StoredBlock in, CodedBlock* out) {
 }
 
 // Q4_1 and Q5_1 are K formats whose groups have one block.
-constexpr Type kTypes[] = {
+constexpr Type kGgmlTypes[] = {
     {0, "F32", kF32, 1, 4},
     {1, "F16", kF16, 1, 2},
     {30, "BF16", kBf16, 1, 2},
@@ -214,6 +214,6 @@ constexpr Type kTypes[] = {
 
 }  // namespace
 
-std::span<const Type> ggml_types() { return kTypes; }
+std::span<const Type> ggml_types() { return kGgmlTypes; }
 
 }  // namespace abyssal::gguf

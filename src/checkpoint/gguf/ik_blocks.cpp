@@ -40,7 +40,7 @@ constexpr int factor_of(int code_bits, int nibble, int top) {
 
 // Scale 2, flags 2, the factors' top bits 0 to 4 and nibbles 8, codes. IQ6_K's factors are bytes.
 template <WeightFormat kFormat>
-void decode_k(StoredBlock in, CodedBlock* out) {
+void decode_iq_k(StoredBlock in, CodedBlock* out) {
   constexpr FormatTraits kOwn = traits(kFormat);
   constexpr int kTop = top_bits(kOwn.bits);
   constexpr int kNibbles = 4 + 2 * kTop;
@@ -107,12 +107,12 @@ void decode_ks(StoredBlock in, CodedBlock* out) {
   });
 }
 
-constexpr Type kTypes[] = {
-    {137, "IQ2_K", kIq2K, 256, 76, decode_k<kIq2K>},
-    {138, "IQ3_K", kIq3K, 256, 110, decode_k<kIq3K>},
-    {139, "IQ4_K", kIq4K, 256, 144, decode_k<kIq4K>},
-    {140, "IQ5_K", kIq5K, 256, 176, decode_k<kIq5K>},
-    {141, "IQ6_K", kIq6K, 256, 212, decode_k<kIq6K>},
+constexpr Type kIkTypes[] = {
+    {137, "IQ2_K", kIq2K, 256, 76, decode_iq_k<kIq2K>},
+    {138, "IQ3_K", kIq3K, 256, 110, decode_iq_k<kIq3K>},
+    {139, "IQ4_K", kIq4K, 256, 144, decode_iq_k<kIq4K>},
+    {140, "IQ5_K", kIq5K, 256, 176, decode_iq_k<kIq5K>},
+    {141, "IQ6_K", kIq6K, 256, 212, decode_iq_k<kIq6K>},
     {145, "IQ2_KS", kIq2Ks, 256, 70, decode_iq2_ks},
     {156, "IQ3_KS", kIq3Ks, 256, 102, decode_iq3_ks},
     {144, "IQ4_KS", kIq4Ks, 256, 136, decode_ks<kIq4Ks, 1>},
@@ -127,6 +127,6 @@ constexpr Type kTypes[] = {
 
 }  // namespace
 
-std::span<const Type> ik_types() { return kTypes; }
+std::span<const Type> ik_types() { return kIkTypes; }
 
 }  // namespace abyssal::gguf

@@ -56,6 +56,8 @@ def test_the_operation_suite(processor):
             "linear_*8",
             "linear_q5",
             "linear_*_k",
+            "linear_iq*",
+            "linear_mxfp4",
             "linear_bf16",
             "*_q4",
             "mlp_q8",
