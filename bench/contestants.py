@@ -10,7 +10,7 @@ from workload import SHAPE, Workload
 
 IK_LAYERS = (
     "ik_llama.cpp loads a model without a query rank only if it has 26 or 27 layers: "
-    "pass --layers 27, or widen the two `is_lite` tests in its source"
+    "pass --layers 27, or widen the three `is_lite` tests in its source"
 )
 # Our weights are in huge pages. This has the C library put a peer's there too.
 HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")

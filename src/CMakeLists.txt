@@ -151,6 +151,7 @@ if(ABYSSAL_X86)
     backend/cpu/x86/avx2.cpp
     backend/cpu/x86/avx512.cpp
     backend/cpu/x86/avx512_bf16.cpp
+    backend/cpu/x86/avx512_vbmi.cpp
     backend/cpu/x86/avx512_vnni.cpp
     backend/cpu/x86/avx_vnni.cpp
   )
@@ -162,6 +163,8 @@ if(ABYSSAL_X86)
                               COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512bf16")
   set_source_files_properties(backend/cpu/x86/avx512_vnni.cpp backend/cpu/x86/amx.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512vnni")
+  set_source_files_properties(backend/cpu/x86/avx512_vbmi.cpp PROPERTIES
+                              COMPILE_OPTIONS "${ABYSSAL_AVX512_FLAGS};-mavx512vnni;-mavx512vbmi")
   set_source_files_properties(backend/cpu/x86/avx_vnni.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-mavxvnni")
 elseif(ABYSSAL_ARM)

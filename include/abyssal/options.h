@@ -29,9 +29,9 @@ struct Options {
   std::string weights = "auto";  ///< auto (as published), f32, bf16, fp8, q8 or q4.
   std::string cache = "auto";    ///< auto, f32, bf16, fp8 or q8.
   std::string device = "cpu";    ///< cpu, cuda, or one of several GPUs such as cuda:1.
-  /// scalar, avx2, avx-vnni, avx512, avx512-vnni, amx, neon, dotprod or i8mm. Empty: ABYSSAL_ISA,
-  /// or else the best of those that this CPU has. Used only when named: kleidiai, and avx512-bf16
-  /// and i8mm-bf16, which round the inputs of FP8 and BF16 weights.
+  /// scalar, avx2, avx-vnni, avx512, avx512-vnni, avx512-vbmi, amx, neon, dotprod or i8mm. Empty:
+  /// ABYSSAL_ISA, or else the best of those that this CPU has. Used only when named: kleidiai, and
+  /// avx512-bf16 and i8mm-bf16, which round the inputs of FP8 and BF16 weights.
   std::string isa;
   std::optional<int> threads;        ///< Unset: the physical cores that this process may use.
   std::optional<int> prefill_chunk;  ///< Prompt tokens in one step. Unset: 512.

@@ -11,6 +11,10 @@ constexpr Grid<kSize> spread(const uint16_t (&packed)[kSize]) {
   for (int i = 0; i < kSize; ++i) {
     for (int c = 0; c < kCodes; ++c)
       grid.entries[i] |= (packed[i] >> c * kBits & ((1U << kBits) - 1)) << (c % 4 * 8 + (c & 4));
+    for (int plane = 0; plane < 2; ++plane) {
+      const uint32_t half = grid.entries[i] >> 16 * plane;
+      grid.planes[plane * kSize + i] = static_cast<uint8_t>(half | half >> 8 << kBits);
+    }
   }
   return grid;
 }

@@ -29,10 +29,12 @@ constexpr int8_t kIq3SLevels[] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9,
 // clang-format on
 
 // An entry is a word of q4's layout: four codes in the low nibbles and, if it has eight, the others
-// in the high ones.
+// in the high ones. Byte permutes read the same codes from two planes, [plane][entry]: an entry's
+// first two bytes and its last two, with the second of each moved into the gaps of the first.
 template <int kSize>
 struct alignas(64) Grid {
   uint32_t entries[kSize];
+  uint8_t planes[2 * kSize];
 };
 
 extern const Grid<2048> kIq1Grid;

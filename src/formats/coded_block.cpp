@@ -21,7 +21,9 @@ Quads plain_codes(const FormatTraits& format, const CodedBlock& block) {
 
 Quads grid_codes(const FormatTraits& format, const CodedBlock& block) {
   constexpr uint32_t kEachNibble = 0x11111111;
-  const auto entry = [&](int index) { return format.grid[block.get(format.indices, index)]; };
+  const auto entry = [&](int index) {
+    return format.grid[block.get(format.indices, index) | block.get(format.tops, index) << 8];
+  };
   Quads quads{};
   for (int w = 0; w < kQuads / 2; ++w) {
     uint32_t signs = format.signs.bits == 1 ? block.get(format.signs, w) * kEachNibble

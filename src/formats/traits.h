@@ -65,8 +65,10 @@ struct FormatTraits {
   Field flags = {};
 
   const uint32_t* grid = nullptr;
-  int entries = 0;  // In a block.
-  Field indices = {};
+  const uint8_t* grid_planes = nullptr;
+  int entries = 0;     // In a block.
+  Field indices = {};  // Their low bytes, which are whole words.
+  Field tops = {};     // Their other bits.
   // One bit for each entry, or a word with the sign of nibble n of the block's word w in bit 4n +
   // w. Where that has only 28 bits, the eighth signs make the count of minus signs even.
   Field signs = {};
@@ -74,7 +76,7 @@ struct FormatTraits {
   constexpr bool is_integer() const { return coding != Coding::kFloat; }
   constexpr int words() const {
     if (coding != Coding::kGrid) return bits;
-    return (indices.at + entries * indices.bits - 8 * bytes) / 32 + (signs.bits > 1 ? 1 : 0);
+    return entries / 4 + (signs.bits > 1 ? 1 : 0);
   }
   constexpr int block_bits() const { return 8 * bytes + 32 * words(); }
   constexpr bool has_group_flags() const { return flags.at >= block_bits(); }
@@ -286,8 +288,10 @@ constexpr FormatTraits kFormats[] = {
      .factors = {0, 3},
      .odd_factors = true,
      .grid = kIq1Grid.entries,
+     .grid_planes = kIq1Grid.planes,
      .entries = 4,
-     .indices = {4, 11, 11},
+     .indices = {16, 8, 8},
+     .tops = {4, 3, 3},
      .signs = {3, 1, 0}},
     {.format = WeightFormat::kIq1M,
      .name = "iq1_m",
@@ -300,8 +304,10 @@ constexpr FormatTraits kFormats[] = {
      .factors = {0, 3, 5},
      .odd_factors = true,
      .grid = kIq1Grid.entries,
+     .grid_planes = kIq1Grid.planes,
      .entries = 4,
-     .indices = {12, 11, 11},
+     .indices = {24, 8, 8},
+     .tops = {12, 3, 3},
      .signs = {8, 1, 1}},
     {.format = WeightFormat::kIq2Xxs,
      .name = "iq2_xxs",
@@ -312,6 +318,7 @@ constexpr FormatTraits kFormats[] = {
      .factors = {60, 4},
      .odd_factors = true,
      .grid = kIq2XxsGrid.entries,
+     .grid_planes = kIq2XxsGrid.planes,
      .entries = 4,
      .indices = {0, 8, 8},
      .signs = {32, 28}},
@@ -326,8 +333,10 @@ constexpr FormatTraits kFormats[] = {
      .factors = {0, 4, 68},
      .odd_factors = true,
      .grid = kIq2XsGrid.entries,
+     .grid_planes = kIq2XsGrid.planes,
      .entries = 4,
-     .indices = {4, 9, 9},
+     .indices = {8, 8, 8},
+     .tops = {4, 1, 1},
      .signs = {40, 28}},
     {.format = WeightFormat::kIq2S,
      .name = "iq2_s",
@@ -340,8 +349,10 @@ constexpr FormatTraits kFormats[] = {
      .factors = {0, 4, 4},
      .odd_factors = true,
      .grid = kIq2SGrid.entries,
+     .grid_planes = kIq2SGrid.planes,
      .entries = 4,
-     .indices = {8, 10, 10},
+     .indices = {16, 8, 8},
+     .tops = {8, 2, 2},
      .signs = {48, 32}},
     {.format = WeightFormat::kIq3Xxs,
      .name = "iq3_xxs",
@@ -352,6 +363,7 @@ constexpr FormatTraits kFormats[] = {
      .factors = {92, 4},
      .odd_factors = true,
      .grid = kIq3XxsGrid.entries,
+     .grid_planes = kIq3XxsGrid.planes,
      .entries = 8,
      .indices = {0, 8, 8},
      .signs = {64, 28}},
@@ -364,8 +376,10 @@ constexpr FormatTraits kFormats[] = {
      .factors = {0, 8},
      .odd_factors = true,
      .grid = kIq3SGrid.entries,
+     .grid_planes = kIq3SGrid.planes,
      .entries = 8,
-     .indices = {8, 9, 9},
+     .indices = {16, 8, 8},
+     .tops = {8, 1, 1},
      .signs = {80, 32}},
 
     // The transpose of an integer matrix, whose scales would otherwise run the wrong way.

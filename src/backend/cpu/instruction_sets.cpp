@@ -51,6 +51,8 @@ std::vector<const KernelTable*> supported_tables([[maybe_unused]] bool with_amx)
   if (!__builtin_cpu_supports("avx512vnni")) return tables;
   tables.push_back(&kAvx512VnniTable);
   if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&kAvx512Bf16Table);
+  if (!__builtin_cpu_supports("avx512vbmi")) return tables;
+  tables.push_back(&kAvx512VbmiTable);
   if (with_amx && may_use_amx()) tables.push_back(&kAmxTable);
 #elif defined(__aarch64__)
   constexpr unsigned long kI8mmAndBf16 = HWCAP2_I8MM | HWCAP2_BF16;

@@ -159,6 +159,7 @@ struct KernelTable {
   const FloatKernels* floats;
   Trust trust = Trust::kEmulatedOnly;  // Then it must pass a test at start-up.
   const SpecialProducts* special = nullptr;
+  const ProductTable* lookups = nullptr;  // Faster products, for formats with a table or a grid.
 
   bool rounds_to_bf16() const { return special != nullptr && special->rounds_to_bf16; }
 };

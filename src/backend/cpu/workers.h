@@ -77,13 +77,15 @@ class Workers {
   static int64_t stride_for(int64_t floats) { return round_up(kUnpackBytes + floats * 4, 4096); }
 
   ProductKernel kernel_for(WeightFormat format, int inputs) const {
-    const auto of = [&](const auto& set) {
-      return set.products.by_format[static_cast<int>(format)];
+    const auto of = [&](const ProductTable& products) {
+      return products.by_format[static_cast<int>(format)];
     };
     const SpecialProducts* special = kernels_.special;
-    if (special != nullptr && inputs >= special->least_inputs && of(*special) != nullptr)
-      return of(*special);
-    return is_integer(format) ? of(integers()) : of(floats());
+    if (special != nullptr && inputs >= special->least_inputs && of(special->products) != nullptr)
+      return of(special->products);
+    if (kernels_.lookups != nullptr && of(*kernels_.lookups) != nullptr)
+      return of(*kernels_.lookups);
+    return of(is_integer(format) ? integers().products : floats().products);
   }
 
   KernelTable kernels_;

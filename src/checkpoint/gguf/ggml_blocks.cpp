@@ -89,13 +89,17 @@ void decode_iq4_xs(StoredBlock in, CodedBlock* out) {
   });
 }
 
+void set_index(const FormatTraits& format, int entry, int low, int top, CodedBlock& block) {
+  block.set(format.indices, entry, low);
+  block.set(format.tops, entry, top);
+}
+
 // Scale 2, indices 32, and for each block a u16: four index tops, a factor and the sign.
 void decode_iq1_s(StoredBlock in, CodedBlock* out) {
   constexpr FormatTraits kOwn = traits(kIq1S);
   for_eight(out, in.u16(0), [&](int b, CodedBlock& block) {
     const int rest = in.u16(34 + 2 * b);
-    for (int e = 0; e < 4; ++e)
-      block.set(kOwn.indices, e, in.u8(2 + 4 * b + e) | (rest >> 3 * e & 7) << 8);
+    for (int e = 0; e < 4; ++e) set_index(kOwn, e, in.u8(2 + 4 * b + e), rest >> 3 * e, block);
     block.set(kOwn.factors, 0, rest >> 12);
     block.set(kOwn.signs, 0, rest >> 15);
   });
@@ -110,7 +114,7 @@ void decode_iq1_m(StoredBlock in, CodedBlock* out) {
   for_eight(out, scale, [&](int b, CodedBlock& block) {
     for (int e = 0; e < 4; ++e) {
       const int rest = in.field(32, 4, 4 * b + e);
-      block.set(kOwn.indices, e, in.u8(4 * b + e) | rest << 8);
+      set_index(kOwn, e, in.u8(4 * b + e), rest, block);
       block.set(kOwn.signs, e, rest >> 3);
     }
     for (int part = 0; part < 2; ++part)
@@ -155,7 +159,7 @@ void decode_iq2_xs(StoredBlock in, CodedBlock* out) {
     uint32_t signs = 0;
     for (int e = 0; e < 4; ++e) {
       const int both = in.u16(2 + 8 * b + 2 * e);
-      block.set(kOwn.indices, e, both);
+      set_index(kOwn, e, both, both >> 8, block);
       signs |= both >> 9 << 7 * e;
     }
     set_signs(kOwn.signs, signs, block);
@@ -168,7 +172,7 @@ void decode_iq2_s(StoredBlock in, CodedBlock* out) {
   constexpr FormatTraits kOwn = traits(kIq2S);
   for_eight(out, in.u16(0), [&](int b, CodedBlock& block) {
     for (int e = 0; e < 4; ++e)
-      block.set(kOwn.indices, e, in.u8(2 + 4 * b + e) | in.field(66 + b, 2, e) << 8);
+      set_index(kOwn, e, in.u8(2 + 4 * b + e), in.field(66 + b, 2, e), block);
     set_signs(kOwn.signs, in.u32(34 + 4 * b), block);
     for (int part = 0; part < 2; ++part) block.set(kOwn.factors, part, in.field(74 + b, 4, part));
   });
@@ -179,7 +183,7 @@ void decode_iq3_s(StoredBlock in, CodedBlock* out) {
   constexpr FormatTraits kOwn = traits(kIq3S);
   for_eight(out, in.u16(0), [&](int b, CodedBlock& block) {
     for (int e = 0; e < 8; ++e)
-      block.set(kOwn.indices, e, in.u8(2 + 8 * b + e) | in.field(66 + b, 1, e) << 8);
+      set_index(kOwn, e, in.u8(2 + 8 * b + e), in.field(66 + b, 1, e), block);
     set_signs(kOwn.signs, in.u32(74 + 4 * b), block);
     block.set(kOwn.factors, 0, in.field(106, 4, b));
   });

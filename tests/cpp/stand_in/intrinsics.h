@@ -89,6 +89,51 @@ using WideBytes = uint8_t __attribute__((vector_size(64)));
   return WideIntegers(result);
 }
 
+[[gnu::noinline]] static inline uint64_t cmpeq_epi8_mask(WideIntegers a, WideIntegers b) {
+  return ~test_epi8_mask(a ^ b, a ^ b);
+}
+
+[[gnu::noinline]] static inline WideIntegers mask2_permutex2var_epi8(WideIntegers low,
+                                                                     WideIntegers indices,
+                                                                     uint64_t mask,
+                                                                     WideIntegers high) {
+  const WideBytes table[] = {WideBytes(low), WideBytes(high)};
+  auto result = WideBytes(indices);
+  for (int i = 0; i < 64; ++i) {
+    if ((mask >> i & 1) == 1) result[i] = table[result[i] >> 6 & 1][result[i] & 63];
+  }
+  return WideIntegers(result);
+}
+
+static inline WideIntegers permutex2var_epi8(WideIntegers low, WideIntegers indices,
+                                             WideIntegers high) {
+  return mask2_permutex2var_epi8(low, indices, UINT64_MAX, high);
+}
+
+static inline WideIntegers permutexvar_epi8(WideIntegers indices, WideIntegers table) {
+  return permutex2var_epi8(table, indices, table);
+}
+
+[[gnu::noinline]] static inline WideIntegers multishift_epi64_epi8(WideIntegers starts,
+                                                                   WideIntegers data) {
+  auto result = WideBytes(starts);
+  for (int i = 0; i < 64; ++i) {
+    const auto word = static_cast<uint64_t>(data[i / 8]);
+    result[i] = word >> (result[i] & 63) | word << (-result[i] & 63);
+  }
+  return WideIntegers(result);
+}
+
+static inline WideIntegers ternarylogic_epi32(WideIntegers a, WideIntegers b, WideIntegers c,
+                                              int truth) {
+  WideIntegers result{};
+  for (int row = 0; row < 8; ++row) {
+    if ((truth >> row & 1) == 1)
+      result |= (row >= 4 ? a : ~a) & (row % 4 >= 2 ? b : ~b) & (row % 2 == 1 ? c : ~c);
+  }
+  return result;
+}
+
 static inline WideIntegers add_epi16(WideIntegers a, WideIntegers b) {
   return by_halves<WideIntegers, Integers>(
       [](auto... v) -> Integers { return _mm256_add_epi16(v...); }, a, b);
@@ -167,6 +212,14 @@ static inline WideFloats dpbf16_ps(WideFloats sums, WideBf16 a, WideBf16 b) {
 #define _mm512_test_epi8_mask stand_in::test_epi8_mask
 #undef _mm512_mask_blend_epi8
 #define _mm512_mask_blend_epi8 stand_in::mask_blend_epi8
+#undef _mm512_cmpeq_epi8_mask
+#define _mm512_cmpeq_epi8_mask stand_in::cmpeq_epi8_mask
+#define _mm512_mask2_permutex2var_epi8 stand_in::mask2_permutex2var_epi8
+#define _mm512_permutex2var_epi8 stand_in::permutex2var_epi8
+#define _mm512_permutexvar_epi8 stand_in::permutexvar_epi8
+#define _mm512_multishift_epi64_epi8 stand_in::multishift_epi64_epi8
+#undef _mm512_ternarylogic_epi32
+#define _mm512_ternarylogic_epi32 stand_in::ternarylogic_epi32
 #define _mm512_add_epi16 stand_in::add_epi16
 #define _mm512_add_epi32 stand_in::add_epi32
 #define _mm512_maddubs_epi16 stand_in::maddubs_epi16

@@ -21,6 +21,10 @@ const KernelTable kAvxVnniStandIn = {"avx-vnni stand-in", &kIntegerKernels<AvxVn
 const KernelTable kAvx512StandIn = {"avx512 stand-in", &kIntegerKernels<Isa>, &kFloatKernels<Isa>};
 const KernelTable kAvx512VnniStandIn = {"avx512-vnni stand-in", &kIntegerKernels<VnniIsa>,
                                         &kFloatKernels<Isa>};
+const KernelTable kAvx512VbmiStandIn = {.name = "avx512-vbmi stand-in",
+                                        .integers = &kIntegerKernels<VnniIsa>,
+                                        .floats = &kFloatKernels<Isa>,
+                                        .lookups = &kLookupProducts<Avx512Vbmi<ThisFile>>};
 const KernelTable kAvx512Bf16StandIn = {"avx512-bf16 stand-in", &kIntegerKernels<VnniIsa>,
                                         &kFloatKernels<Isa>, Trust::kEmulatedOnly,
                                         &kBf16Products<Avx512Bf16<ThisFile>>};

@@ -11,6 +11,7 @@ namespace abyssal::cpu {
 extern const KernelTable kAvxVnniStandIn;
 extern const KernelTable kAvx512StandIn;
 extern const KernelTable kAvx512VnniStandIn;
+extern const KernelTable kAvx512VbmiStandIn;
 extern const KernelTable kAvx512Bf16StandIn;
 extern const KernelTable kAmxStandIn;
 
@@ -20,7 +21,7 @@ inline std::vector<const KernelTable*> tables_under_test() {
 #if defined(__x86_64__) && !defined(ABYSSAL_SANITIZE)
   if (tables.empty()) return tables;
   for (const KernelTable* stand_in : {&kAvxVnniStandIn, &kAvx512StandIn, &kAvx512VnniStandIn,
-                                      &kAvx512Bf16StandIn, &kAmxStandIn}) {
+                                      &kAvx512Bf16StandIn, &kAvx512VbmiStandIn, &kAmxStandIn}) {
     const auto is_real = [&](const KernelTable* table) {
       return std::string(table->name) + " stand-in" == stand_in->name;
     };

@@ -9,7 +9,7 @@ namespace abyssal::cpu {
 template <typename Isa>
 constexpr IntegerKernels kArmIntegerKernels = {
     .quantize = quantize<Isa>,
-    .products = products_for<Isa, ArmIntegerFormat, true>(),
+    .products = products_for<Isa, ArmIntegerFormat, Coding::kLinear, Coding::kGrid>(),
     .pack_tile = nullptr,
     .pack_queries = nullptr,
     .attend_packed = nullptr,

@@ -6,8 +6,7 @@
 // It is all derived from the format's traits, at compile time.
 #pragma once
 
-#include <utility>
-
+#include "backend/cpu/kernels/grid_entries.h"
 #include "backend/cpu/kernels/product.h"
 
 namespace abyssal::cpu {
@@ -35,12 +34,23 @@ consteval LevelTable level_table(const FormatTraits& format, int centre, int shi
   return table;
 }
 
+// Levels for Isa::permute, which reads six bits. Slice n is for a code that starts at bit n * bits.
+consteval LevelTable permute_table(const FormatTraits& format, int centre, int code_mask) {
+  LevelTable table{};
+  for (int slice = 0; (slice + 1) * format.bits <= 6; ++slice) {
+    for (int index = 0; index < kCacheLine; ++index)
+      table.slices[slice][index] = format.levels[index >> slice * format.bits & code_mask] + centre;
+  }
+  return table;
+}
+
 // With two planes, a code comes as its high and its low nibble, and the latter may exceed 15.
 template <typename Isa, WeightFormat kFormat, int kCentre, int kPlanes = 1>
 struct IntegerBlocks {
   using F = typename Isa::F;
   using I = typename Isa::I;
   using U = typename Isa::U;
+  using Entries = GridEntries<Isa, kFormat>;
 
   static constexpr FormatTraits kTraits = traits(kFormat);
   static constexpr bool kGrid = kTraits.coding == Coding::kGrid;
@@ -76,31 +86,56 @@ struct IntegerBlocks {
   class Block {
    public:
     ABYSSAL_INLINE Block(const Tile& tile, Place place) : tile_(tile), place_(place) {
-      if constexpr (kGrid) {
-        ABYSSAL_UNROLL
-        for (int v = 0; v < Tile::kVectors; ++v)
-          look_up_entries(v, std::make_integer_sequence<int, kTraits.entries>());
-      }
+      if constexpr (kGrid) look_up_entries();
     }
 
     ABYSSAL_INLINE Place place() const { return place_; }
 
     ABYSSAL_INLINE I codes(int quad, int v, int plane = 0) const {
+      if constexpr (kPlanes == 1) return shifted(unshifted_codes(quad, v), quad, v);
       I codes = stored_codes(quad, v);
       if constexpr (kTraits.coding != Coding::kLinear) {
         // A shift leaves the low nibbles too large to sum over a whole block.
-        if constexpr (kPlanes == 2 && kTraits.bits <= 4 && (kTraits.shift == 0 || kParts == 2))
+        if constexpr (kTraits.bits <= 4 && (kTraits.shift == 0 || kParts == 2))
           return plane == 0 ? look_up<4, 15>(codes) : shifted(look_up<0, 15>(codes), quad, v);
         codes = shifted(look_up<0, 255>(codes), quad, v);
       }
-      return kPlanes == 1 ? codes : Isa::nibbles(codes, plane == 0);
+      return Isa::nibbles(codes, plane == 0);
+    }
+
+    // Whole, and without what a flag adds.
+    ABYSSAL_INLINE I unshifted_codes(int quad, int v) const {
+      if constexpr (kTraits.coding == Coding::kLinear) {
+        return stored_codes(quad, v);
+      } else if constexpr (PermutesBytes<Isa>) {
+        return I(permuted_codes(quad, v));
+      } else {
+        return look_up<0, 255>(stored_codes(quad, v));
+      }
+    }
+
+    template <int kPart>
+    ABYSSAL_INLINE U flag(int v) const {
+      if constexpr (constexpr bool kApart = kTraits.has_group_flags(); kApart) {
+        return U(Isa::widen_u8(header(v, kScaleBytes + kPart * kPanelRows, 1))) >> place_.position &
+               1;
+      } else {
+        return U(field<kTraits.flags, kPart>(v));
+      }
     }
 
     // With one part, this includes the factor.
     ABYSSAL_INLINE F scale(int v) const {
-      if constexpr (kParts == 1 && kTraits.factors.bits > 0)
-        return stored_scale(v) * __builtin_convertvector(factor<0>(v), F);
-      return stored_scale(v);
+      if constexpr (kParts == 1 && kTraits.factors.bits > 0) return part_scale<0>(v);
+      return stored_scale(v) * kTraits.unit;
+    }
+
+    template <int kPart>
+    ABYSSAL_INLINE F part_scale(int v) const {
+      const F stored = __builtin_convertvector(field<kTraits.factors, kPart>(v), F);
+      const F unit = splat<F>(kTraits.unit);
+      return stored_scale(v) *
+             (kTraits.odd_factors ? Isa::fma(stored, unit + unit, unit) : stored * unit);
     }
 
     template <int kPart>
@@ -160,9 +195,8 @@ struct IntegerBlocks {
     ABYSSAL_INLINE F stored_scale(int v) const {
       if constexpr (kTraits.scale == ScaleType::kF32) return read<F>(header(v, 0, 4));
       // The least E8M0 becomes zero, where its weights are below 2^-124.
-      const F scale = kTraits.scale == ScaleType::kF16 ? Isa::widen_f16(header(v, 0, 2))
-                                                       : F(Isa::widen_u8(header(v, 0, 1)) << 23);
-      return scale * kTraits.unit;
+      return kTraits.scale == ScaleType::kF16 ? Isa::widen_f16(header(v, 0, 2))
+                                              : F(Isa::widen_u8(header(v, 0, 1)) << 23);
     }
 
     struct Pieces {
@@ -175,18 +209,22 @@ struct IntegerBlocks {
     }
     ();
 
+    // Its word, with the piece at bit `to` of each byte.
+    ABYSSAL_INLINE U moved(CodePiece piece, int to, int v) const {
+      const U bytes = word(v, piece.word);
+      return piece.at < to ? bytes << (to - piece.at) : bytes >> (piece.at - to);
+    }
+
     ABYSSAL_INLINE I stored_codes(int quad, int v) const {
       if constexpr (kGrid) return Isa::nibbles(I(words_[v][quad / 2]), quad % 2 == 1);
       if constexpr (kTraits.bits == 8) return I(word(v, quad));
-      const auto moved = [&](CodePiece piece, int to) ABYSSAL_INLINE_LAMBDA {
-        const U bytes = word(v, piece.word);
-        if (piece.bits == 4) return U(Isa::nibbles(I(bytes), piece.at == 4));
-        return (piece.at < to ? bytes << (to - piece.at) : bytes >> (piece.at - to)) &
-               (((1U << piece.bits) - 1) * 0x01010101 << to);
+      const auto alone = [&](CodePiece piece, int to) ABYSSAL_INLINE_LAMBDA {
+        if (piece.bits == 4) return U(Isa::nibbles(I(word(v, piece.word)), piece.at == 4));
+        return moved(piece, to, v) & (((1U << piece.bits) - 1) * 0x01010101 << to);
       };
       const QuadPieces pieces = kPieces.of[quad];
-      const U low = moved(pieces.low, 0);
-      return I(pieces.high.bits > 0 ? low | moved(pieces.high, pieces.low.bits) : low);
+      const U low = alone(pieces.low, 0);
+      return I(pieces.high.bits > 0 ? low | alone(pieces.high, pieces.low.bits) : low);
     }
 
     template <int kShift, int kMask>
@@ -195,14 +233,18 @@ struct IntegerBlocks {
       return Isa::template lookup<((1 << kTraits.bits) + 15) / 16>(kTable.slices, codes);
     }
 
-    template <int kPart>
-    ABYSSAL_INLINE U flag(int v) const {
-      if constexpr (constexpr bool kApart = kTraits.has_group_flags(); kApart) {
-        return U(Isa::widen_u8(header(v, kScaleBytes + kPart * kPanelRows, 1))) >> place_.position &
-               1;
-      } else {
-        return U(field<kTraits.flags, kPart>(v));
-      }
+    // A table for each place that a code can have spares the masks and most of the shifts.
+    ABYSSAL_INLINE U permuted_codes(int quad, int v) const {
+      static constexpr LevelTable kTable =
+          permute_table(kTraits, kCentre, kGrid ? Entries::kCodeBits | 8 : (1 << kTraits.bits) - 1);
+      const auto [low, high] = kPieces.of[quad];
+      const U own = kGrid ? words_[v][low.word] : word(v, low.word);
+      if (high.bits == 0 && low.at + low.bits <= 6)
+        return Isa::permute(kTable.slices[low.at / low.bits], own);
+      if (high.bits == 0) return Isa::permute(kTable.slices[0], own >> low.at);
+      return Isa::permute(kTable.slices[0],
+                          Isa::select_bits(((1U << low.bits) - 1) * 0x01010101, own >> low.at,
+                                           moved(high, low.bits, v)));
     }
 
     ABYSSAL_INLINE I shifted(I codes, int quad, int v) const {
@@ -214,11 +256,11 @@ struct IntegerBlocks {
       return codes;
     }
 
-    // Bit 3 of each nibble is its sign.
+    // Bit 3 of each nibble is its sign, and the others may be anything.
     template <int kWord>
     ABYSSAL_INLINE U signs(int v) const {
       if constexpr (kTraits.signs.bits == 1) {
-        return -U(field<kTraits.signs, kWord>(v)) & 0x88888888;
+        return -U(field<kTraits.signs, kWord>(v));
       } else {
         U all = U(field<kTraits.signs, 0>(v));
         if constexpr (kTraits.signs.bits == 28) {
@@ -226,29 +268,34 @@ struct IntegerBlocks {
           parity ^= parity << 8;
           all |= (parity ^ parity << 4) & 0xF0000000;
         }
-        return all << (3 - kWord) & 0x88888888;
+        return all << (3 - kWord);
       }
     }
 
-    // Indices that are whole bytes are read where they lie, and others are first taken apart.
-    template <int... kEntry>
-    ABYSSAL_INLINE void look_up_entries(int v, std::integer_sequence<int, kEntry...> /*all*/) {
-      constexpr bool kBytes = kTraits.indices.bits == 8;
-      I apart[] = {field<kTraits.indices, kEntry>(v)...};
-      const auto entry = [&](int e) ABYSSAL_INLINE_LAMBDA {
-        if constexpr (kBytes)
-          return U(Isa::template gather<uint8_t>(kTraits.grid, plane(v, e / 4 * 32) + e % 4));
-        return U(
-            Isa::template gather<uint32_t>(kTraits.grid, reinterpret_cast<std::byte*>(apart + e)));
-      };
-      U(&words)[4] = words_[v];
-#pragma GCC unroll 1
-      for (int w = 0; w < 4; ++w)
-        words[w] = sizeof...(kEntry) == 4 ? entry(w) : entry(2 * w) | entry(2 * w + 1) << 4;
-      words[0] |= signs<0>(v);
-      words[1] |= signs<1>(v);
-      words[2] |= signs<2>(v);
-      words[3] |= signs<3>(v);
+    ABYSSAL_INLINE void look_up_entries() {
+      typename Entries::Indices indices[Tile::kVectors] = {};
+      ABYSSAL_UNROLL
+      for (int v = 0; v < Tile::kVectors; ++v) {
+        ABYSSAL_UNROLL
+        for (int w = 0; w < Entries::kIndexWords; ++w)
+          indices[v].low[w] = plane(v, kTraits.indices.at + 32 * w);
+        if constexpr (kTraits.tops.bits > 0)
+          indices[v].tops = bits<kTraits.tops.at, kTraits.tops.bits * kTraits.entries>(v);
+        if constexpr (!PermutesBytes<Isa>) Entries::gather(indices[v], words_[v]);
+      }
+      if constexpr (PermutesBytes<Isa>) Entries::permute(indices, words_);
+      ABYSSAL_UNROLL
+      for (int v = 0; v < Tile::kVectors; ++v) {
+        const U all[] = {signs<0>(v), signs<1>(v), signs<2>(v), signs<3>(v)};
+        ABYSSAL_UNROLL
+        for (int w = 0; w < 4; ++w) {
+          if constexpr (PermutesBytes<Isa>) {
+            words_[v][w] = Isa::select_bits(0x88888888, all[w], words_[v][w]);
+          } else {
+            words_[v][w] |= all[w] & 0x88888888;
+          }
+        }
+      }
     }
 
     const Tile& tile_;

@@ -12,8 +12,12 @@ consteval Arithmetic arithmetic_of(const FormatTraits& format, bool narrow_sums)
   const int whole = kQuads / format.parts;
   // Half a lane has room for 16 products of 16 and 127.
   const int run = !narrow_sums || centre <= 16 || centre > 64 ? whole : centre == 32 ? 4 : 1;
-  return {centre, narrow_sums && centre > 64 ? 2 : 1, run, format.parts,
-          format.minima.bits > 0 ? format.parts : 0};
+  return {centre,
+          narrow_sums && centre > 64 ? 2 : 1,
+          run,
+          format.parts,
+          format.minima.bits > 0 ? format.parts : 0,
+          format.parts == 2 && !narrow_sums && centre > 4};
 }
 
 template <typename Isa, WeightFormat kFormat>
@@ -29,24 +33,30 @@ struct IntegerFormat {
   // while unpacking them. They are negated, since only then do q3_k's fit.
   static constexpr bool kFolds =
       !Isa::kNarrowSums && kTraits.coding == Coding::kLinear && kTraits.bits <= 3;
-  using Many = IntegerSums<Isa, kFolds ? Arithmetic{128, 1, kQuads, 1, kStored.bases} : kStored>;
+  using Many =
+      IntegerSums<Isa, kFolds ? Arithmetic{128, 1, kQuads, 1, kStored.bases, false} : kStored>;
   using Unpacked = typename Many::Unpacked;
 
   // Each count of inputs is compiled apart, so the longer a format takes to decode, the fewer it
   // streams. A fused dot product leaves room to decode q4 and q8 every time.
   static constexpr bool kPlain = kFormat == WeightFormat::kQ4 || kFormat == WeightFormat::kQ8;
   static constexpr bool kLight = kTraits.coding == Coding::kLinear && kTraits.bits >= 4;
-  static constexpr bool kHeavy = Blocks::kGrid || kTraits.shift > 0;
+  static constexpr bool kHeavy = Blocks::kGrid || (kTraits.shift > 0 && !PermutesBytes<Isa>);
   static constexpr int kMostStreamedInputs = kHeavy             ? 1
                                              : !kPlain          ? 4
                                              : Isa::kNarrowSums ? 16 / kStored.planes
                                                                 : kAnyInputs;
-  static constexpr int kStreamedSums = kHeavy   ? 2
+  // The vectors of a tile share the loads of a grid that is permuted.
+  static constexpr int kManyInputVectors = Blocks::kGrid && PermutesBytes<Isa> ? 4 : 2;
+  static constexpr int kStreamedSums = kHeavy   ? kManyInputVectors
                                        : kLight ? Isa::kRegisters / 2 / kStored.planes
                                                 : 4;
-  static constexpr int kManyInputVectors = 2;
   static constexpr int kUnpackedVectors = Many::kUnpackedVectors;
-  static constexpr int kUnpackedInputs = Isa::kRegisters / 8;
+  // Sums that carry two numbers to the end of a block would not all stay in registers.
+  static constexpr int kUnpackedInputs =
+      Isa::kRegisters == 32 && (kStored.float_factors || (kFolds && kStored.bases > 0))
+          ? 3
+          : Isa::kRegisters / 8;
 
   static int64_t offset(const Product& product, int column) {
     return Blocks::offset(product, column);
@@ -61,11 +71,23 @@ struct IntegerFormat {
     template <int kPart>
     ABYSSAL_INLINE auto factor(int v) const {
       const I factors = Stored::template factor<kPart>(v);
-      if constexpr (Isa::kNarrowSums) {
+      if constexpr (kStored.float_factors) {
+        return this->template part_scale<kPart>(v);
+      } else if constexpr (Isa::kNarrowSums) {
         return Isa::repeat_low_halves(factors);
       } else {
-        return __builtin_convertvector(factors, F);
+        return kTraits.factors.is_signed ? factors & 0xFFFF : factors;
       }
+    }
+  };
+
+  // Sums of 32 bits can take a flag's shift as one product with the sum of the inputs.
+  template <typename Tile>
+  struct BlockWithFlags : Block<Tile> {
+    static constexpr int kShift = kTraits.shift;
+
+    ABYSSAL_INLINE I codes(int quad, int v, int /*plane*/) const {
+      return this->unshifted_codes(quad, v);
     }
   };
 
@@ -73,10 +95,12 @@ struct IntegerFormat {
   struct Packed {
     using Sums = IntegerSums<Isa, kStored>;
     using Tile = PanelTile<Isa, kCount>;
+    using Opened = std::conditional_t<kTraits.shift == 0 || Isa::kNarrowSums, Block<Tile>,
+                                      BlockWithFlags<Tile>>;
     static constexpr int kVectors = kCount;
 
-    ABYSSAL_INLINE Block<Tile> open(const Product& product, int64_t block) const {
-      return {{tile, Blocks::place(product, block)}};
+    ABYSSAL_INLINE Opened open(const Product& product, int64_t block) const {
+      return {Block<Tile>{{tile, Blocks::place(product, block)}}};
     }
 
     // A block's lines are spread over its quads, as a burst of them would stall the core.
@@ -97,7 +121,7 @@ struct IntegerFormat {
   ABYSSAL_INLINE static void unpack_vector(const Block<OneVector<Isa>>& block,
                                            typename Many::UnpackedBlock& out, int v) {
     F* numbers = out.numbers[v];
-    *numbers++ = kFolds ? -block.scale(0) : block.scale(0);
+    if constexpr (!kStored.float_factors) *numbers++ = kFolds ? -block.scale(0) : block.scale(0);
     if constexpr (Many::kParts == 2) {
       *numbers++ = F(block.template factor<0>(0));
       *numbers++ = F(block.template factor<1>(0));

@@ -21,6 +21,7 @@ struct Arithmetic {
   int run;  // The quads that are summed before widening.
   int parts;
   int bases;
+  bool float_factors;  // They then include the scale. The others multiply sums of 16 bits.
 };
 
 template <typename Isa, Arithmetic kArithmetic>
@@ -28,7 +29,7 @@ struct IntegerSums {
   using F = typename Isa::F;
   using I = typename Isa::I;
   // A narrow lane's factor is in both of its halves.
-  using Factor = std::conditional_t<Isa::kNarrowSums, I, F>;
+  using Factor = std::conditional_t<kArithmetic.float_factors, F, I>;
 
   static constexpr int kPlanes = kArithmetic.planes;
   static constexpr int kParts = kArithmetic.parts;
@@ -42,14 +43,15 @@ struct IntegerSums {
     ABYSSAL_INLINE F scale(int v) const { return numbers[v][0]; }
     template <int kPart>
     ABYSSAL_INLINE Factor factor(int v) const {
-      return Factor(numbers[v][1 + kPart]);
+      return Factor(numbers[v][kFirstFactor + kPart]);
     }
     template <int kPart>
     ABYSSAL_INLINE F base(int v) const {
       return numbers[v][kFirstBase + kPart];
     }
 
-    static constexpr int kFirstBase = kParts == 2 ? 3 : 1;
+    static constexpr int kFirstFactor = kArithmetic.float_factors ? 0 : 1;
+    static constexpr int kFirstBase = kParts == 2 ? kFirstFactor + 2 : 1;
     I planes[kQuads][kUnpackedVectors][kPlanes];
     F numbers[kUnpackedVectors][kFirstBase + kBases];
   };
@@ -105,9 +107,15 @@ struct IntegerSums {
 
     ABYSSAL_UNROLL
     for (int t = 0; t < kInputs; ++t) {
-      const I start = kRun == 1 ? I{} : for_centre(start_of<kFirstQuad, kRun>(x[t][index]));
+      const I eighths = kRun == 1 ? I{} : start_of<kFirstQuad, kRun>(x[t][index]);
       ABYSSAL_UNROLL
-      for (int w = 0; w < kWidth; ++w) sums[t][w] = w % kPlanes == 0 ? start : I{};
+      for (int w = 0; w < kWidth; ++w) {
+        sums[t][w] = w % kPlanes == 0 ? for_centre(eighths) : I{};
+        if constexpr (requires { block.kShift; }) {
+          sums[t][w] = Isa::dot_pairs(sums[t][w], I(block.template flag<kPart>(w)),
+                                      (eighths >> 3) * -block.kShift);
+        }
+      }
     }
     ABYSSAL_UNROLL
     for (int quad = kFirstQuad; quad < kFirstQuad + kRun; ++quad) {
@@ -147,7 +155,10 @@ struct IntegerSums {
         if constexpr (kPlanes == 2) sum += widened<kPart>(own[0], block, v, 4);
         total = kFirstQuad == 0 ? sum : total + sum;
       } else if constexpr (kParts == 1) {
-        total = __builtin_convertvector(*own, F);
+        total = *own;
+      } else if constexpr (!kArithmetic.float_factors) {
+        const I factor = block.template factor<kPart>(v);
+        total = Isa::dot_pairs(kPart == 0 ? I{} : total, *own, factor);
       } else {
         const F sum = __builtin_convertvector(*own, F);
         const F factor = block.template factor<kPart>(v);
@@ -171,7 +182,9 @@ struct IntegerSums {
       for (int t = 0; t < kInputs; ++t) {
         const QuantizedBlock& input = x[t][index];
         F& total = totals[t][v];
-        total = Isa::fma(__builtin_convertvector(exact[t][v], F), scales * input.scale, total);
+        total = Isa::fma(__builtin_convertvector(exact[t][v], F),
+                         kArithmetic.float_factors ? splat<F>(input.scale) : scales * input.scale,
+                         total);
         if constexpr (kBases == 1) {
           total = Isa::fma(block.template base<0>(v), splat<F>(input.sum), total);
         } else if constexpr (kBases == 2) {

@@ -12,15 +12,15 @@
 
 namespace abyssal::cpu {
 
-// For every integer format, or for every other.
-template <typename Isa, template <typename, WeightFormat> typename Format, bool kIntegers,
-          int kIndex = 0>
+// For the formats whose coding is from kFirst to kLast.
+template <typename Isa, template <typename, WeightFormat> typename Format, Coding kFirst,
+          Coding kLast, int kIndex = 0>
 consteval ProductTable products_for() {
   if constexpr (kIndex == kFormatCount) {
     return {};
   } else {
-    ProductTable table = products_for<Isa, Format, kIntegers, kIndex + 1>();
-    if constexpr (kFormats[kIndex].is_integer() == kIntegers)
+    ProductTable table = products_for<Isa, Format, kFirst, kLast, kIndex + 1>();
+    if constexpr (kFirst <= kFormats[kIndex].coding && kFormats[kIndex].coding <= kLast)
       table.by_format[kIndex] = multiply<Isa, Format<Isa, kFormats[kIndex].format>>;
     return table;
   }
@@ -29,7 +29,7 @@ consteval ProductTable products_for() {
 template <typename Isa>
 constexpr IntegerKernels kIntegerKernels = {
     .quantize = quantize<Isa>,
-    .products = products_for<Isa, IntegerFormat, true>(),
+    .products = products_for<Isa, IntegerFormat, Coding::kLinear, Coding::kGrid>(),
     .pack_tile = pack_tile<Isa>,
     .pack_queries = pack_queries<Isa>,
     .attend_packed = attend_in_integers<Isa, IntegerTile>,
@@ -41,7 +41,7 @@ constexpr IntegerKernels kIntegerKernels = {
 template <typename Isa>
 constexpr FloatKernels kFloatKernels = {
     .lanes = Isa::kLanes,
-    .products = products_for<Isa, FloatFormat, false>(),
+    .products = products_for<Isa, FloatFormat, Coding::kFloat, Coding::kFloat>(),
     .widen_record = widen_record<Isa>,
     .attend = attend<Isa>,
     .rows_to_lanes = rows_to_lanes<Isa>,
@@ -53,6 +53,10 @@ constexpr FloatKernels kFloatKernels = {
     .peak_loop = float_peak_loop<Isa>,
     .read_loop = read_loop<Isa>,
 };
+
+template <typename Isa>
+constexpr ProductTable kLookupProducts =
+    products_for<Isa, IntegerFormat, Coding::kTable, Coding::kGrid>();
 
 template <typename Isa>
 constexpr SpecialProducts kTileProducts = {

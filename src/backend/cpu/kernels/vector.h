@@ -18,6 +18,8 @@
 //   repeat_low_halves(lanes) with narrow sums, each lane's low int16 twice
 //   widen_sums(sums, factor) each lane's total as an int32, times `factor`
 //   round_to_bf16, dot_bf16  optional: two vectors as pairs of BF16; adds each lane's two products
+//   permute(table, indices)  optional: for each byte, one of 64 entries. With it come the other
+//                            byte operations of Avx512Vbmi
 //   pin(vector)              keeps the compiler from reordering or dropping the work on it
 //
 // Every function in this folder is a template over `Isa`, which has internal linkage. Code built
@@ -38,6 +40,11 @@ namespace abyssal::cpu {
 constexpr int kCacheLine = 64;
 constexpr float kFp8Widening = 256;
 constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+
+template <typename Isa>
+concept PermutesBytes = requires {
+  &Isa::permute;
+};
 
 template <typename T>
 ABYSSAL_INLINE T read(const void* memory) {

@@ -10,7 +10,11 @@ using Isa = Amx<struct ThisFile>;
 
 }  // namespace
 
-const KernelTable kAmxTable = {"amx", &kAvx512VnniIntegers, &kAvx512Floats, Trust::kEmulatedOnly,
-                               &kTileProducts<Isa>};
+const KernelTable kAmxTable = {"amx",
+                               &kAvx512VnniIntegers,
+                               &kAvx512Floats,
+                               Trust::kEmulatedOnly,
+                               &kTileProducts<Isa>,
+                               &kAvx512VbmiLookups};
 
 }  // namespace abyssal::cpu

@@ -133,6 +133,43 @@ struct Avx512Vnni : Avx512<Unit> {
   ABYSSAL_INLINE static I widen_sums(I sums, int16_t factor) { return sums * int32_t{factor}; }
 };
 
+// Ice Lake, Zen 4 and later.
+template <typename Unit>
+struct Avx512Vbmi : Avx512Vnni<Unit> {
+  using U = typename Avx512<Unit>::U;
+
+  ABYSSAL_INLINE static U permute(const uint8_t* table, U indices) {
+    return U(_mm512_permutexvar_epi8(__m512i(indices), read<__m512i>(table)));
+  }
+
+  ABYSSAL_INLINE static __mmask64 equal_bytes(U bytes, int value) {
+    return _mm512_cmpeq_epi8_mask(__m512i(bytes), __m512i(splat<U>(value * 0x01010101U)));
+  }
+
+  // From 128 entries. The other bytes keep their indices.
+  ABYSSAL_INLINE static U permute_where(__mmask64 where, U low, U high, U indices) {
+    return U(_mm512_mask2_permutex2var_epi8(__m512i(low), __m512i(indices), where, __m512i(high)));
+  }
+
+  // In each lane, two bytes of each vector in turns.
+  ABYSSAL_INLINE static U zip_bytes(U first, U second, bool upper) {
+    constexpr U kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const U order = kLane * 0x04040404 + (upper ? 0x43034202 : 0x41014000);
+    return U(_mm512_permutex2var_epi8(__m512i(first), __m512i(order), __m512i(second)));
+  }
+
+  // Byte i of a lane starts at the lane's bit that byte i of `starts` names.
+  ABYSSAL_INLINE static U bytes_from(U lanes, uint32_t starts) {
+    constexpr U kOdd = {0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1};
+    return U(_mm512_multishift_epi64_epi8(__m512i(kOdd * 0x20202020 + starts), __m512i(lanes)));
+  }
+
+  ABYSSAL_INLINE static U select_bits(uint32_t mask, U where_set, U elsewhere) {
+    return U(_mm512_ternarylogic_epi32(__m512i(where_set), __m512i(elsewhere),
+                                       __m512i(splat<U>(mask)), 0xE4));
+  }
+};
+
 // Cooper Lake, Zen 4 and later.
 template <typename Unit>
 struct Avx512Bf16 : Avx512<Unit> {

@@ -8,6 +8,7 @@ extern const KernelTable kAvx2Table;
 extern const KernelTable kAvxVnniTable;
 extern const KernelTable kAvx512Table;
 extern const KernelTable kAvx512VnniTable;
+extern const KernelTable kAvx512VbmiTable;
 extern const KernelTable kAvx512Bf16Table;
 extern const KernelTable kAmxTable;
 
@@ -15,5 +16,6 @@ extern const KernelTable kAmxTable;
 extern const FloatKernels kAvx2Floats;
 extern const FloatKernels kAvx512Floats;
 extern const IntegerKernels kAvx512VnniIntegers;
+extern const ProductTable kAvx512VbmiLookups;
 
 }  // namespace abyssal::cpu
