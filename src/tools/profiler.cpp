@@ -10,10 +10,11 @@
 namespace abyssal {
 
 double product_peak(WeightFormat format, const Ceilings& ceilings) {
-  if (is_integer(format) && traits(format).largest_level() > 32)
-    return ceilings.q8_multiply_adds_per_second;
-  return is_integer(format) ? ceilings.int8_multiply_adds_per_second
-                            : ceilings.f32_multiply_adds_per_second;
+  if (!is_integer(format)) return ceilings.f32_multiply_adds_per_second;
+  // Every integer format scales its blocks, and wide levels also need products of whole bytes.
+  const double scaled = ceilings.int8_multiply_adds_per_second;
+  if (traits(format).largest_level() <= 32) return scaled;
+  return std::min(scaled, ceilings.q8_multiply_adds_per_second);
 }
 
 struct Profiler::Work {
