@@ -77,21 +77,22 @@ class LlamaCpp:
         if workload.batch > 1:
             return None
         is_deep_prefill = workload.phase == "prefill" and workload.depth > 0
-        return self._bench("-fa", int(not is_deep_prefill), "-d", workload.depth, *_sizes(workload))
+        flags = ("-fa", int(not is_deep_prefill), "-d", workload.depth)
+        return self._bench(*flags, *_sizes(workload))[-1]
 
-    def _bench(self, *flags: object) -> float:
+    def _bench(self, *flags: object) -> list[float]:
         once = ("-r", 1, "-o", "json")
         return self._run(self._program, r'"avg_ts": ([\d.]+)', *self._no_mapping, *once, *flags)
 
-    def _run(self, program: Path, pattern: str, *flags: object) -> float:
-        """The last figure that matches. Results come mixed with the log, so they aren't JSON."""
+    def _run(self, program: Path, pattern: str, *flags: object) -> list[float]:
+        """The figures that match. Results come mixed with the log, so they aren't JSON."""
         output = programs.run(
             *HUGE_PAGES, program, *self._flags, *flags, hint=self.hint, with_log=True
         )
         figures = re.findall(pattern, output)
         if not figures:
             raise SystemExit(f"{program} printed no result")
-        return float(figures[-1])
+        return [float(figure) for figure in figures]
 
 
 class IkLlamaCpp(LlamaCpp):
@@ -102,18 +103,25 @@ class IkLlamaCpp(LlamaCpp):
     hint = IK_LAYERS
     repacks = True
 
+    def measure(self, workloads: list[Workload]) -> dict[Workload, float]:
+        # These share a process, because loading takes longer than they do.
+        plain = [each for each in workloads if each.depth == 0 and each.batch == 1]
+        rates = self._bench(*self._settings(), *_sizes(*plain)) if plain else []
+        others = super().measure([each for each in workloads if each not in plain])
+        return dict(zip(plain, rates, strict=True)) | others
+
+    def _settings(self) -> tuple[object, ...]:
+        return ("-rtr", int(self.repacks), "-ctk", self.cache)
+
     def _rate(self, workload: Workload) -> float | None:
         tokens, depth, batch = workload.tokens, workload.depth, workload.batch
-        settings = ("-rtr", int(self.repacks), "-ctk", self.cache)
         if batch > 1:  # The first of the two runs warms up.
             sizes = ("-npp", 1, "-ntg", tokens, "-npl", f"{batch},{batch}")
             eighth_column = r"(?m)^(?:\| +[\d.]+ ){7}\| +([\d.]+)"
             context = ("-c", batch * (tokens + 1))
             return self._sibling("llama-batched-bench", eighth_column, *sizes, *context)
-        if depth == 0:
-            return self._bench(*settings, *_sizes(workload))
         if workload.phase == "decode":
-            return self._bench(*settings, "-p", 0, "-n", 0, "-gp", f"{depth},{tokens}")
+            return self._bench(*self._settings(), "-p", 0, "-n", 0, "-gp", f"{depth},{tokens}")[-1]
         if depth % tokens != 0:  # The sweep goes a whole prompt at a time.
             return None
         sweep = ("-c", depth + tokens, "-b", tokens, "-ub", tokens, "--output-format", "jsonl")
@@ -125,7 +133,7 @@ class IkLlamaCpp(LlamaCpp):
         if not program.is_file():
             return None
         repack = ["-rtr"] if self.repacks else []
-        return self._run(program, pattern, "--no-mmap", *repack, "-ctk", self.cache, *flags)
+        return self._run(program, pattern, "--no-mmap", *repack, "-ctk", self.cache, *flags)[-1]
 
 
 class IkWithoutRepacking(IkLlamaCpp):
@@ -142,6 +150,6 @@ def open_peer(program: Path, model: Path, threads: int, bytes_per_token: int) ->
     return [kind(program, usage, model, threads, bytes_per_token) for kind in kinds]
 
 
-def _sizes(workload: Workload) -> list[object]:
-    prompt, decoded = (workload.tokens, 0) if workload.phase == "prefill" else (0, workload.tokens)
-    return ["-p", prompt, "-n", decoded]
+def _sizes(*workloads: Workload) -> list[object]:
+    tokens = {"prefill": 0, "decode": 0} | {each.phase: each.tokens for each in workloads}
+    return ["-p", tokens["prefill"], "-n", tokens["decode"]]
