@@ -38,6 +38,7 @@ struct ArmIntegerFormat {
       kTraits.coding == Coding::kLinear && kTraits.bits >= 4 ? kUnpackedInputs : 1;
   static constexpr int kStreamedSums = kUnpackedInputs * Tile::kVectors;
   static constexpr int kManyInputVectors = Tile::kVectors;
+  static constexpr int64_t kInputBytes = sizeof(QuantizedBlock);
   static constexpr int kUnpackedVectors = Tile::kVectors;
 
   static int64_t offset(const Product& product, int column) {

@@ -51,6 +51,7 @@ struct IntegerFormat {
   static constexpr int kStreamedSums = kHeavy   ? kManyInputVectors
                                        : kLight ? Isa::kRegisters / 2 / kStored.planes
                                                 : 4;
+  static constexpr int64_t kInputBytes = sizeof(QuantizedBlock);
   static constexpr int kUnpackedVectors = Many::kUnpackedVectors;
   // Sums that carry two numbers to the end of a block would not all stay in registers.
   static constexpr int kUnpackedInputs =

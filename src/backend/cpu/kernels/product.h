@@ -4,6 +4,7 @@
 //   Unpacked                    reads what unpack() wrote, kUnpackedVectors at a time
 //   accumulate<kInputs>(...)    adds some columns' products to the outputs; column 0 starts afresh
 //   offset(product, column)     where a column starts in its panel
+//   kInputBytes                 of 32 columns of an input
 //
 // Either reader leads to the same arithmetic in the same order, so an output never depends on how
 // many inputs were multiplied together.
@@ -115,6 +116,19 @@ void multiply_streaming(const Product& product) {
   }
 }
 
+// A pass's inputs lie far apart, in pieces too short for the processor to fetch by itself. After
+// the last pass comes the first of the next chunk.
+template <typename Format>
+ABYSSAL_INLINE void fetch_inputs(const Product& product, int first, int column, int chunk) {
+  const int begin = first < product.input_count ? column : column + chunk;
+  if (begin > column) first = 0;
+  const int64_t end = lesser(begin + chunk, product.columns) / kBlockColumns * Format::kInputBytes;
+  for (int i = first; i < lesser(first + Format::kUnpackedInputs, product.input_count); ++i) {
+    for (int64_t at = begin / kBlockColumns * Format::kInputBytes; at < end; at += kCacheLine)
+      prefetch(static_cast<const std::byte*>(product.inputs[i]) + at);
+  }
+}
+
 // For many inputs, where unpacking is costly: unpacks a chunk of weights into the first-level cache
 // and runs every input past it, while the next chunk is fetched a few lines at a time.
 template <typename Isa, typename Format>
@@ -141,6 +155,7 @@ void multiply_blocked(const Product& product) {
           for (const std::byte* upcoming : next.panels)
             __builtin_prefetch(upcoming + fetched, 0, 2);
         }
+        if (panel == 0) fetch_inputs<Format>(product, input + kInputs, column, chunk);
         with_constant<kInputs>(lesser(kInputs, product.input_count - input), [&](auto inputs) {
           Format::template accumulate<inputs.value>(weights, tile, product, input, column, end);
         });
