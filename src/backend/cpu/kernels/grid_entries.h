@@ -39,9 +39,15 @@ struct GridEntries {
       const auto* const pair = reinterpret_cast<const std::byte*>(&pairs[e / 4][e % 2]);
       return U(Isa::template gather<uint16_t>(kTraits.grid, pair + (e & 2)));
     };
+    // Unrolling takes long to compile, and pays only here.
+    if constexpr (kTopBits > 0 && kIndexWords == 1) {
+      ABYSSAL_UNROLL
+      for (int w = 0; w < 4; ++w) words[w] = entry(w);
+    } else {
 #pragma GCC unroll 1
-    for (int w = 0; w < 4; ++w)
-      words[w] = kIndexWords == 1 ? entry(w) : entry(2 * w) | entry(2 * w + 1) << 4;
+      for (int w = 0; w < 4; ++w)
+        words[w] = kIndexWords == 1 ? entry(w) : entry(2 * w) | entry(2 * w + 1) << 4;
+    }
   }
 
   // All indices of a word at once, in each of the grid's two planes, 128 entries at a time. The
