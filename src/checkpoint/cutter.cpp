@@ -1,6 +1,7 @@
 #include "checkpoint/cutter.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "formats/coded_block.h"
 
@@ -10,12 +11,16 @@ namespace {
 // For each row of the cutout, that of the whole. A matrix with several heads keeps all its rows.
 std::vector<int> source_rows(const PlannedWeight& weight) {
   std::vector<int> rows;
+  if (weight.spec.role == Role::kLatentUp) {
+    rows.resize(weight.layout.rows);
+    std::iota(rows.begin(), rows.end(), 0);
+    return rows;
+  }
   for (int part = 0, start = 0; part < std::ssize(weight.spec.parts);
        start += weight.spec.parts[part++].rows) {
     const Range kept = weight.cutout.rows[part];
     for (int row = kept.first; row < kept.end(); ++row) rows.push_back(start + row);
   }
-  rows.resize(weight.layout.rows);
   return rows;
 }
 

@@ -136,6 +136,24 @@ def test_gguf_blocks_are_cut_inside_their_groups(tmp_path, count):
         assert golden.relative_errors(results[name][0], run_case(*cases[name])[0]).max() < 0.05
 
 
+def test_a_latent_wider_than_all_heads_is_cut_from_a_converted_file(tmp_path):
+    """Only decoding reads the transposed copy, which then has more rows than its tensor."""
+    sizes = gguf_files.WIDE_MLA | {
+        "num_attention_heads": 3,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
+    }
+    model = gguf_files.build("deepseek-v3", fused=True, **sizes)
+    path = model.quantize(lambda _: gguf_files.Type.Q8_0).write(tmp_path / "model.gguf")
+    commands.output_of("convert", path, tmp_path / "converted")
+    cases = {
+        each.name: (each, {"prefill_chunk": 1}, [call("logits", range(9))])
+        for each in (path, tmp_path / "converted")
+    }
+    results = jobs.results_of(jobs.mpirun(2), cases, ranks="mpi")
+    assert np.array_equal(results["converted"], results["model.gguf"])
+
+
 def test_batch_mates_drafts_and_reuse_change_no_bit(tmp_path):
     """It is so wide that a batch is summed in two rounds, and a single row in one."""
     config = VARIANTS["deepseek-v3.2"].config | {"hidden_size": 2048}
