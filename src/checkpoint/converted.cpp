@@ -70,7 +70,7 @@ WeightPlan read_converted_plan(const Safetensors& file, std::vector<WeightSpec> 
     require(entry.bytes == weight.bytes() && entry.offset % 64 == 0, "tensor ",
             quote(weight.spec.name), " in ", origin,
             " has the wrong size or alignment for its format");
-    weight.offset = entry.offset;
+    weight.offset = weight.cutout.whole_offset = entry.offset;
   }
   return plan;
 }

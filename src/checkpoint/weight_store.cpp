@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "checkpoint/cutter.h"
 #include "checkpoint/pack.h"
 
 namespace abyssal {
@@ -15,7 +16,12 @@ struct WeightStore::Loading {
     if (progress) progress(done, total);
   }
 
-  Pack pack;  // Unset for a file that is mapped.
+  int64_t offset_of(const PlannedWeight& weight) const {
+    return file != nullptr ? weight.cutout.whole_offset : weight.offset;
+  }
+
+  Pack pack;
+  const File* file = nullptr;  // If it is mapped.
   ThreadPool pool;
   Progress progress;
   int64_t total = 0;
@@ -47,16 +53,18 @@ WeightStore::WeightStore(const WeightPlan& plan, Pack pack, int threads, const P
 WeightStore::WeightStore(const WeightPlan& plan, const File& file, int threads,
                          const Progress& progress, const Stays& stays)
     : memory_(file), loading_(std::make_unique<Loading>(nullptr, threads, progress)) {
+  loading_->file = &file;
   constexpr int64_t kTaskBytes = int64_t{32} << 20;
   struct Extent {
     int64_t offset;
     int64_t bytes;
   };
   std::vector<Extent> ranges;
-  memory_.populate(0, std::ranges::min(plan.weights, {}, &PlannedWeight::offset).offset);
+  const auto offset_of = [&](const PlannedWeight& weight) { return loading_->offset_of(weight); };
+  memory_.populate(0, offset_of(std::ranges::min(plan.weights, {}, offset_of)));
   for (const PlannedWeight* weight : index(plan, stays)) {
-    if (ranges.empty() || ranges.back().offset + ranges.back().bytes != weight->offset)
-      ranges.push_back({weight->offset, 0});
+    if (ranges.empty() || ranges.back().offset + ranges.back().bytes != offset_of(*weight))
+      ranges.push_back({offset_of(*weight), 0});
     ranges.back().bytes += weight->bytes();
     while (ranges.back().bytes > kTaskBytes) {
       const Extent whole = std::exchange(ranges.back(), {ranges.back().offset, kTaskBytes});
@@ -86,7 +94,7 @@ std::vector<const PlannedWeight*> WeightStore::index(const WeightPlan& plan, con
     if (stays && !stays(weight.spec)) {
       loading_->passing[weight.spec.name] = &weight;
     } else {
-      weights_[weight.spec.name] = {weight.layout, memory_.data() + weight.offset};
+      weights_[weight.spec.name] = {weight.layout, memory_.data() + loading_->offset_of(weight)};
       staying.push_back(&weight);
     }
   }
@@ -101,9 +109,15 @@ PackedMatrix WeightStore::matrix(const std::string& name) const {
   if (!loading_ || weights_.contains(name)) return weights_.at(name);
   const PlannedWeight& weight = *loading_->passing.at(name);
   loading_->advance(weight.bytes());
-  if (!loading_->pack) return {weight.layout, memory_.data() + weight.offset};
+  const File* file = loading_->file;
+  if (file != nullptr && weight.layout.format == weight.cutout.whole.format)
+    return {weight.layout, memory_.data() + loading_->offset_of(weight)};
   loading_->latest = Mapping(weight.bytes(), Mapping::Pages::kHuge);
-  loading_->pack(weight, loading_->pool, loading_->latest.data());
+  if (file != nullptr) {
+    cut_weight(weight, *file, loading_->pool, loading_->latest.data());
+  } else {
+    loading_->pack(weight, loading_->pool, loading_->latest.data());
+  }
   return {weight.layout, loading_->latest.data()};
 }
 

@@ -28,7 +28,8 @@ class WeightStore {
               const Stays& stays = {});
   WeightStore(const WeightPlan& plan, WeightSource& source, int threads, const Progress& progress,
               const Stays& stays = {});
-  // Maps a converted file, and waits until those that stay are in memory.
+  // Maps a converted file, and waits until those that stay are in memory. Only those that pass
+  // through may be wider in the plan than in the file.
   WeightStore(const WeightPlan& plan, const File& file, int threads, const Progress& progress,
               const Stays& stays = {});
   ~WeightStore();

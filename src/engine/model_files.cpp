@@ -82,7 +82,7 @@ void ModelFiles::make_plan() {
   whole_plan = converted ? read_converted_plan(*converted, weight_table(whole_config))
                          : plan_weights(weight_table(whole_config), *source, wanted_);
   config = narrowed(whole_config, portion_);
-  plan = is_recut() ? cut_out(whole_plan, whole_config, portion_) : whole_plan;
+  plan = portion_.ranks > 1 ? cut_out(whole_plan, whole_config, portion_) : whole_plan;
   if (widens_transposes_) plan.widen(WeightFormat::kQ8T);
 }
 

@@ -24,8 +24,6 @@ struct ModelFiles {
 
   void drop_draft_layer();
   void widen_transposes();  // To float32, for a back end that lacks q8t.
-  // Whether `plan` is other than `whole_plan`, so that a converted file can't be mapped.
-  bool is_recut() const { return portion_.ranks > 1 || widens_transposes_; }
   // This rank's plan with other weights. It needs `source`.
   WeightPlan plan_as(WeightFormat format) const;
 

@@ -26,7 +26,7 @@ WeightStore load_weights(const ModelFiles& files, const ModelInfo& info, const B
   };
   if (!files.converted) return {files.plan, *files.source, info.threads, progress, stays};
   const File& file = files.converted->file();
-  if (!files.is_recut()) return {files.plan, file, info.threads, progress, stays};
+  if (files.seat.ranks == 1) return {files.plan, file, info.threads, progress, stays};
   // A copy lies in the memory of this rank's NUMA node, as a shared mapping would not.
   const auto cut = [&file](const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
     cut_weight(weight, file, pool, out);

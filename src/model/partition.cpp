@@ -91,7 +91,6 @@ WeightPlan cut_out(const WeightPlan& plan, const ModelConfig& whole, const Porti
     if (spec.role == Role::kRoutedExpert && !experts.contains(spec.expert)) continue;
     Cutout& cutout = weight.cutout;
     MatrixLayout& layout = weight.layout;
-    cutout.whole_offset = weight.offset;
     if (spec.role == Role::kLatentUp) {
       const Range heads = heads_of(whole, portion).queries;
       cutout.first_head = heads.first;
