@@ -128,7 +128,15 @@ def _of_type(place: str, choice: str, models: list[str]) -> str:
         if matches := [model for model in models if wanted.search(stems[model])]:
             # Q4_K_M means the plain one, where there is also a UD-Q4_K_M. And some models are
             # published both whole and in shards.
-            return min(matches, key=lambda model: (len(Path(stems[model]).name), len(model)))
+            names = {model: Path(stems[model]).name for model in matches}
+            plain = min(matches, key=lambda model: (len(names[model]), len(model)))
+            before_type = wanted.split(names[plain])[0]
+            if others := [each for each in matches if not names[each].startswith(before_type)]:
+                raise Error(
+                    f"{place} has several models of type {kind}: "
+                    f"add a colon and a file's name, such as {plain} or {others[0]}"
+                )
+            return plain
     if not choice and len(set(stems.values())) == 1:
         return min(models, key=len)
     types = ", ".join(sorted({_type_of(Path(stem).name) for stem in stems.values()}))

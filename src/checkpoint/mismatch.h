@@ -4,7 +4,8 @@
 
 namespace abyssal {
 
-// The files are sound, but lack a tensor that the config implies, or have it in another shape.
+// The files are sound, but lack a tensor that the config implies, or have it in another shape
+// or in a type that we don't run.
 class TensorMismatch : public Error {
  public:
   template <typename... Parts>

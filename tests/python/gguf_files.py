@@ -2,6 +2,7 @@
 
 import enum
 import re
+import struct
 from pathlib import Path
 
 import gguf
@@ -165,6 +166,15 @@ def cut_into_parts(path, count):
     for part, run in zip(parts, np.array_split(contents, count), strict=True):
         run.tofile(part)
     return parts
+
+
+def retype(path, numbers):
+    """Changes what the header says of some matrices, and leaves their bytes."""
+    data = bytearray(path.read_bytes())
+    for name, number in numbers.items():
+        entry = f"{name}.weight".encode()
+        struct.pack_into("<I", data, data.index(entry) + len(entry) + 4 + 2 * 8, number)
+    path.write_bytes(data)
 
 
 def mixed(name):

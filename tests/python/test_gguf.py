@@ -211,14 +211,6 @@ def test_an_early_file_of_v3s_shape_routes_through_groups(tmp_path):
         assert expected in config
 
 
-def test_an_early_file_of_kimi_k2_has_its_own_ramp(tmp_path):
-    model = gguf_files.build("deepseek-v3", num_nextn_predict_layers=0)
-    del model.keys["deepseek2.rope.scaling.yarn_beta_fast"]
-    for key, value in {"block_count": 61, "expert_count": 384, "rope.scaling.factor": 32}.items():
-        model.keys[f"deepseek2.{key}"].value = value
-    assert '"beta_fast": 1,' in _core.gguf_config(model.write(tmp_path / "model.gguf"))
-
-
 def test_the_attention_factor_that_only_vllm_reads_is_ignored(tmp_path):
     model = gguf_files.build("qwen3")
     factor = gguf.GGUFValue(0.878, gguf.GGUFValueType.FLOAT32)

@@ -73,11 +73,7 @@ def test_a_header_over_the_limit_is_not_read(tmp_path):
 def test_other_types_are_all_refused_by_name(tmp_path):
     model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA)
     others = {"blk.0.ffn_up": 34, "blk.1.ffn_up": 153, "blk.1.ffn_down": 208, "blk.1.attn_q": 999}
-    data = bytearray(model.write(tmp_path / "model.gguf").read_bytes())
-    for name, number in others.items():
-        entry = f"{name}.weight".encode()
-        struct.pack_into("<I", data, data.index(entry) + len(entry) + 4 + 2 * 8, number)
-    (tmp_path / "model.gguf").write_bytes(data)
+    gguf_files.retype(model.write(tmp_path / "model.gguf"), others)
     message = engines.refusal(engines.load, tmp_path / "model.gguf")
     for expected in ("TQ1_0", "IQ2_KT", "Q8_0_R8", "number 999", *others):
         assert expected in message

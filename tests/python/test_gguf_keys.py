@@ -85,6 +85,13 @@ def test_the_tensors_tell_a_draft_layer_from_the_last_layer(tmp_path, declared, 
         assert_golden(path, "deepseek-v3")
 
 
+def test_a_draft_layer_of_a_type_that_is_not_run_is_left_out(tmp_path):
+    path = gguf_files.build("deepseek-v3").write(tmp_path / "model.gguf")
+    gguf_files.retype(path, {"blk.3.nextn.eh_proj": gguf_files.Type.TQ2_0})
+    assert_golden(path, "deepseek-v3")
+    assert "TQ2_0" in engines.refusal(engines.load, path, draft_tokens=1)
+
+
 def test_layers_beyond_the_count_are_not_dropped(tmp_path):
     path = gguf_files.build("deepseek-v2").set({".block_count": 2}).write(tmp_path / "model.gguf")
     assert "tensors named blk.2" in engines.refusal(engines.load, path)

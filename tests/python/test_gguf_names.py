@@ -31,6 +31,8 @@ def touch(folder, *names):
         ["snapshots/1f/Q4/m.gguf", ".cache/n.gguf", "MTP/mtp-m.gguf"],
         ["m.gguf", "older/m.gguf"],
         ["m.gguf.part01of10", "m.gguf.part10of10"],
+        ["m.gguf.part1of12", "m.gguf.part2of12", "m.gguf.part12of12"],
+        ["m.gguf", "model.safetensors.index.json"],
         ["m.gguf", "m.gguf.part1of2", "m.gguf.part2of2"],
     ],
     ids=lambda names: names[1],
@@ -38,6 +40,13 @@ def touch(folder, *names):
 def test_the_one_model_in_a_folder_is_found(tmp_path, names):
     touch(tmp_path, *names)
     assert _core.locate_gguf(tmp_path) == tmp_path / names[0]
+
+
+def test_any_part_names_the_first_whether_or_not_numbers_are_padded(tmp_path):
+    for stem, first in (("a", "1"), ("b", "01")):
+        touch(tmp_path, f"{stem}.gguf.part{first}of12", f"{stem}.gguf.part12of12")
+        found = _core.locate_gguf(tmp_path / f"{stem}.gguf.part12of12")
+        assert found == tmp_path / f"{stem}.gguf.part{first}of12"
 
 
 def test_subfolders_neither_hide_a_checkpoint_nor_choose_among_models(tmp_path):

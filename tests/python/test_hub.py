@@ -259,6 +259,13 @@ def test_which_files_are_chosen(choice, files, chosen):
     assert _shards(NAME, choice, files) == [files[index] for index in chosen]
 
 
+@pytest.mark.parametrize("choice", ["", "q4_k_m"])
+def test_two_models_of_one_type_are_not_chosen_between(choice):
+    files = ["big-model-Q4_K_M.gguf", "draft-Q4_K_M.gguf"]
+    message = engines.refusal(_shards, NAME, choice, files)
+    assert all(file in message for file in files)
+
+
 def test_every_type_that_is_offered_can_be_chosen():
     types = ["IQ4_K", "Q4_K_M-V2", "UD-Q2_K_XL", "i1-Q2_K", "smol-IQ4_K"]
     models = [f"Qwen-V3.1-{kind}.gguf" for kind in types]

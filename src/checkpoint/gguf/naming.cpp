@@ -93,9 +93,24 @@ std::vector<fs::path> contents(const fs::path& root, const std::vector<fs::path>
   return entries;
 }
 
-bool is_other_weights(const fs::path& name) {
-  return name.native().starts_with("model.safetensors") ||
-         name.native().starts_with(kConvertedFile);
+// A checkpoint's index doesn't count, since some GGUF repositories keep it.
+bool has_other_weights(const std::vector<fs::path>& names) {
+  const auto has = [&](std::string_view start, std::string_view end) {
+    return std::ranges::any_of(names, [&](const fs::path& name) {
+      return name.native().starts_with(start) && name.native().ends_with(end);
+    });
+  };
+  return has(kConvertedFile, "") || (has("model.safetensors", "") && has("", ".safetensors"));
+}
+
+// "part10of12" may follow "part01of12" or "part1of12".
+template <typename Exists>
+fs::path first_file(const fs::path& any, const Exists& exists) {
+  const fs::path first = sibling(any, 1);
+  const auto part = as_part(first);
+  if (!part || exists(first)) return first;
+  const fs::path unpadded = first.string().erase(part->at, part->digits - 1);
+  return exists(unpadded) ? unpadded : first;
 }
 
 }  // namespace
@@ -121,11 +136,12 @@ std::vector<fs::path> siblings(const fs::path& any) {
 }
 
 std::vector<fs::path> models_among(const std::vector<fs::path>& files) {
+  const std::set<fs::path> all(files.begin(), files.end());
   std::set<fs::path> models;
   for (const fs::path& file : files) {
     if ((file.extension() == ".gguf" || is_part_name(file)) && file.is_relative() &&
         std::none_of(file.begin(), file.end(), is_hidden) && !is_companion(file)) {
-      models.insert(sibling(file, 1));
+      models.insert(first_file(file, [&](const fs::path& name) { return all.contains(name); }));
     }
   }
   // Parts are left over once they have been joined.
@@ -137,11 +153,13 @@ std::vector<fs::path> models_among(const std::vector<fs::path>& files) {
 
 std::optional<fs::path> locate(const fs::path& path) {
   std::error_code ignored;
-  if (!is_directory(path, ignored))
-    return is_gguf(path) ? std::optional(sibling(path, 1)) : std::nullopt;
+  if (!is_directory(path, ignored)) {
+    if (!is_gguf(path)) return std::nullopt;
+    return first_file(path, [&](const fs::path& name) { return exists(name, ignored); });
+  }
 
   std::vector<fs::path> entries = contents(path, {""});
-  if (std::ranges::any_of(entries, is_other_weights)) return std::nullopt;
+  if (has_other_weights(entries)) return std::nullopt;
   std::vector<fs::path> models = models_among(entries);
   for (int depth = 1; depth <= kMaxDepth && models.empty(); ++depth) {
     entries = contents(path, entries);

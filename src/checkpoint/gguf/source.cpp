@@ -180,7 +180,7 @@ class Reader final : public TensorReader {
 
 // All of them at once, so that nobody finds them out one download at a time.
 [[noreturn]] void refuse_types(const Archive& archive) {
-  constexpr size_t kMostNamed = 16;
+  constexpr size_t kMostNamed = 128;  // More than there are.
   std::map<uint32_t, std::string> examples;
   for (const auto& [name, info] : archive.tensors()) {
     if (find_type(info.type) == nullptr && examples.size() < kMostNamed)
@@ -189,8 +189,8 @@ class Reader final : public TensorReader {
   std::string list;
   for (const auto& [type, name] : examples)
     list += concat(list.empty() ? "" : ", ", type_name(type), " (as in ", quote(name), ')');
-  fail(archive.name(), " has tensors of ", examples.size() > 1 ? "types" : "a type",
-       " that abyssal doesn't run: ", list);
+  throw TensorMismatch(archive.name(), " has tensors of ", examples.size() > 1 ? "types" : "a type",
+                       " that abyssal doesn't run: ", list);
 }
 
 }  // namespace
