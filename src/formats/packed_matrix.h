@@ -1,4 +1,4 @@
-// Weights in the panel layout of formats.h, and the plain code that writes and reads it.
+// Weights in the panel layout of panels.h, and the plain code that writes and reads it.
 #pragma once
 
 #include <cstddef>

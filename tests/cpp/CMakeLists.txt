@@ -44,8 +44,8 @@ target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
 # Under the sanitizers, the stand-ins alone would take longer than all the rest.
 if(ABYSSAL_X86 AND NOT ABYSSAL_SANITIZE)
-  target_sources(abyssal_tests PRIVATE stand_in/kernels.cpp)
-  set_source_files_properties(stand_in/kernels.cpp PROPERTIES
+  target_sources(abyssal_tests PRIVATE stand_in/avx512_kernels.cpp stand_in/vnni_kernels.cpp)
+  set_source_files_properties(stand_in/avx512_kernels.cpp stand_in/vnni_kernels.cpp PROPERTIES
                               COMPILE_OPTIONS "${ABYSSAL_AVX2_FLAGS};-Wno-psabi")
 endif()
 if(ABYSSAL_SANITIZE)

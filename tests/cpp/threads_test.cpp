@@ -6,10 +6,10 @@ namespace abyssal {
 namespace {
 
 // Loading, prefill, sparse attention, drafts and sampling, for a ragged batch.
-std::vector<Completion> serve(const std::filesystem::path& model, const std::string& weights,
-                              const std::string& cache, int threads) {
+std::vector<Completion> serve(const std::filesystem::path& model, const std::string& cache,
+                              int threads) {
   Options options = serving(8, 96);
-  options.weights = weights;
+  options.weights = "auto";
   options.cache = cache;
   options.threads = threads;
   return Engine(model, options)
@@ -22,20 +22,17 @@ void expect_equal(const std::vector<Completion>& expected, const std::vector<Com
 }
 
 TEST(Threads, TwoEnginesOfSeveralEachRepeatWhatOneThreadGives) {
-  const TinyCheckpoint model;
-  auto other = std::async(std::launch::async, serve, model.path(), "q4", "q8", 3);
-  expect_equal(serve(model.path(), "f32", "f32", 1), serve(model.path(), "f32", "f32", 4));
-  expect_equal(serve(model.path(), "q4", "q8", 1), other.get());
+  const TinyCheckpoint exact;
+  const TinyCheckpoint rounded("{}", WeightFormat::kQ4);
+  auto other = std::async(std::launch::async, serve, rounded.path(), "q8", 3);
+  expect_equal(serve(exact.path(), "f32", 1), serve(exact.path(), "f32", 4));
+  expect_equal(serve(rounded.path(), "q8", 1), other.get());
 }
 
-TEST(Threads, AConversionBySeveralRepeatsALoadByOne) {
-  const TinyCheckpoint model;
-  const TemporaryFolder converted;
-  Options options;
-  options.weights = "q8";
-  options.threads = 4;
-  convert(model.path(), converted.path(), options);
-  expect_equal(serve(model.path(), "q8", "bf16", 1), serve(converted.path(), "auto", "bf16", 4));
+TEST(Threads, AConversionBySeveralRepeatsOneByOne) {
+  const TinyCheckpoint by_one("{}", WeightFormat::kQ8, 1);
+  const TinyCheckpoint by_four("{}", WeightFormat::kQ8, 4);
+  expect_equal(serve(by_one.path(), "bf16", 1), serve(by_four.path(), "bf16", 4));
 }
 
 }  // namespace

@@ -54,16 +54,19 @@ double mean_of(const std::vector<double>& values) {
 
 }  // namespace
 
-TinyCheckpoint::TinyCheckpoint(const std::string& changes) {
+TinyCheckpoint::TinyCheckpoint(const std::string& changes, WeightFormat format, int threads) {
   // Of two equal keys, the later counts.
   std::string text = kTinyConfig;
   text.back() = ',';
   text += R"("num_nextn_predict_layers": 1, "vocab_size": )" + std::to_string(kTinyVocab);
   text += (changes == "{}" ? "" : ",") + changes.substr(1);
   const ModelConfig config = parse_config(text, "tiny");
-  PoisonedSource source(config);
-  write_converted(folder_.path(), plan_weights(weight_table(config), source, WeightFormat::kF32),
-                  source, {{"config.json", text}}, 1, {});
+  PoisonedSource poisoned(config);
+  RandomSource plain(config);
+  WeightSource& source =
+      format == WeightFormat::kF32 ? static_cast<WeightSource&>(poisoned) : plain;
+  write_converted(folder_.path(), plan_weights(weight_table(config), source, format), source,
+                  {{"config.json", text}}, threads, {});
 }
 
 Options serving(int pages, int chunk) {

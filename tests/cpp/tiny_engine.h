@@ -4,6 +4,7 @@
 #include <map>
 
 #include "abyssal/abyssal.h"
+#include "formats/traits.h"
 #include "support.h"
 
 namespace abyssal {
@@ -13,8 +14,10 @@ constexpr Token kPoison = 99;    // Its embedding is NaN. No helper below ever g
 
 class TinyCheckpoint {
  public:
-  // `changes` is a JSON object with keys that replace those of kTinyConfig.
-  explicit TinyCheckpoint(const std::string& changes = "{}");
+  // `changes` is a JSON object with keys that replace those of kTinyConfig. Only float32 has
+  // the poison, which can't be quantised.
+  explicit TinyCheckpoint(const std::string& changes = "{}",
+                          WeightFormat format = WeightFormat::kF32, int threads = 1);
 
   const std::filesystem::path& path() const { return folder_.path(); }
   Engine load(const Options& options) const { return Engine(folder_.path(), options); }

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     flags: tuple = ()  # With a shift and none of these, they are in the group's header.
     row_scale: object = None
     unit: float = 1
-    indices: tuple = ()
+    indices: tuple = ()  # The first bits of their low bytes and of their tops, and a top's size.
     signs: tuple = ()
 
 
@@ -56,13 +56,13 @@ _LAYOUTS = {
     "iq3_ks": Layout(1, 3, IQ3, (3, -5, 0), shift=4, flags=(0, 1, 0), row_scale="f2"),
     "iq4_ks": Layout(1, 4, IQ4, (1, -7, 0), 1, True, shift=4, flags=(0, 1, 0), row_scale="f4"),
     "iq5_ks": Layout(1, 5, IQ5, (1, -7, 0), 1, True, shift=2, flags=(0, 1, 0), row_scale="f4"),
-    "iq1_s": _grid(quants.IQ1_S, 2, 1, (0, 3, 0), 1, 1, (4, 11, 11), (3, 1, 0)),
-    "iq1_m": _grid(quants.IQ1_S, 3, 1, (0, 3, 5), 2, 1, (12, 11, 11), (8, 1, 1)),
-    "iq2_xxs": _grid(quants.IQ2_XXS, 0, 2, (60, 4, 0), 1, 1 / 8, (0, 8, 8), (32, 28, 0)),
-    "iq2_xs": _grid(quants.IQ2_XS, 1, 2, (0, 4, 68), 2, 1 / 8, (4, 9, 9), (40, 28, 0)),
-    "iq2_s": _grid(quants.IQ2_S, 2, 2, (0, 4, 4), 2, 1 / 8, (8, 10, 10), (48, 32, 0)),
-    "iq3_xxs": _grid(quants.IQ3_XXS, 0, 3, (92, 4, 0), 1, 1 / 4, (0, 8, 8), (64, 28, 0)),
-    "iq3_s": _grid(quants.IQ3_S, 2, 3, (0, 8, 0), 1, 1, (8, 9, 9), (80, 32, 0)),
+    "iq1_s": _grid(quants.IQ1_S, 2, 1, (0, 3, 0), 1, 1, (16, 4, 3), (3, 1, 0)),
+    "iq1_m": _grid(quants.IQ1_S, 3, 1, (0, 3, 5), 2, 1, (24, 12, 3), (8, 1, 1)),
+    "iq2_xxs": _grid(quants.IQ2_XXS, 0, 2, (60, 4, 0), 1, 1 / 8, (0, 0, 0), (32, 28, 0)),
+    "iq2_xs": _grid(quants.IQ2_XS, 1, 2, (0, 4, 68), 2, 1 / 8, (8, 4, 1), (40, 28, 0)),
+    "iq2_s": _grid(quants.IQ2_S, 2, 2, (0, 4, 4), 2, 1 / 8, (16, 8, 2), (48, 32, 0)),
+    "iq3_xxs": _grid(quants.IQ3_XXS, 0, 3, (92, 4, 0), 1, 1 / 4, (0, 0, 0), (64, 28, 0)),
+    "iq3_s": _grid(quants.IQ3_S, 2, 3, (0, 8, 0), 1, 1, (16, 8, 1), (80, 32, 0)),
 }
 
 
@@ -160,7 +160,11 @@ def _codes(words, bits):
 def _grid_levels(layout, bits):
     layout.levels.init_grid()
     grid = layout.levels.grid[0, 0]
-    levels = grid[_fields(bits, layout.indices, 32 // grid.shape[1])].reshape(*bits.shape[:-1], 32)
+    low, top, top_bits = layout.indices
+    indices = _fields(bits, (low, 8, 8), 32 // grid.shape[1])
+    if top_bits:
+        indices += 256 * _fields(bits, (top, top_bits, top_bits), 32 // grid.shape[1])
+    levels = grid[indices].reshape(*bits.shape[:-1], 32)
     first, size, _ = layout.signs
     if size == 1:
         return levels + (1 - 2 * _fields(bits, layout.signs, 4)).repeat(8, -1) / 8

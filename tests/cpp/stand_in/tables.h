@@ -8,6 +8,7 @@
 
 namespace abyssal::cpu {
 
+extern const FloatKernels kAvx512FloatsStandIn;
 extern const KernelTable kAvxVnniStandIn;
 extern const KernelTable kAvx512StandIn;
 extern const KernelTable kAvx512VnniStandIn;

@@ -162,8 +162,8 @@ struct FloatFormat : FloatTiles<Isa> {
 
   static constexpr bool kFp8 = kFormat == WeightFormat::kFp8;
   static constexpr bool kQ8T = kFormat == WeightFormat::kQ8T;
-  // Beyond, unpacking once is quicker.
   static constexpr int64_t kInputBytes = kBlockColumns * sizeof(float);
+  // Beyond, unpacking once is quicker.
   static constexpr int kMostStreamedInputs = kQ8T ? 4 : kFp8 ? 8 : 64;
   static constexpr int kElementBytes = traits(kFormat).bits / 8;
   static constexpr int64_t kColumnBytes = traits(kFormat).bits * kPanelRows / 8;

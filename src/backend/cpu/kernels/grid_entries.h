@@ -70,10 +70,9 @@ struct GridEntries {
     }
     ABYSSAL_UNROLL
     for (int part = 0; part < kSize / 128; ++part) {
-      const U table[] = {read<U>(kTraits.grid_planes + 128 * part),
-                         read<U>(kTraits.grid_planes + 128 * part + 64),
-                         read<U>(kTraits.grid_planes + 128 * part + kSize),
-                         read<U>(kTraits.grid_planes + 128 * part + kSize + 64)};
+      const uint8_t* first = kTraits.grid_planes + 128L * part;
+      const U table[] = {read<U>(first), read<U>(first + 64), read<U>(first + kSize),
+                         read<U>(first + kSize + 64)};
       ABYSSAL_UNROLL
       for (int i = 0; i < kCount; ++i) {
         const auto here = Isa::equal_bytes(parts[i], part % 2 << 7 | part / 2);

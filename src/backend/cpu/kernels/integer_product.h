@@ -108,8 +108,9 @@ struct IntegerFormat {
     ABYSSAL_INLINE void fetch_ahead(const Block<Tile>& block, int quad) const {
       constexpr int kPanels = Tile::kPanels;
       constexpr int kFetches = (Blocks::kFetchedBytes + kCacheLine - 1) / kCacheLine * kPanels;
+      const int end = (quad + 1) * kFetches / kQuads;
       ABYSSAL_UNROLL
-      for (int i = quad * kFetches / kQuads; i < (quad + 1) * kFetches / kQuads; ++i) {
+      for (int i = quad * kFetches / kQuads; i < end; ++i) {
         prefetch(tile.panels[i % kPanels] + lookahead.at(block.place().body) +
                  i / kPanels * kCacheLine);
       }
