@@ -1,9 +1,12 @@
 #include "ops/foreign_keys.h"
 
+#include <cmath>
+
 namespace abyssal::ops {
 namespace {
 
 using Rows = std::array<const std::byte*, kPanelRows>;
+using Line = uint8_t __attribute__((vector_size(kPanelRows)));
 
 WeightFormat format_of(DType dtype) {
   if (dtype == DType::kBFloat16) return WeightFormat::kBf16;
@@ -20,8 +23,9 @@ void transpose(const Rows& rows, int units, std::byte* out) {
 }
 
 // The same for bytes, 16 by 16: zipping each row with the one 8 below, four times, transposes.
-void transpose_bytes(const Rows& rows, int bytes, std::byte* out) {
-  using Line = uint8_t __attribute__((vector_size(kPanelRows)));
+// Returns each row's largest byte, taken with its top bit set.
+Line transpose_bytes(const Rows& rows, int bytes, std::byte* out) {
+  Line largest{};
   for (int block = 0; block < bytes / kPanelRows; ++block) {
     std::array<Line, kPanelRows> lines;
     for (int row = 0; row < kPanelRows; ++row) lines[row] = load<Line>(rows[row], block);
@@ -35,7 +39,9 @@ void transpose_bytes(const Rows& rows, int bytes, std::byte* out) {
       }
     }
     store(out, block, lines);
+    for (const Line line : lines) largest = (line | 0x80) > largest ? line | 0x80 : largest;
   }
+  return largest;
 }
 
 }  // namespace
@@ -57,9 +63,12 @@ PackedMatrix ForeignKeys::tile(std::span<const PageId> pages, int first, int cou
       rows[row] = locate(grid_.keys, panel * kPanelRows + row);
     std::byte* out = scratch + panel * shape.panel_bytes();
     if (shape.format == WeightFormat::kFp8) {
-      for (int row = 0; row < kPanelRows; ++row)
-        store(out, row, load<float>(locate(grid_.scales, panel * kPanelRows + row)));
-      transpose_bytes(rows, shape.columns, out + kFp8ScaleBytes);
+      const Line largest = transpose_bytes(rows, shape.columns, out + kFp8ScaleBytes);
+      // Products take the NaN code for 480, so the key's scale stands in for it.
+      for (int row = 0; row < kPanelRows; ++row) {
+        const auto scale = load<float>(locate(grid_.scales, panel * kPanelRows + row));
+        store<float>(out, row, largest[row] == 0xFF ? NAN : scale);
+      }
     } else if (shape.format == WeightFormat::kBf16) {
       transpose<uint32_t>(rows, shape.columns / 2, out);
     } else {

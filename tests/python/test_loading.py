@@ -85,6 +85,16 @@ def test_each_tensor_has_its_own_type(tmp_path, weights):
     assert golden.load("deepseek-v3-fp8").errors(llm).max() < golden.EXACT
 
 
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+@pytest.mark.parametrize("weights", ["auto", "fp8", "q8", "bf16"])
+def test_an_fp8_nan_in_a_weight_is_never_a_number(tmp_path, weights, code):
+    model = checkpoints.build("deepseek-v3-fp8")
+    model.tensors["model.layers.0.self_attn.o_proj.weight"].data[3, 5] = code
+    folder = model.write(tmp_path)
+    message = engines.refusal(lambda: engines.load(folder, weights=weights).logits([5, 6]))
+    assert ("finite" if weights == "bf16" else "holds NaN") in message
+
+
 def test_a_malformed_draft_layer_is_left_out(tmp_path):
     model = checkpoints.build("deepseek-v3")
     for name in model.tensors:

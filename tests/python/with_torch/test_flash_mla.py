@@ -77,6 +77,25 @@ def test_dense_decode_over_fp8_rows(isa):
     )
 
 
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize(("code", "column"), [(0x7F, 0), (0xFF, 511), (0x7F, 301)])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_an_fp8_nan_spoils_the_queries_that_see_it_and_no_other(sparse, code, column):
+    cache, q = fp8_rows(random(1, 2, 64, 1, 576))[0], random(1, 2, 1, 5, 576)
+    cache[..., 7], cache[..., 8] = 0x7E, 0xFE  # The largest that are numbers.
+    keys = (
+        {"indices": torch.arange(128, dtype=torch.int32).view(2, 1, 64)}
+        if sparse
+        else {"block_table": ints([[0], [1]]), "cache_seqlens": ints([64, 64])}
+    )
+    before = decode(q, cache, is_fp8_kvcache=True, **keys)
+    cache[0, 41, 0, column] = code
+    for clean, spoilt in zip(before, decode(q, cache, is_fp8_kvcache=True, **keys), strict=True):
+        assert clean.isfinite().all()
+        assert spoilt[0].isnan().all()
+        assert torch.equal(spoilt[1], clean[1])
+
+
 @SIZES
 @pytest.mark.parametrize(
     ("h_q", "s_q", "page_size", "topk", "extras"),

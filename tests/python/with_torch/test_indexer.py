@@ -91,6 +91,26 @@ def test_paged_logits_under_both_length_conventions(next_n, heads, page_size):
     check(ops.fp8_paged_mqa_logits(**arguments | {"context_lens": free}), free)
 
 
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+@pytest.mark.parametrize(("heads", "width"), [(64, 128), (3, 32), (70, 64)])
+def test_an_fp8_nan_spoils_the_scores_of_its_key_or_query_and_no_other(heads, width, code):
+    q, keys = torch.randn(2, heads, width), torch.randn(100, width)
+    ragged = ragged_arguments(q, keys, [0, 0], [100, 100])
+    in_pages = paged_arguments(q[None], [keys], ints([[100, 100]]))
+    pages = in_pages["kv_cache"].flatten(1)
+    expected = torch.zeros(2, 100, dtype=torch.bool)
+    for key, column in ((0, 0), (83, width - 1)):
+        ragged["kv"][0].view(torch.uint8)[key, column] = code
+        pages[in_pages["block_table"][0, key // 64], key % 64 * width + column] = code
+        expected[:, key] = True
+    for arguments in (ragged, in_pages):
+        arguments["q"].view(torch.uint8)[..., 1, heads - 1, 5] = code
+    expected[1] = True
+    assert torch.equal(ops.fp8_mqa_logits(**ragged).isnan(), expected)
+    assert torch.equal(ops.fp8_paged_mqa_logits(**in_pages)[:, :100].isnan(), expected)
+
+
 def test_the_schedule_shares_units_of_256_keys_evenly():
     schedule = ops.get_paged_mqa_logits_metadata(ints([600, 0, 256, 700]), 64, 3)
     assert schedule.dtype == torch.int32

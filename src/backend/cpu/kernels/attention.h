@@ -28,6 +28,25 @@ ABYSSAL_INLINE void widen_scaled(const std::byte* codes, const std::byte* scales
   }
 }
 
+// Isa::widen_fp8 takes NaN for 480, and a caller's cache may hold one. It is rare, so one test of
+// the whole record is cheaper than care with each vector. That may read past `count`.
+template <typename Isa>
+ABYSSAL_INLINE void restore_fp8_nans(const std::byte* codes, int count, float* out) {
+  using Bytes = typename Isa::UnsignedBytes;
+  Bytes largest{};
+  for (int i = 0; i < count; i += sizeof(Bytes))
+    largest = greater(largest, Bytes(read<Bytes>(codes + i) | 0x80));
+  const auto is_nan = largest == 0xFF;
+  uint64_t any = 0;
+  ABYSSAL_UNROLL
+  for (size_t i = 0; i < sizeof(Bytes); i += 8)
+    any |= read<uint64_t>(reinterpret_cast<const std::byte*>(&is_nan) + i);
+  if (any == 0) return;
+  for (int i = 0; i < count; ++i) {
+    if ((read<uint8_t>(codes + i) | 0x80) == 0xFF) out[i] = __builtin_nanf("");
+  }
+}
+
 template <typename Isa>
 ABYSSAL_INLINE void widen_bf16(const std::byte* codes, int count, float* out) {
   for (int64_t i = 0; i < count; i += Isa::kLanes)
@@ -46,6 +65,7 @@ void widen_record(const RecordLayout& layout, const std::byte* record, float* ou
     for (int64_t i = 0; i < coded; i += Isa::kLanes) write(out + i, Isa::widen_f16(record + 2 * i));
   } else if (layout.format == CacheFormat::kFp8) {
     widen_scaled<Isa, kMaxScaleGroup, true>(record, scales, coded, out);
+    restore_fp8_nans<Isa>(record, coded, out);
   } else {
     widen_scaled<Isa, kBlockColumns, false>(record, scales, coded, out);
   }

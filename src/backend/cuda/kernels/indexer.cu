@@ -196,8 +196,8 @@ class Query {
 #pragma unroll
     for (int i = 0; i < kHeads / 2; ++i) {
       float& total = totals[i % 4 / 2];
-      total = fmaf(float_of(words_[kPairWords + i / 4 * 2 + i % 2]), fmaxf(dots[i / 4][i % 4], 0),
-                   total);
+      total = fmaf(float_of(words_[kPairWords + i / 4 * 2 + i % 2]),
+                   ptx::rectify(dots[i / 4][i % 4]), total);
     }
     const bool odd = lane() % 2 != 0;
     float total = odd ? totals[1] : totals[0];
@@ -261,7 +261,7 @@ __global__ void score_plainly(const __grid_constant__ Job job) {
           if (bytes_of(keys.element) == 1) query = from_bf16(to_bf16(query));
           dot = fmaf(query, read(keys.codes.data + keys.codes.offset(slot), keys.element, i), dot);
         }
-        score = fmaf(problem.weights.get(row, 0, head), fmaxf(dot, 0), score);
+        score = fmaf(problem.weights.get(row, 0, head), ptx::rectify(dot), score);
       }
       if (keys.codes.holds(slot) && keys.scales.data != nullptr)
         score *= as<float>(keys.scales.data + keys.scales.offset(slot));

@@ -140,6 +140,13 @@ __device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
+// max(x, 0), but unlike fmaxf it keeps a NaN.
+__device__ inline float rectify(float x) {
+  float result;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 __device__ inline float exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));

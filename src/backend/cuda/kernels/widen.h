@@ -6,13 +6,14 @@
 namespace abyssal::cuda {
 
 // The FP8 codes in bytes 1 and 3, exactly. With its bits moved into place a code is its value over
-// 2^120, subnormals too. The NaN code reads as 480.
+// 2^120, subnormals too. The NaN code reads as 480, and is refused in weights.
 __device__ inline uint32_t widen_odd_bytes(uint32_t codes) {
   constexpr uint32_t kTwoTo120 = 0x7B807B80U;
   return ptx::multiply_pairs((codes & 0x7F007F00U) >> 4 | (codes & 0x80008000U), kTwoTo120);
 }
 
-// Eight FP8 or int8 codes, times `scale` if kScaled.
+// Eight FP8 or int8 codes of a key, times `scale` if kScaled. A NaN among them comes out first,
+// which is cheaper than in its place and spoils the key's scores just the same.
 template <bool kScaled>
 __device__ uint4 widen(uint2 codes, bool fp8, float scale = 1) {
   uint32_t pairs[4];
@@ -30,6 +31,8 @@ __device__ uint4 widen(uint2 codes, bool fp8, float scale = 1) {
                            static_cast<float>(static_cast<int8_t>(two >> 8)) * scale);
     }
   }
+  const auto carried = [](uint32_t word) { return (word & 0x7F7F7F7FU) + 0x01010101U; };
+  if (fp8 && ((carried(codes.x) | carried(codes.y)) & 0x80808080U) != 0) pairs[0] = 0x7FC07FC0U;
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 

@@ -128,6 +128,8 @@ inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return pack(from_bf16(a) * from_bf16(b), from_bf16(a >> 16) * from_bf16(b >> 16));
 }
 
+inline float rectify(float x) { return x < 0 ? 0 : x; }
+
 inline float exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 }  // namespace abyssal::cuda::ptx
