@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +16,53 @@ from torch import Tensor
 from abyssal import _core
 from abyssal._arguments import wrong
 from abyssal._errors import Error
-from abyssal._fair_lock import FairLock
 from abyssal._options import make_options
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class _ExitGate:
+    """Keeps daemon threads out of the operators once the interpreter begins to end.
+
+    One that has let go of the GIL is killed on asking for it back, which aborts the process if
+    that is in C++. Even PyTorch's getters let go of it, so the gate is around the whole call.
+    """
+
+    def __init__(self) -> None:
+        self._open()
+        atexit.register(self._close)
+        os.register_at_fork(after_in_child=self._open)
+
+    def __call__(self, operator: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(operator)
+        def guarded(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            if not threading.current_thread().daemon:
+                return operator(*arguments, **keywords)
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_open)
+                self._callers += 1
+            try:
+                return operator(*arguments, **keywords)
+            finally:
+                with self._changed:
+                    self._callers -= 1
+                    self._changed.notify_all()
+
+        return guarded
+
+    def _open(self) -> None:
+        self._changed = threading.Condition()
+        self._is_open = True
+        self._callers = 0
+
+    def _close(self) -> None:
+        with self._changed:
+            self._is_open = False
+            self._changed.wait_for(lambda: self._callers == 0)
+
+
+holds_off_exit = _ExitGate()
 
 
 def gpu_stream(device: torch.device) -> tuple[int, int] | None:
@@ -62,7 +110,8 @@ class Call:
         self, method: Callable[..., _core.Array | list[_core.Array]], *arguments: object
     ) -> list[Tensor]:
         device = "cpu" if self._stream is None else f"cuda:{self._stream[0]}"
-        with torch.cuda.device_of(self._first), (worker := _worker(device)).lock.turn():
+        with torch.cuda.device_of(self._first):
+            worker = _worker(device)
             try:
                 if self._stream is not None:
                     worker.operators.use(self._stream[1], _allocator(self._device, self._held))
@@ -93,7 +142,6 @@ def _allocator(device: torch.device, held: dict[int, Tensor]) -> Callable[[int],
 class _Worker:
     setting: object
     operators: _core.Operators
-    lock: FairLock = field(default_factory=FairLock)
 
 
 _per_thread = threading.local()

@@ -16,7 +16,7 @@ from torch import Tensor
 from abyssal import _core
 from abyssal._arguments import flag, integer, number, optional, text, wrong
 from abyssal._errors import Error
-from abyssal._operator_call import Call
+from abyssal._operator_call import Call, holds_off_exit
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -44,6 +44,7 @@ def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta
     return FlashMLASchedMeta(), None
 
 
+@holds_off_exit
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -91,6 +92,7 @@ def flash_mla_with_kvcache(
     return out, lse
 
 
+@holds_off_exit
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -118,6 +120,7 @@ def flash_mla_sparse_fwd(
     return out, max_logits, lse
 
 
+@holds_off_exit
 def fp8_mqa_logits(
     q: Tensor,
     kv: tuple[Tensor, Tensor],
@@ -149,6 +152,7 @@ def get_num_sms() -> int:
     return int(torch.get_num_threads())
 
 
+@holds_off_exit
 def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
@@ -167,6 +171,7 @@ def get_paged_mqa_logits_metadata(
     return schedule.to_torch()
 
 
+@holds_off_exit
 def fp8_paged_mqa_logits(
     q: Tensor,
     kv_cache: Tensor,
@@ -198,6 +203,7 @@ def fp8_paged_mqa_logits(
     return logits
 
 
+@holds_off_exit
 def lightning_indexer(
     query: Tensor,
     key: Tensor,

@@ -203,11 +203,43 @@ started.wait()
 """
 
 
-def test_a_process_can_end_while_a_daemon_thread_attends():
+# The thread is held, without the GIL, among the first of PyTorch's getters that a call uses.
+DAEMON_AMONG_GETTERS = """
+import atexit, threading, time, torch
+from abyssal import ops
+started, exiting = threading.Event(), threading.Event()
+atexit.register(exiting.set)
+class Slow(torch.Tensor):
+    def is_neg(self):
+        started.set()
+        exiting.wait()
+        time.sleep(0.1)
+        print("came back", flush=True)
+        return False
+q = torch.zeros(1, 1, 576).bfloat16()
+arguments = (q.as_subclass(Slow), q, torch.zeros(1, 1, 1, dtype=torch.int32), 1.0)
+results = []
+def attend():
+    results.append(ops.flash_mla_sparse_fwd(*arguments))
+threading.Thread(target=attend, daemon=True).start()
+started.wait()
+"""
+
+
+def output_of(script):
     find_abyssal = f"import site; site.addsitedir({str(Path(_core.__file__).parents[1])!r})"
-    command = [sys.executable, "-c", find_abyssal + DAEMON]
+    command = [sys.executable, "-c", find_abyssal + script]
     process = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+def test_a_process_can_end_while_a_daemon_thread_attends():
+    assert output_of(DAEMON) == ""
+
+
+def test_the_exit_waits_for_a_call_that_is_still_checking_its_arguments():
+    assert "came back" in output_of(DAEMON_AMONG_GETTERS)
 
 
 @pytest.mark.usefixtures("isa")
