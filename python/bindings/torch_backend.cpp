@@ -132,7 +132,7 @@ class TorchBackend final : public Backend {
   }
   void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override {
     call("attend", cache, range, queries.first, queries.second, queries.scale,
-         queries.selection.first_rows(out.rows), out);
+         queries.selection.first_rows(out.rows), out, queries.statistics);
   }
   void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override {

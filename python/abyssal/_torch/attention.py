@@ -1,6 +1,7 @@
 """Attention for one group of rows, in float32.
 
-Queries are [sequences, queries, heads, width], in one part or two, and already scaled.
+Queries are [sequences, queries, heads, width], in one part or two, and already scaled. With
+`statistics`, the result is each one's largest score and the logarithm of its softmax's denominator.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,7 +48,9 @@ class _Softmax:
         self._total.index_add_(0, owners, weights.sum(-1, keepdim=True))
         self._sums.index_add_(0, owners, weights @ values)
 
-    def mean(self) -> torch.Tensor:
+    def result(self, statistics: bool) -> torch.Tensor:
+        if statistics:
+            return torch.cat([self._largest, self._largest + self._total.log()], -1)
         return self._sums / self._total
 
     def _raise_to(self, largest: torch.Tensor) -> None:
@@ -86,11 +89,13 @@ def _by_group(queries: torch.Tensor, groups: int) -> torch.Tensor:
     return queries.unflatten(2, (groups, -1)).transpose(1, 2).flatten(2, 3)
 
 
-def attend(cache: Cache, group: Group, queries: Sequence[torch.Tensor]) -> torch.Tensor:
+def attend(
+    cache: Cache, group: Group, queries: Sequence[torch.Tensor], statistics: bool = False
+) -> torch.Tensor:
     if group.is_prompt:
         reading, width = _as_they_are(cache), _value_width(cache)
-        return _attend_prompt(cache, group, queries, cache.spec.groups, reading, width)
-    return _attend_pages(cache, group, queries)
+        return _attend_prompt(cache, group, queries, cache.spec.groups, reading, width, statistics)
+    return _attend_pages(cache, group, queries, statistics)
 
 
 def attend_expanded(
@@ -113,6 +118,7 @@ def _attend_prompt(
     groups: int,
     reading: _Reading,
     width: int,
+    statistics: bool = False,
 ) -> torch.Tensor:
     rows = group.shape[1]
     queries = [_by_group(part, groups) for part in queries]
@@ -123,10 +129,12 @@ def _attend_prompt(
         scores = _scores(queries, keys)
         scores.unflatten(2, (rows, -1)).masked_fill_(hidden[:, None, :, None], -torch.inf)
         softmax.add(scores, values)
-    return softmax.mean().unflatten(2, (rows, -1)).transpose(1, 2).flatten(2, 3)
+    return softmax.result(statistics).unflatten(2, (rows, -1)).transpose(1, 2).flatten(2, 3)
 
 
-def _attend_pages(cache: Cache, group: Group, queries: Sequence[torch.Tensor]) -> torch.Tensor:
+def _attend_pages(
+    cache: Cache, group: Group, queries: Sequence[torch.Tensor], statistics: bool
+) -> torch.Tensor:
     """Decoding over a flat list, so that padding follows the total and not the longest sequence."""
     queries = [_by_group(part, cache.spec.groups) for part in queries]
     softmax = _Softmax(queries[0], _value_width(cache))
@@ -135,7 +143,7 @@ def _attend_pages(cache: Cache, group: Group, queries: Sequence[torch.Tensor]) -
         keys, values = _as_they_are(cache)(*_read(cache, pages[:, None], PAGE_TOKENS, hidden))
         scores = _scores([part.index_select(0, owners) for part in queries], keys)
         softmax.add_by_owner(scores.masked_fill_(hidden[:, None, None], -torch.inf), values, owners)
-    return softmax.mean().flatten(1, 2)[:, None]
+    return softmax.result(statistics).flatten(1, 2)[:, None]
 
 
 def selected_positions(group: Group, selection: torch.Tensor) -> torch.Tensor:
@@ -146,14 +154,21 @@ def selected_positions(group: Group, selection: torch.Tensor) -> torch.Tensor:
 
 
 def attend_selected(
-    cache: Cache, group: Group, queries: Sequence[torch.Tensor], positions: torch.Tensor
+    cache: Cache,
+    group: Group,
+    queries: Sequence[torch.Tensor],
+    positions: torch.Tensor,
+    statistics: bool = False,
 ) -> torch.Tensor:
     def attend_rows(
         slots: torch.Tensor, hidden: torch.Tensor, *parts: torch.Tensor
     ) -> torch.Tensor:
         keys, values = _as_they_are(cache)(*_read(cache, slots, 1, hidden))
         scores = _scores([part[:, None] for part in parts], keys)
-        return scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1) @ values
+        scores.masked_fill_(hidden[:, None, None], -torch.inf)
+        if statistics:
+            return torch.stack([scores.amax(-1), scores.logsumexp(-1)], -1)
+        return scores.softmax(-1) @ values
 
     known = positions.clamp(min=0)
     pages = group.table.gather(1, known.flatten(1) // PAGE_TOKENS).view_as(known)

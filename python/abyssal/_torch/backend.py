@@ -180,8 +180,16 @@ class Backend:
         scale: float,
         selection: Tensor | None,
         out: Tensor,
+        statistics: Tensor | None,
     ) -> None:
         parts = [first] if second is None else [first, second]
+
+        def summary(group: Group) -> Tensor:
+            queries = [group.take(part) * scale for part in parts]
+            if selection is None:
+                return attention.attend(cache, group, queries, statistics=True)
+            positions = attention.selected_positions(group, group.take(selection)[:, :, 0])
+            return attention.attend_selected(cache, group, queries, positions, statistics=True)
 
         def dense(group: Group) -> Tensor:
             return attention.attend(cache, group, [group.take(part) * scale for part in parts])
@@ -196,6 +204,8 @@ class Backend:
                 cache, group, [each * scale for each in queries], positions
             )
 
+        if statistics is not None:  # First, since `out` may be the queries.
+            self._for_each_group(segments, summary, statistics)
         self._for_each_group(segments, dense if selection is None else sparse, out)
 
     def attend_expanded(

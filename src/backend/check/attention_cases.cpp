@@ -57,8 +57,8 @@ Queries make_queries(Operands& make, int rows, int heads, int first_width, int s
   return {first, second, 1 / std::sqrt(static_cast<float>(first_width + second_width))};
 }
 
-Case attend(const CacheSpec& spec, int heads, const std::vector<Sequence>& sequences,
-            int top_k = 0) {
+Case attend(const CacheSpec& spec, int heads, const std::vector<Sequence>& sequences, int top_k = 0,
+            bool gives_statistics = false) {
   return [=](Backend& backend) {
     Operands make(backend);
     const Scene scene = make_scene(backend, make, spec, sequences);
@@ -67,8 +67,9 @@ Case attend(const CacheSpec& spec, int heads, const std::vector<Sequence>& seque
     if (top_k > 0) queries.selection = make_selection(make, scene.batch(), top_k);
     const Tensor out =
         spec.latent() ? queries.first : make.poisoned(scene.rows(), heads, spec.value_width());
+    if (gives_statistics) queries.statistics = make.poisoned(scene.rows(), heads, 2);
     backend.attend(scene.cache(), scene.segments(), queries, out);
-    return make.outcome(out);
+    return make.outcome(gives_statistics ? queries.statistics : out);
   };
 }
 
@@ -144,6 +145,15 @@ void add_attention_operations(std::vector<Operation>& operations) {
     if (format != CacheFormat::kF32)
       operations.back().attention_tolerance = 4 * weight_rounding(format);
   }
+
+  // Over many keys, so that no score is near zero, where a relative error would say nothing.
+  const std::vector<Sequence> deep = {{0, 1}, {300, 2}, {60, 10}};
+  operations.push_back({"attend with statistics",
+                        kPeakedRounding,
+                        {attend({kLatent, CacheFormat::kF32, 1, 44, 10}, 3, deep, 0, true),
+                         attend({kLatent, CacheFormat::kBf16, 1, 160, 8}, 5, deep, 50, true),
+                         attend({kKeyValue, CacheFormat::kBf16, 2, 64, 64}, 6, deep, 0, true)}});
+  operations.back().attention_tolerance = weight_rounding(CacheFormat::kBf16);
 
   // With widths that are multiples of 32, a q8 cache is attended to in integers.
   const auto q8 = [](CacheSpec::Record record, int groups, int first_width, int second_width) {

@@ -31,7 +31,7 @@ every_device = pytest.mark.parametrize("device", DEVICES)
 @every_device
 def test_the_operation_suite_passes(device):
     results = commands.json_of("check", "--device", device)
-    assert {"route", "experts fp8", "attend sparse q8", "select fp8"} < {
+    assert {"route", "attend with statistics", "experts fp8", "attend sparse q8", "select fp8"} < {
         each["operation"] for each in results if each["kernels"].startswith("torch")
     }
 
