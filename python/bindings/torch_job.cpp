@@ -57,7 +57,7 @@ class TorchJob final : public Job {
     return texts;
   }
 
-  void await(const std::function<bool()>& /*done*/) override { refuse(); }
+  void await(const std::function<Poll()>& /*poll*/) override { refuse(); }
   std::unique_ptr<Communicator> host_communicator(ThreadPool& /*pool*/) override { refuse(); }
 
  private:

@@ -12,6 +12,14 @@ std::string_view host_in(std::string_view place) { return place.substr(0, place.
 
 }  // namespace
 
+Job* job_of(const Options& options) {
+  if (seat_of(options).ranks <= 1) return nullptr;
+  auto* job = dynamic_cast<Job*>(options.ranks.get());
+  require(job != nullptr,
+          "several ranks must come from join_mpi, and not from another subclass of Ranks");
+  return job;
+}
+
 std::string whereabouts() {
   utsname names{};
   uname(&names);

@@ -24,8 +24,10 @@ class Job : public Ranks {
   // Every rank's text, by rank.
   virtual std::vector<std::string> exchange(const std::string& text) = 0;
 
-  // Polls for the end of something that needs every rank.
-  virtual void await(const std::function<bool()>& done) = 0;
+  enum class Poll : uint8_t { kWaiting, kAdvanced, kDone };
+
+  // Polls for the end of something that needs every rank. Each advance starts the timeout anew.
+  virtual void await(const std::function<Poll()>& poll) = 0;
   // For tensors in RAM. The pool must outlive it.
   virtual std::unique_ptr<Communicator> host_communicator(ThreadPool& pool) = 0;
 
@@ -42,10 +44,8 @@ class Job : public Ranks {
   pid_t process_ = getpid();
 };
 
-inline Job* job_of(const Options& options) {
-  return options.ranks && options.ranks->seat().ranks > 1 ? static_cast<Job*>(options.ranks.get())
-                                                          : nullptr;
-}
+// Null for a rank that is alone.
+Job* job_of(const Options& options);
 
 inline Seat seat_of(const Options& options) {
   return options.ranks ? options.ranks->seat() : Seat();

@@ -109,5 +109,19 @@ TEST_F(Engines, EvaluationFollowsFromTheLogits) {
   EXPECT_EQ(evaluate(engine, text, {4, 0, nullptr}).scored_tokens, 9);
 }
 
+TEST_F(Engines, RanksOfAnotherKindAreRefused) {
+  struct Homemade final : Ranks {
+    const Seat& seat() const override { return place; }
+    std::optional<std::string> failure() const override { return {}; }
+    void suspect() override {}
+    bool leave(const std::string& /*complaint*/) override { return true; }
+
+    Seat place{0, 2};
+  };
+  Options options;
+  options.ranks = std::make_shared<Homemade>();
+  EXPECT_TRUE(fails_with("join_mpi", [&] { Engine(folder.path(), options); }));
+}
+
 }  // namespace
 }  // namespace abyssal

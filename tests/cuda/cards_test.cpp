@@ -2,6 +2,7 @@
 #include "backend/check/cases.h"
 #include "backend/check/scene.h"
 #include "backend/cuda/gpu.h"
+#include "backend/cuda/nccl_communicator.h"
 #include "machine.h"
 #include "tensor_cores.h"
 #include "tiny_engine.h"
@@ -131,6 +132,50 @@ TEST_F(Cards, StepsGoOnWithoutRoomForGraphsAndStartNoOtherGpu) {
   EXPECT_TRUE(agree(expected, model.load(on_gpu("cuda:2")).generate({request})[0]));
   EXPECT_EQ(counts.replays, 0);
   EXPECT_EQ(counts.devices_started, 1 << 2);
+}
+
+class LoneJob final : public Job {
+ public:
+  const Seat& seat() const override { return seat_; }
+  std::optional<std::string> failure() const override { return {}; }
+  void suspect() override {}
+  bool leave(const std::string& /*complaint*/) override { return true; }
+  void broadcast(std::vector<int32_t>& /*message*/) override {}
+  std::vector<std::string> exchange(const std::string& text) override { return {text}; }
+  std::unique_ptr<Communicator> host_communicator(ThreadPool& /*pool*/) override { return {}; }
+  void abandon(const std::string& /*complaint*/) override {}
+  void await(const std::function<Poll()>& poll) override {
+    for (Poll state = poll(); state != Poll::kDone; state = poll())
+      advances += state == Poll::kAdvanced ? 1 : 0;
+  }
+
+  int advances = 0;
+
+ private:
+  Seat seat_;
+};
+
+TEST_F(Cards, LayersThatFinishCountAsProgressInAGraphToo) {
+  const cuda::Device device(0);
+  const cuda::Stream stream(device);
+  const cuda::Memory values = cuda::allocate_on(device, sizeof(float));
+  LoneJob job;
+  cuda::NcclCommunicator communicator(job, stream, [] {});
+  const auto four_layers = [&] {
+    for (int i = 0; i < 8; ++i)
+      communicator.sum(Tensor::contiguous(reinterpret_cast<float*>(values.get()), 1, 1));
+  };
+  const auto advances_of = [&](const std::function<void()>& work) {
+    job.advances = 0;
+    work();
+    communicator.finish();
+    return job.advances;
+  };
+  EXPECT_EQ(advances_of(four_layers), 1);
+  EXPECT_EQ(advances_of([&] { stream.zero(values.get(), sizeof(float)); }), 0);
+  const std::function<void()> graph = stream.capture(four_layers);
+  EXPECT_EQ(advances_of(graph), 1);
+  EXPECT_EQ(advances_of(graph), 1);
 }
 
 TEST_F(Cards, RefusalsSayWhatIsMissing) {

@@ -70,8 +70,13 @@ TEST(ThreeRanks, ServeAsOneDoes) {
   }
 }
 
-// Its pulse goes on, but it never joins the sum.
+// Its pulse goes on, but it never joins the sum. Before that, a wait that advances is let be.
 TEST(Laggard, IsNamed) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(4);
+  job().await([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    return std::chrono::steady_clock::now() < end ? Job::Poll::kAdvanced : Job::Poll::kDone;
+  });
   while (own_rank() == 1 && !ranks->failure()) std::this_thread::sleep_for(std::chrono::seconds(1));
   ThreadPool pool(1);
   float value = 0;

@@ -1,16 +1,27 @@
 #include "backend/cuda/nccl_communicator.h"
 
+#include <atomic>
 #include <cstring>
 #include <utility>
 
 #include "core/error.h"
 
 namespace abyssal::cuda {
+namespace {
+
+constexpr unsigned kSumsBetweenMarks = 8;  // Four layers. Each mark costs a decode step a copy.
+
+}  // namespace
 
 NcclCommunicator::NcclCommunicator(Job& job, const Stream& stream,
                                    std::function<void()> drop_graphs)
-    : job_(job), stream_(stream), drop_graphs_(std::move(drop_graphs)) {
-  stream.device().select();
+    : job_(job),
+      stream_(stream),
+      drop_graphs_(std::move(drop_graphs)),
+      zero_(allocate_on(stream.device(), sizeof(int))),
+      mark_(allocate_pinned(stream.device(), sizeof(int))) {
+  stream.zero(zero_.get(), sizeof(int));
+  *reinterpret_cast<int*>(mark_.get()) = 1;
   const Seat& seat = job.seat();
   Nccl::Id id{};
   if (seat.rank == 0) check(nccl_.get_unique_id(&id));
@@ -37,6 +48,12 @@ void NcclCommunicator::sum(Tensor x) {
   stream_.device().select();
   check(nccl_.all_reduce(x.data, x.data, int64_t{x.rows} * x.width, Nccl::kFloat, Nccl::kSum, comm_,
                          stream_.handle()));
+  if (sums_++ % kSumsBetweenMarks == 0) stream_.copy(mark_.get(), zero_.get(), sizeof(int));
+}
+
+bool NcclCommunicator::has_advanced() const {
+  const std::atomic_ref mark(*reinterpret_cast<int*>(mark_.get()));
+  return mark.load() == 0 && mark.exchange(1) == 0;
 }
 
 void NcclCommunicator::collect(Tensor x, std::span<const int> cuts) {
@@ -62,7 +79,8 @@ void NcclCommunicator::finish() {
       int status = Nccl::kSuccess;
       check(nccl_.comm_get_async_error(comm_, &status));
       check(status);
-      return stream_.is_done();
+      if (stream_.is_done()) return Job::Poll::kDone;
+      return has_advanced() ? Job::Poll::kAdvanced : Job::Poll::kWaiting;
     });
   } catch (const Error&) {
     close();

@@ -21,12 +21,17 @@ class NcclCommunicator final : public Communicator {
  private:
   void check(int status) const;
   void close();
+  bool has_advanced() const;
 
   const Nccl& nccl_ = load_nccl();
   Job& job_;
   const Stream& stream_;
   std::function<void()> drop_graphs_;
   Nccl::Comm comm_ = nullptr;
+  // The stream shows its progress by copying the first over the second, which the host then sets.
+  Memory zero_;
+  Memory mark_;
+  unsigned sums_ = 0;
 };
 
 }  // namespace abyssal::cuda

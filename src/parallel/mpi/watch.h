@@ -36,8 +36,9 @@ class Watch {
   // Sends, listens and judges, if the interval has passed.
   void tick();
 
-  // Around each wait for the others. One that is `hurried` must end within the timeout.
+  // Around each wait for the others. One that is `hurried` must advance within the timeout.
   void begin_wait(bool hurried);
+  void note_advance() { waited_seconds_ = 0; }
   void end_wait() { hurried_ = false; }
 
   // Tells the peers that this rank takes no further part.

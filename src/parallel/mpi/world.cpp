@@ -137,6 +137,14 @@ void World::wait(Pace pace, const std::function<bool()>& done) {
   watch_->end_wait();
 }
 
+void World::await(const std::function<Poll()>& poll) {
+  wait(Pace::kHurried, [&] {
+    const Poll state = poll();
+    if (state == Poll::kAdvanced) watch_->note_advance();
+    return state == Poll::kDone;
+  });
+}
+
 // The size travels with the start of the message, so that a decode step needs one collective.
 void World::broadcast(std::vector<int32_t>& message) try {
   constexpr int kHead = 256;

@@ -21,7 +21,7 @@ class World final : public Job {
 
   void broadcast(std::vector<int32_t>& message) override;
   std::vector<std::string> exchange(const std::string& text) override;
-  void await(const std::function<bool()>& done) override { wait(Pace::kHurried, done); }
+  void await(const std::function<Poll()>& poll) override;
   std::unique_ptr<Communicator> host_communicator(ThreadPool& pool) override;
   void abandon(const std::string& complaint) override;
 

@@ -65,8 +65,10 @@ def test_experts_in_ram_may_have_any_type(tmp_path):
     model.quantize(lambda name: kinds.IQ2_XXS if "_exps" in name else kinds.Q8_0)
     path = model.write(tmp_path / "model.gguf")
     assert "experts=cpu" in engines.refusal(engines.load, path, device="cuda", experts="gpu")
-    logits = engines.load(path, device="cuda", max_context=64).logits(range(9))
-    assert golden.relative_errors(logits, engines.exact(path).logits(range(9))).max() < 0.05
+    expected = engines.exact(path).logits(range(9))
+    for experts in ("auto", "cpu"):
+        logits = engines.load(path, device="cuda", experts=experts, max_context=64).logits(range(9))
+        assert golden.relative_errors(logits, expected).max() < 0.05
 
 
 def test_the_server_answers_with_experts_in_ram():
