@@ -58,6 +58,9 @@ struct ModelInfo {
   std::string device;
   int cpu_expert_layers = 0;  ///< The first so many MoE layers leave their routed experts in RAM.
   int ranks = 1;
+  /// "used", "none" if the config has none, or why it is left out: "off" with `draft_tokens` 0,
+  /// "absent" if the files lack it in a form that runs, or "no_room" beside the whole context.
+  std::string draft_layer;
 };
 
 /// The requests in an engine, and its cache in pages of 64 tokens.

@@ -125,6 +125,7 @@ class ModelInfo:
     max_context: Final[int]
     max_sequences: Final[int]
     draft_tokens: Final[int]
+    draft_layer: Final[str]
     prefix_cache: Final[bool]
     device: Final[str]
     cpu_expert_layers: Final[int]

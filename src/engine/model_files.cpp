@@ -69,7 +69,7 @@ ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need ne
   if (whole_config.draft_layer && options.draft_tokens != 0) {
     plan_with_draft_layer(drafts > 0);
   } else {
-    drop_draft_layer();
+    drop_draft_layer(whole_config.draft_layer ? "off" : "none");
   }
   if (converted) {
     require(!wanted_ || options.weights == plan.label, converted->file().name(),
@@ -95,7 +95,8 @@ WeightPlan ModelFiles::plan_as(WeightFormat format) const {
   return cut_out(plan_weights(weight_table(whole_config), *source, format), whole_config, portion_);
 }
 
-void ModelFiles::drop_draft_layer() {
+void ModelFiles::drop_draft_layer(const char* reason) {
+  draft_layer = reason;
   whole_config.draft_layer = false;
   make_plan();
 }
@@ -105,10 +106,10 @@ void ModelFiles::plan_with_draft_layer(bool required) {
   try {
     make_plan();
   } catch (const TensorMismatch& error) {
-    drop_draft_layer();  // Throws if the fault lies elsewhere.
+    drop_draft_layer("absent");  // Throws if the fault lies elsewhere.
     require(!required, "drafting needs the draft layer, but ", error.what());
   } catch (const Error& error) {
-    drop_draft_layer();
+    drop_draft_layer("absent");
     fail(error.what(), ". Only the draft layer needs that, and draft_tokens=0 does without it");
   }
 }

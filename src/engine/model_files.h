@@ -22,7 +22,7 @@ struct ModelFiles {
   ModelFiles(const ModelSource& model, const Options& options, Need need);
   ModelFiles(const ModelSource& model, const Options& options, Need need, const Seat& seat);
 
-  void drop_draft_layer();
+  void drop_draft_layer(const char* reason);
   void widen_transposes();  // To float32, for a back end that lacks q8t.
   // This rank's plan with other weights. It needs `source`.
   WeightPlan plan_as(WeightFormat format) const;
@@ -31,6 +31,7 @@ struct ModelFiles {
   std::string config_text;
   const gguf::Archive* archive = nullptr;  // Of `source`, if it is GGUF. There is then no folder.
   Seat seat;
+  std::string draft_layer = "used";  // As in ModelInfo.
   ModelConfig whole_config;
   WeightPlan whole_plan;
   // Of this rank's portion.

@@ -174,6 +174,7 @@ ModelInfo plan_as_given(const ModelFiles& files, const Options& options, const B
   info.prefill_chunk = bounded("prefill_chunk", options.prefill_chunk, 512, kMaxContext);
   info.max_sequences = bounded("max_sequences", options.max_sequences, 16, 4096);
   info.draft_tokens = config.draft_layer ? options.draft_tokens.value_or(kMaxDrafts) : 0;
+  info.draft_layer = files.draft_layer;
   info.prefix_cache = options.prefix_cache;
   info.stop_token_ids = config.stop_tokens;
   info.default_sampling = config.sampling;
@@ -240,7 +241,7 @@ ModelInfo plan_engine(ModelFiles& files, const Options& options, const Backend& 
                      fits_easily(info.memory) &&
                      info.memory.host_weights <= info.memory.host_available;
   if (options.draft_tokens || info.draft_tokens == 0 || roomy) return info;
-  files.drop_draft_layer();
+  files.drop_draft_layer("no_room");
   return plan_as_given(files, options, backend);
 }
 
@@ -249,7 +250,7 @@ ModelInfo plan_together(ModelFiles& files, const Options& options, const Backend
   require_agreement(job, files, options, backend);
   ModelInfo info = plan_engine(files, options, backend);
   if (least_of_all(job, info.draft_tokens) < info.draft_tokens) {
-    files.drop_draft_layer();
+    files.drop_draft_layer("no_room");
     info = plan_engine(files, options, backend);
   }
   plan_context(files.config, backend, least_of_all(job, info.max_context), info);

@@ -210,7 +210,24 @@ def test_a_converted_model_keeps_its_draft_layer_unless_told(checkpoint, tmp_pat
     expected = engines.load(source, weights="q4").draft_logits(PROMPTS[2])
     assert np.array_equal(engines.load(tmp_path / "with").draft_logits(PROMPTS[2]), expected)
     assert commands.json_of("info", tmp_path / "bare")["draft_tokens"] == 0
+    assert "the files lack one" in commands.output_of("info", tmp_path / "bare")
     assert "draft layer" in engines.refusal(engines.load, tmp_path / "bare", draft_tokens=1)
+
+
+def test_info_says_why_a_draft_layer_is_left_out(checkpoint, tmp_path):
+    def drafting(*arguments):
+        lines = commands.output_of("info", *arguments).splitlines()
+        return next(line.split(None, 1)[1] for line in lines if line.startswith("Drafting"))
+
+    source = checkpoint("deepseek-v3")
+    huge = {"vocab_size": 4_000_000, "hidden_size": 65536, "max_position_embeddings": 1 << 24}
+    huge |= {"intermediate_size": 1 << 20, "n_routed_experts": 4096, "moe_intermediate_size": 65536}
+    config = json.loads((source / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | huge))
+    assert "left out for lack of memory" in drafting(tmp_path)
+    assert drafting(tmp_path, "--draft-tokens", 2).startswith("up to 2")
+    assert "--draft-tokens 0 leaves out" in drafting(source, "--draft-tokens", 0)
+    assert drafting(checkpoint("qwen2"), "--draft-tokens", 0) == "none"
 
 
 def test_the_plan_counts_the_draft_layer_only_if_it_is_used(checkpoint):

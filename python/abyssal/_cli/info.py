@@ -11,6 +11,12 @@ from abyssal._options import CACHE_FORMATS, WEIGHT_FORMATS, with_formats
 from abyssal._units import format_bytes, format_count
 
 _CONTEXTS = (4096, 32768)
+_WITHOUT_DRAFTS = {
+    "none": "none",
+    "off": "it has a draft layer, which --draft-tokens 0 leaves out",
+    "absent": "the config has a draft layer, but the files lack one that can run",
+    "no_room": "it has a draft layer, left out for lack of memory; --draft-tokens N insists on it",
+}
 
 
 def info(
@@ -99,7 +105,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Attention": f"{model['attention'].upper()}, {model['heads']} heads, "
         f"up to {model['max_positions']} tokens",
         "Experts": experts if model["moe_layers"] else "none",
-        "Drafting": drafting if report["draft_tokens"] else "none",
+        "Drafting": drafting if report["draft_tokens"] else _WITHOUT_DRAFTS[report["draft_layer"]],
         "Sampling": sampling or "greedy",
         "Kernels": f"{report['kernels']}, {report['threads']} threads",
         "Weights": f"{size['weights']}, {report['weights']}"
