@@ -19,6 +19,20 @@ FetchContent_Declare(nlohmann_json
   FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(nlohmann_json)
 
+# Only its header is used. The fallback is the copy in its Python binding's source, so that a build
+# needs no host but PyPI.
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(XXHASH_INCLUDE_DIR)
+  # Alone, since it may lie among the headers of another processor's C library.
+  configure_file(${XXHASH_INCLUDE_DIR}/xxhash.h xxhash/xxhash.h COPYONLY)
+else()
+  FetchContent_Declare(xxhash
+    URL https://files.pythonhosted.org/packages/02/84/30869e01909fb37a6cc7e18688ee8bf1e42d57e7e0777636bd47524c43c7/xxhash-3.6.0.tar.gz
+    URL_HASH SHA256=f0162a78b13a0d7617b2845b90c763339d1f1d82bb04a4b07f4ab535cc5e05d6)
+  FetchContent_MakeAvailable(xxhash)
+  configure_file(${xxhash_SOURCE_DIR}/deps/xxhash/xxhash.h xxhash/xxhash.h COPYONLY)
+endif()
+
 if(ABYSSAL_TESTS)
   set(INSTALL_GTEST OFF)
   FetchContent_Declare(GTest

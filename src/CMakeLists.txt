@@ -23,6 +23,7 @@ set(sources
   backend/reference/reference_backend.cpp
   checkpoint/balance.cpp
   checkpoint/checkpoint.cpp
+  checkpoint/checksums.cpp
   checkpoint/config.cpp
   checkpoint/converted.cpp
   checkpoint/converter.cpp
@@ -38,6 +39,7 @@ set(sources
   checkpoint/gguf/tokenizer.cpp
   checkpoint/gguf/types.cpp
   checkpoint/json.cpp
+  checkpoint/mapped_weights.cpp
   checkpoint/pack.cpp
   checkpoint/quantization_scheme.cpp
   checkpoint/quantize.cpp
@@ -48,8 +50,10 @@ set(sources
   checkpoint/stored_tensor.cpp
   checkpoint/weight_plan.cpp
   checkpoint/weight_store.cpp
+  core/checksum.cpp
   core/error.cpp
   core/file.cpp
+  core/mapped_file.cpp
   core/memory.cpp
   core/system.cpp
   core/thread_pool.cpp
@@ -103,7 +107,7 @@ set(sources
 # Code that runs once a load or once a layer gains nothing from more than -O1, and builds in half the time.
 set(cold
   backend/check/
-  "checkpoint/(checkpoint|config|convert|json|quantization_|safetensors|shapes|weight_)"
+  "checkpoint/(check|config|convert|json|mapped_|quantization_|safetensors|shapes|weight_)"
   "checkpoint/gguf/(archive|config|naming|release|splitting|tokenizer)"
   "engine/(agreement|model_files|planner)"
   model/
@@ -125,6 +129,8 @@ add_library(abyssal::abyssal ALIAS abyssal)
 target_compile_features(abyssal PUBLIC cxx_std_20)
 # What the compiler inlines into the CPU's tuned loops should not depend on their neighbours.
 abyssal_merge_sources(abyssal APART ^backend/cpu/)
+# As an option of this file alone, so that build trees still share every other object.
+set_source_files_properties(core/checksum.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${PROJECT_BINARY_DIR}/xxhash")
 
 foreach(target abyssal abyssal_cold)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)

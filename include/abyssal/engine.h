@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "abyssal/info.h"
@@ -26,7 +27,8 @@ class Engine {
   /// Runs the requests to their ends, as one batch. Throws if one fails. The engine must be idle.
   std::vector<Completion> generate(const std::vector<Request>& requests);
 
-  /// Throws what `submit` would. Unlike the rest, it may be called while another thread steps.
+  /// Throws what `submit` would. Unlike most of the rest, it may be called while another thread
+  /// steps.
   void check(const Request& request) const;
   /// Checks a request and queues it.
   RequestId submit(Request request);
@@ -37,6 +39,9 @@ class Engine {
   void cancel(RequestId request);
   bool idle() const;
   Occupancy occupancy() const;
+  /// Why no step can ever succeed again, or empty: a mapped model's file has changed, the device
+  /// has faulted, or the ranks' job has failed. It is cheap, and any thread may ask at any time.
+  std::string failure() const;
 
   /// Row-major [tokens, vocab_size]: row i predicts token i + 1. `progress` counts tokens.
   /// Queued requests are kept, but the cache is not: they recompute theirs.

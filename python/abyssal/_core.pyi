@@ -145,6 +145,7 @@ class Occupancy:
 class Engine:
     info: Final[ModelInfo]
     idle: Final[bool]
+    failure: Final[str]
     occupancy: Final[Occupancy]
     @staticmethod
     def load(model: _Source, options: Options, progress: _Progress = None) -> Engine: ...

@@ -70,6 +70,7 @@ void bind_engine(nb::module_& module) {
       .def_static("load", &load, "model"_a, "options"_a, "progress"_a = nb::none(), WithoutGil())
       .def_prop_ro("info", &Engine::info)
       .def_prop_ro("idle", &Engine::idle)
+      .def_prop_ro("failure", [](const Engine& engine) { return lenient_str(engine.failure()); })
       .def_prop_ro("occupancy", &Engine::occupancy)
       .def("check", &Engine::check, "request"_a)
       .def("submit", &Engine::submit, "request"_a)

@@ -1,5 +1,6 @@
 #include "checkpoint/converted.h"
 
+#include "checkpoint/checksums.h"
 #include "core/error.h"
 #include "formats/names.h"
 
@@ -8,7 +9,8 @@ namespace {
 
 // It covers the panel layout, and the names and stacking order in the table of weights. A file may
 // lack the draft layer.
-constexpr const char* kFormatVersion = "1";
+constexpr const char* kFormatVersion = "2";
+constexpr const char* kVersionWithoutChecksums = "1";
 
 // Such as "q4", or "fp8/128" with the scale group.
 std::string format_tag(WeightFormat format, int scale_group) {
@@ -35,13 +37,24 @@ std::string shape_tag(const WeightSpec& spec) {
 
 }  // namespace
 
+int64_t checksums_bytes(const WeightPlan& plan) {
+  int64_t pieces = 0;
+  for (const PlannedWeight& weight : plan.weights) pieces += pieces_in(weight.bytes());
+  return checksums_bytes(pieces);
+}
+
+bool has_checksums(const Safetensors& file) {
+  return file.metadata("format_version") != kVersionWithoutChecksums;
+}
+
 std::string converted_header(const WeightPlan& plan) {
-  std::map<std::string, TensorEntry> tensors;
+  const int64_t first = checksums_bytes(plan);
+  std::map<std::string, TensorEntry> tensors = {{kChecksumsTensor, {"U8", {first}, 0, first}}};
   std::map<std::string, std::string> metadata = {{"format_version", kFormatVersion},
                                                  {"weights", plan.label}};
   for (const PlannedWeight& weight : plan.weights) {
     const std::string& name = weight.spec.name;
-    tensors[name] = {"U8", {weight.bytes()}, weight.offset, weight.bytes()};
+    tensors[name] = {"U8", {weight.bytes()}, first + weight.offset, weight.bytes()};
     metadata[name] = format_tag(weight.layout.format, weight.layout.scale_group);
     metadata[name + ":shape"] = shape_tag(weight.spec);
   }
@@ -50,8 +63,9 @@ std::string converted_header(const WeightPlan& plan) {
 
 WeightPlan read_converted_plan(const Safetensors& file, std::vector<WeightSpec> table) {
   const std::string origin = file.file().name();
-  require(file.metadata("format_version") == kFormatVersion, origin, " has format version ",
-          quote(file.metadata("format_version")), ", but this release reads version ",
+  const std::string version = file.metadata("format_version");
+  require(version == kFormatVersion || version == kVersionWithoutChecksums, origin,
+          " has format version ", quote(version), ", but this release reads versions up to ",
           kFormatVersion, ": upgrade abyssal, or convert the model again");
   WeightPlan plan;
   plan.label = file.metadata("weights");

@@ -12,8 +12,11 @@ namespace abyssal {
 constexpr const char* kConvertedFile = "model.abyssal";
 constexpr const char* kPartialFile = "model.abyssal.partial";
 
-// What comes before the weights, which follow at their planned offsets.
+// The checksums follow it, and then the weights at their planned offsets.
 std::string converted_header(const WeightPlan& plan);
+int64_t checksums_bytes(const WeightPlan& plan);
+
+bool has_checksums(const Safetensors& file);
 
 // The plan that a file was written to, checked against the model's table. Its offsets count from
 // the start of the file.

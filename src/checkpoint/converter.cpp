@@ -1,10 +1,11 @@
 #include "checkpoint/converter.h"
 
 #include <algorithm>
-#include <functional>
 
+#include "checkpoint/checksums.h"
 #include "checkpoint/converted.h"
 #include "checkpoint/pack.h"
+#include "core/checksum.h"
 #include "core/error.h"
 #include "core/memory.h"
 
@@ -25,10 +26,12 @@ struct Bookmark {
 
 class PartialFile {
  public:
-  PartialFile(const fs::path& path, const std::string& header, int64_t data_bytes, uint64_t job)
+  PartialFile(const fs::path& path, const std::string& header, const WeightPlan& plan, uint64_t job)
       : file_(path, File::Mode::kUpdate),
-        data_offset_(std::ssize(header)),
-        end_(data_offset_ + data_bytes) {
+        front_(header + std::string(checksums_bytes(plan), '\0')),
+        next_checksum_(std::ssize(header)),
+        data_offset_(std::ssize(front_)),
+        end_(data_offset_ + plan.bytes) {
     require(file_.try_lock(), "another conversion is writing ", file_.name());
     const int64_t size = end_ + int64_t{sizeof saved_};
     if (file_.size() % 64 == sizeof saved_)
@@ -52,23 +55,40 @@ class PartialFile {
       file_.truncate(0);  // Hands back whatever part of the space was granted.
       throw;
     }
-    file_.write(0, std::as_bytes(std::span(header)));
   }
 
   int64_t bytes_saved() const { return saved_.bytes_done; }
 
-  void write(int64_t offset, std::span<const std::byte> bytes) {
+  // Each weight in turn is either kept or written.
+
+  // Whether an earlier run left it whole. `room` is for its bytes.
+  bool keep(int64_t offset, std::span<std::byte> room, ThreadPool& pool) {
+    if (offset + std::ssize(room) > saved_.bytes_done) return false;
+    file_.read(data_offset_ + offset, room);
+    const std::vector<uint64_t> found = checksums_of(room, pool);
+    std::vector<uint64_t> written(found.size());
+    file_.read(next_checksum_, std::as_writable_bytes(std::span(written)));
+    if (found == written) add_checksums(found);
+    return found == written;
+  }
+
+  void write(int64_t offset, std::span<const std::byte> bytes, ThreadPool& pool) {
+    const std::vector<uint64_t> checksums = checksums_of(bytes, pool);
     file_.write(data_offset_ + offset, bytes);
+    file_.write(next_checksum_, std::as_bytes(std::span(checksums)));
+    add_checksums(checksums);
   }
 
   // The data reaches the disk before the bookmark that vouches for it.
   void save(int64_t bytes_done) {
     file_.sync();
-    saved_.bytes_done = bytes_done;
+    saved_.bytes_done = std::max(saved_.bytes_done, bytes_done);
     file_.write(end_, std::as_bytes(std::span(&saved_, 1)));
   }
 
   void finish(const fs::path& name) {
+    seal_checksums(front_);
+    file_.write(0, std::as_bytes(std::span(front_)));
     save(end_ - data_offset_);
     file_.truncate(end_);
     file_.sync();
@@ -78,7 +98,14 @@ class PartialFile {
   }
 
  private:
+  void add_checksums(std::span<const uint64_t> checksums) {
+    std::memcpy(&front_[next_checksum_], checksums.data(), checksums.size_bytes());
+    next_checksum_ += static_cast<int64_t>(checksums.size_bytes());
+  }
+
   File file_;
+  std::string front_;  // The header and the checksums. It is written whole at the end.
+  int64_t next_checksum_;
   int64_t data_offset_;
   int64_t end_;
   Bookmark saved_;
@@ -108,22 +135,22 @@ void write_converted(const fs::path& folder, const WeightPlan& plan, WeightSourc
                      const Progress& progress) {
   claim_folder(folder);
   const std::string header = converted_header(plan);
-  const uint64_t job =
-      std::hash<std::string>()(header + source.fingerprint() + side_files.at("config.json"));
-  PartialFile partial(folder / kPartialFile, header, plan.bytes, job);
+  const uint64_t job = checksum(header + source.fingerprint() + side_files.at("config.json"));
+  PartialFile partial(folder / kPartialFile, header, plan, job);
 
   ThreadPool pool(threads);
   const Mapping packed(std::ranges::max(plan.weights, {}, &PlannedWeight::bytes).bytes());
   for (const PlannedWeight& weight : plan.weights) {
     const int64_t done = weight.offset + weight.bytes();
-    if (done <= partial.bytes_saved()) continue;
-
-    pack_weight(weight, source, pool, packed.data());
-    partial.write(weight.offset, {packed.data(), static_cast<size_t>(weight.bytes())});
+    const std::span bytes(packed.data(), weight.bytes());
+    if (!partial.keep(weight.offset, bytes, pool)) {
+      pack_weight(weight, source, pool, bytes.data());
+      partial.write(weight.offset, bytes, pool);
+    }
     if (done - partial.bytes_saved() >= std::min(kSaveEveryBytes, plan.bytes / 8))
       partial.save(done);
     try {
-      if (progress) progress(done, plan.bytes);
+      if (progress) progress(std::max(done, partial.bytes_saved()), plan.bytes);
     } catch (...) {
       partial.save(done);
       throw;

@@ -26,7 +26,7 @@ std::vector<int> source_rows(const PlannedWeight& weight) {
 
 class PanelCutter {
  public:
-  PanelCutter(const PlannedWeight& weight, const File& file)
+  PanelCutter(const PlannedWeight& weight, const CheckedFile& file)
       : layout_(weight.layout), cutout_(weight.cutout), whole_(cutout_.whole), file_(file) {}
 
   void cut(int head, std::span<const int> rows, std::byte* panel) const {
@@ -100,12 +100,13 @@ class PanelCutter {
   const MatrixLayout& layout_;
   const Cutout& cutout_;
   const MatrixLayout& whole_;
-  const File& file_;
+  const CheckedFile& file_;
 };
 
 }  // namespace
 
-void cut_weight(const PlannedWeight& weight, const File& file, ThreadPool& pool, std::byte* out) {
+void cut_weight(const PlannedWeight& weight, const CheckedFile& file, ThreadPool& pool,
+                std::byte* out) {
   const std::vector<int> rows = source_rows(weight);
   if (weight.spec.role == Role::kVector) {
     std::vector<float> values(weight.cutout.whole.rows);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "checkpoint/cutter.h"
+#include "checkpoint/mapped_weights.h"
 #include "checkpoint/pack.h"
 
 namespace abyssal {
@@ -16,18 +17,14 @@ struct WeightStore::Loading {
     if (progress) progress(done, total);
   }
 
-  int64_t offset_of(const PlannedWeight& weight) const {
-    return file != nullptr ? weight.cutout.whole_offset : weight.offset;
-  }
-
   Pack pack;
-  const File* file = nullptr;  // If it is mapped.
   ThreadPool pool;
   Progress progress;
   int64_t total = 0;
   int64_t done = 0;
   std::unordered_map<std::string, const PlannedWeight*> passing;
   Mapping latest;
+  const PlannedWeight* borrowed = nullptr;  // The latest, if it is used where it is mapped.
 };
 
 WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source, int threads,
@@ -50,41 +47,33 @@ WeightStore::WeightStore(const WeightPlan& plan, Pack pack, int threads, const P
   if (loading_->passing.empty()) finish_loading();
 }
 
-WeightStore::WeightStore(const WeightPlan& plan, const File& file, int threads,
-                         const Progress& progress, const Stays& stays)
-    : memory_(file), loading_(std::make_unique<Loading>(nullptr, threads, progress)) {
-  loading_->file = &file;
-  constexpr int64_t kTaskBytes = int64_t{32} << 20;
-  struct Extent {
-    int64_t offset;
-    int64_t bytes;
-  };
-  std::vector<Extent> ranges;
-  const auto offset_of = [&](const PlannedWeight& weight) { return loading_->offset_of(weight); };
-  memory_.populate(0, offset_of(std::ranges::min(plan.weights, {}, offset_of)));
-  for (const PlannedWeight* weight : index(plan, stays)) {
-    if (ranges.empty() || ranges.back().offset + ranges.back().bytes != offset_of(*weight))
-      ranges.push_back({offset_of(*weight), 0});
-    ranges.back().bytes += weight->bytes();
-    while (ranges.back().bytes > kTaskBytes) {
-      const Extent whole = std::exchange(ranges.back(), {ranges.back().offset, kTaskBytes});
-      ranges.push_back({whole.offset + kTaskBytes, whole.bytes - kTaskBytes});
-    }
-  }
-  for (std::span left(ranges); !left.empty();) {
-    const std::span round = left.first(std::min<size_t>(2L * threads, left.size()));
-    loading_->pool.run(static_cast<int>(round.size()), [&](int task, int) {
-      memory_.populate(round[task].offset, round[task].bytes);
-    });
-    for (const Extent& range : round) loading_->advance(range.bytes);
-    left = left.subspan(round.size());
-  }
+WeightStore::WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetensors> file,
+                         int threads, const Progress& progress, const Stays& stays)
+    : mapped_(std::make_unique<MappedWeights>(std::move(file), threads)),
+      loading_(std::make_unique<Loading>(
+          [&file = mapped_->file()](const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
+            cut_weight(weight, file, pool, out);
+          },
+          threads, progress)) {
+  mapped_->keep(index(plan, stays), loading_->pool,
+                [&](int64_t bytes) { loading_->advance(bytes); });
   if (loading_->passing.empty()) finish_loading();
 }
 
 WeightStore::~WeightStore() = default;
 
-void WeightStore::finish_loading() { loading_.reset(); }
+void WeightStore::finish_loading() {
+  if (loading_) return_borrowed();
+  loading_.reset();
+  require_unchanged();
+  if (weights_.empty()) mapped_.reset();
+}
+
+std::string WeightStore::failure() const { return mapped_ ? mapped_->failure() : ""; }
+
+void WeightStore::require_unchanged() {
+  if (mapped_) mapped_->require_unchanged();
+}
 
 // Returns those that stay.
 std::vector<const PlannedWeight*> WeightStore::index(const WeightPlan& plan, const Stays& stays) {
@@ -94,7 +83,8 @@ std::vector<const PlannedWeight*> WeightStore::index(const WeightPlan& plan, con
     if (stays && !stays(weight.spec)) {
       loading_->passing[weight.spec.name] = &weight;
     } else {
-      weights_[weight.spec.name] = {weight.layout, memory_.data() + loading_->offset_of(weight)};
+      weights_[weight.spec.name] = {
+          weight.layout, mapped_ ? mapped_->bytes_of(weight) : memory_.data() + weight.offset};
       staying.push_back(&weight);
     }
   }
@@ -105,19 +95,24 @@ bool WeightStore::has(const std::string& name) const {
   return weights_.contains(name) || (loading_ && loading_->passing.contains(name));
 }
 
+// Pages that stay mapped would count as memory in use.
+void WeightStore::return_borrowed() const {
+  if (const PlannedWeight* weight = std::exchange(loading_->borrowed, nullptr))
+    mapped_->let_go(*weight);
+}
+
 PackedMatrix WeightStore::matrix(const std::string& name) const {
   if (!loading_ || weights_.contains(name)) return weights_.at(name);
   const PlannedWeight& weight = *loading_->passing.at(name);
   loading_->advance(weight.bytes());
-  const File* file = loading_->file;
-  if (file != nullptr && weight.layout.format == weight.cutout.whole.format)
-    return {weight.layout, memory_.data() + loading_->offset_of(weight)};
-  loading_->latest = Mapping(weight.bytes(), Mapping::Pages::kHuge);
-  if (file != nullptr) {
-    cut_weight(weight, *file, loading_->pool, loading_->latest.data());
-  } else {
-    loading_->pack(weight, loading_->pool, loading_->latest.data());
+  return_borrowed();
+  if (mapped_ && weight.layout.format == weight.cutout.whole.format) {
+    mapped_->borrow(weight, loading_->pool);
+    loading_->borrowed = &weight;
+    return {weight.layout, mapped_->bytes_of(weight)};
   }
+  loading_->latest = Mapping(weight.bytes(), Mapping::Pages::kHuge);
+  loading_->pack(weight, loading_->pool, loading_->latest.data());
   return {weight.layout, loading_->latest.data()};
 }
 

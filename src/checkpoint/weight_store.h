@@ -6,11 +6,13 @@
 
 #include "abyssal/options.h"
 #include "checkpoint/weight_plan.h"
-#include "core/file.h"
 #include "core/memory.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
+
+class MappedWeights;
+class Safetensors;
 
 // Every packed weight of a model, in host memory.
 //
@@ -28,10 +30,10 @@ class WeightStore {
               const Stays& stays = {});
   WeightStore(const WeightPlan& plan, WeightSource& source, int threads, const Progress& progress,
               const Stays& stays = {});
-  // Maps a converted file, and waits until those that stay are in memory. Only those that pass
-  // through may be wider in the plan than in the file.
-  WeightStore(const WeightPlan& plan, const File& file, int threads, const Progress& progress,
-              const Stays& stays = {});
+  // Maps a converted file, and waits until those that stay are in memory and checked. Only those
+  // that pass through may be wider in the plan than in the file.
+  WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetensors> file, int threads,
+              const Progress& progress, const Stays& stays = {});
   ~WeightStore();
 
   bool has(const std::string& name) const;
@@ -40,12 +42,18 @@ class WeightStore {
 
   void finish_loading();
 
+  // As in MappedWeights. Weights that were copied never fail.
+  std::string failure() const;
+  void require_unchanged();
+
  private:
   struct Loading;
 
   std::vector<const PlannedWeight*> index(const WeightPlan& plan, const Stays& stays);
+  void return_borrowed() const;
 
   Mapping memory_;
+  std::unique_ptr<MappedWeights> mapped_;  // In its place.
   std::unordered_map<std::string, PackedMatrix> weights_;
   std::unique_ptr<Loading> loading_;
 };

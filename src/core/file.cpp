@@ -1,8 +1,10 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +15,17 @@
 #include "core/error.h"
 
 namespace abyssal {
+namespace {
+
+File::Stamp stamp_of(const struct stat& status) {
+  // It may wrap around, which keeps times apart all the same.
+  const auto nanoseconds = [](const timespec& time) {
+    return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
+  };
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+}
+
+}  // namespace
 
 bool is_present(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -33,6 +46,7 @@ File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)) {
     close(descriptor_);
     fail(name(), " is not a regular file");
   }
+  when_opened_ = stamp_of(status);
 }
 
 File::File(const std::vector<std::filesystem::path>& parts) : path_(parts.at(0)) {
@@ -58,6 +72,38 @@ int64_t File::size() const {
   int64_t bytes = 0;
   for (const Part& part : parts_) bytes += part.size;
   return bytes;
+}
+
+// Over NFS it fails once another machine has deleted the file, which changes no byte.
+File::Stamp File::stamp() const {
+  struct stat status {};
+  return fstat(descriptor_, &status) == 0 ? stamp_of(status) : when_opened_;
+}
+
+bool File::has_changed() const {
+  const Stamp now = stamp();
+  return now.size != when_opened_.size || now.write_time != when_opened_.write_time;
+}
+
+void File::require_unchanged() const {
+  if (has_changed()) fail(name(), " changed while it was being read");
+}
+
+// By an advisory lock of that length, which holds up no reader and no ordinary writer. A file
+// system without locks tells nobody. Nor does NFS, where a lock drops the file's cached pages.
+void File::announce_mapped(int64_t bytes) const {
+  struct statfs system {};
+  if (fstatfs(descriptor_, &system) != 0 || system.f_type == NFS_SUPER_MAGIC) return;
+  struct flock lock {};
+  lock.l_type = F_RDLCK;
+  lock.l_len = bytes;
+  if (bytes > 0) fcntl(descriptor_, F_OFD_SETLK, &lock);
+}
+
+int64_t File::mapped_by_another() const {
+  struct flock lock {};
+  lock.l_type = F_WRLCK;
+  return fcntl(descriptor_, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_RDLCK ? lock.l_len : 0;
 }
 
 void File::read_parts(int64_t offset, std::span<std::byte> out) const {

@@ -21,6 +21,13 @@ class File {
     kUpdate,  // Creates the file, and keeps what it holds.
   };
 
+  // Times are in nanoseconds.
+  struct Stamp {
+    int64_t size = 0;
+    int64_t write_time = 0;
+    int64_t status_time = 0;  // A rename moves it too, but unlike the other it can't be put back.
+  };
+
   // For the shard of that index. A model may have more than a process may keep open.
   static Mode shard_mode(size_t index) { return index < 128 ? Mode::kRead : Mode::kReopen; }
 
@@ -35,6 +42,16 @@ class File {
   std::string name() const;  // Quoted, for messages.
   int descriptor() const { return descriptor_; }
   int64_t size() const;
+
+  // These are about the file that was opened, whatever has its name now. Not for kReopen.
+  const Stamp& when_opened() const { return when_opened_; }
+  Stamp stamp() const;
+  bool has_changed() const;  // By its size and its time of writing.
+  void require_unchanged() const;
+
+  // Tells other readers, in any process and until the file is closed, that so much of it is mapped.
+  void announce_mapped(int64_t bytes) const;
+  int64_t mapped_by_another() const;
 
   void read(int64_t offset, std::span<std::byte> out) const;
   std::string read_text(int64_t offset, int64_t bytes) const;
@@ -59,6 +76,7 @@ class File {
 
   std::filesystem::path path_;
   int descriptor_ = -1;
+  Stamp when_opened_;
   std::vector<Part> parts_;  // In place of the descriptor.
 };
 

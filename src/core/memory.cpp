@@ -1,7 +1,6 @@
 #include "core/memory.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <system_error>
@@ -16,7 +15,9 @@ Mapping::Mapping(int64_t bytes, Pages pages) {
   if (bytes > 0) madvise(data(), bytes, pages == Pages::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
-Mapping::Mapping(const File& file) { map(file.size(), PROT_READ, MAP_SHARED, file.descriptor()); }
+Mapping::Mapping(const File& file, int64_t bytes) {
+  map(bytes, PROT_READ, MAP_SHARED, file.descriptor());
+}
 
 void Mapping::map(int64_t bytes, int protection, int flags, int descriptor) {
   if (bytes == 0) return;
@@ -26,17 +27,6 @@ void Mapping::map(int64_t bytes, int protection, int flags, int descriptor) {
          " of memory: ", std::generic_category().message(errno));
   }
   memory_ = {static_cast<std::byte*>(memory), Unmap{static_cast<size_t>(bytes)}};
-}
-
-void Mapping::populate(int64_t offset, int64_t bytes) const {
-  const int64_t page = sysconf(_SC_PAGESIZE);
-  // What isn't cached yet is then read into huge pages, where the file system has them.
-  madvise(data() + offset / page * page, bytes + offset % page, MADV_HUGEPAGE);
-  // The kernel maps a run of cached pages at each fault, so most of these reads are free.
-  const volatile std::byte* memory = data();
-  for (int64_t at = offset; at < offset + bytes; at += page) {
-    [[maybe_unused]] const std::byte touched = memory[at];
-  }
 }
 
 void Mapping::Unmap::operator()(std::byte* memory) const { munmap(memory, bytes); }

@@ -15,7 +15,7 @@ class Mapping {
 
   Mapping() = default;
   explicit Mapping(int64_t bytes, Pages pages = Pages::kSmall);  // Zeros.
-  explicit Mapping(const File& file);                            // Read-only.
+  Mapping(const File& file, int64_t bytes);                      // For MappedFile.
 
   std::byte* data() const { return memory_.get(); }
 
@@ -23,9 +23,6 @@ class Mapping {
   T* as() const {
     return reinterpret_cast<T*>(data());
   }
-
-  // Brings a range in now, so that its first use doesn't wait for the disk.
-  void populate(int64_t offset, int64_t bytes) const;
 
  private:
   struct Unmap {

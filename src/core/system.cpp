@@ -63,29 +63,44 @@ struct MemoryFiles {
   const char* limit;
   const char* usage;
   const char* stat_prefix;
+  const char* mapped;
 };
 
-std::optional<int64_t> room_in_cgroup(const fs::path& folder, const MemoryFiles& files) {
+// The kernel would reclaim these, but they may be another engine's weights. Its count includes
+// shared memory, which was never taken to be free.
+int64_t mapped_from_files(int64_t mapped, int64_t shared_memory, int64_t shared) {
+  return std::max<int64_t>(mapped - shared_memory - shared, 0);
+}
+
+std::optional<int64_t> room_in_cgroup(const fs::path& folder, const MemoryFiles& files,
+                                      int64_t shared) {
   const std::optional<int64_t> limit = read_number(folder / files.limit);
   if (!limit) return std::nullopt;
-  int64_t used = read_number(folder / files.usage).value_or(0);
-  for (const char* reclaimable : {"active_file", "inactive_file"}) {
-    used -= read_field(folder / "memory.stat", concat(files.stat_prefix, reclaimable)).value_or(0);
-  }
+  const auto amount = [&](const char* key) {
+    return read_field(folder / "memory.stat", concat(files.stat_prefix, key)).value_or(0);
+  };
+  const int64_t used = read_number(folder / files.usage).value_or(0) - amount("active_file") -
+                       amount("inactive_file") +
+                       mapped_from_files(amount(files.mapped), amount("shmem"), shared);
   return *limit - std::max<int64_t>(used, 0);
 }
 
 }  // namespace
 
-int64_t available_memory(const fs::path& root) {
+int64_t available_memory(const fs::path& root, int64_t shared) {
   int64_t room = std::numeric_limits<int64_t>::max();
-  if (const auto kib = read_field(root / "proc/meminfo", "MemAvailable:")) room = *kib * 1024;
+  if (const auto kib = read_field(root / "proc/meminfo", "MemAvailable:")) {
+    const auto amount = [&](const char* key) {
+      return read_field(root / "proc/meminfo", key).value_or(0) * 1024;
+    };
+    room = *kib * 1024 - mapped_from_files(amount("Mapped:"), amount("Shmem:"), shared);
+  }
 
   for (const fs::path& folder : enclosing_cgroups(root, "memory")) {
     for (const MemoryFiles& files :
-         {MemoryFiles{"memory.max", "memory.current", ""},
-          MemoryFiles{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"}}) {
-      room = std::min(room, room_in_cgroup(folder, files).value_or(room));
+         {MemoryFiles{"memory.max", "memory.current", "", "file_mapped"},
+          MemoryFiles{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_", "mapped_file"}}) {
+      room = std::min(room, room_in_cgroup(folder, files, shared).value_or(room));
     }
   }
 

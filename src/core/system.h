@@ -6,8 +6,9 @@
 
 namespace abyssal {
 
-// The least of free or reclaimable RAM, the room in each enclosing cgroup, and RLIMIT_AS.
-int64_t available_memory(const std::filesystem::path& root = "/");
+// The least of free or reclaimable RAM, the room in each enclosing cgroup, and RLIMIT_AS. Files'
+// pages that are mapped count as in use, but for the `shared` bytes that the caller will map too.
+int64_t available_memory(const std::filesystem::path& root = "/", int64_t shared = 0);
 
 // Physical cores in the affinity mask, or fewer under a cgroup's CPU quota. So many processes share
 // each of the two evenly.

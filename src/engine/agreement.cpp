@@ -4,23 +4,17 @@
 #include <nlohmann/json.hpp>
 
 #include "abyssal/info.h"
+#include "core/checksum.h"
 #include "core/error.h"
-#include "core/random.h"
 
 namespace abyssal {
 namespace {
-
-void mix(uint64_t& digest, std::span<const std::byte> bytes) {
-  for (const std::byte byte : bytes) digest = random_bits(digest, static_cast<uint64_t>(byte));
-}
 
 std::string config_digest(const ModelFiles& files) {
   std::string text = files.config_text;
   // Line endings and a byte order mark make no other model.
   std::erase_if(text, [](unsigned char c) { return c <= ' ' || c >= 0x80; });
-  uint64_t digest = 0;
-  mix(digest, std::as_bytes(std::span(text)));
-  return concat(std::hex, digest);
+  return concat(std::hex, checksum(text));
 }
 
 // Models of one shape, such as V3 and R1, differ only in their values. This reads the start of each
@@ -38,7 +32,7 @@ std::string weights_digest(const ModelFiles& files) {
     } else {
       files.source->open(spec.parts[0], spec.role)->read(0, 1, start.data(), scales.data());
     }
-    mix(digest, std::as_bytes(std::span(start)));
+    digest = checksum(std::as_bytes(std::span(start)), digest);
   }
   return concat(std::hex, digest);
 }

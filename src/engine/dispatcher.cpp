@@ -2,6 +2,8 @@
 
 #include <exception>
 
+#include "core/error.h"
+
 namespace abyssal {
 namespace {
 
@@ -56,9 +58,36 @@ void Dispatcher::carry_out(Task task, const Batch& batch, const LogitsReader& re
   communicator_.finish();
 }
 
+std::string Dispatcher::failure() const {
+  return device_has_failed_ ? device_failure_ : weights_.failure();
+}
+
+// A GPU that has faulted refuses every later call, even one to wait for nothing.
+void Dispatcher::probe_device() {
+  try {
+    backend_.synchronize();
+  } catch (const Error& error) {
+    device_failure_ = concat("the device has failed: ", error.what());
+    device_has_failed_ = true;
+  }
+}
+
+void Dispatcher::run_alone(Task task, const Batch& batch, const LogitsReader& reader,
+                           const std::vector<int32_t>& state_rows) {
+  if (const std::string reason = failure(); !reason.empty()) fail(reason);
+  try {
+    carry_out(task, batch, reader, state_rows);
+  } catch (const Error&) {
+    probe_device();
+    weights_.require_unchanged();  // That may be the cause.
+    throw;
+  }
+  weights_.require_unchanged();
+}
+
 void Dispatcher::run(Task task, const Batch& batch, const LogitsReader& reader,
                      const std::vector<int32_t>& state_rows) {
-  if (job_ == nullptr) return carry_out(task, batch, reader, state_rows);
+  if (job_ == nullptr) return run_alone(task, batch, reader, state_rows);
 
   message_.assign(1, static_cast<int32_t>(task));
   append_list(message_, batch.tokens);

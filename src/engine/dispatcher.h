@@ -12,11 +12,16 @@ class Dispatcher {
   enum class Task : uint8_t { kModel, kDraft, kDraftCaches, kFillCache };
 
   // `job` may be null.
-  Dispatcher(Decoder& decoder, Communicator& communicator, Job* job)
-      : decoder_(decoder), communicator_(communicator), job_(job) {}
+  Dispatcher(Decoder& decoder, WeightStore& weights, Backend& backend, Communicator& communicator,
+             Job* job)
+      : decoder_(decoder),
+        weights_(weights),
+        backend_(backend),
+        communicator_(communicator),
+        job_(job) {}
 
   // The reader is given indices into the batch's output rows; for kDraft, into all its rows.
-  // `state_rows` is for the draft layer.
+  // `state_rows` is for the draft layer. If this throws, what the reader was given is void.
   void run(Task task, const Batch& batch, const LogitsReader& reader = {},
            const std::vector<int32_t>& state_rows = {});
 
@@ -24,14 +29,24 @@ class Dispatcher {
   void follow();
   void dismiss();
 
+  // Why a rank that is alone can run no more passes, or nothing. Any thread may ask.
+  std::string failure() const;
+
  private:
+  void run_alone(Task task, const Batch& batch, const LogitsReader& reader,
+                 const std::vector<int32_t>& state_rows);
+  void probe_device();
   void carry_out(Task task, const Batch& batch, const LogitsReader& reader,
                  const std::vector<int32_t>& state_rows);
 
   Decoder& decoder_;
+  WeightStore& weights_;
+  Backend& backend_;
   Communicator& communicator_;
   Job* job_;
   std::vector<int32_t> message_;
+  std::string device_failure_;  // Written once, before the flag.
+  std::atomic<bool> device_has_failed_ = false;
 };
 
 // If `work` throws, this rank has fallen out of step, and so the job fails.

@@ -59,6 +59,7 @@ Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
 const ModelInfo& Engine::info() const { return impl_->runner.info(); }
+std::string Engine::failure() const { return impl_->runner.failure(); }
 bool Engine::idle() const { return impl_->stepper.idle(); }
 Occupancy Engine::occupancy() const { return impl_->stepper.occupancy(); }
 void Engine::check(const Request& request) const { const Generation checked(request, info()); }

@@ -60,7 +60,7 @@ ModelFiles::ModelFiles(const ModelSource& model, const Options& options, Need ne
           ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
 
   if (folder && is_present(*folder / kConvertedFile)) {
-    converted = std::make_unique<Safetensors>(*folder / kConvertedFile);
+    converted = std::make_shared<Safetensors>(*folder / kConvertedFile);
   } else if (folder && need == Need::kWeights) {
     source = std::make_unique<Checkpoint>(*folder, whole_config.storage);
   } else if (!source) {

@@ -39,7 +39,7 @@ struct ModelFiles {
   WeightPlan plan;
   // Exactly one of these is set.
   std::unique_ptr<WeightSource> source;
-  std::unique_ptr<Safetensors> converted;
+  std::shared_ptr<const Safetensors> converted;
 
  private:
   void read_configs(const std::filesystem::path& path, Need need, std::optional<double> beta_fast);

@@ -20,7 +20,12 @@ constexpr int kLeastAutomaticContext = 2048;
 constexpr int kContextBeforeExperts = 32768;
 
 // The ranks on a machine all plan before any of them loads.
-int64_t own_ram(const ModelFiles& files) { return available_memory() / files.seat.local_ranks; }
+// Engines that map one file share its pages.
+int64_t own_ram(const ModelFiles& files) {
+  const bool maps = files.converted && files.seat.ranks == 1;
+  const int64_t shared = maps ? files.converted->file().mapped_by_another() : 0;
+  return available_memory("/", std::min(shared, files.plan.bytes)) / files.seat.local_ranks;
+}
 
 int bounded(const char* name, std::optional<int> value, int fallback, int most) {
   require(!value || (*value >= 1 && *value <= most), name, " must be from 1 to ", most, ", not ",

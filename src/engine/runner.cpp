@@ -25,11 +25,11 @@ WeightStore load_weights(const ModelFiles& files, const ModelInfo& info, const B
     return !copies || is_expert_in(layers, spec, files.config);
   };
   if (!files.converted) return {files.plan, *files.source, info.threads, progress, stays};
-  const File& file = files.converted->file();
-  if (files.seat.ranks == 1) return {files.plan, file, info.threads, progress, stays};
+  if (files.seat.ranks == 1) return {files.plan, files.converted, info.threads, progress, stays};
   // A copy lies in the memory of this rank's NUMA node, as a shared mapping would not.
-  const auto cut = [&file](const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
-    cut_weight(weight, file, pool, out);
+  const auto cut = [file = std::make_shared<CheckedFile>(*files.converted)](
+                       const PlannedWeight& weight, ThreadPool& pool, std::byte* out) {
+    cut_weight(weight, *file, pool, out);
   };
   return {files.plan, cut, info.threads, progress, stays};
 }
@@ -78,6 +78,7 @@ Runner::Runner(ModelFiles files, const Options& options, std::unique_ptr<Backend
                place(files.config, info_, *backend_, offloaded_.get(), *communicator_),
                cache_format_named(info_.cache).value(), capacity_of(info_)) {
   weights_.finish_loading();
+  if (files.converted) files.converted->file().require_unchanged();
   if (decoder_.draft_layer() != nullptr) drafter_ = std::make_unique<MtpDrafter>(dispatcher_);
   // Loading may take one rank minutes more than another, which no step may.
   if (job_ != nullptr) job_->exchange("");
@@ -96,6 +97,11 @@ Runner::~Runner() {
   // Work that is still under way may read the weights in RAM.
   attempt([&] { backend_->synchronize(); });
   attempt([&] { dispatcher_.dismiss(); });
+}
+
+std::string Runner::failure() const {
+  if (job_ != nullptr) return job_->failure().value_or("");
+  return dispatcher_.failure();
 }
 
 int Runner::pages() const { return capacity_of(info_).pages; }

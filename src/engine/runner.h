@@ -21,6 +21,7 @@ class Runner {
   const ModelInfo& info() const { return info_; }
   Backend& backend() const { return *backend_; }
   int pages() const;
+  std::string failure() const;                         // As Engine's.
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
 
   // The reader is given indices into the batch's output rows.
@@ -40,7 +41,7 @@ class Runner {
   std::unique_ptr<ExpertRunner> offloaded_;  // Null unless a GPU leaves experts in RAM.
   WeightStore weights_;
   Decoder decoder_;
-  Dispatcher dispatcher_{decoder_, *communicator_, job_};
+  Dispatcher dispatcher_{decoder_, weights_, *backend_, *communicator_, job_};
   std::unique_ptr<Drafter> drafter_;
 };
 

@@ -19,6 +19,7 @@ add_executable(abyssal_tests
   draft_tuner_test.cpp
   engine_test.cpp
   integer_attention_test.cpp
+  mapped_weights_test.cpp
   numbers_test.cpp
   operations_test.cpp
   ops_test.cpp

@@ -38,6 +38,26 @@ TEST_F(Container, VersionOneLimits) {
   EXPECT_EQ(available_cores(root.path()), 1);
 }
 
+TEST_F(Container, AnotherEnginesMappedWeightsAreNotFreeUnlessTheyAreShared) {
+  root.write("proc/meminfo", "MemAvailable: 8000 kB\nMapped: 3500 kB\nShmem: 500 kB\n");
+  EXPECT_EQ(available_memory(root.path()), 5000 * 1024);
+  EXPECT_EQ(available_memory(root.path(), 2000L * 1024), 7000 * 1024);
+  EXPECT_EQ(available_memory(root.path(), 9000L * 1024), 8000 * 1024);
+
+  root.write("proc/self/cgroup", "4:memory:/\n");
+  root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "6000\n");
+  root.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
+  root.write("sys/fs/cgroup/memory/memory.stat", "total_active_file 2000\ntotal_mapped_file 700\n");
+  EXPECT_EQ(available_memory(root.path()), 4300);
+
+  root.write("proc/self/cgroup", "0::/\n");
+  root.write("sys/fs/cgroup/memory.max", "5000\n");
+  root.write("sys/fs/cgroup/memory.current", "3000\n");
+  root.write("sys/fs/cgroup/memory.stat", "active_file 2000\nfile_mapped 1600\nshmem 100\n");
+  EXPECT_EQ(available_memory(root.path()), 2500);
+  EXPECT_EQ(available_memory(root.path(), 1500), 4000);
+}
+
 TEST_F(Container, CpuQuota) {
   root.write("proc/self/cgroup", "0::/\n");
   root.write("sys/fs/cgroup/cpu.max", "100000 100000\n");

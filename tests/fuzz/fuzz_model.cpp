@@ -70,14 +70,18 @@ void try_model(const fs::path& folder) {
 std::vector<std::string> seeds() {
   std::vector<std::string> inputs;
   for (const std::string& config : tiny_configs()) {
-    const auto choice = static_cast<char>(inputs.size());
+    const auto choice = static_cast<char>(inputs.size() / 3 * 2);
     const std::string published = published_file(parse_config(config, "seed"));
     const fs::path out = scratch_folder() / ("converted-" + std::to_string(choice));
     convert(write_model(choice, published), out, {});
     std::ostringstream converted;
     converted << static_cast<char>(choice + 1)
               << std::ifstream(out / kConvertedFile, std::ios::binary).rdbuf();
-    inputs.insert(inputs.end(), {choice + published, converted.str()});
+    // Without checksums, a mutated file gets as far as running.
+    std::string unchecked = converted.str();
+    constexpr std::string_view kVersion = R"("format_version":")";
+    unchecked[unchecked.find(kVersion) + kVersion.size()] = '1';
+    inputs.insert(inputs.end(), {choice + published, converted.str(), unchecked});
   }
   return inputs;
 }

@@ -10,6 +10,9 @@ import pytest
 
 import abyssal
 import commands
+from abyssal import _core
+from abyssal._loading import locate_config
+from abyssal._options import make_options
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -38,6 +41,12 @@ def cpu_has(isa):
 def load(folder, **options):
     """Tiny models gain nothing from more threads or a larger cache."""
     return abyssal.LLM(folder, **({"threads": 1, "max_context": 2048} | options))
+
+
+def bare(model, **options):
+    """The C++ engine alone."""
+    options = make_options(**({"threads": 1, "max_context": 256} | options))
+    return _core.Engine.load(locate_config(model), options)
 
 
 def exact(folder, **options):

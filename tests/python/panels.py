@@ -72,6 +72,7 @@ def read(folder):
     start = 8 + int(data[:8].view(np.uint64)[0])
     header = json.loads(data[8:start].tobytes())
     tags = header.pop("__metadata__")
+    del header["checksums"]
     weights = {}
     for name, entry in header.items():
         kind, _, group = tags[name].partition("/")

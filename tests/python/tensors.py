@@ -90,3 +90,27 @@ def read_container(path):
     content = path.read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
     return json.loads(content[8:end]), content[end:]
+
+
+def flip_bit(path, offset):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        [byte] = file.read(1)
+        file.seek(offset)
+        file.write(bytes([byte ^ 1]))
+
+
+def extents_of(path):
+    """Where each tensor begins and ends in the file, in that order."""
+    header, payload = read_container(path)
+    start = path.stat().st_size - len(payload)
+    del header["__metadata__"]
+    offsets = sorted((entry["data_offsets"], name) for name, entry in header.items())
+    return {name: (start + begin, start + end) for (begin, end), name in offsets}
+
+
+def damage_tensor(path, index):
+    """Flips a bit in the middle of the tensor at that place in the file, and returns its name."""
+    name, (begin, end) = list(extents_of(path).items())[index]
+    flip_bit(path, (begin + end) // 2)
+    return name

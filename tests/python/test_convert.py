@@ -13,7 +13,7 @@ import checkpoints
 import engines
 import golden
 from abyssal import _core
-from tensors import read_container, write_container
+from tensors import extents_of, flip_bit, read_container, write_container
 
 FILE = "model.abyssal"
 PARTIAL = "model.abyssal.partial"
@@ -103,7 +103,7 @@ def test_the_folder_stands_alone(tmp_path, out):
 
     assert {file.name for file in out.iterdir()} == {FILE, *copied}
     assert {name: (out / name).read_bytes() for name in copied} == copied
-    assert read_container(out / FILE)[0]["__metadata__"]["format_version"] == "1"
+    assert read_container(out / FILE)[0]["__metadata__"]["format_version"] == "2"
 
 
 def test_the_file_does_not_depend_on_threads_or_instruction_set(source, reference, out, isa):
@@ -126,6 +126,14 @@ def test_a_killed_conversion_resumes(source, reference, out):
 def test_resuming_skips_what_was_written(source, reference, out):
     interrupt(source, out, fraction=0.75)
     assert assert_resumes(source, out, reference) > 0.75
+
+
+def test_resuming_writes_again_whatever_was_damaged(source, reference, out):
+    interrupt(source, out, fraction=0.75)
+    checksums, first, _, third, *_ = extents_of(reference / FILE).values()
+    for offset in (20, checksums[0] + 8, checksums[1] - 100, first[0], third[1] - 1):
+        flip_bit(out / PARTIAL, offset)
+    assert_resumes(source, out, reference)
 
 
 def test_work_in_another_format_is_not_resumed(source, out):
@@ -187,7 +195,7 @@ def test_a_config_that_contradicts_the_file_is_refused(reference, out):
 
 def test_a_newer_format_is_refused(reference, out):
     header, payload = read_container(shutil.copytree(reference, out) / FILE)
-    header["__metadata__"]["format_version"] = "2"
+    header["__metadata__"]["format_version"] = "3"
     write_container(out / FILE, header, payload)
     message = engines.refusal(engines.load, out)
     assert FILE in message
@@ -195,7 +203,7 @@ def test_a_newer_format_is_refused(reference, out):
 
 
 @pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_files_of_earlier_releases_still_open(version):
     folder = golden.FOLDER / f"format-v{version}"
     expected = np.load(folder / "logits.npy")

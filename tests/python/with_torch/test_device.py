@@ -18,6 +18,7 @@ import jobs
 import servers
 from abyssal._torch import backend, fp8
 from abyssal._torch import device as opening
+from tensors import damage_tensor
 from variants import VARIANTS
 
 SUM = [{"role": "user", "content": "What is 418 + 267?"}]
@@ -216,6 +217,30 @@ def test_fp8_codes_are_pytorchs():
 )
 def test_what_is_missing_is_named(options, advice):
     assert advice in engines.refusal(abyssal.LLM, **options)
+
+
+def test_only_a_device_that_stays_broken_is_a_failure(monkeypatch):
+    def fault(*_):
+        raise RuntimeError("illegal address")
+
+    engine = engines.bare("demo", device="torch:cpu")
+    monkeypatch.setattr(backend.Backend, "rope", fault)
+    assert "illegal address" in engines.refusal(engine.logits, [5])
+    assert engine.failure == ""
+    monkeypatch.setattr(backend.Backend, "synchronize", fault)
+    assert "illegal address" in engines.refusal(engine.logits, [5])
+    assert "the device has failed" in engine.failure
+
+
+def test_a_converted_file_is_checked_on_its_way_to_the_device_and_then_not_needed(tmp_path):
+    commands.output_of("convert", "demo", tmp_path / "m", "--weights", "q4")
+    file = tmp_path / "m" / "model.abyssal"
+    engine = engines.bare(file.parent, device="torch:cpu")
+    expected = engine.logits([5, 6])
+    name = damage_tensor(file, -1)
+    assert repr(name) in engines.refusal(engines.load, file.parent, device="torch:cpu")
+    assert engine.failure == ""
+    np.testing.assert_array_equal(engine.logits([5, 6]), expected)
 
 
 def test_a_missing_type_is_named(monkeypatch):
