@@ -37,6 +37,12 @@ class Engine {
   std::vector<Event> step();
   /// Drops a request and frees its cache. A finished or unknown one is ignored.
   void cancel(RequestId request);
+  /// Leaves a request out of the steps until it is resumed, which changes none of its tokens. It
+  /// frees its place and its cache, which it later recomputes. For a short pause it may `keep`
+  /// both. A finished or unknown request is ignored.
+  void pause(RequestId request, bool keep = false);
+  void resume(RequestId request);
+  /// No step has anything to do. Paused requests don't count.
   bool idle() const;
   Occupancy occupancy() const;
   /// Why no step can ever succeed again, or empty: a mapped model's file has changed, the device

@@ -43,6 +43,8 @@ struct Request {
   /// The same for the prompt's own tokens. Such a request takes nothing from the prefix cache.
   std::optional<int> prompt_logprobs = {};
   Constraint constraint = {};
+  /// Only requests with the same salt share cached prefixes, so no other can tell what was asked.
+  std::string cache_salt = {};
 };
 
 enum class FinishReason {
@@ -76,6 +78,7 @@ struct Event {
   int cached_tokens = 0;
   /// With a request's first token, if asked for: one for each token of the prompt but the first.
   std::vector<Logprobs> prompt_logprobs = {};
+  bool constraint_failed = false;  ///< The error is the request's own, and not the model's.
 };
 
 /// A draft is checked only if those before it in its step were accepted.

@@ -76,6 +76,8 @@ void bind_engine(nb::module_& module) {
       .def("submit", &Engine::submit, "request"_a)
       .def("step_into", &step_into, "events"_a)
       .def("cancel", &Engine::cancel, "request"_a)
+      .def("pause", &Engine::pause, "request"_a, "keep"_a = false)
+      .def("resume", &Engine::resume, "request"_a)
       .def("logits", &logits<&Engine::logits>, "tokens"_a)
       .def("draft_logits", &logits<&Engine::draft_logits>, "tokens"_a);
 

@@ -43,6 +43,7 @@ void bind_request(nb::module_& module) {
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<>())
+      .def("__copy__", [](const Request& request) { return request; })
       .def_rw("prompt", &Request::prompt)
       .def_rw("max_tokens", &Request::max_tokens)
       .def_ro("sampling", &Request::sampling)
@@ -50,6 +51,7 @@ void bind_request(nb::module_& module) {
       .def_rw("stop_token_ids", &Request::stop_token_ids)
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
+      .def_rw("cache_salt", &Request::cache_salt)
       .def("constrain", [](Request& request, nb::callable allowed) {
         request.constraint = constraint_of(std::move(allowed));
       });
@@ -79,6 +81,7 @@ void bind_event(nb::module_& module) {
       .def_ro("draft_accepted", &Event::draft_accepted)
       .def_ro("cached_tokens", &Event::cached_tokens)
       .def_ro("prompt_logprobs", &Event::prompt_logprobs)
+      .def_ro("constraint_failed", &Event::constraint_failed)
       .def_prop_ro("error", [](const Event& event) { return lenient_str(event.error); });
 }
 

@@ -65,6 +65,8 @@ Occupancy Engine::occupancy() const { return impl_->stepper.occupancy(); }
 void Engine::check(const Request& request) const { const Generation checked(request, info()); }
 RequestId Engine::submit(Request request) { return impl_->stepper.submit(std::move(request)); }
 void Engine::cancel(RequestId request) { impl_->stepper.cancel(request); }
+void Engine::pause(RequestId request, bool keep) { impl_->stepper.pause(request, keep); }
+void Engine::resume(RequestId request) { impl_->stepper.resume(request); }
 std::vector<Event> Engine::step() { return impl_->stepper.step(); }
 
 std::vector<Completion> Engine::generate(const std::vector<Request>& requests) {

@@ -94,12 +94,14 @@ Event Generation::next_event(RequestId id, std::span<const Token> tokens, Logits
   const std::optional<Token> drawn = logits.drawn();
   const std::span<const float> values = drawn ? std::span<const float>() : logits.values();
   std::vector<uint32_t> allowed;
+  const bool is_finite = std::isfinite(max_magnitude(values));
   try {
-    require(std::isfinite(max_magnitude(values)), kNotFinite);
+    require(is_finite, kNotFinite);
     allowed = allowed_after(tokens, values.size());
   } catch (const std::exception& failure) {
     event.finish_reason = FinishReason::kError;
     event.error = failure.what();
+    event.constraint_failed = is_finite;
     return event;
   }
   const Token token = drawn ? *drawn : sampler_.sample(values, tokens, prompt_size_, allowed);

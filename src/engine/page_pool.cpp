@@ -6,8 +6,9 @@
 namespace abyssal {
 
 PagePool::Key PagePool::key_of(std::span<const Token> tokens, std::span<const PageId> pages,
-                               size_t index) const {
+                               size_t index, std::string_view salt) const {
   Key key{index == 0 ? kNoPage : pages[index - 1]};
+  if (index == 0) key.salt = salt;
   std::ranges::copy(tokens.subspan(index * kPageTokens, kPageTokens + lookahead_),
                     key.tokens.begin());
   return key;
@@ -18,10 +19,10 @@ PagePool::PagePool(int pages, bool has_draft_layer)
   std::iota(blank_.rbegin(), blank_.rend(), 0);
 }
 
-std::vector<PageId> PagePool::match(std::span<const Token> tokens) const {
+std::vector<PageId> PagePool::match(std::span<const Token> tokens, std::string_view salt) const {
   std::vector<PageId> found;
   while ((found.size() + 1) * kPageTokens < tokens.size()) {
-    const auto entry = index_.find(key_of(tokens, found, found.size()));
+    const auto entry = index_.find(key_of(tokens, found, found.size(), salt));
     if (entry == index_.end()) break;
     found.push_back(entry->second);
   }

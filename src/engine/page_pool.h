@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "backend/batch.h"
@@ -24,9 +26,11 @@ class PagePool {
   struct Key {
     PageId before = kNoPage;
     std::array<Token, kPageTokens + 1> tokens{};
+    std::string salt = {};  // Only a first page has it, since the others lead back to one.
 
     bool operator<(const Key& other) const {
-      return before != other.before ? before < other.before : tokens < other.tokens;
+      if (before != other.before) return before < other.before;
+      return salt != other.salt ? salt < other.salt : tokens < other.tokens;
     }
   };
 
@@ -36,7 +40,8 @@ class PagePool {
   PagePool(PagePool&&) = delete;
 
   // Of page `index` of a sequence whose earlier pages have all been published.
-  Key key_of(std::span<const Token> tokens, std::span<const PageId> pages, size_t index) const;
+  Key key_of(std::span<const Token> tokens, std::span<const PageId> pages, size_t index,
+             std::string_view salt = {}) const;
   // How many pages have a whole key in so many tokens.
   int keyed_pages(int64_t tokens) const {
     return static_cast<int>((tokens - lookahead_) / kPageTokens);
@@ -49,7 +54,7 @@ class PagePool {
 
   // The longest run of published pages that `tokens` start with, short of the last token, whose
   // logits are wanted. It takes none of them.
-  std::vector<PageId> match(std::span<const Token> tokens) const;
+  std::vector<PageId> match(std::span<const Token> tokens, std::string_view salt = {}) const;
   void hold(PageId published);
   // A page to write to. One must be available.
   PageId take();

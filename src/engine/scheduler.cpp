@@ -7,18 +7,20 @@
 
 namespace abyssal {
 
-void Scheduler::add(RequestId id, std::vector<Token> prompt, bool scores_prompt) {
+void Scheduler::add(RequestId id, std::vector<Token> prompt, bool scores_prompt, std::string salt) {
   const auto size = static_cast<int>(prompt.size());
-  sequences_.push_back({.id = id,
-                        .tokens = std::move(prompt),
-                        .prompt_size = size,
-                        .scores_prompt = scores_prompt,
-                        .next_output = scores_prompt ? 0 : size - 1,
-                        .reused = size});
+  sequences_[id] = {.id = id,
+                    .tokens = std::move(prompt),
+                    .salt = std::move(salt),
+                    .prompt_size = size,
+                    .scores_prompt = scores_prompt,
+                    .next_output = scores_prompt ? 0 : size - 1,
+                    .reused = size};
+  resume(id);
 }
 
 void Scheduler::append(RequestId id, Token token, int accepted) {
-  Sequence& sequence = *find(id);
+  Sequence& sequence = sequences_.at(id);
   sequence.cached -= std::exchange(sequence.drafts, 0) - accepted;
   sequence.next_output = sequence.cached;
   sequence.tokens.resize(sequence.cached);
@@ -26,7 +28,7 @@ void Scheduler::append(RequestId id, Token token, int accepted) {
 }
 
 int Scheduler::make_room_for_drafts(RequestId id, int wanted) {
-  Sequence& sequence = *find(id);
+  Sequence& sequence = sequences_.at(id);
   const auto room = [&] {
     return static_cast<int>(std::ssize(sequence.pages) * kPageTokens - std::ssize(sequence.tokens));
   };
@@ -36,19 +38,39 @@ int Scheduler::make_room_for_drafts(RequestId id, int wanted) {
 }
 
 void Scheduler::add_drafts(RequestId id, std::span<const Token> drafts) {
-  Sequence& sequence = *find(id);
+  Sequence& sequence = sequences_.at(id);
   sequence.tokens.insert(sequence.tokens.end(), drafts.begin(), drafts.end());
   sequence.drafts = static_cast<int>(drafts.size());
 }
 
 void Scheduler::remove(RequestId id) {
-  const auto sequence = find(id);
-  release(*sequence);
-  sequences_.erase(sequence);
+  pause(id);
+  sequences_.erase(id);
+}
+
+void Scheduler::pause(RequestId id, bool keep) {
+  if (!sequences_.contains(id)) return;
+  Sequence& sequence = sequences_.at(id);
+  sequence.is_paused = true;
+  waiting_.erase(id);
+  drop_drafts(sequence);
+  if (!keep && running_.contains(id)) preempt(sequence);
+}
+
+void Scheduler::resume(RequestId id) {
+  if (!sequences_.contains(id)) return;
+  Sequence& sequence = sequences_.at(id);
+  sequence.is_paused = false;
+  if (!running_.contains(id)) waiting_[id] = &sequence;
+}
+
+bool Scheduler::empty() const {
+  if (running_.empty()) return waiting_.empty();
+  return std::ranges::all_of(running_, [](const auto& entry) { return entry.second->is_paused; });
 }
 
 Occupancy Scheduler::occupancy() const {
-  const auto running = static_cast<int>(std::ranges::count_if(sequences_, &Sequence::runs));
+  const auto running = static_cast<int>(running_.size());
   return {.running = running,
           .waiting = static_cast<int>(sequences_.size()) - running,
           .pages = pool_.size(),
@@ -61,6 +83,7 @@ Scheduler::Step Scheduler::schedule() {
   Step step;
   std::vector<Sequence*> prompts;
   for (Sequence* sequence : claim_pages()) {
+    if (sequence->is_paused) continue;
     if (sequence->decodes()) {
       add_rows(*sequence, sequence->pending(), step);
     } else {
@@ -83,35 +106,28 @@ Scheduler::Step Scheduler::schedule() {
 
 void Scheduler::publish() {
   if (!settings_.reuses_prefixes) return;
-  for (Sequence& sequence : sequences_) {
-    for (size_t& i = sequence.published; std::cmp_less(i, sequence.cached / kPageTokens); ++i) {
-      sequence.pages[i] =
-          pool_.publish(sequence.pages[i], pool_.key_of(sequence.tokens, sequence.pages, i));
-    }
+  for (const auto& [id, sequence] : running_) {
+    std::vector<PageId>& pages = sequence->pages;
+    for (size_t& i = sequence->published; std::cmp_less(i, sequence->cached / kPageTokens); ++i)
+      pages[i] = pool_.publish(pages[i], pool_.key_of(sequence->tokens, pages, i, sequence->salt));
   }
 }
 
 void Scheduler::preempt_all() {
-  for (Sequence& sequence : sequences_) release(sequence);
+  while (!running_.empty()) preempt(*running_.begin()->second);
   pool_.forget();
-}
-
-std::list<Scheduler::Sequence>::iterator Scheduler::find(RequestId id) {
-  return std::ranges::find(sequences_, id, &Sequence::id);
 }
 
 // The sequences that have pages for all their tokens.
 std::vector<Scheduler::Sequence*> Scheduler::claim_pages() {
   std::vector<Sequence*> running;
-  for (Sequence& sequence : sequences_) {
-    if (!sequence.runs()) continue;
-    if (!grow(sequence)) return running;
-    running.push_back(&sequence);
+  for (const auto& [id, sequence] : running_) {  // Growing takes only later ones out.
+    if (!grow(*sequence)) return running;
+    running.push_back(sequence);
   }
   auto places = settings_.max_sequences - std::ssize(running);
-  for (Sequence& sequence : sequences_) {
-    if (sequence.runs()) continue;
-    if (places-- == 0) break;
+  for (auto next = waiting_.begin(); next != waiting_.end() && places > 0; --places) {
+    Sequence& sequence = *(next++)->second;
     if (gains_by_waiting(sequence, running)) continue;  // Its place stays free.
     if (!start(sequence)) break;
     running.push_back(&sequence);
@@ -124,7 +140,7 @@ bool Scheduler::gains_by_waiting(const Sequence& sequence,
                                  std::span<Sequence* const> running) const {
   const std::span<const Token> own = sequence.reusable();
   return settings_.reuses_prefixes && std::ranges::any_of(running, [&](const Sequence* other) {
-           if (other->decodes()) return false;
+           if (other->decodes() || other->salt != sequence.salt) return false;
            const auto common = std::ranges::mismatch(own, other->tokens).in1 - own.begin();
            const auto pages =
                std::min<int64_t>(pool_.keyed_pages(common), (std::ssize(own) - 1) / kPageTokens);
@@ -134,7 +150,7 @@ bool Scheduler::gains_by_waiting(const Sequence& sequence,
 
 // Takes pages for all the sequence's tokens, unless that would preempt another.
 bool Scheduler::start(Sequence& sequence) {
-  std::vector<PageId> found = pool_.match(sequence.reusable());
+  std::vector<PageId> found = pool_.match(sequence.reusable(), sequence.salt);
   const auto shared = std::ranges::count_if(found, [&](PageId id) { return pool_.is_held(id); });
   if (ceil_div(std::ssize(sequence.tokens), kPageTokens) > shared + pool_.available()) return false;
   for (const PageId page : found) pool_.hold(page);
@@ -142,6 +158,7 @@ bool Scheduler::start(Sequence& sequence) {
   sequence.cached = static_cast<int>(found.size()) * kPageTokens;
   sequence.reused = std::min(sequence.reused, sequence.cached);
   sequence.pages = std::move(found);
+  running_.insert(waiting_.extract(sequence.id));
   return grow(sequence);
 }
 
@@ -152,19 +169,24 @@ bool Scheduler::grow(Sequence& sequence) {
       sequence.pages.push_back(pool_.take());
       continue;
     }
-    const auto youngest = std::find_if(sequences_.rbegin(), sequences_.rend(),
-                                       [](const Sequence& other) { return other.runs(); });
-    if (&*youngest == &sequence) return false;
-    release(*youngest);
+    Sequence& youngest = *running_.rbegin()->second;
+    if (&youngest == &sequence) return false;
+    preempt(youngest);
     ++preemptions_;
   }
   return true;
 }
 
-void Scheduler::release(Sequence& sequence) {
-  for (; sequence.runs(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
+void Scheduler::preempt(Sequence& sequence) {
+  running_.erase(sequence.id);
+  if (!sequence.is_paused) waiting_[sequence.id] = &sequence;
+  for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
   sequence.cached = 0;
   sequence.published = 0;
+  drop_drafts(sequence);
+}
+
+void Scheduler::drop_drafts(Sequence& sequence) {
   sequence.tokens.resize(sequence.tokens.size() - std::exchange(sequence.drafts, 0));
 }
 

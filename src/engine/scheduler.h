@@ -1,7 +1,8 @@
 #pragma once
 
-#include <list>
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "abyssal/info.h"
@@ -34,24 +35,32 @@ class Scheduler {
   explicit Scheduler(const Settings& settings)
       : settings_(settings), pool_(settings.pages, settings.has_draft_layer) {}
 
-  // A sequence must never outgrow the whole pool. One that `scores_prompt` gets an output row for
-  // every token, once each. If prefixes are reused, any other gets one at the end of each segment
-  // of its prompt, and must be removed before publish() if those logits aren't finite.
-  void add(RequestId id, std::vector<Token> prompt, bool scores_prompt = false);
+  // Ids rise with arrival. A sequence must never outgrow the whole pool. One that `scores_prompt`
+  // gets an output row for every token, once each. If prefixes are reused, any other gets one at
+  // the end of each segment of its prompt, and must be removed before publish() if those logits
+  // aren't finite.
+  void add(RequestId id, std::vector<Token> prompt, bool scores_prompt = false,
+           std::string salt = {});
   // Keeps the first `accepted` drafts, forgets the others, and adds `token`.
   void append(RequestId id, Token token, int accepted = 0);
   void remove(RequestId id);
+  // A paused sequence has no rows. Unless it may `keep` them, it has no pages and no place either.
+  // Both ignore an id that they don't know.
+  void pause(RequestId id, bool keep = false);
+  void resume(RequestId id);
   // How many of the `wanted` have a place. Drafts preempt nobody.
   int make_room_for_drafts(RequestId id, int wanted);
   // The next step has an output row for each.
   void add_drafts(RequestId id, std::span<const Token> drafts);
 
-  std::span<const Token> tokens(RequestId id) { return find(id)->tokens; }  // With the drafts.
-  std::span<const PageId> pages(RequestId id) { return find(id)->pages; }
+  std::span<const Token> tokens(RequestId id) {
+    return sequences_.at(id).tokens;
+  }  // With the drafts.
+  std::span<const PageId> pages(RequestId id) { return sequences_.at(id).pages; }
   // The tokens of its prompt that it never had to compute.
-  int reused(RequestId id) { return find(id)->reused; }
+  int reused(RequestId id) { return sequences_.at(id).reused; }
 
-  bool empty() const { return sequences_.empty(); }
+  bool empty() const;  // Of work for a step.
   Occupancy occupancy() const;
 
   // The step's tokens count as cached from here on.
@@ -66,8 +75,10 @@ class Scheduler {
   struct Sequence {
     RequestId id;
     std::vector<Token> tokens;
+    std::string salt;
     int prompt_size = 0;
     bool scores_prompt = false;
+    bool is_paused = false;
     int next_output = 0;  // The first position whose logits are still wanted.
     int reused = 0;
     int drafts = 0;  // At the end of the tokens.
@@ -75,26 +86,29 @@ class Scheduler {
     size_t published = 0;  // Pages.
     std::vector<PageId> pages = {};
 
-    bool runs() const { return !pages.empty(); }
     int pending() const { return static_cast<int>(tokens.size()) - cached; }
     bool decodes() const { return pending() == 1 + drafts; }
     // Only these may come from others' pages.
     std::span<const Token> reusable() const { return std::span(tokens).first(next_output + 1); }
   };
 
-  std::list<Sequence>::iterator find(RequestId id);
+  using Queue = std::map<RequestId, Sequence*>;  // Oldest first.
+
   std::vector<Sequence*> claim_pages();
   bool gains_by_waiting(const Sequence& sequence, std::span<Sequence* const> running) const;
   bool start(Sequence& sequence);
   bool grow(Sequence& sequence);
-  void release(Sequence& sequence);
+  void preempt(Sequence& sequence);
+  static void drop_drafts(Sequence& sequence);
   int tail_of(const Sequence& sequence) const;
   int next_chunk(const Sequence& sequence) const;
   void add_rows(Sequence& sequence, int rows, Step& step) const;
 
   Settings settings_;
   PagePool pool_;
-  std::list<Sequence> sequences_;  // Oldest first.
+  std::map<RequestId, Sequence> sequences_;
+  Queue running_;  // Those that hold pages. A step's cost must not grow with the others.
+  Queue waiting_;
   int64_t preemptions_ = 0;
   bool shortest_first_ = false;
 };

@@ -17,7 +17,8 @@ Stepper::Stepper(Runner& runner, bool tunes_drafts)
 
 RequestId Stepper::submit(Request request) {
   generations_.try_emplace(next_id_, request, runner_.info());
-  scheduler_.add(next_id_, std::move(request.prompt), request.prompt_logprobs.has_value());
+  scheduler_.add(next_id_, std::move(request.prompt), request.prompt_logprobs.has_value(),
+                 std::move(request.cache_salt));
   return next_id_++;
 }
 
@@ -29,6 +30,7 @@ void Stepper::cancel(RequestId id) {
 std::vector<Event> Stepper::step() {
   if (idle() || !undelivered_.empty()) return std::exchange(undelivered_, {});
   const Scheduler::Step step = scheduler_.schedule();
+  if (step.requests.empty()) return {};  // A paused request has the pages that the others need.
   try {
     return carry_out(step);
   } catch (const std::exception& error) {

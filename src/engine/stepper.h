@@ -21,6 +21,8 @@ class Stepper {
 
   RequestId submit(Request request);
   void cancel(RequestId id);
+  void pause(RequestId id, bool keep) { scheduler_.pause(id, keep); }
+  void resume(RequestId id) { scheduler_.resume(id); }
   std::vector<Event> step();
 
   bool idle() const { return scheduler_.empty() && undelivered_.empty(); }

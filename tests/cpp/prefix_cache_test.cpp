@@ -50,6 +50,36 @@ TEST_P(EveryCache, ExtendsACachedPrompt) {
   EXPECT_TRUE(agree(load(64).generate({request})[0], completion));
 }
 
+TEST_P(EveryCache, SharesPagesOnlyUnderOneSalt) {
+  Engine engine = load(64);
+  Request request = request_for(random_tokens(200, 1), 2);
+  std::vector<int> cached;
+  for (const char* salt : {"a", "b", "", "a"}) {
+    request.cache_salt = salt;
+    cached.push_back(engine.generate({request})[0].cached_tokens);
+  }
+  EXPECT_EQ(cached, (std::vector{0, 0, 0, 192}));
+}
+
+TEST_P(EveryCache, APausedRequestLetsOthersRunAndThenGoesOnAlike) {
+  const Request request = request_for(random_tokens(100, 1), 80);
+  Engine engine = load(64);
+  Transcript transcript;
+  const RequestId id = engine.submit(request);
+  for (int step = 0; step < 10; ++step) transcript.step(engine);
+  engine.pause(id, true);
+  EXPECT_TRUE(engine.idle());
+  EXPECT_GT(engine.occupancy().used_pages, 0);
+  engine.resume(id);
+  transcript.step(engine);
+  engine.pause(id);
+  EXPECT_EQ(engine.occupancy().used_pages, 0);
+  engine.generate({request_for(random_tokens(700, 2), 20)});
+  engine.resume(id);
+  transcript.finish(engine);
+  EXPECT_TRUE(agree(load(64).generate({request})[0], transcript.completions.at(id)));
+}
+
 // Chunks of 8 count as decode steps, so a reply is cached as it would be if it were read.
 TEST_P(EveryCache, ExtendsAConversationWithItsReply) {
   const Request first = request_for(random_tokens(40, 1), 89);  // It ends as its second page fills.

@@ -17,9 +17,9 @@ constexpr int kDrafts = 3;
 constexpr int kRequests = 60;
 
 // For each position, a hash of the tokens up to it.
-std::vector<uint64_t> hashes_of(std::span<const Token> tokens) {
+std::vector<uint64_t> hashes_of(std::span<const Token> tokens, int salt) {
   std::vector<uint64_t> hashes;
-  for (uint64_t hash = 0; const Token token : tokens)
+  for (uint64_t hash = salt; const Token token : tokens)
     hashes.push_back(hash = hash * 1000003 + token + 1);
   return hashes;
 }
@@ -33,10 +33,12 @@ class Traffic {
         scheduler_({kPages, chunk, kSequences, reuses_prefixes, checks_drafts_}) {}
 
   void run() {
-    for (int steps = 0; next_id_ < kRequests || !scheduler_.empty(); ++steps) {
+    for (int steps = 0; next_id_ < kRequests || !live_.empty(); ++steps) {
       ASSERT_LT(steps, 100000) << "somebody never finishes";
-      if (next_id_ < kRequests && (scheduler_.empty() || below(20) == 0)) arrive();
-      if (below(150) == 0) remove(std::next(live_.begin(), below(live_.size()))->first);
+      if (next_id_ < kRequests && (live_.empty() || below(20) == 0)) arrive();
+      if (below(150) == 0) pause(any_live());
+      if (below(10) == 0) resume(any_live());
+      if (below(150) == 0) remove(any_live());
       if (below(1000) == 0) preempt_all();
       if (scheduler_.empty()) continue;
       ASSERT_NO_FATAL_FAILURE(step());
@@ -70,6 +72,10 @@ class Traffic {
   // Nearly all are 0, so that sequences share prefixes and part at any position.
   Token token() { return below(100) == 0 ? 1 : 0; }
 
+  RequestId any_live() { return std::next(live_.begin(), below(live_.size()))->first; }
+  // Equal tokens under different salts get different hashes, so sharing a page would show.
+  static int salt_of(RequestId id) { return id % 4 == 0 ? 1 : 0; }
+
   Slot& slot(std::span<const PageId> pages, int position) {
     return slots_.at(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
   }
@@ -81,12 +87,25 @@ class Traffic {
     const auto size = static_cast<int>(prompt.size());
     const bool scores_prompt = below(5) == 0;
     live_[next_id_] = {size, size + 1 + below(150), scores_prompt ? 0 : size - 1, scores_prompt};
-    scheduler_.add(next_id_++, prompt, scores_prompt);
+    scheduler_.add(next_id_, prompt, scores_prompt, std::to_string(salt_of(next_id_)));
+    ++next_id_;
+  }
+
+  void pause(RequestId id) {
+    scheduler_.pause(id, below(2) == 0);
+    live_.at(id).decodes = false;
+    paused_.insert(id);
+  }
+
+  void resume(RequestId id) {
+    scheduler_.resume(id);
+    paused_.erase(id);
   }
 
   void remove(RequestId id) {
     scheduler_.remove(id);
     live_.erase(id);
+    paused_.erase(id);
   }
 
   void preempt_all() {
@@ -97,10 +116,11 @@ class Traffic {
   void step() {
     const int64_t preempted_before = preemptions();
     const Scheduler::Step step = scheduler_.schedule();
-    ASSERT_GT(step.batch.rows(), 0);
+    ASSERT_TRUE(step.batch.rows() > 0 || !paused_.empty());
     ASSERT_LE(step.batch.rows(), chunk_ + (1 + kDrafts) * kSequences);
     for (auto& [id, live] : live_) {
       const bool ran = std::ranges::count(step.requests, id) > 0;
+      ASSERT_FALSE(ran && paused_.contains(id));
       const auto room = scheduler_.pages(id).size() * kPageTokens;
       const bool due = live.decodes && room >= scheduler_.tokens(id).size();
       ASSERT_TRUE(ran || !due || preemptions() > preempted_before) << "a decode was stalled";
@@ -123,7 +143,7 @@ class Traffic {
     std::vector<Token> tokens(known.begin(), known.begin() + segment.cached);
     const auto rows = step.batch.tokens.begin() + segment.first_row;
     tokens.insert(tokens.end(), rows, rows + segment.rows);
-    const std::vector<uint64_t> hashes = hashes_of(tokens);
+    const std::vector<uint64_t> hashes = hashes_of(tokens, salt_of(step.requests[index]));
     for (int position = segment.cached; position < segment.length(); ++position)
       slot(segment.pages, position) = {hashes[position], 0};
   }
@@ -133,7 +153,7 @@ class Traffic {
     const Segment& segment = step.batch.segments[index];
     const RequestId id = step.requests[index];
     Live& live = live_.at(id);
-    std::vector<uint64_t> hashes = hashes_of(scheduler_.tokens(id));
+    std::vector<uint64_t> hashes = hashes_of(scheduler_.tokens(id), salt_of(id));
     for (int position = 0; position < segment.length(); ++position) {
       const Slot& found = slot(segment.pages, position);
       ASSERT_EQ(found.record, hashes[position]);
@@ -152,7 +172,7 @@ class Traffic {
     if (live.next_output == live.prompt_size && sampled > 0) reused_ += scheduler_.reused(id);
     if (sampled > 0) {
       scheduler_.append(id, token(), below(sampled));
-      hashes = hashes_of(scheduler_.tokens(id));
+      hashes = hashes_of(scheduler_.tokens(id), salt_of(id));
       const auto size = static_cast<int>(hashes.size());
       const int wanted = std::clamp(live.final_size - size - 1, 0, below(1 + kDrafts));
       std::vector<Token> drafts(scheduler_.make_room_for_drafts(id, wanted));
@@ -187,6 +207,7 @@ class Traffic {
   bool checks_drafts_;
   Scheduler scheduler_;
   std::map<RequestId, Live> live_;
+  std::set<RequestId> paused_;
   std::vector<Slot> slots_ = std::vector<Slot>(size_t{kPages} * kPageTokens);
   RequestId next_id_ = 0;
   int reused_ = 0;
