@@ -106,7 +106,7 @@ bool has_other_weights(const std::vector<fs::path>& names) {
 // "part10of12" may follow "part01of12" or "part1of12".
 template <typename Exists>
 fs::path first_file(const fs::path& any, const Exists& exists) {
-  const fs::path first = sibling(any, 1);
+  fs::path first = sibling(any, 1);
   const auto part = as_part(first);
   if (!part || exists(first)) return first;
   const fs::path unpadded = first.string().erase(part->at, part->digits - 1);
