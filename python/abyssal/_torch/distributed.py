@@ -1,5 +1,6 @@
 """The ranks that torchrun started."""
 
+import atexit
 import datetime
 import importlib
 import itertools
@@ -28,6 +29,7 @@ def join(device: torch.device, timeout: float) -> _core.Ranks:
         messenger = _Messenger(distributed.new_group(backend="gloo", timeout=_IDLE))
     except (RuntimeError, ValueError) as error:
         raise Error(f"torch.distributed could not start: {str(error).splitlines()[0]}") from None
+    atexit.register(_stop_gloo, messenger, os.getpid())
     return _core.join_through(messenger, distributed.get_rank())
 
 
@@ -36,6 +38,10 @@ class _Messenger:
 
     def __init__(self, group: object) -> None:
         self._group = group
+
+    def close(self) -> None:
+        distributed.destroy_process_group(self._group)
+        del self._group
 
     def broadcast(self, message: bytes, source: int = 0) -> bytes:
         data = bytearray((len(message).to_bytes(8) + message).ljust(_HEAD_BYTES))
@@ -51,6 +57,15 @@ class _Messenger:
 
     def _fill(self, memory: memoryview, source: int) -> None:
         distributed.broadcast(torch.frombuffer(memory, dtype=torch.uint8), source, self._group)
+
+
+def _stop_gloo(messenger: _Messenger, process: int) -> None:
+    """Its threads take the GIL to free tensors, which aborts a process that has begun to end."""
+    if os.getpid() != process or not distributed.is_initialized():
+        return
+    messenger.close()
+    if distributed.get_backend() == "gloo":
+        distributed.destroy_process_group()
 
 
 def sum_over_ranks(x: torch.Tensor) -> None:

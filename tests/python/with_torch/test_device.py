@@ -108,6 +108,30 @@ def test_two_gloo_ranks_match_one(checkpoint):
         assert completion.token_ids == tokens[-golden.GENERATED :]
 
 
+GLOO_AT_EXIT = """
+import atexit, pathlib, torch
+def count():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(sum("gloo" in name for name in names))
+atexit.register(count)
+from abyssal._options import make_options
+from abyssal._torch.distributed import sum_over_ranks
+options = make_options(device="torch:cpu", ranks="torch")
+sum_over_ranks(torch.ones(1))
+count()
+"""
+
+
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(monkeypatch):
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in alone.items():
+        monkeypatch.setenv(name, value)
+    process = jobs.run([sys.executable, "-c", GLOO_AT_EXIT])
+    assert process.returncode == 0, process.stderr
+    running, at_exit = map(int, process.stdout.split())
+    assert running > at_exit == 0
+
+
 def test_a_command_joins_torchruns_ranks():
     line = commands.command_line("generate", "demo", "-p", SUM[0]["content"], "--temperature", 0)
     process = jobs.run([*TWO_RANKS, *line, "--device", "torch:cpu", "--weights", "q4"])
