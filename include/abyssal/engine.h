@@ -42,6 +42,9 @@ class Engine {
   /// both. A finished or unknown request is ignored.
   void pause(RequestId request, bool keep = false);
   void resume(RequestId request);
+  /// Lower goes first, and every request starts at 0. A request that waits takes the place and the
+  /// cache of those with a higher number, which then recompute theirs.
+  void set_priority(RequestId request, int priority);
   /// No step has anything to do. Paused requests don't count.
   bool idle() const;
   Occupancy occupancy() const;

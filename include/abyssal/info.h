@@ -66,7 +66,7 @@ struct ModelInfo {
 /// The requests in an engine, and its cache in pages of 64 tokens.
 struct Occupancy {
   int running = 0;
-  int waiting = 0;  ///< With those that are paused.
+  int waiting = 0;  ///< Not those that are paused.
   int pages = 0;
   int used_pages = 0;       ///< Held by running requests.
   int cached_pages = 0;     ///< Free, but with a prefix that can be reused until they are needed.

@@ -59,8 +59,9 @@ Constraint constraint_of(nb::callable allowed) {
         throw Error("a constraint must return " + std::to_string(words.size_bytes()) + " bytes");
       std::memcpy(words.data(), bits.data(), bits.size());
     } catch (const nb::python_error& error) {
+      const std::string message = message_of(error);  // First, since it runs Python.
       if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();  // For after the step.
-      throw Error(message_of(error));
+      throw Error(message);
     }
   };
 }
@@ -78,6 +79,7 @@ void bind_engine(nb::module_& module) {
       .def("cancel", &Engine::cancel, "request"_a)
       .def("pause", &Engine::pause, "request"_a, "keep"_a = false)
       .def("resume", &Engine::resume, "request"_a)
+      .def("set_priority", &Engine::set_priority, "request"_a, "priority"_a)
       .def("logits", &logits<&Engine::logits>, "tokens"_a)
       .def("draft_logits", &logits<&Engine::draft_logits>, "tokens"_a);
 

@@ -44,7 +44,9 @@ int64_t checksums_bytes(const WeightPlan& plan) {
 }
 
 bool has_checksums(const Safetensors& file) {
-  return file.metadata("format_version") != kVersionWithoutChecksums;
+  // The version is one byte, which may be the damaged one.
+  return file.metadata("format_version") != kVersionWithoutChecksums ||
+         file.tensors().contains(kChecksumsTensor);
 }
 
 std::string converted_header(const WeightPlan& plan) {

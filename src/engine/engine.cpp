@@ -67,6 +67,9 @@ RequestId Engine::submit(Request request) { return impl_->stepper.submit(std::mo
 void Engine::cancel(RequestId request) { impl_->stepper.cancel(request); }
 void Engine::pause(RequestId request, bool keep) { impl_->stepper.pause(request, keep); }
 void Engine::resume(RequestId request) { impl_->stepper.resume(request); }
+void Engine::set_priority(RequestId request, int priority) {
+  impl_->stepper.set_priority(request, priority);
+}
 std::vector<Event> Engine::step() { return impl_->stepper.step(); }
 
 std::vector<Completion> Engine::generate(const std::vector<Request>& requests) {

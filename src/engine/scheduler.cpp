@@ -49,30 +49,45 @@ void Scheduler::remove(RequestId id) {
 }
 
 void Scheduler::pause(RequestId id, bool keep) {
-  if (!sequences_.contains(id)) return;
-  Sequence& sequence = sequences_.at(id);
-  sequence.is_paused = true;
-  waiting_.erase(id);
-  drop_drafts(sequence);
-  if (!keep && running_.contains(id)) preempt(sequence);
+  Sequence* sequence = find(id);
+  if (sequence == nullptr) return;
+  sequence->is_paused = true;
+  waiting_.erase(sequence->rank());
+  drop_drafts(*sequence);
+  if (!keep && running_.contains(sequence->rank())) preempt(*sequence);
 }
 
 void Scheduler::resume(RequestId id) {
-  if (!sequences_.contains(id)) return;
-  Sequence& sequence = sequences_.at(id);
-  sequence.is_paused = false;
-  if (!running_.contains(id)) waiting_[id] = &sequence;
+  Sequence* sequence = find(id);
+  if (sequence == nullptr) return;
+  sequence->is_paused = false;
+  if (!running_.contains(sequence->rank())) waiting_[sequence->rank()] = sequence;
+}
+
+void Scheduler::set_priority(RequestId id, int priority) {
+  Sequence* sequence = find(id);
+  if (sequence == nullptr) return;
+  for (Queue* queue : {&running_, &waiting_}) {
+    if (queue->erase(sequence->rank()) > 0) queue->emplace(Rank(priority, id), sequence);
+  }
+  sequence->priority = priority;
+}
+
+// For a change, after which a step may have rows again.
+Scheduler::Sequence* Scheduler::find(RequestId id) {
+  is_stuck_ = false;
+  const auto found = sequences_.find(id);
+  return found == sequences_.end() ? nullptr : &found->second;
 }
 
 bool Scheduler::empty() const {
-  if (running_.empty()) return waiting_.empty();
-  return std::ranges::all_of(running_, [](const auto& entry) { return entry.second->is_paused; });
+  const auto is_paused = [](const auto& entry) { return entry.second->is_paused; };
+  return is_stuck_ || (waiting_.empty() && std::ranges::all_of(running_, is_paused));
 }
 
 Occupancy Scheduler::occupancy() const {
-  const auto running = static_cast<int>(running_.size());
-  return {.running = running,
-          .waiting = static_cast<int>(sequences_.size()) - running,
+  return {.running = static_cast<int>(running_.size()),
+          .waiting = static_cast<int>(waiting_.size()),
           .pages = pool_.size(),
           .used_pages = pool_.size() - pool_.available(),
           .cached_pages = pool_.idle(),
@@ -101,12 +116,13 @@ Scheduler::Step Scheduler::schedule() {
     budget -= rows;
     add_rows(*sequence, rows, step);
   }
+  is_stuck_ = step.requests.empty();
   return step;
 }
 
 void Scheduler::publish() {
   if (!settings_.reuses_prefixes) return;
-  for (const auto& [id, sequence] : running_) {
+  for (const auto& [rank, sequence] : running_) {
     std::vector<PageId>& pages = sequence->pages;
     for (size_t& i = sequence->published; std::cmp_less(i, sequence->cached / kPageTokens); ++i)
       pages[i] = pool_.publish(pages[i], pool_.key_of(sequence->tokens, pages, i, sequence->salt));
@@ -116,30 +132,37 @@ void Scheduler::publish() {
 void Scheduler::preempt_all() {
   while (!running_.empty()) preempt(*running_.begin()->second);
   pool_.forget();
+  is_stuck_ = false;
 }
 
 // The sequences that have pages for all their tokens.
 std::vector<Scheduler::Sequence*> Scheduler::claim_pages() {
-  std::vector<Sequence*> running;
-  for (const auto& [id, sequence] : running_) {  // Growing takes only later ones out.
-    if (!grow(*sequence)) return running;
-    running.push_back(sequence);
+  for (const auto& [rank, sequence] : running_) grow(*sequence);  // That takes only later ones out.
+  int kept_free = 0;
+  const auto has_place = [&] { return std::ssize(running_) + kept_free < settings_.max_sequences; };
+  for (auto next = waiting_.begin(); next != waiting_.end();) {
+    Sequence& sequence = *next->second;
+    if (has_place() && gains_by_waiting(sequence)) {
+      ++kept_free;
+    } else if (!has_place() || !start(sequence)) {
+      if (displace_for(sequence)) continue;
+      break;
+    }
+    next = waiting_.upper_bound(sequence.rank());
   }
-  auto places = settings_.max_sequences - std::ssize(running);
-  for (auto next = waiting_.begin(); next != waiting_.end() && places > 0; --places) {
-    Sequence& sequence = *(next++)->second;
-    if (gains_by_waiting(sequence, running)) continue;  // Its place stays free.
-    if (!start(sequence)) break;
-    running.push_back(&sequence);
+
+  std::vector<Sequence*> ready;
+  for (const auto& [rank, sequence] : running_) {
+    if (sequence->pages.size() * kPageTokens >= sequence->tokens.size()) ready.push_back(sequence);
   }
-  return running;
+  return ready;
 }
 
 // Whether another sequence has yet to compute a page that this one could then reuse.
-bool Scheduler::gains_by_waiting(const Sequence& sequence,
-                                 std::span<Sequence* const> running) const {
+bool Scheduler::gains_by_waiting(const Sequence& sequence) const {
   const std::span<const Token> own = sequence.reusable();
-  return settings_.reuses_prefixes && std::ranges::any_of(running, [&](const Sequence* other) {
+  return settings_.reuses_prefixes && std::ranges::any_of(running_, [&](const auto& entry) {
+           const Sequence* other = entry.second;
            if (other->decodes() || other->salt != sequence.salt) return false;
            const auto common = std::ranges::mismatch(own, other->tokens).in1 - own.begin();
            const auto pages =
@@ -158,28 +181,35 @@ bool Scheduler::start(Sequence& sequence) {
   sequence.cached = static_cast<int>(found.size()) * kPageTokens;
   sequence.reused = std::min(sequence.reused, sequence.cached);
   sequence.pages = std::move(found);
-  running_.insert(waiting_.extract(sequence.id));
-  return grow(sequence);
+  running_.insert(waiting_.extract(sequence.rank()));
+  grow(sequence);
+  return true;
 }
 
-// Takes the pages that it lacks, from younger sequences if need be.
-bool Scheduler::grow(Sequence& sequence) {
+bool Scheduler::displace_for(const Sequence& sequence) {
+  if (running_.empty() || running_.rbegin()->second->priority <= sequence.priority) return false;
+  preempt(*running_.rbegin()->second);
+  ++preemptions_;
+  return true;
+}
+
+// Takes the pages that it lacks, from later sequences if need be. The last may go without.
+void Scheduler::grow(Sequence& sequence) {
   while (sequence.pages.size() * kPageTokens < sequence.tokens.size()) {
     if (pool_.available() > 0) {
       sequence.pages.push_back(pool_.take());
       continue;
     }
     Sequence& youngest = *running_.rbegin()->second;
-    if (&youngest == &sequence) return false;
+    if (&youngest == &sequence) return;
     preempt(youngest);
     ++preemptions_;
   }
-  return true;
 }
 
 void Scheduler::preempt(Sequence& sequence) {
-  running_.erase(sequence.id);
-  if (!sequence.is_paused) waiting_[sequence.id] = &sequence;
+  running_.erase(sequence.rank());
+  if (!sequence.is_paused) waiting_[sequence.rank()] = &sequence;
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
   sequence.cached = 0;
   sequence.published = 0;

@@ -3,6 +3,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "abyssal/info.h"
@@ -45,17 +46,18 @@ class Scheduler {
   void append(RequestId id, Token token, int accepted = 0);
   void remove(RequestId id);
   // A paused sequence has no rows. Unless it may `keep` them, it has no pages and no place either.
-  // Both ignore an id that they don't know.
+  // These three ignore an id that they don't know.
   void pause(RequestId id, bool keep = false);
   void resume(RequestId id);
+  // Lower goes first, before age counts. It may preempt higher ones in order to start.
+  void set_priority(RequestId id, int priority);
   // How many of the `wanted` have a place. Drafts preempt nobody.
   int make_room_for_drafts(RequestId id, int wanted);
   // The next step has an output row for each.
   void add_drafts(RequestId id, std::span<const Token> drafts);
 
-  std::span<const Token> tokens(RequestId id) {
-    return sequences_.at(id).tokens;
-  }  // With the drafts.
+  // With the drafts.
+  std::span<const Token> tokens(RequestId id) { return sequences_.at(id).tokens; }
   std::span<const PageId> pages(RequestId id) { return sequences_.at(id).pages; }
   // The tokens of its prompt that it never had to compute.
   int reused(RequestId id) { return sequences_.at(id).reused; }
@@ -72,6 +74,8 @@ class Scheduler {
   void preempt_all();
 
  private:
+  using Rank = std::pair<int, RequestId>;
+
   struct Sequence {
     RequestId id;
     std::vector<Token> tokens;
@@ -79,6 +83,7 @@ class Scheduler {
     int prompt_size = 0;
     bool scores_prompt = false;
     bool is_paused = false;
+    int priority = 0;
     int next_output = 0;  // The first position whose logits are still wanted.
     int reused = 0;
     int drafts = 0;  // At the end of the tokens.
@@ -86,18 +91,21 @@ class Scheduler {
     size_t published = 0;  // Pages.
     std::vector<PageId> pages = {};
 
+    Rank rank() const { return {priority, id}; }
     int pending() const { return static_cast<int>(tokens.size()) - cached; }
     bool decodes() const { return pending() == 1 + drafts; }
     // Only these may come from others' pages.
     std::span<const Token> reusable() const { return std::span(tokens).first(next_output + 1); }
   };
 
-  using Queue = std::map<RequestId, Sequence*>;  // Oldest first.
+  using Queue = std::map<Rank, Sequence*>;
 
+  Sequence* find(RequestId id);
   std::vector<Sequence*> claim_pages();
-  bool gains_by_waiting(const Sequence& sequence, std::span<Sequence* const> running) const;
+  bool gains_by_waiting(const Sequence& sequence) const;
   bool start(Sequence& sequence);
-  bool grow(Sequence& sequence);
+  bool displace_for(const Sequence& sequence);
+  void grow(Sequence& sequence);
   void preempt(Sequence& sequence);
   static void drop_drafts(Sequence& sequence);
   int tail_of(const Sequence& sequence) const;
@@ -111,6 +119,7 @@ class Scheduler {
   Queue waiting_;
   int64_t preemptions_ = 0;
   bool shortest_first_ = false;
+  bool is_stuck_ = false;  // Behind paused sequences, until the caller changes something.
 };
 
 }  // namespace abyssal

@@ -30,7 +30,7 @@ void Stepper::cancel(RequestId id) {
 std::vector<Event> Stepper::step() {
   if (idle() || !undelivered_.empty()) return std::exchange(undelivered_, {});
   const Scheduler::Step step = scheduler_.schedule();
-  if (step.requests.empty()) return {};  // A paused request has the pages that the others need.
+  if (step.requests.empty()) return {};  // Paused requests hold what the others need.
   try {
     return carry_out(step);
   } catch (const std::exception& error) {

@@ -23,6 +23,7 @@ class Stepper {
   void cancel(RequestId id);
   void pause(RequestId id, bool keep) { scheduler_.pause(id, keep); }
   void resume(RequestId id) { scheduler_.resume(id); }
+  void set_priority(RequestId id, int priority) { scheduler_.set_priority(id, priority); }
   std::vector<Event> step();
 
   bool idle() const { return scheduler_.empty() && undelivered_.empty(); }

@@ -38,6 +38,7 @@ class Traffic {
       if (next_id_ < kRequests && (live_.empty() || below(20) == 0)) arrive();
       if (below(150) == 0) pause(any_live());
       if (below(10) == 0) resume(any_live());
+      if (below(100) == 0) scheduler_.set_priority(any_live(), below(2));
       if (below(150) == 0) remove(any_live());
       if (below(1000) == 0) preempt_all();
       if (scheduler_.empty()) continue;
@@ -189,16 +190,18 @@ class Traffic {
   void audit() {
     std::set<PageId> held;
     int running = 0;
+    int waiting = 0;
     for (const auto& [id, live] : live_) {
       const std::span<const PageId> pages = scheduler_.pages(id);
       held.insert(pages.begin(), pages.end());
       running += pages.empty() ? 0 : 1;
+      waiting += pages.empty() && !paused_.contains(id) ? 1 : 0;
     }
     const Occupancy occupancy = scheduler_.occupancy();
     ASSERT_EQ(occupancy.used_pages, held.size());
     ASSERT_LE(occupancy.used_pages + occupancy.cached_pages, kPages);
     ASSERT_EQ(occupancy.running, running);
-    ASSERT_EQ(occupancy.waiting, live_.size() - running);
+    ASSERT_EQ(occupancy.waiting, waiting);
     ASSERT_LE(running, kSequences);
   }
 

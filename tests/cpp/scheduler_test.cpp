@@ -41,6 +41,33 @@ TEST(Scheduler, DecodesBesideWholeChunks) {
   EXPECT_EQ(step.requests, (Requests{1, 2}));
 }
 
+TEST(Scheduler, ANewcomerTakesThePlaceOrThePagesOfALaterPriority) {
+  for (const auto& [pages, places] : {std::pair(10, 2), std::pair(4, 9)}) {
+    Scheduler scheduler({.pages = pages, .chunk = 512, .max_sequences = places});
+    for (RequestId id = 0; id < 3; ++id) {
+      scheduler.add(id, text(1, 100));
+      scheduler.set_priority(id, id > 0 ? 1 : 0);
+    }
+    EXPECT_EQ(advance(scheduler).requests, (Requests{0, 1}));
+    scheduler.add(3, text(2, 100));
+    scheduler.add(4, text(2, 100));
+    EXPECT_EQ(advance(scheduler).requests, (Requests{0, 3}));
+  }
+}
+
+TEST(Scheduler, HasNoWorkWhileAPausedSequenceHoldsEveryPage) {
+  Scheduler scheduler({.pages = 2, .chunk = 512, .max_sequences = 2});
+  scheduler.add(0, text(1, 100));
+  advance(scheduler);
+  scheduler.pause(0, true);
+  scheduler.add(1, text(2, 10));
+  EXPECT_FALSE(scheduler.empty());
+  EXPECT_EQ(advance(scheduler).requests, Requests{});
+  EXPECT_TRUE(scheduler.empty());
+  scheduler.pause(0);
+  EXPECT_EQ(advance(scheduler).requests, Requests{1});
+}
+
 TEST(Scheduler, ALongPromptStallsNeitherAShortOneNorItsDecoding) {
   Scheduler scheduler({.pages = 20, .chunk = 32, .max_sequences = 4});
   scheduler.add(0, text(1, 1000));

@@ -62,6 +62,12 @@ def test_a_flipped_bit_before_the_weights_is_noticed(file):
         flip_bit(file, offset)
 
 
+@with_checksums
+def test_a_changed_version_does_not_turn_the_checks_off(file):
+    file.write_bytes(file.read_bytes().replace(b'"format_version":"2"', b'"format_version":"1"'))
+    assert FILE in engines.refusal(engines.bare, file.parent)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_piece_of_a_large_tensor_is_checked(tmp_path, threads):
     source = checkpoints.build("qwen2", vocab_size=4000).write(tmp_path / "source")
