@@ -1,6 +1,7 @@
-"""Loads `abyssal serve` with clients that hang up at random and send bad requests.
+"""Loads `abyssal serve`, under a memory cap, with clients that hang up, stall or send nonsense.
 
-The status is 1 after any 5xx or wrong answer, if a page stays in use, or if memory has grown.
+The status is 1 after any 5xx or wrong answer, if /health is slow, if a page stays in use, or if
+memory has grown.
 """
 
 import argparse
@@ -11,17 +12,23 @@ import random
 import statistics
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
+from http.client import HTTPConnection
 from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+import nuisances
 import programs
 
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WRONG_VALUES: tuple[object, ...] = (None, -1, 2**70, 1e308, "", "深", [], [[]], {}, True)
 MOST_GROWTH = 0.03  # From the second quarter of the run to the last.
+SLOWEST_HEALTH = 1.0  # In seconds.
+MEMORY_CAP = 2 << 30  # On all writable memory, the unused parts of stacks too.
+NUISANCES = [nuisances.stalled] * 2 + [nuisances.silent] * 50 + [nuisances.oversized] * 2
 # A cache this small has to preempt, and to drop what it has kept.
 SERVER = (*programs.ABYSSAL, "serve", "demo", "--max-context", 2048, "--threads", 1)
 
@@ -83,6 +90,18 @@ async def read_metrics(http: httpx.AsyncClient) -> Counter[str]:
     return values
 
 
+def slowest_health(port: int, deadline: float) -> float:
+    """Each time on a new connection, as a supervisor asks."""
+    slowest = 0.0
+    while (started := time.monotonic()) < deadline:
+        with contextlib.closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/health")
+            connection.getresponse().read()
+        slowest = max(slowest, time.monotonic() - started)
+        time.sleep(0.1)
+    return slowest
+
+
 async def soak(port: int, clients: int, seconds: float) -> list[str]:
     """What went wrong."""
     outcomes: Counter[str] = Counter()
@@ -98,8 +117,16 @@ async def soak(port: int, clients: int, seconds: float) -> list[str]:
                 outcome = await act(http, chance)
                 outcomes[outcome] += 1
 
+    async def nuisance(seed: int, act: Callable[[int, random.Random], Awaitable[str]]) -> None:
+        chance = random.Random(seed)
+        while time.monotonic() < deadline:
+            outcome = await act(port, chance)
+            outcomes[outcome] += 1
+
     async with connect() as http:
-        running = asyncio.gather(*map(client, range(clients)))
+        health = asyncio.create_task(asyncio.to_thread(slowest_health, port, deadline))
+        others = (nuisance(*each) for each in enumerate(NUISANCES))
+        running = asyncio.gather(*map(client, range(clients)), *others)
         resident = []
         while time.monotonic() < deadline:
             await asyncio.sleep(seconds / 100)
@@ -112,11 +139,14 @@ async def soak(port: int, clients: int, seconds: float) -> list[str]:
     quarters = [statistics.median(resident[at * part : (at + 1) * part]) for at in range(4)]
     print("requests:", dict(outcomes))
     print("resident MiB by quarter:", *(f"{size:.1f}" for size in quarters))
+    print(f"peak {max(resident):.1f} MiB; slowest /health {await health:.3f} s")
     shown = ("pages", "places", "preemptions_total", "tokens_total", "responses_total")
     print("at the end:", {name: value for name, value in end.items() if name.startswith(shown)})
     faults = {
         "a 5xx": any(name.startswith(("5", "responses_total 5")) for name in [*outcomes, *end]),
         "a wrong answer": outcomes["wrong"] > 0,
+        "a slow /health": health.result() > SLOWEST_HEALTH,
+        "a client left waiting": any(name.endswith("ignored") for name in outcomes),
         "pages or places in use": end["pages used"] + end["places taken"] > 0,
         "growing memory": quarters[3] > quarters[1] * (1 + MOST_GROWTH),
     }
@@ -126,9 +156,9 @@ async def soak(port: int, clients: int, seconds: float) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=30)
     arguments = parser.parse_args()
-    with programs.serving(*SERVER) as port:
+    with programs.serving("prlimit", f"--data={MEMORY_CAP}", *SERVER) as port:
         faults = asyncio.run(soak(port, arguments.clients, 60 * arguments.minutes))
     if faults:
         raise SystemExit(f"the soak ended with {', '.join(faults)}")

@@ -1,22 +1,34 @@
 """An inference engine for the DeepSeek family of language models."""
 
 import importlib.util
-import types
+from typing import TYPE_CHECKING, Any
 
-from abyssal._completion import Completion, DraftCount, Logprobs
-from abyssal._core import version as _version
-from abyssal._errors import Error
-from abyssal._llm import LLM
-from abyssal._stream import Stream
+if TYPE_CHECKING:
+    from abyssal._completion import Completion, DraftCount, Logprobs
+    from abyssal._errors import Error
+    from abyssal._llm import LLM
+    from abyssal._stream import Stream
+
+    __version__: str
 
 __all__ = ["LLM", "Completion", "DraftCount", "Error", "Logprobs", "Stream", "__version__"]
-__version__ = _version()
+
+_MODULES = {"LLM": "_llm", "Error": "_errors", "Stream": "_stream"}
+_MODULES |= dict.fromkeys(("Completion", "DraftCount", "Logprobs"), "_completion")
 
 
-def __getattr__(name: str) -> types.ModuleType:
-    # Only `abyssal.ops` needs PyTorch, so it is imported when it is first used.
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the command starts first, and only `ops` needs PyTorch."""
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"abyssal.{_MODULES[name]}"), name)
+    if name == "__version__":
+        return importlib.import_module("abyssal._core").version()
     if name != "ops":
         raise AttributeError(f"module 'abyssal' has no attribute {name!r}")
     if importlib.util.find_spec("torch") is None:
         raise AttributeError("abyssal.ops needs PyTorch, which is not installed")
     return importlib.import_module("abyssal.ops")
+
+
+def __dir__() -> list[str]:
+    return __all__

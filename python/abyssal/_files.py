@@ -10,6 +10,8 @@ from abyssal._gguf import GgufFolder, GgufMember
 Folder = Path | GgufFolder
 File = Path | GgufMember
 
+MAX_MODEL_TEXT = 64 << 20
+
 
 def read_text(path: File) -> str:
     try:
@@ -21,6 +23,11 @@ def read_text(path: File) -> str:
 
 
 def read_model_text(path: File) -> str:
+    if isinstance(path, Path) and path.exists():
+        if not path.is_file():  # A link to a device or a pipe would never end.
+            raise Error(f"{path} is not a regular file")
+        if path.stat().st_size > MAX_MODEL_TEXT:
+            raise Error(f"{path} is larger than the limit of {MAX_MODEL_TEXT >> 20} MiB")
     text = read_text(path)
     if text.startswith("version https://git-lfs"):
         raise Error(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
 from abyssal import _arguments, _ranks
-from abyssal._chat.prompter import Conversation, Prompter
+from abyssal._chat.composer import Conversation
 from abyssal._chat.prompter import Prompt as PreparedPrompt
+from abyssal._chat.prompter import Prompter
 from abyssal._chat.tools import make_offer
 from abyssal._completion import Completion
 from abyssal._errors import Error
@@ -34,8 +35,9 @@ class LLM:
 
     `generate`, `stream` and `chat` also take the keywords `top_k`, `top_p`, `min_p`,
     `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `seed`, `logprobs`, `logit_bias`,
-    `stop` and `stop_token_ids`. A sampling argument that is absent or None takes the checkpoint's
-    default, and `max_tokens=None` goes on until the model stops or the context is full.
+    `stop`, `stop_token_ids` and `cache_salt`. A sampling argument that is absent or None takes the
+    checkpoint's default, and `max_tokens=None` goes on until the model stops or the context is
+    full.
 
     Args:
         model: A checkpoint folder, a file in one, a GGUF file, a converted folder, a hub name, or
@@ -154,9 +156,11 @@ class LLM:
         with contextlib.ExitStack() as running:
             streams = [
                 running.enter_context(
-                    self.stream(prompt, max_tokens, temperature, ignore_eos, **sampling)
+                    self._start(
+                        PreparedPrompt(tokens), max_tokens, temperature, ignore_eos, sampling
+                    )
                 )
-                for prompt in self._encode_all(prompts)
+                for tokens in self._encode_all(prompts)
             ]
             return [run_to_end(stream) for stream in streams]
 
@@ -169,8 +173,8 @@ class LLM:
         **sampling: Unpack[Sampling],
     ) -> Stream:
         """As `generate` for one prompt, but gives the text as it comes."""
-        tokens = self._encode("the prompt", prompt)
-        return self._start(PreparedPrompt(tokens), max_tokens, temperature, ignore_eos, sampling)
+        prepared = PreparedPrompt(self._encode("the prompt", prompt))
+        return self._start(prepared, max_tokens, temperature, ignore_eos, sampling, may_pause=True)
 
     def chat(
         self,
@@ -185,7 +189,7 @@ class LLM:
         thinking: bool | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
-        parse_special_tokens: bool = True,
+        parse_special_tokens: bool = False,
         **sampling: Unpack[Sampling],
     ) -> Completion:
         """The assistant's reply: whole in `text`, and taken apart in `message`.
@@ -203,7 +207,9 @@ class LLM:
             template_args=template_args,
             **_switches(thinking, continue_final_message, parse_special_tokens),
         )
-        prompt = self._prompter.prepare(conversation)
+        prompt = self._prompter.prepare(conversation, self._prompter.longest_prompt)
+        if prompt.guide is not None:
+            prompt.guide.compile()
         with self._start(prompt, max_tokens, temperature, ignore_eos, sampling) as stream:
             return run_to_end(stream)
 
@@ -215,7 +221,7 @@ class LLM:
         thinking: bool | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
-        parse_special_tokens: bool = True,
+        parse_special_tokens: bool = False,
     ) -> list[int]:
         """The token ids that prompt the model for a reply.
 
@@ -226,7 +232,7 @@ class LLM:
             continue_final_message: Leave the last message open, instead of starting a new one.
             template_args: More variables for the template.
             parse_special_tokens: Whether the text of a special token in a message becomes that
-                token, as in transformers. Pass False for text from people you don't trust.
+                token, as in transformers. Such text can then forge a turn.
         """
         conversation = Conversation(
             messages,
@@ -237,7 +243,7 @@ class LLM:
         return self._prompter.render(conversation).tokens
 
     def tokenize(self, text: str) -> list[int]:
-        """The token ids that `generate` makes of a prompt, with BOS if the tokenizer adds it."""
+        """The token ids that `generate` makes of a prompt, with BOS if the model takes one."""
         return self._prompter.encode(_arguments.text("the text", text))
 
     def detokenize(self, token_ids: TokenIds) -> str:
@@ -251,15 +257,20 @@ class LLM:
         temperature: float | None,
         ignore_eos: bool,
         sampling: Sampling,
+        may_pause: bool = False,
     ) -> Stream:
         request = make_request(max_tokens, temperature, ignore_eos, sampling)
         set_prompt(request, prompt, self._prompter)
-        reader = Reader(self._prompter, prompt, stop_strings(sampling.get("stop")))
-        return Stream(self._engine.submit(request), reader)
+        if constraint := self._prompter.constraint(prompt):
+            request.constrain(constraint)
+        stops = stop_strings(sampling.get("stop"))
+        reader = Reader(self._prompter, prompt, stops, self._prompter.markers(stops))
+        return Stream(self._engine.submit(request, may_pause, constraint is not None), reader)
 
     def _encode(self, name: str, prompt: object) -> list[int]:
         if isinstance(prompt, str):
-            return self.tokenize(_arguments.text(name, prompt))
+            text = _arguments.text(name, prompt)
+            return self._prompter.encode(text, self._prompter.longest_prompt)
         tokens = _arguments.items(name, prompt, "a string or a list of token ids")
         return _arguments.token_ids(name, tokens)
 
@@ -271,6 +282,11 @@ class LLM:
         if listed and isinstance(listed[0], numbers.Integral):
             raise Error(f"prompts must be {expected}: for one list of ids, write [ids]")
         return [self._encode(f"prompts[{index}]", prompt) for index, prompt in enumerate(listed)]
+
+
+def prompter_of(llm: LLM) -> Prompter:
+    """For the commands, which need a reply's format as well as its prompt."""
+    return llm._prompter
 
 
 def _switches(thinking: object, is_open: object, parses: object) -> dict[str, Any]:

@@ -34,14 +34,14 @@ def launcher_kind() -> str | None:
 
 
 def join(kind: object, timeout: object, device: str) -> _core.Ranks | None:
+    seconds = _arguments.number("rank_timeout", timeout)
     if kind is None:
         return None
-    if kind != "mpi" and kind != "torch":
+    if not isinstance(kind, str) or kind not in ("mpi", "torch"):
         raise _arguments.wrong("ranks", '"mpi", "torch" or None', kind)
     if (kind == "torch") != device.startswith(_torch_options.PREFIX):
         raise Error("start the ranks of a PyTorch device with torchrun, and all others with mpirun")
     if kind not in _joined:
-        seconds = _arguments.number("rank_timeout", timeout)
         ranks = _joined[kind] = (
             _core.join_mpi(seconds) if kind == "mpi" else _join_torch(device, seconds)
         )

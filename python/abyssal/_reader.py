@@ -3,26 +3,41 @@
 import array
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from abyssal import _core
 from abyssal._chat.prompter import Prompt, Prompter
-from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
-from abyssal._chat.scanner import Delta
+from abyssal._chat.reply import Delta, ReplyFormat, ReplyParser, assemble
 from abyssal._completion import Completion, DraftCount, Logprobs
 from abyssal._errors import Error
 from abyssal._text.detokenizer import Detokenizer
 
 
 class Reader:
-    def __init__(self, prompter: Prompter, prompt: Prompt, stops: Sequence[str]) -> None:
+    def __init__(
+        self, prompter: Prompter, prompt: Prompt, stops: Sequence[str], markers: Mapping[int, str]
+    ) -> None:
+        """`markers` are those of `Prompter.markers` for these `stops`."""
         tokenizer = prompter.required_tokenizer() if stops else prompter.tokenizer
         self.completion = Completion(prompt.tokens)
-        self.deltas: list[Delta] = []
+        self.logprobs: list[_core.Logprobs] = []
+        """As the engine gave them, which takes a tenth of the memory of Python's own objects."""
+        self.guide = prompt.guide
         self._is_chat = prompt.format is not None
-        self._markers = prompter.special_markers if tokenizer else {}
+        self._stop_ids = prompter.stop_ids
+        self._markers = markers
+        self._hidden: list[tuple[int, int]] = []  # Where each marker would be, and its length.
         self._detokenizer = Detokenizer(tokenizer.decode if tokenizer else lambda _: "")
         self._parser = ReplyParser(prompt.format or ReplyFormat(), stops)
+
+    @property
+    def deltas(self) -> list[Delta]:
+        return self._parser.deltas
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_pushes
 
     @property
     def finished(self) -> bool:
@@ -50,17 +65,34 @@ class Reader:
         piece = "" if is_stop else self._detokenizer.push(token)
         if is_last:
             piece += self._detokenizer.flush()
-        deltas = self._parser.push(piece + self._markers.get(token, ""), is_last)
-        self.deltas += deltas
+        marker = "" if is_stop else self._markers.get(token, "")
+        if marker:
+            self._hidden.append((len(completion.text) + len(piece), len(marker)))
+        ending: Literal["finished", "cut"] = "finished" if token in self._stop_ids else "cut"
+        deltas = self._parser.push(piece + marker, ending if is_last else None)
         completion.text += piece if self._is_chat else "".join(delta.text for delta in deltas)
 
         if self._parser.done:
             is_cut = is_last and not is_stop and self.stop_string is None
             completion.finish_reason = "length" if is_cut else "stop"
             if self._is_chat:
-                completion.text = completion.text[: len(completion.text) - self._parser.surplus]
+                completion.text = self._without_end(self._parser.surplus)
                 completion.message = assemble(self.deltas, self.call_id)
         return deltas
+
+    def check(self, seconds: float = 0) -> None:
+        """Raises if the finished reply breaks a schema. It waits for another process."""
+        if self.guide is not None:
+            self.guide.check(self.deltas, self.completion.finish_reason == "stop", seconds)
+
+    def _without_end(self, count: int) -> str:
+        """The text, less the last `count` characters that the parser saw. It saw markers too."""
+        end = len(self.completion.text) - count
+        for start, length in reversed(self._hidden):
+            if start <= end:
+                break
+            end = min(end + length, start)
+        return self.completion.text[:end]
 
     def _record(self, token: int, event: _core.Event) -> None:
         completion = self.completion
@@ -68,7 +100,7 @@ class Reader:
             completion.cached_tokens = event.cached_tokens
         completion.token_ids.append(token)
         if (logprobs := event.logprobs) is not None:
-            completion.logprobs.append(to_logprobs(logprobs))
+            self.logprobs.append(logprobs)
         if event.draft > len(completion.drafts):
             completion.drafts.append(DraftCount())
         if event.draft:

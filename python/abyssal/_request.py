@@ -10,6 +10,7 @@ from abyssal._errors import Error
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
+MAX_SALT_LENGTH = 1024
 
 
 class Sampling(TypedDict, total=False):
@@ -26,6 +27,7 @@ class Sampling(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     stop: str | Sequence[str] | None
     logit_bias: Mapping[int, float] | None
+    cache_salt: str | None
 
 
 def make_request(
@@ -46,6 +48,9 @@ def make_request(
     request.logprobs = optional(integer, "logprobs", keywords.get("logprobs"))
     stop_ids = optional(token_ids, "stop_token_ids", keywords.get("stop_token_ids"))
     request.stop_token_ids = stop_ids or []
+    request.cache_salt = salt = optional(text, "cache_salt", keywords.get("cache_salt")) or ""
+    if len(salt) > MAX_SALT_LENGTH:
+        raise Error(f"cache_salt takes at most {MAX_SALT_LENGTH} characters")
 
     sampling = request.sampling
     sampling.temperature = optional(number, "temperature", temperature)
@@ -61,9 +66,9 @@ def make_request(
 
 
 def set_prompt(request: _core.Request, prompt: Prompt, prompter: Prompter) -> None:
+    """The request still lacks the prompt's constraint, of which each sequence needs its own."""
     request.prompt = prompt.tokens
     if prompt.guide is not None:
-        request.constrain(prompt.guide.constraint())
         request.ignore_eos = False  # A grammar has nothing to allow after its end.
     if prompter.eos is not None and not request.ignore_eos:
         request.stop_token_ids = [*request.stop_token_ids, prompter.eos]
@@ -74,7 +79,7 @@ def stop_strings(value: object) -> list[str]:
     if value is None:
         return []
     listed = [value] if isinstance(value, str) else items("stop", value, "a list of strings")
-    stops = [text("each stop string", stop) for stop in listed if stop != ""]
+    stops = list(filter(None, (text("each stop string", stop) for stop in listed)))
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise Error(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each")
     return stops

@@ -7,8 +7,8 @@ import signal
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 from abyssal import _core, _torch_options
 from abyssal._errors import Error
@@ -18,24 +18,38 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+_Result = TypeVar("_Result")
+
+# A stream with so many unread tokens gives up its place to a request that someone waits for.
+_UNREAD_TOKENS = 64
+
 
 class SharedEngine:
-    """Has no thread of its own: whoever needs an event runs a step, for every request at once."""
+    """Has no thread of its own: whoever needs an event runs a step, for every request at once.
+
+    A Ctrl-C can come after any call, so the lists change in an order that loses nothing.
+    """
 
     def __init__(self, engine: _core.Engine) -> None:
         self.info = engine.info
         self._engine = engine
         self._lock = FairLock()
         self._unrouted: list[_core.Event] = []
-        self._inboxes: dict[int, deque[_core.Event]] = {}
+        self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+        self._constrained: weakref.WeakSet[Job] = weakref.WeakSet()
         self._cancelled: deque[int] = deque()
 
-    def submit(self, request: _core.Request) -> Job:
-        inbox: deque[_core.Event] = deque()
-        with self._turn():
-            request_id = self._engine.submit(request)
-            self._inboxes[request_id] = inbox
-            return Job(self, request_id, inbox)
+    def submit(self, request: _core.Request, may_pause: bool, is_constrained: bool) -> Job:
+        """`may_pause` is for a request whose reader may never come back."""
+
+        def start() -> Job:
+            job = Job(self, self._engine.submit(request), may_pause)
+            self._jobs[job.id] = job
+            if is_constrained:
+                self._constrained.add(job)
+            return job
+
+        return self._in_turn(start)
 
     def cancel(self, request_id: int) -> None:
         """Takes effect before the next step.
@@ -44,40 +58,44 @@ class SharedEngine:
         """
         self._cancelled.append(request_id)
 
-    def fill(self, inbox: deque[_core.Event]) -> None:
-        """Runs steps until `inbox` has an event."""
-        while not inbox:
-            with self._turn():
-                if inbox:  # Another thread's step served it.
-                    return
-                if self._engine.idle:
-                    raise Error("the request was cancelled")
-                with self._uninterrupted():
-                    self._engine.step_into(self._unrouted)
-                self._route()
+    def fill(self, job: Job) -> None:
+        """Runs steps until `job` has an event."""
+        while not job.inbox:
+            self._in_turn(lambda: self._step_for(job))
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
-        with self._turn():
-            return self._engine.logits(tokens)
+        return self._in_turn(lambda: self._engine.logits(tokens))
 
     def draft_logits(self, tokens: list[int]) -> NDArray[np.float32]:
-        with self._turn():
-            return self._engine.draft_logits(tokens)
+        return self._in_turn(lambda: self._engine.draft_logits(tokens))
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock.turn():
+    def _in_turn(self, work: Callable[[], _Result]) -> _Result:
+        def tidy_and_work() -> _Result:
             while self._cancelled:
-                request_id = self._cancelled.popleft()
-                self._engine.cancel(request_id)
-                del self._inboxes[request_id]
+                self._engine.cancel(self._cancelled[0])
+                self._cancelled.popleft()
             self._route()  # What an interrupted step left.
-            yield
+            return work()
+
+        return self._lock.run(tidy_and_work)
+
+    def _step_for(self, job: Job) -> None:
+        if job.inbox:  # Another thread's step served it.
+            return
+        self._engine.resume(job.id)
+        if job.closed or self._engine.idle:
+            raise Error("the request was cancelled")
+        with self._uninterrupted():
+            self._engine.step_into(self._unrouted)
+        served = self._route()
+        unread = [each for each in served if each.may_pause and len(each.inbox) >= _UNREAD_TOKENS]
+        if unread and not job.inbox and self._engine.occupancy.waiting > 0:
+            self._engine.pause(unread[-1].id)
 
     @contextlib.contextmanager
     def _uninterrupted(self) -> Iterator[None]:
-        """A PyTorch device runs Python within a step, where Ctrl-C would harm every request."""
-        runs_python = self.info.device.startswith(_torch_options.PREFIX)
+        """Constraints and PyTorch devices run Python in a step, where Ctrl-C would do harm."""
+        runs_python = self._constrained or self.info.device.startswith(_torch_options.PREFIX)
         is_main = threading.current_thread() is threading.main_thread()
         if not (runs_python and is_main and callable(signal.getsignal(signal.SIGINT))):
             yield
@@ -91,19 +109,29 @@ class SharedEngine:
             if caught:
                 signal.raise_signal(signal.SIGINT)
 
-    def _route(self) -> None:
+    def _route(self) -> list[Job]:
+        """The job of each event."""
+        served = []
         while self._unrouted:
-            event = self._unrouted.pop(0)
-            if event.request in self._inboxes:
-                self._inboxes[event.request].append(event)
+            event = self._unrouted[0]
+            if (job := self._jobs.get(event.request)) is None:
+                self._engine.cancel(event.request)  # Its caller may have been interrupted.
+                del self._unrouted[0]
+            else:
+                del self._unrouted[0]
+                job.inbox.append(event)
+                served.append(job)
+        return served
 
 
 class Job:
     """A submitted request. It is cancelled by `close`, or once nothing refers to it."""
 
-    def __init__(self, engine: SharedEngine, request_id: int, inbox: deque[_core.Event]) -> None:
+    def __init__(self, engine: SharedEngine, request_id: int, may_pause: bool) -> None:
+        self.id = request_id
+        self.may_pause = may_pause
+        self.inbox: deque[_core.Event] = deque()
         self._engine = engine
-        self._inbox = inbox
         self._cancel = weakref.finalize(self, engine.cancel, request_id)
 
     @property
@@ -113,6 +141,6 @@ class Job:
     def close(self) -> None:
         self._cancel()
 
-    def next_event(self) -> _core.Event:
-        self._engine.fill(self._inbox)
-        return self._inbox.popleft()
+    def wait(self) -> None:
+        """Until the inbox has an event."""
+        self._engine.fill(self)

@@ -3,7 +3,7 @@ from typing import Self
 
 from abyssal._completion import Completion
 from abyssal._errors import Error
-from abyssal._reader import Reader
+from abyssal._reader import Reader, to_logprobs
 from abyssal._shared_engine import Job
 
 
@@ -21,18 +21,33 @@ class Stream(Iterator[str]):
         self.completion = reader.completion
         self._job = job
         self._reader = reader
+        self._is_torn = False
 
     def __next__(self) -> str:
+        if self._is_torn:
+            self.close()
+            raise Error("the stream was interrupted while it read a token, so it cannot go on")
         if self._job.closed:
             raise StopIteration
-        event = self._job.next_event()
+        self._job.wait()
+        self._is_torn = True
         try:
-            deltas = self._reader.read(event)
+            text = self._read()
         except Error:
+            self._is_torn = False
             self.close()
             raise
-        if self._reader.finished:
+        self._is_torn = False
+        return text
+
+    def _read(self) -> str:
+        reader = self._reader
+        deltas = reader.read(self._job.inbox.popleft())
+        self.completion.logprobs += map(to_logprobs, reader.logprobs)
+        reader.logprobs.clear()
+        if reader.finished:
             self.close()
+            reader.check()
         return "".join(delta.text for delta in deltas)
 
     def close(self) -> None:

@@ -3,11 +3,15 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 import anthropic
 import httpx
@@ -19,6 +23,8 @@ import commands
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
 PATIENCE = 60  # In seconds. Only a failing test waits this long.
 
+_USUAL_LINE = re.compile(r"[-\d]+ [:\d]+ (.* has a context of .*|\w+ \S+( \w+=\S+)+)")
+
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "get_weather", "parameters": CITY}}
 
@@ -28,10 +34,20 @@ class Server:
     process: subprocess.Popen
     url: str
     http: httpx.Client
+    log_file: IO[str] | None = None
 
     @property
     def port(self):
         return httpx.URL(self.url).port
+
+    def log(self):
+        return os.pread(self.log_file.fileno(), 1 << 24, 0).decode()
+
+    def wait_for_log(self, text, count=1):
+        deadline = time.monotonic() + PATIENCE
+        while self.log().count(text) < count:
+            assert time.monotonic() < deadline, self.log()[-1000:]
+            time.sleep(0.005)
 
     def openai(self, key="unused"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
@@ -61,7 +77,7 @@ class Server:
         """A connection with a request on it whose reply has not been read."""
         content = json.dumps(body).encode()
         connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n"
         connection.sendall(head.encode() + content)
         return connection
 
@@ -87,12 +103,18 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
-    """The server must end cleanly, and have logged no failure."""
+def serving(*arguments, prelude=None, logs=None):
+    """The server must end cleanly, and have logged no failure but one that mentions `logs`.
+
+    `prelude` is Python for its process to run first, such as to shorten a deadline.
+    """
     line = commands.command_line("serve", "--port", 0, "--threads", 1, *arguments)
+    if prelude:
+        start = "from abyssal._cli.main import main; raise SystemExit(main())"
+        line = [sys.executable, "-c", f"{prelude}\n{start}", *line[3:]]
     environment = os.environ | commands.OFFLINE
     with (
-        tempfile.TemporaryFile("w+") as log,
+        tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(
             line, stdout=subprocess.PIPE, stderr=log, env=environment, text=True
         ) as process,
@@ -101,13 +123,32 @@ def serving(*arguments):
             url = process.stdout.readline().removeprefix("Serving at ").strip()
             if url:
                 with httpx.Client(base_url=url, timeout=PATIENCE) as http:
-                    yield Server(process, url, http)
+                    yield Server(process, url, http, log)
             process.terminate()
             status = process.wait(PATIENCE)
         finally:
             process.kill()
         log.seek(0)
-        assert (status, log.read()) == (0, "")
+        unusual = [each for each in unusual_lines(log.read()) if not (logs and logs in each)]
+        assert (status, unusual) == (0, [])
+
+
+def listening_addresses(pid):
+    process = Path(f"/proc/{pid}")
+    own = set()
+    for descriptor in (process / "fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(os.readlink(descriptor))
+    return [
+        fields[1]
+        for table in (process / "net").glob("[tu][cd]p*")
+        for fields in map(str.split, table.read_text().splitlines()[1:])
+        if f"socket:[{fields[9]}]" in own and fields[3] != "01"  # That is a connection.
+    ]
+
+
+def unusual_lines(log):
+    return [line for line in log.splitlines() if not _USUAL_LINE.fullmatch(line)]
 
 
 def error_message(response, status=400):

@@ -5,35 +5,14 @@ import re
 
 import jsonschema
 import pytest
-from tokenizers import AddedToken
 
-import checkpoints
 import engines
 import texts
+from abyssal._chat.composer import Conversation
+from abyssal._llm import prompter_of
+from families import KIMI_CALL, TAG, TEMPLATES, VOCAB_SIZE, load, prompt_of, published
 from servers import WEATHER
 from texts import assistant, user
-
-VOCAB_SIZE = 320
-R1_CALL = "function<｜tool▁sep｜>get_weather\n```json\n"
-V31_CALL = "begin｜>get_weather<｜tool▁sep｜>"
-KIMI_CALL = "functions.get_weather:0<|tool_call_argument_begin|>"
-GLM_CALL = "<tool_call>get_weather<arg_key>"
-# How each template's family begins a call.
-TEMPLATES = {
-    "llamacpp-deepseek-ai-DeepSeek-R1-Distill-Llama-8B.jinja": R1_CALL,
-    "vllm-tools-deepseek-r1.jinja": R1_CALL,
-    "vllm-tools-deepseek-v3.jinja": R1_CALL,
-    "deepseek-v3.1.tokenizer_config.json": V31_CALL,
-    "llamacpp-deepseek-ai-DeepSeek-V3.1.jinja": V31_CALL,
-    "tools-deepseek-v3.1.jinja": V31_CALL,
-    "llamacpp-deepseek-ai-DeepSeek-V3.2.jinja": '<｜DSML｜invoke name="get_weather">',
-    "llamacpp-Kimi-K2-Instruct.jinja": KIMI_CALL,
-    "llamacpp-Kimi-K2-Thinking.jinja": KIMI_CALL,
-    "llamacpp-moonshotai-Kimi-K2.jinja": KIMI_CALL,
-    "llamacpp-GLM-4.7-Flash.jinja": GLM_CALL,
-    "llamacpp-GLM-5.2.jinja": GLM_CALL,
-}
-TAG = re.compile(r"<\|\w+\|>|<｜[\w▁]+｜>|</?(?:think|tool_call|arg_key|arg_value)>|｜DSML｜")
 
 SCHEMA = {
     "type": "object",
@@ -49,32 +28,10 @@ SCHEMA = {
 TOOL = {"name": "get_weather", "description": "Forecasts", "parameters": SCHEMA, "strict": True}
 
 
-def load(folder, template, special=False):
-    """A random model whose tokenizer has the template's tags."""
-    checkpoints.build("deepseek-v3", vocab_size=VOCAB_SIZE, max_position_embeddings=4096).write(
-        folder
-    )
-    tokenizer = texts.write_tokenizer(folder, adds_bos=False, chat_template=template)
-    tags = sorted(set(TAG.findall(template)) - {texts.BOS, texts.EOS})
-    tokenizer.add_tokens([AddedToken(tag, normalized=False, special=special) for tag in tags])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return engines.load(folder, max_context=4096)
-
-
-def published(data, name):
-    if name.endswith(".json"):
-        return json.loads((data / "tokenizer" / name).read_text())["chat_template"]
-    return (data / "templates" / name).read_text()
-
-
 @pytest.fixture(scope="module", params=TEMPLATES)
 def family(request, published_data, tmp_path_factory):
     llm = load(tmp_path_factory.mktemp("family"), published(published_data, request.param))
     return llm, TEMPLATES[request.param]
-
-
-def prompt_of(llm, messages, **keywords):
-    return llm.detokenize(llm.apply_chat_template(messages, **keywords))
 
 
 def forced_calls(llm, seed, **sampling):
@@ -166,6 +123,25 @@ def test_kimi_gets_ids_in_its_own_form(published_data, tmp_path, name):
     assert re.findall(r"functions\.\w:\d|aaa|bbb", prompt) == expected
 
 
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if TEMPLATES[name] == KIMI_CALL])
+def test_kimis_later_results_name_their_calls(published_data, tmp_path, name):
+    llm = load(tmp_path, published(published_data, name))
+    prompt = prompt_of(llm, tool_loop("{}") + tool_loop("{}")[1:])
+    first, its_result, second, last = re.findall(r"functions\.f:\d", prompt)
+    assert (first, second) == (its_result, last)
+
+
+def test_a_low_effort_is_never_the_highest(published_data, tmp_path):
+    llm = load(tmp_path, published(published_data, "llamacpp-GLM-5.2.jinja"))
+
+    def shown(effort):
+        prompt = prompter_of(llm).render(Conversation([user("Hi")], reasoning_effort=effort))
+        return re.search(r"Effort: (\w+)", llm.detokenize(prompt.tokens))[1]
+
+    efforts = ["minimal", "low", "medium", "high", "xhigh", "max"]
+    assert list(map(shown, efforts)) == ["High"] * 4 + ["Max"] * 2
+
+
 def test_tags_that_are_special_tokens_are_still_read(published_data, tmp_path):
     llm = load(tmp_path, published(published_data, "llamacpp-GLM-4.7-Flash.jinja"), special=True)
     # Like a trained model, it prefers a tag's token to its letters.
@@ -187,6 +163,8 @@ def test_the_thinking_switch(published_data, tmp_path, name, on, off):
     llm = load(tmp_path, published(published_data, name))
     assert prompt_of(llm, [user("Hi")], thinking=True).endswith(on)
     assert prompt_of(llm, [user("Hi")], thinking=False).endswith(off)
+    for name in ("thinking", "enable_thinking"):
+        assert prompt_of(llm, [user("Hi")], template_args={name: False}).endswith(off)
 
 
 def test_a_template_without_tool_calls_refuses_tools(llm):

@@ -6,15 +6,15 @@ from tokenizers import AddedToken
 import engines
 import texts
 from abyssal._chat.dialect import SYNTAXES as ALL
-from abyssal._chat.guide import GuideCompiler
+from abyssal._chat.guide import Guide, GuideCompiler
 from abyssal._chat.json_calls import V31
 from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
 from abyssal._chat.schemas import MAX_PROPERTIES
 from abyssal._chat.tagged_calls import DSML, GLM
 from abyssal._chat.tools import make_offer
 from abyssal._text.tokenizer import load_tokenizer
+from replies import SYNTAXES, calls_of, dsml, glm, v31
 from servers import CITY
-from test_reply_parser import SYNTAXES, calls_of, dsml, glm, v31
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +37,13 @@ def format_for(syntax, *schemas, strict=True):
 
 def guide_for(tokenizer, syntax, *schemas, strict=True):
     compiler = GuideCompiler(tokenizer, len(tokenizer.token_bytes), [texts.EOS_ID], ())
-    return compiler.compile(format_for(syntax, *schemas, strict=strict), None, strict)
+    guide = Guide(compiler, format_for(syntax, *schemas, strict=strict), None, strict)
+    guide.compile()
+    return guide
 
 
 def admits(tokenizer, guide, text):
-    allowed, latest = guide.constraint(), None
+    allowed, latest = guide.follower(), None
     for token in [*tokenizer.encode(text), texts.EOS_ID]:
         if not allowed(latest)[token // 8] >> token % 8 & 1:
             return False
@@ -68,7 +70,18 @@ def test_a_closing_tag_may_stand_in_a_json_string(tokenizer, syntax, write):
     for pieces in (text, [text]):
         parser = ReplyParser(format_for(syntax, schema))
         deltas = [delta for piece in pieces for delta in parser.push(piece)]
-        assert calls_of(assemble(deltas + parser.push("", is_last=True), "")) == calls
+        assert calls_of(assemble(deltas + parser.push("", "finished"), "")) == calls
+
+
+@SYNTAXES
+def test_a_free_reply_may_end_in_its_reasoning_and_is_held_after_it(tokenizer, syntax, write):
+    compiler = GuideCompiler(tokenizer, len(tokenizer.token_bytes), [texts.EOS_ID], ())
+    offer = make_offer([{"name": "f0", "parameters": CITY, "strict": True}], "auto", parallel=True)
+    guide = Guide(compiler, ReplyFormat("open", syntax, offer), None, strict=True)
+    guide.compile()
+    for text in ("Paris.", "So.</think>Paris.", "So.</think>" + write([("f0", {"city": "a"})])):
+        assert admits(tokenizer, guide, text)
+    assert not admits(tokenizer, guide, "So.</think>" + write([("f0", {"town": "a"})]))
 
 
 TAGGED = pytest.mark.parametrize(
@@ -130,7 +143,7 @@ def test_tagged_arguments_follow_the_whole_schema(tokenizer, syntax, write, sche
     guide, text = guide_for(tokenizer, syntax, schema), write([("f0", good)])
     assert admits(tokenizer, guide, text)
     assert not admits(tokenizer, guide, write([("f0", bad)]))
-    deltas = ReplyParser(format_for(syntax, schema)).push(text, is_last=True)
+    deltas = ReplyParser(format_for(syntax, schema)).push(text, "finished")
     assert calls_of(assemble(deltas, "")) == [("f0", good)]
 
 

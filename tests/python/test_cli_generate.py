@@ -11,6 +11,7 @@ import sys
 import pytest
 
 import abyssal
+import families
 import texts
 from abyssal._request import Sampling
 from commands import command_line, json_of, output_of, refusal_of, run
@@ -77,6 +78,15 @@ def test_chat_remembers_until_it_is_cleared(folder, llm):
     second = reply(llm, user("a"), assistant(first), user("b")).text
     printed = output_of("chat", folder, *SHORT, stdin="a\r\n\nb\n/clear\na\n/exit\nc\n")
     assert printed == f"{first}\n{second}\n{first}\n"
+
+
+def test_chat_takes_no_unfinished_thought_for_an_answer(tmp_path):
+    template = texts.TEMPLATE.replace("{% if thinking %}", "{% if true %}").replace(
+        "{{ message.content }}{{ eos", "{{ raise_exception('got ' + message.content + '.') }}{{ eos"
+    )
+    families.write(tmp_path, template + "{# </think> #}", reply=["Hmm", "</think>", "Yes"])
+    for count, answer in ((1, ""), (9, "Yes")):
+        assert f"got {answer}." in run("chat", tmp_path, "-n", count, stdin="a\nb\n").stderr
 
 
 def test_chat_needs_a_template(checkpoint):

@@ -1,7 +1,9 @@
 """How `LLM` behaves with text, streams and threads."""
 
+import itertools
 import json
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 import abyssal
 import texts
+from abyssal._chat.constraint import Constraint
 from texts import BOS_ID, assistant, user
 
 PROMPTS = ["the thin thing", "深度", "a", "12 34"]
@@ -164,6 +167,56 @@ def test_closing_a_stream_cancels_its_request(llm):
 def test_one_bad_prompt_leaves_nothing_running(llm):
     with pytest.raises(abyssal.Error):
         llm.generate([[5], [texts.VOCAB_SIZE]], **ENDLESS)
+    assert is_idle(llm)
+
+
+def test_unread_streams_hold_up_nobody_and_lose_nothing(folder):
+    llm = abyssal.LLM(folder, weights="f32", cache="f32", threads=1, max_sequences=2)
+    streams = [llm.stream(prompt, 400, ignore_eos=True) for prompt in PROMPTS[:2]]
+    solo(llm, "b", 2)
+    assert llm._engine._engine.occupancy.running == 1  # One is paused, and neither has ended.
+    for stream, prompt in zip(streams, PROMPTS, strict=False):
+        assert "".join(stream) == solo(llm, prompt, 400).text
+
+
+def test_ctrl_c_between_any_two_calls_harms_nothing_else(llm):
+    """Python raises it when a function starts, or when a call into C returns."""
+    expected = solo(llm, "the", 200)
+    bystander = llm.stream("the", 200, ignore_eos=True)
+    for chosen in itertools.count():
+        instants = itertools.count()
+
+        def interrupt(frame, event, _, chosen=chosen, instants=instants):
+            is_ours = frame.f_code.co_filename.endswith(("engine.py", "lock.py", "stream.py"))
+            if is_ours and event in ("call", "c_return") and next(instants) == chosen:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            solo(llm, "a", 2)
+            break
+        except KeyboardInterrupt:
+            with ThreadPoolExecutor(1) as other:
+                other.submit(solo, llm, "a", 1).result(timeout=60)
+        finally:
+            sys.setprofile(None)
+    assert chosen > 30
+    assert "".join(bystander) == expected.text
+    assert is_idle(llm)
+
+
+def test_ctrl_c_inside_a_constraint_is_still_ctrl_c(llm, monkeypatch):
+    def interrupted(self, latest, usual=Constraint.__call__):
+        signal.raise_signal(signal.SIGINT)
+        return usual(self, latest)
+
+    monkeypatch.setattr(Constraint, "__call__", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            llm.chat([user("hi")], 5, json_schema={"type": "array"})
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert is_idle(llm)
 
 

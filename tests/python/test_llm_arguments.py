@@ -1,12 +1,15 @@
 """Every bad argument is an `abyssal.Error` that names it."""
 
+import inspect
 import os
 
 import numpy as np
 import pytest
 
 import abyssal
+import engines
 import texts
+from abyssal._request import Sampling
 
 
 def numbered(cases):
@@ -128,6 +131,24 @@ def test_bad_prompts(llm, prompts, cause):
 def test_bad_token_ids(llm, method, ids):
     with pytest.raises(abyssal.Error, match="token"):
         getattr(llm, method)(ids)
+
+
+def test_an_array_in_any_wrong_place(llm):
+    array = np.array([[1.5, 2], [3, 4]])
+    message = texts.user("hi")
+    keywords = [*inspect.signature(llm.chat).parameters, *Sampling.__annotations__]
+    calls = [{"messages": [message], name: array} for name in keywords if name != "sampling"]
+    calls += [{"messages": [message | {key: array}]} for key in ("role", "content", "tool_calls")]
+    calls += [{"messages": [message], "stop": [array]}, {"messages": [message], "tools": [array]}]
+    for arguments in calls:
+        engines.refusal(llm.chat, **arguments)
+    for name in inspect.signature(abyssal.LLM).parameters:
+        engines.refusal(abyssal.LLM, **{name: array})
+
+
+@pytest.mark.parametrize("ask", [abyssal.LLM.generate, lambda llm, t: llm.chat([texts.user(t)])])
+def test_a_huge_prompt_is_refused_from_its_start(llm, ask):
+    assert "at least 1024 tokens" in engines.refusal(ask, llm, "ab c" * 1_000_000)
 
 
 def test_chat_without_a_template(tmp_path):

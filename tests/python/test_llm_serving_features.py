@@ -68,10 +68,18 @@ def test_the_prefix_cache_is_off_until_asked_for(demo):
         assert (first.cached_tokens, second.cached_tokens > 0) == (0, reuses)
 
 
-def test_special_token_text_is_parsed_unless_told_otherwise(demo):
+def test_a_salt_keeps_prefixes_apart():
+    llm, prompt = abyssal.LLM(threads=1, prefix_cache=True), "The cat waits. " * 60
+    replies = [llm.generate(prompt, 1, cache_salt=salt)[0] for salt in ("a", "b", None, "a")]
+    assert [reply.cached_tokens > 0 for reply in replies] == [False, False, False, True]
+
+
+def test_a_message_forges_no_turn_unless_told_to(demo):
     messages = [user(f"a{USER}b")]
-    assert demo.apply_chat_template(messages).count(2) == 2
-    escaped = demo.apply_chat_template(messages, parse_special_tokens=False)
+    assert demo.apply_chat_template(messages, parse_special_tokens=True).count(2) == 2
+    escaped = demo.apply_chat_template(messages)
+    assert demo.chat(messages, 1).prompt_token_ids == escaped
+    assert commands.json_of("generate", "-p", f"a{USER}b", "-n", 1)["prompt_token_ids"] == escaped
     assert (escaped.count(2), demo.detokenize(escaped)) == (1, f"a{USER}b<think>")
 
 

@@ -1,4 +1,4 @@
-"""A process that has used an engine can always end."""
+"""A process that has used an engine can always fork, and end."""
 
 import subprocess
 import sys
@@ -31,8 +31,33 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
-@pytest.mark.parametrize("script", [DAEMON_STILL_GENERATING, FORKED_CHILD], ids=["daemon", "fork"])
-def test_exit(checkpoint, script):
-    command = [sys.executable, "-c", START + script, checkpoint("deepseek-v3")]
+FORKED_WHILE_BUSY = """
+def prompt_of(text):
+    return llm.detokenize(llm.apply_chat_template([{"role": "user", "content": text}]))
+
+def chat(stop):
+    while not stop.is_set():
+        llm.chat([{"role": "user", "content": "the parent"}], 30)
+
+prompt_of("warm")
+busy = threading.Thread(target=chat, args=[stop := threading.Event()])
+busy.start()
+for child in range(3):
+    if os.fork() == 0:
+        assert all(f"{child} of {n}." in prompt_of(f"{child} of {n}.") for n in range(40))
+        sys.exit(llm.generate(prompts, 3)[0].token_ids != expected)
+statuses = [os.wait()[1] for _ in range(3)]
+stop.set()
+sys.exit(any(statuses) or "last" not in prompt_of("last"))
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [DAEMON_STILL_GENERATING, FORKED_CHILD, FORKED_WHILE_BUSY],
+    ids=["daemon", "fork", "fork-while-busy"],
+)
+def test_exit(folder, script):
+    command = [sys.executable, "-c", START + script, folder]
     process = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert process.returncode == 0, process.stderr

@@ -43,6 +43,7 @@ def test_thinking_is_a_block_of_its_own(client):
     reply = ask(client, SUM, thinking=THINKING)
     thought, answer = reply.content
     assert thought.thinking.startswith("418+267\nOnes: 8+7+0=15\n")
+    assert thought.signature
     assert (answer.text, reply.stop_reason) == ("The sum is 685.", "end_turn")
     assert [block.type for block in ask(client, SUM).content] == ["text"]
 
@@ -78,7 +79,8 @@ def test_a_call_cut_at_any_token_is_the_same_streamed(client):
     for count in range(1, whole):
         reply = ask(client, question, tools=[WEATHER], max_tokens=count)
         assert reply.stop_reason == "max_tokens"
-        assert not any("DSML" in block.model_dump_json() for block in reply.content)
+        inputs = [block.input for block in reply.content if block.type == "tool_use"]
+        assert inputs in ([], [{"city": "Oslo"}])
 
 
 def test_a_forced_tool_among_server_tools(client):
@@ -91,6 +93,19 @@ def test_a_forced_tool_among_server_tools(client):
         client, SUM, tools=tools, tool_choice={"type": "tool", "name": "get_weather"}
     ).content
     jsonschema.validate(call.input, schema)
+
+
+def test_the_tool_runner_falls_back_from_threads(client):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """Forecasts."""
+        return f"{len(city)} C, foggy"
+
+    messages = [user("What is the weather in Oslo?")]
+    runner = client.beta.messages.tool_runner(
+        model="any", max_tokens=300, messages=messages, tools=[get_weather]
+    )
+    assert runner.until_done().content[-1].text == "It is 4 C, foggy."
 
 
 def test_a_schema(client):

@@ -52,7 +52,8 @@ def test_offsets_count_the_special_tokens_of_an_echo(server, start):
     logprobs = reply["choices"][0]["logprobs"]
     offsets = logprobs["text_offset"]
     spans = [prompt[a:b] for a, b in zip(offsets, [*offsets[1:], None], strict=True)]
-    assert spans == logprobs["tokens"]
+    assert logprobs["tokens"][0] == BOS
+    assert spans == [start, *logprobs["tokens"][1:]]
 
 
 @pytest.mark.parametrize("fields", [{}, {"echo": True, "logprobs": 1}, {"stop": ["+0=15\nT"]}])

@@ -1,9 +1,10 @@
 """Who may connect, what happens when they leave, and how the server itself ends."""
 
-import contextlib
 import os
 import re
+import signal
 import socket
+import time
 from pathlib import Path
 
 import anthropic
@@ -62,14 +63,14 @@ def test_a_full_queue_refuses_until_someone_in_it_hangs_up(narrow):
         narrow.wait_for("sequences", 2, state="running")
         assert "queue is full" in narrow.refusal(COMPLETIONS, 429, n=2, **ENDLESS)
         with narrow.send(COMPLETIONS, **ENDLESS):
-            narrow.wait_for("sequences", 1, state="waiting")
+            narrow.wait_for("sequences", 3)
             with narrow.openai() as client, pytest.raises(openai.RateLimitError):
                 client.completions.create(model="m", prompt=[5])
             with narrow.anthropic() as client, pytest.raises(anthropic.RateLimitError):
                 client.messages.create(**HELLO)
             assert narrow.http.get("/health").status_code == 200
         narrow.wait_for("sequences", 0, state="waiting")
-        assert narrow.metric("sequences", state="running") == 2
+        narrow.wait_for("sequences", 2, state="running")
     narrow.wait_until_idle()
     assert "more than the 3" in narrow.refusal(COMPLETIONS, n=4, **ENDLESS)
 
@@ -77,10 +78,20 @@ def test_a_full_queue_refuses_until_someone_in_it_hangs_up(narrow):
 def test_hanging_up_inside_the_body(narrow):
     with socket.create_connection(("127.0.0.1", narrow.port)) as connection:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
+            b"POST /detokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
         )
-        narrow.wait_for("places", 1, state="taken")
+    narrow.wait_for_log("POST /detokenize outcome=disconnected")
     narrow.wait_until_idle()
+
+
+def test_many_choices_leave_room_for_another_client(long_model):
+    with servers.serving(long_model, "--max-sequences", 2) as server:
+        fields = {"prompt": [5], "max_tokens": 150, "temperature": 1, "seed": 1, "n": 3}
+        alone = server.answer(COMPLETIONS, return_token_ids=True, **fields)["choices"]
+        with server.send(COMPLETIONS, n=100, **ENDLESS):
+            server.wait_for("sequences", 98, state="waiting")
+            assert server.answer(COMPLETIONS, return_token_ids=True, **fields)["choices"] == alone
+        server.wait_until_idle()
 
 
 def test_a_long_prompt_keeps_its_stream_alive_and_stalls_no_other(narrow):
@@ -116,19 +127,23 @@ def test_what_outlasts_the_drain_gets_an_error(long_model):
         server.process.wait(servers.PATIENCE)
 
 
+def test_a_second_ctrl_c_ends_every_request_at_whatever_stage(long_model):
+    with (
+        servers.serving(long_model, "--drain-seconds", 3600) as server,
+        socket.create_connection(("127.0.0.1", server.port), servers.PATIENCE) as half_sent,
+    ):
+        half_sent.sendall(b"POST /tokenize HTTP/1.1\r\nHost: [::1]\r\nContent-Length: 9\r\n\r\n{")
+        with server.send(COMPLETIONS, **ENDLESS) as running:
+            server.wait_for("sequences", 1, state="running")
+            while server.process.poll() is None:  # They come at every stage of the ending too.
+                server.process.send_signal(signal.SIGINT)
+                time.sleep(0.002)
+            for connection in (running, half_sent):
+                assert read_until(connection, b"shutting down").startswith(b"HTTP/1.1 503")
+
+
 def test_a_default_start_listens_only_on_loopback(server):
-    process = Path(f"/proc/{server.process.pid}")
-    own = set()
-    for descriptor in (process / "fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            own.add(os.readlink(descriptor))
-    listening = [
-        fields[1]
-        for table in (process / "net").glob("[tu][cd]p*")
-        for fields in map(str.split, table.read_text().splitlines()[1:])
-        if f"socket:[{fields[9]}]" in own and fields[3] != "01"  # That is a connection.
-    ]
-    assert listening == [f"0100007F:{server.port:04X}"]
+    assert servers.listening_addresses(server.process.pid) == [f"0100007F:{server.port:04X}"]
 
 
 def test_an_api_key_and_a_foreign_origin():
@@ -164,8 +179,28 @@ def test_logits_that_are_not_finite_fail_only_their_request(tmp_path):
     with servers.serving(model.write(tmp_path)) as server:
         assert "NaN" in server.refusal(COMPLETIONS, 500, prompt=[5, 9])
         assert "NaN" in server.events(COMPLETIONS, prompt=[5, 9])[-1]["error"]["message"]
+        assert server.http.get("/health").status_code == 200
         server.answer(COMPLETIONS, prompt=[5, 6], max_tokens=1)
         server.wait_until_idle()
+
+
+def test_health_fails_when_every_request_would(tmp_path):
+    model = checkpoints.build("deepseek-v3")
+    norm = model.tensors["model.norm.weight"].floats()
+    model.tensors["model.norm.weight"] = encode(norm * np.nan, "F32")
+    with servers.serving(model.write(tmp_path)) as server:
+        server.refusal(COMPLETIONS, 500, prompt=[5])
+        answers = (server.http.get("/health") for _ in range(100))  # Each waits for a trial.
+        assert "NaN" in error_message(next(each for each in answers if each.is_error), 503)
+
+
+def test_health_fails_once_the_models_file_has_changed(checkpoint, tmp_path):
+    commands.output_of("convert", checkpoint("deepseek-v3"), tmp_path / "q8", "--weights", "q8")
+    with servers.serving(tmp_path / "q8", logs="model.abyssal") as server:
+        os.truncate(tmp_path / "q8" / "model.abyssal", 4096)
+        for response in (server.http.get("/health"), server.post(COMPLETIONS, prompt=[5])):
+            assert error_message(response, 503).startswith("'q8/model.abyssal")
+        server.wait_for_log(str(tmp_path))
 
 
 def test_a_converted_model_is_in_memory_before_the_server_is_ready(checkpoint, tmp_path):

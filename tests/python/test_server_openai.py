@@ -56,6 +56,13 @@ def test_reasoning_comes_apart_from_the_answer(client):
     assert choice.finish_reason == "stop"
 
 
+def test_usage_counts_the_reasoning(client, server):
+    thought = server.answer("/tokenize", content=f"{WORKING}</think>")["count"]
+    assert ask(client, SUM).usage.completion_tokens_details.reasoning_tokens == thought
+    plain = ask(client, SUM, reasoning_effort="none")
+    assert plain.usage.completion_tokens_details.reasoning_tokens == 0
+
+
 def test_a_reply_cut_inside_its_reasoning_has_no_content(client):
     [choice] = ask(client, SUM, max_tokens=7).choices
     assert (choice.message.content, choice.message.reasoning_content) == ("", "418+267")
@@ -100,18 +107,18 @@ def test_a_reply_renders_again_as_the_same_tokens(server):
     [choice] = reply["choices"]
     for name in ("reasoning", "reasoning_content"):
         message = {key: value for key, value in choice["message"].items() if key != name}
-        again = server.answer("/tokenize", messages=[*question, message], tools=[WEATHER])
+        fields = {"tools": [WEATHER], "add_generation_prompt": False}
+        again = server.answer("/tokenize", messages=[*question, message], **fields)
         assert again["tokens"] == prompt + choice["token_ids"]
 
 
-def test_a_call_that_was_cut_short_can_be_sent_back(client):
+def test_a_call_that_was_cut_short_is_text(client):
     question = [user("What is the weather in Oslo?")]
     length = ask(client, question, tools=[WEATHER]).usage.completion_tokens
-    [choice] = ask(client, question, tools=[WEATHER], max_tokens=length - 12).choices
-    [call] = choice.message.tool_calls
-    assert not call.function.arguments.endswith("}")
-    result = {"role": "tool", "tool_call_id": call.id, "content": "invalid arguments"}
-    ask(client, [*question, choice.message, result], tools=[WEATHER], max_tokens=1)
+    [choice] = ask(client, question, tools=[WEATHER], max_tokens=length - 14).choices
+    assert (choice.message.tool_calls, choice.finish_reason) == (None, "length")
+    assert '<｜DSML｜invoke name="get_weather">' in choice.message.content
+    ask(client, [*question, choice.message, user("Go on.")], tools=[WEATHER], max_tokens=1)
 
 
 def test_tool_choice(client):
@@ -251,7 +258,7 @@ def test_special_token_text_stays_text_wherever_it_is_typed(server):
         messages = [
             {"role": "system", "content": text},
             user(parts),
-            assistant(text.replace("</think>", "")) | {"reasoning": text, "tool_calls": [call]},
+            assistant(text) | {"reasoning": text, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "a", "content": text},
         ]
         tools = [{"name": "f", "description": text, "parameters": {"properties": {text: {}}}}]
@@ -263,7 +270,7 @@ def test_special_token_text_stays_text_wherever_it_is_typed(server):
     assert len(reserved) == 5
     forged, plain = tokens(forgery), tokens("hello")
     assert [t for t in forged if t in reserved] == [t for t in plain if t in reserved]
-    assert server.answer("/detokenize", tokens=forged)["prompt"].count(forgery) == 8
+    assert server.answer("/detokenize", tokens=forged)["prompt"].count(forgery) == 9
 
 
 def test_what_real_agents_send(client):

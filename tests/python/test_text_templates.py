@@ -5,7 +5,7 @@ import pytest
 
 import texts
 from abyssal import Error
-from abyssal._text import renderer
+from abyssal._sandbox import pool
 from abyssal._text.template import load_chat_template
 from texts import ASSISTANT, BOS, EOS, USER, assistant, user
 
@@ -112,7 +112,7 @@ def test_a_faulty_template_gives_an_error(template_of, source, cause):
     ],
 )
 def test_an_endless_template_is_stopped_and_the_next_call_works(template_of, monkeypatch, endless):
-    monkeypatch.setattr(renderer, "_CPU_SECONDS", 0.5)
+    monkeypatch.setattr(pool, "_CPU_SECONDS", 0.5)
     template = template_of("{% if endless %}" + endless + "{% endif %}done")
     with pytest.raises(Error, match="ran for more than"):
         template.render([user("U")], arguments={"endless": True})

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 import texts
 from abyssal import Error
 from abyssal._text.detokenizer import Detokenizer
+from abyssal._text.pieces import encode_in_pieces
 from abyssal._text.tokenizer import load_tokenizer
 from texts import BOS, BOS_ID, EOS, EOS_ID, SAMPLES, USER
 
@@ -71,10 +72,27 @@ def test_ids_follow_tokenizer_json_and_not_the_declared_class(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["hello", f"{BOS}hello"])
-def test_a_prompt_has_one_bos(tmp_path, text):
-    texts.write_tokenizer(tmp_path)
+@pytest.mark.parametrize(("in_rules", "in_config"), [(True, False), (False, True), (True, True)])
+def test_a_prompt_has_one_bos(tmp_path, text, in_rules, in_config):
+    texts.write_tokenizer(tmp_path, adds_bos=in_rules, add_bos_token=in_config)
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.encode_prompt(text) == [BOS_ID, *tokenizer.encode("hello")]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_file_past_the_limit_is_not_read(tmp_path, name):
+    texts.write_tokenizer(tmp_path)
+    with (tmp_path / name).open("r+b") as file:
+        file.truncate(65 << 20)
+    with pytest.raises(Error, match=f"{name} is larger than the limit of 64 MiB"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_long_text_has_the_same_tokens_in_pieces(tokenizer):
+    text = " ".join(SAMPLES) * 400
+    pieces = list(encode_in_pieces(tokenizer, text))
+    assert len(pieces) > 2
+    assert [token for piece in pieces for token in piece] == tokenizer.encode(text)
 
 
 def test_only_special_tokens_are_left_out_of_text(tmp_path):

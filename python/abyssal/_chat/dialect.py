@@ -6,20 +6,20 @@ Templates for one model differ from publisher to publisher, so a model's name wo
 import itertools
 import json
 from dataclasses import dataclass
+from typing import Any
 
-from abyssal._chat.json_calls import KIMI, R1, V31, JsonCalls
-from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
+from abyssal._chat.json_calls import KIMI, QWEN, R1, V31, JsonCalls
 from abyssal._chat.syntax import Syntax
 from abyssal._chat.tagged_calls import DSML, GLM
-from abyssal._chat.tools import Offer, Tool
+from abyssal._chat.tools import Tool
 from abyssal._errors import Error
 from abyssal._text.template import ChatTemplate
 
-SYNTAXES: tuple[Syntax, ...] = (R1, V31, KIMI, DSML, GLM)
+SYNTAXES: tuple[Syntax, ...] = (R1, V31, KIMI, DSML, GLM, QWEN)
 
 _QUESTION, _DESCRIPTION = "Probing question", "Probing description"
-_ARGUMENTS = {"key": "value"}
-_TOOL = Tool("probe", _DESCRIPTION, {"type": "object", "properties": {"key": {}}}, strict=False)
+_KEY, _VALUE = "key", "value"
+_TOOL = Tool("probe", _DESCRIPTION, {"type": "object", "properties": {_KEY: {}}}, strict=False)
 
 
 @dataclass(frozen=True)
@@ -32,33 +32,43 @@ class Dialect:
     describes_tools: bool
     needs_whole_tools: bool
     """It fails on a tool without a description or parameters."""
+    numbers_each_turn: bool
+    """It writes its own ids, which start from 0 in each message."""
 
 
 def find_dialect(template: ChatTemplate) -> Dialect | None:
     """The first way of writing a call that comes out of `template` in a syntax that we read."""
     for needs_null_content, parses_arguments in itertools.product((False, True), repeat=2):
-        arguments = _ARGUMENTS if parses_arguments else json.dumps(_ARGUMENTS)
-        call_id = f"functions.{_TOOL.name}:0"
-        function = {"name": _TOOL.name, "arguments": arguments}
-        calls = [{"id": call_id, "type": "function", "function": function}]
-        messages = [
-            {"role": "user", "content": _QUESTION},
-            {
-                "role": "assistant",
-                "content": None if needs_null_content else "",
-                "tool_calls": calls,
-            },
-            {"role": "tool", "tool_call_id": call_id, "content": "result"},
-        ]
+        messages = [{"role": "user", "content": _QUESTION}]
+        messages += _round(0, needs_null_content, parses_arguments)
+        messages += _round(1, needs_null_content, parses_arguments)
         try:
             prompt = template.render(messages, arguments={"tools": [_TOOL.definition()]})
         except Error:
             continue
+        shown = "".join(prompt.partition(_QUESTION)[2].split())
         for syntax in SYNTAXES:
-            if _holds_the_call(prompt.partition(_QUESTION)[2], syntax):
-                tool_facts = _DESCRIPTION in prompt, _needs_whole_tools(template, messages)
-                return Dialect(syntax, parses_arguments, needs_null_content, *tool_facts)
+            if count := shown.count("".join(syntax.example(_TOOL.name, _KEY, _VALUE).split())):
+                return Dialect(
+                    syntax,
+                    parses_arguments,
+                    needs_null_content,
+                    describes_tools=_DESCRIPTION in prompt,
+                    needs_whole_tools=_needs_whole_tools(template, messages),
+                    numbers_each_turn=count > 1,
+                )
     return None
+
+
+def _round(number: int, needs_null_content: bool, parses_arguments: bool) -> list[dict[str, Any]]:
+    arguments = {_KEY: _VALUE} if parses_arguments else json.dumps({_KEY: _VALUE})
+    call_id = f"functions.{_TOOL.name}:{number}"
+    function = {"name": _TOOL.name, "arguments": arguments}
+    calls = [{"id": call_id, "type": "function", "function": function}]
+    return [
+        {"role": "assistant", "content": None if needs_null_content else "", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": call_id, "content": "result"},
+    ]
 
 
 def tools_passage(syntax: Syntax, definitions: list[dict[str, object]]) -> str:
@@ -74,7 +84,7 @@ def tools_passage(syntax: Syntax, definitions: list[dict[str, object]]) -> str:
         for definition in definitions
         if isinstance(function := definition["function"], dict)
     ]
-    call = syntax.example("tool_call_name", "tool_call_arguments")
+    call = syntax.write("tool_call_name", "tool_call_arguments")
     return (
         f"## Tools\nYou have access to the following tools:\n\n{''.join(sections)}"
         "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
@@ -91,12 +101,4 @@ def _needs_whole_tools(template: ChatTemplate, messages: object) -> bool:
         template.render(messages, arguments={"tools": [bare.definition()]})
     except Error:
         return True
-    return False
-
-
-def _holds_the_call(text: str, syntax: Syntax) -> bool:
-    parser = ReplyParser(ReplyFormat("none", syntax, Offer({}, max_calls=1)))
-    match assemble(parser.push(text, is_last=True), "").get("tool_calls"):
-        case [{"function": {"name": _TOOL.name, "arguments": str(arguments)}}]:
-            return "".join(arguments.split()) == json.dumps(_ARGUMENTS, separators=(",", ":"))
     return False

@@ -17,6 +17,11 @@ from abyssal._text.v32_format import END_THINK, THINK
 # DeepSeek's and Kimi's role and tool tags are added tokens that are not flagged as special.
 _TAG = re.compile(r"<\S+>|｜\S+｜")
 _LONGEST_PREFIX = 64
+# A reply that comes back whole may lack the opening tag. In prose, the closing one is set apart.
+_THOUGHT = re.compile(
+    rf"(?:(\s*{THINK})|(?=.*?(?<![ `'\"]){END_THINK}))(.*?)((?(1)|(?<![ `'\"])){END_THINK}|\Z)",
+    re.S,
+)
 
 
 class Escaper:
@@ -29,7 +34,6 @@ class Escaper:
             if len(token.content) > 1 and (token.special or _TAG.fullmatch(token.content))
         }
         self._reserved = _first_characters(reserved)
-        self._reserved_in_replies = _first_characters(reserved - {THINK, END_THINK})
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value, with its strings and keys escaped."""
@@ -42,10 +46,14 @@ class Escaper:
         return value
 
     def escape_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """An assistant's content keeps its think tags, by which templates find the reasoning."""
+        """An assistant's content keeps the tags by which templates find its reasoning."""
         escaped: dict[str, Any] = self.escape(message)
-        if message["role"] == "assistant" and isinstance(content := message.get("content"), str):
-            escaped["content"] = self._reserved_in_replies.sub(rf"\g<0>{self._mark}", content)
+        content = message.get("content")
+        if message["role"] != "assistant" or message.get("reasoning_content") is not None:
+            return escaped
+        if isinstance(content, str) and (found := _THOUGHT.match(content)):
+            thought, answer = self.escape([found[2], content[found.end() :]])
+            escaped["content"] = (found[1] or "") + thought + found[3] + answer
         return escaped
 
     def split(self, prompt: str) -> list[str]:

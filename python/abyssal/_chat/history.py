@@ -6,18 +6,25 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from abyssal._arguments import items, wrong
+from abyssal._arguments import wrong
 from abyssal._chat.dialect import Dialect
 from abyssal._chat.json_calls import KIMI, JsonCalls
 
 Message: TypeAlias = dict[str, Any]
 
 
-def with_reasoning_content(message: Message) -> Message:
-    """Clients have two names for the reasoning, and templates one."""
+def in_usual_terms(message: Message) -> Message:
+    """Clients have two names for the reasoning and for the system's role, and templates one."""
     if message.get("reasoning_content") is None and message.get("reasoning") is not None:
-        return message | {"reasoning_content": message["reasoning"]}
-    return message
+        message = message | {"reasoning_content": message["reasoning"]}
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def with_speaker(message: Message) -> Message:
+    """For a template that ignores names. The model would copy one from its own turns."""
+    if message["role"] != "user" or not message.get("name"):
+        return message
+    return message | {"content": f"{message['name']}: {with_joined_parts(message)['content']}"}
 
 
 def with_joined_parts(message: Message) -> Message:
@@ -35,20 +42,23 @@ def with_joined_parts(message: Message) -> Message:
 
 
 def in_dialect(messages: list[Message], dialect: Dialect, is_open: bool) -> list[Message]:
-    """With the calls as the template takes them, and each run of results in their calls' order.
+    """With the calls as the template takes them, each followed by their results in order.
 
     If `is_open`, the content of the last message is to be continued.
     """
     rewritten: list[Message] = []
     numbers = itertools.count()
     ids: list[tuple[object, object]] = []  # Of the latest calls: as sent, and as rewritten.
-    for is_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if is_results:
-            rewritten += _results(list(run), ids)
+    for is_reply, run in itertools.groupby(messages, lambda each: each["role"] == "assistant"):
+        if not is_reply:
+            listed = list(run)
+            results = [message for message in listed if message["role"] == "tool"]
+            others = [message for message in listed if message["role"] != "tool"]
+            rewritten += _results(results, ids) + others if ids else listed
             continue
         for message in run:
-            sent = items("tool_calls", message.get("tool_calls") or [], "a list of calls")
-            pairs = [_call(call, dialect, numbers) for call in sent]
+            numbers = itertools.count() if dialect.numbers_each_turn else numbers
+            pairs = [_call(call, dialect, numbers) for call in message.get("tool_calls", [])]
             ids = [(sent_id, call["id"]) for sent_id, call in pairs]
             if pairs:
                 content: object = message.get("content") or ""
@@ -61,17 +71,8 @@ def in_dialect(messages: list[Message], dialect: Dialect, is_open: bool) -> list
     return rewritten
 
 
-def with_system_text(messages: list[Message], addition: str) -> list[Message]:
-    """Added to the last system message, since some templates keep no other."""
-    for index, message in reversed(list(enumerate(messages))):
-        if message["role"] == "system":
-            content = f"{with_joined_parts(message)['content']}\n\n{addition}"
-            return [*messages[:index], message | {"content": content}, *messages[index + 1 :]]
-    return [{"role": "system", "content": addition}, *messages]
-
-
-def whole_arguments(arguments: str) -> dict[str, Any]:
-    """Of a call that was cut short, the whole arguments, as a streaming client has them."""
+def _whole_arguments(arguments: str) -> dict[str, Any]:
+    """Of a call that was cut short, the arguments that are whole."""
     import pydantic_core  # Slow to import.
 
     with contextlib.suppress(ValueError):
@@ -87,7 +88,10 @@ def _call(call: object, dialect: Dialect, numbers: Iterator[int]) -> tuple[objec
         raise wrong("each tool call", 'a function with a "name"', call)
     assert isinstance(call, Mapping)
     name, sent_id = function["name"], call.get("id")
-    arguments = _arguments(function.get("arguments") or "{}", dialect)
+    arguments = function.get("arguments")
+    if not isinstance(arguments, str | Mapping | None):
+        raise wrong("the arguments of each tool call", "an object, or its JSON", arguments)
+    arguments = _arguments(arguments or "{}", dialect)
     return sent_id, {
         **call,
         # Kimi falls silent after an id of any other form.
@@ -106,7 +110,7 @@ def _arguments(sent: object, dialect: Dialect) -> object:
         except (ValueError, RecursionError):
             if not is_tagged:  # JSON that was cut short can stand as it was written.
                 return sent
-            sent = whole_arguments(str(sent))
+            sent = _whole_arguments(str(sent))
     if dialect.parses_arguments or (isinstance(sent, str) and "\\" not in sent):
         return sent
     return json.dumps(sent, ensure_ascii=False, default=dict)
@@ -117,7 +121,9 @@ def _results(results: list[Message], ids: list[tuple[object, object]]) -> list[M
     places = {str(sent_id): place for place, (sent_id, _) in enumerate(ids)}
     keys = [str(result.get("tool_call_id")) for result in results]
     is_matched = len(places) == len(ids) and all(key in places for key in keys)
-    order = [places[key] for key in keys] if is_matched else range(len(results))
+    order = [places[key] for key in keys] if is_matched else list(range(len(results)))
+    gaps = set(range(max(order, default=0))).difference(order)
+    order, results = order + list(gaps), results + [{"role": "tool", "content": ""}] * len(gaps)
     return [
         result | {"tool_call_id": ids[place][1]} if place < len(ids) else result
         for place, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])

@@ -1,15 +1,18 @@
-"""The syntaxes that write a call's arguments as JSON: those of R1, V3.1 and Kimi K2."""
+"""The syntaxes that write a call's arguments as JSON: those of R1, V3.1, Kimi K2 and Qwen."""
 
+import contextlib
 import functools
-import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from abyssal._chat.arguments import Call, arguments_in, json_at, mended_json, settle, to_json
 from abyssal._chat.grammar import Grammar, literal
-from abyssal._chat.scanner import Reading, Scanner, Trimmed
+from abyssal._chat.syntax import GAP, NAME, Written, after_closing, after_space
 from abyssal._chat.tools import Offer, Tool
 
-_SPACE = " \t\r\n"
+_FENCE = re.compile(r"\s*(?:```(?:json)?\s*)?")
+_SURPLUS = re.compile(r"[\s}]*(?:```\s*)?")  # After a whole object, more braces can mean nothing.
 
 
 @dataclass(frozen=True)
@@ -22,58 +25,41 @@ class JsonCalls:
     after_name: str
     end: str
     closing: str
-    separator_token: str
+    markers: tuple[str, ...]
+    openers: tuple[str, ...]
+    head: re.Pattern[str]
     after_arguments: str = ""
     between_calls: str = ""
     numbered: bool = False
-    """The name is followed by a colon and the call's place in the conversation."""
+    """The name is followed by a colon and the call's number."""
 
-    @property
-    def markers(self) -> tuple[str, ...]:
-        return self.trigger, self.begin, self.separator_token, self.end, self.closing
+    def write(self, name: str, arguments: str) -> str:
+        head = self.begin + self.before_name + name + (":0" if self.numbered else "")
+        return head + self.after_name + arguments + self.after_arguments + self.end
 
-    def example(self, name: str, arguments: str) -> str:
-        head = self.begin + self.before_name + name + self.after_name
-        return head + arguments + self.after_arguments + self.end
+    def example(self, name: str, key: str, value: str) -> str:
+        return self.write(name, to_json({key: value}))
 
-    def read(self, scanner: Scanner, offer: Offer) -> Reading[bool]:
-        for count in itertools.count(1):
-            if (yield from scanner.until(self.begin, self.closing)) != self.begin:
-                break
-            head, marker = yield from scanner.word(self.after_name.strip(), self.end)
-            name = self._name_in(head)
-            if marker is None or not name:
-                continue
-            scanner.emit("call", name)
-            if marker == self.end:
-                scanner.emit("arguments", "{}")
-            else:
-                yield from self._read_arguments(scanner, offer.is_enforced)
-            if count == offer.max_calls:
-                return True
-        return False
+    def read(self, written: Written, head: re.Match[str]) -> tuple[Call | None, int]:
+        body, end = json_body(written, head.end(), self.end, self.head, self.closing)
+        if body is not None and (call := self._call(head, *body, written.offer)):
+            return call, after_closing(written.text, end, self.closing)
+        return None, end
+
+    def casts_doubt(self, text: str) -> bool:
+        return False  # JSON shows its own end.
 
     def rule(self, grammar: Grammar, tools: Sequence[Tool], repeats: bool) -> str:
         call = grammar.either(self._call_rule(grammar, tool) for tool in tools)
         between = literal(self.between_calls) if self.between_calls else ""
         more = f"({between} {call})*" if repeats else ""
-        return f"{call} {more} {literal(self.closing)}"
+        return f"{call} {more} {literal(self.closing) if self.closing else ''}"
 
-    def _name_in(self, head: str) -> str:
-        name = head.strip().removeprefix(self.before_name)
-        if self.numbered and ":" in name:
-            name = name.rpartition(":")[0]
-        return name.strip()
-
-    def _read_arguments(self, scanner: Scanner, is_enforced: bool) -> Reading[None]:
-        yield from scanner.skip(_SPACE)
-        is_empty = yield from scanner.accept(self.end)
-        if is_empty or (yield from scanner.accept(self.after_arguments.strip() + self.end)):
-            scanner.emit("arguments", "{}")
-            return
-        # A JSON object ends in neither white space nor the backticks of a fence.
-        into = Trimmed(functools.partial(scanner.emit, "arguments"), _SPACE + self.after_arguments)
-        yield from (scanner.json_until if is_enforced else scanner.until)(self.end, into=into)
+    def _call(self, head: re.Match[str], value: object, source: str, offer: Offer) -> Call | None:
+        name = head["name"]
+        if self.numbered and name.removeprefix(self.before_name) not in offer.tools:
+            name = re.sub(r"(?<=.):[0-9]*$", "", name)
+        return call_of(name, value, source, offer)
 
     def _call_rule(self, grammar: Grammar, tool: Tool) -> str:
         head = self.begin + self.before_name + tool.name
@@ -88,28 +74,113 @@ class JsonCalls:
         return f"{opening} {arguments} {literal(self.after_arguments + self.end)}"
 
 
+class _WholeJsonCalls(JsonCalls):
+    """The name is in the JSON too."""
+
+    def _call(self, head: re.Match[str], value: object, source: str, offer: Offer) -> Call | None:
+        match value:
+            case {"name": str(name), **rest}:
+                if rest.get("type") == "function":
+                    del rest["type"]
+                if not rest:
+                    return call_of(name, {}, None, offer)
+                if (keys := rest.keys() - {"id"}) in ({"arguments"}, {"parameters"}):
+                    return call_of(name, rest[keys.pop()], None, offer)
+        return None
+
+
+def call_of(name: str, value: object, source: str | None, offer: Offer) -> Call | None:
+    if (arguments := arguments_in(value)) is None:
+        return None
+    return settle(name, arguments, offer, source if isinstance(value, dict) else None)
+
+
+def json_body(
+    written: Written, at: int, end_tag: str, head: re.Pattern[str], closing: str
+) -> tuple[tuple[object, str] | None, int]:
+    """The value before a call's `end_tag` with its JSON, or None, and where the call ends."""
+    text = written.text
+    start = _past(_FENCE, text, at)
+    with contextlib.suppress(ValueError):
+        value, stop = json_at(text, start)
+        rest = _past(_SURPLUS, text, stop)
+        end = after_closing(text, rest, end_tag)
+        lacks_tag = head.match(text, rest) or (closing and text.startswith(closing, rest))
+        if end > rest or end == len(text) or lacks_tag:
+            return (value, text[start:stop]), end
+    stop = text.find(end_tag, start)
+    if stop < 0:
+        return None, len(text)
+    end = after_space(text, stop + len(end_tag))
+    with contextlib.suppress(ValueError):
+        return mended_json(text[start:stop].rstrip().removesuffix("```").strip() or "{}"), end
+    # In a string that was cut short, the tag may be mere text.
+    return None, len(text) if written.is_cut else stop + len(end_tag)
+
+
+def _past(pattern: re.Pattern[str], text: str, at: int) -> int:
+    found = pattern.match(text, at)
+    return found.end() if found else at
+
+
+# The Qwen distils have no tokens for DeepSeek's tags, and misspell the first.
+_MISSPELT_TRIGGER = r"<｜tool(?:▁| |\\?_)calls(?:(?:▁| |\\?_)begin)?｜>"
+_BEGIN, _SEPARATOR, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+_TRIGGER, _CLOSING = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _deepseek = functools.partial(
     JsonCalls,
-    trigger="<｜tool▁calls▁begin｜>",
-    begin="<｜tool▁call▁begin｜>",
-    separator_token="<｜tool▁sep｜>",
-    end="<｜tool▁call▁end｜>",
-    closing="<｜tool▁calls▁end｜>",
+    trigger=_TRIGGER,
+    begin=_BEGIN,
+    end=_END,
+    closing=_CLOSING,
+    markers=(_TRIGGER, _BEGIN, _SEPARATOR, _END, _CLOSING),
+    openers=("<｜tool",),
+    # Models of either generation slip into the other's form.
+    head=re.compile(
+        rf"(?:{_MISSPELT_TRIGGER}{GAP}(?:{_BEGIN})?|{_BEGIN}){GAP}(?:function{_SEPARATOR}{GAP})?"
+        rf"{NAME}(?:{GAP}(?:{_SEPARATOR}|(?=```|{_END}))|(?=\s{GAP}{{))"
+    ),
 )
 R1 = _deepseek(
-    before_name="function<｜tool▁sep｜>",
+    before_name=f"function{_SEPARATOR}",
     after_name="\n```json\n",
     after_arguments="\n```",
     between_calls="\n",
 )
-V31 = _deepseek(before_name="", after_name="<｜tool▁sep｜>")
+V31 = _deepseek(before_name="", after_name=_SEPARATOR)
+
+_KIMI_TAGS = (
+    "<|tool_calls_section_begin|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_calls_section_end|>",
+)
 KIMI = JsonCalls(
-    trigger="<|tool_calls_section_begin|>",
-    begin="<|tool_call_begin|>",
+    trigger=_KIMI_TAGS[0],
+    begin=_KIMI_TAGS[1],
     before_name="functions.",
-    after_name="<|tool_call_argument_begin|>",
-    separator_token="<|tool_call_argument_begin|>",
-    end="<|tool_call_end|>",
-    closing="<|tool_calls_section_end|>",
+    after_name=_KIMI_TAGS[2],
+    end=_KIMI_TAGS[3],
+    closing=_KIMI_TAGS[4],
+    markers=_KIMI_TAGS,
+    openers=("<|tool_call",),
+    head=re.compile(
+        rf"(?:<\|tool_calls?_section_begin\|>{GAP})?<\|tool_call_begin\|>{GAP}{NAME}{GAP}"
+        r"(?:<\|tool_call_argument_begin\|>|(?=\{|<\|tool_call_end\|>))"
+    ),
     numbered=True,
+)
+QWEN = _WholeJsonCalls(
+    trigger="<tool_call>",
+    begin="\n",
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    after_arguments="}\n",
+    end="</tool_call>",
+    between_calls="\n<tool_call>",
+    closing="",
+    markers=("<tool_call>", "</tool_call>"),
+    openers=("<tool_call>",),
+    head=re.compile(rf"<tool_call>(?={GAP}(?:```(?:json)?{GAP})?{{)"),
 )

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from abyssal import _arguments, _core
-from abyssal._chat import history
-from abyssal._chat.dialect import SYNTAXES, Dialect, find_dialect, tools_passage
-from abyssal._chat.escaping import Escaper
+from abyssal._chat.composer import Composer, Conversation
+from abyssal._chat.constraint import Constraint, ReasoningBudget
+from abyssal._chat.dialect import SYNTAXES
+from abyssal._chat.length import check_length, refuse_early
 from abyssal._chat.reply import ReplyFormat
-from abyssal._chat.tools import Offer
 from abyssal._errors import Error
 from abyssal._files import Folder
 from abyssal._text.template import ChatTemplate, checked_messages, load_chat_template
@@ -25,31 +26,14 @@ if TYPE_CHECKING:
 _MARKERS = {THINK, END_THINK}.union(*(syntax.markers for syntax in SYNTAXES))
 
 
-class PromptTooLongError(Error):
-    def __init__(self, tokens: int, limit: int, is_exact: bool = True) -> None:
-        count = tokens if is_exact else f"at least {tokens}"
-        super().__init__(f"prompt is too long: {count} tokens > {limit} maximum")
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: object
-    offer: Offer = field(default_factory=lambda: Offer({}))
-    json_schema: object = None
-    strict_schema: bool = True
-    """Refuse a schema with keywords that cannot be enforced."""
-    thinking: bool | None = None
-    continue_final_message: bool = False
-    template_args: object = None
-    parse_special_tokens: bool = False
-
-
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     format: ReplyFormat | None = None
     """None for a text that is merely continued."""
     guide: Guide | None = None
+    """It must be compiled before a request runs."""
+    budget: ReasoningBudget | None = None
 
 
 class Prompter:
@@ -60,6 +44,7 @@ class Prompter:
         self._stop_ids = info.stop_token_ids
         self.vocab_size = info.architecture.vocab_size
         self.max_context = min(info.max_context, info.architecture.max_positions)
+        self.longest_prompt = self.max_context - 1
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -76,10 +61,17 @@ class Prompter:
         return eos if eos is not None and eos < self.vocab_size else None
 
     @functools.cached_property
-    def special_markers(self) -> dict[int, str]:
-        """The think and tool tags that are special tokens here, and that decoding so drops."""
-        added = self.required_tokenizer().added.items()
-        return {id_: tag.content for id_, tag in added if tag.special and tag.content in _MARKERS}
+    def stop_ids(self) -> frozenset[int]:
+        """Those with which the model itself ends a reply."""
+        named = self._stop_ids if self.eos is None else [*self._stop_ids, self.eos]
+        return frozenset(token for token in named if 0 <= token < self.vocab_size)
+
+    def markers(self, stops: Sequence[str] = ()) -> Mapping[int, str]:
+        """The special tokens that decoding would drop, but that are tags or in a stop string."""
+        if not stops:
+            return self._tags
+        joined = "\0".join(stops)
+        return self._tags | {id_: text for id_, text in self._specials.items() if text in joined}
 
     def required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -93,149 +85,74 @@ class Prompter:
         return self.required_tokenizer().decode(tokens)
 
     def encode(self, text: str, limit: int | None = None, framed: bool = True) -> list[int]:
-        """The tokens of a plain text, with BOS if it is `framed` and the tokenizer adds one."""
+        """The tokens of a plain text, with BOS if it is `framed` and the model takes one."""
         tokenizer = self.required_tokenizer()
-        return _within(limit, text, tokenizer.encode_prompt if framed else tokenizer.encode)
+        refuse_early(tokenizer, [text], limit)
+        tokens = tokenizer.encode_prompt(text) if framed else tokenizer.encode(text)
+        check_length(tokens, limit)
+        return tokens
 
     def render(self, conversation: Conversation, limit: int | None = None) -> Prompt:
-        """The prompt without its guide. One of more than `limit` tokens is refused."""
-        tokenizer = self.required_tokenizer()
+        """The prompt without what constrains it. One of more than `limit` tokens is refused."""
+        tokenizer, composer = self.required_tokenizer(), self._composer
+        messages = checked_messages(conversation.messages)
+        # A template may shorten only what an assistant said.
+        contents = (each.get("content") for each in messages if each["role"] != "assistant")
+        texts = [content for content in contents if isinstance(content, str)]
+        refuse_early(tokenizer, texts, limit)
         try:
-            text, open_tail = self._text(conversation)
+            parts, format = composer.compose(dataclasses.replace(conversation, messages=messages))
         except RecursionError:
             raise Error("the conversation is nested too deeply") from None
-
-        def encode(text: str) -> list[int]:
-            # The template writes any BOS itself.
-            parts = [text] if conversation.parse_special_tokens else self._escaper.split(text)
-            return [token for part in parts for token in tokenizer.encode(part)]
-
-        offer = conversation.offer
-        syntax = self._dialect.syntax if offer.tools and self._dialect else None
-        format = ReplyFormat(self._reasoning_after(open_tail), syntax, offer)
-        return Prompt(_within(limit, _arguments.text("the conversation", text), encode), format)
+        refuse_early(tokenizer, parts, limit)
+        # The template writes any BOS itself.
+        tokens = [token for part in parts for token in tokenizer.encode(part)]
+        check_length(tokens, limit)
+        return Prompt(tokens, format)
 
     def prepare(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         prompt = self.render(conversation, limit)
-        offer, schema = conversation.offer, conversation.json_schema
+        format, schema = prompt.format, conversation.json_schema
+        assert format is not None
+        if conversation.reasoning_budget is not None and format.reasoning != "none":
+            is_open, tokenizer = format.reasoning == "open", self.required_tokenizer()
+            budget = ReasoningBudget(conversation.reasoning_budget, is_open, tokenizer)
+            prompt = dataclasses.replace(prompt, budget=budget)
         if schema is not None and not isinstance(schema, Mapping):
             raise _arguments.wrong("the JSON schema", "an object", schema)
-        if schema is None and not offer.is_enforced:
+        if schema is None and not conversation.offer.is_enforced:
             return prompt
         if conversation.continue_final_message and schema is not None:
             raise Error("a message that is continued cannot be held to a JSON schema")
-        assert prompt.format is not None
-        guide = self._compiler.compile(prompt.format, schema, conversation.strict_schema)
-        return Prompt(prompt.tokens, prompt.format, guide)
+        from abyssal._chat.guide import Guide  # Slow to import.
 
-    def _text(self, conversation: Conversation) -> tuple[str, str]:
-        """The prompt, and the end of it that belongs to the reply."""
-        messages, variables = self._template_input(conversation)
-        is_open = conversation.continue_final_message
-        text = self._required_template().render(messages, is_open, variables)
-        if is_open:
-            return text, text[-len(messages[-1]["content"]) - len(THINK + "\n") :]
-        if conversation.thinking is False:
-            text += self._end_of_thinking(text)
-        return text, text.rstrip()[-len(END_THINK) :]
+        guide = Guide(self._compiler, format, schema, conversation.strict_schema)
+        return dataclasses.replace(prompt, guide=guide)
 
-    def _template_input(
-        self, conversation: Conversation
-    ) -> tuple[list[history.Message], dict[str, Any]]:
-        self._required_template()
-        offer, arguments = conversation.offer, conversation.template_args
-        if arguments is not None and not isinstance(arguments, Mapping):
-            raise _arguments.wrong("template_args", "a dict", arguments)
-        variables = dict(arguments or {})
-        if conversation.thinking is not None:
-            variables |= _switches(conversation.thinking)
-        shows_tools = bool(offer.tools) and offer.max_calls != 0
-        if shows_tools:
-            whole = self._dialect is not None and self._dialect.needs_whole_tools
-            variables["tools"] = [tool.definition(whole) for tool in offer.tools.values()]
+    def constraint(self, prompt: Prompt) -> Constraint | None:
+        """A new one, for one sequence."""
+        if prompt.guide is None and prompt.budget is None:
+            return None
+        return Constraint(self.vocab_size, prompt.guide, prompt.budget)
 
-        messages = list(
-            map(history.with_reasoning_content, checked_messages(conversation.messages))
-        )
-        has_calls = any(message.get("tool_calls") for message in messages)
-        dialect = self._dialect if shows_tools or has_calls else None
-        if dialect is not None:
-            messages = history.in_dialect(messages, dialect, conversation.continue_final_message)
-        elif shows_tools:
-            raise Error("the model's chat template has no tool calls of a known syntax")
-        if not conversation.parse_special_tokens:
-            joined = map(history.with_joined_parts, messages)
-            messages = list(map(self._escaper.escape_message, joined))
-            variables = self._escaper.escape(variables)
-        if dialect is not None and shows_tools and not dialect.describes_tools:
-            passage = tools_passage(dialect.syntax, variables["tools"])
-            messages = history.with_system_text(messages, passage)
-        return messages, variables
+    @functools.cached_property
+    def _specials(self) -> dict[int, str]:
+        added = self.tokenizer.added if self.tokenizer else {}
+        return {id_: token.content for id_, token in added.items() if token.special}
 
-    def _end_of_thinking(self, text: str) -> str:
-        """What skips the reasoning where the template has no switch for it, as R1's has none."""
-        if text.endswith(THINK + "\n"):
-            return f"\n{END_THINK}\n\n"
-        if text.endswith(THINK):
-            return END_THINK
-        is_closed = text.rstrip().endswith(END_THINK)
-        return THINK + END_THINK if not is_closed and self._always_thinks else ""
+    @functools.cached_property
+    def _tags(self) -> dict[int, str]:
+        return {id_: text for id_, text in self._specials.items() if text in _MARKERS}
 
-    def _reasoning_after(self, tail: str) -> Literal["open", "possible", "none"]:
-        if tail.rfind(THINK) > tail.rfind(END_THINK):
-            return "open"
-        return "possible" if END_THINK not in tail and self._can_think else "none"
-
-    def _required_template(self) -> ChatTemplate:
+    @functools.cached_property
+    def _composer(self) -> Composer:
         if self.template is None:
             raise Error(f"{self._folder} has no chat template, so it can only continue a prompt")
-        return self.template
-
-    @functools.cached_property
-    def _can_think(self) -> bool:
-        return any(token.content == THINK for token in self.required_tokenizer().added.values())
-
-    @functools.cached_property
-    def _always_thinks(self) -> bool:
-        render = functools.partial(
-            self._required_template().render, [{"role": "user", "content": "Hello"}], False
-        )
-        return self._can_think and render(_switches(True)) == render(_switches(False))
-
-    @functools.cached_property
-    def _dialect(self) -> Dialect | None:
-        return find_dialect(self._required_template())
-
-    @functools.cached_property
-    def _escaper(self) -> Escaper:
-        return Escaper(self.required_tokenizer())
+        return Composer(self.template, self.required_tokenizer())
 
     @functools.cached_property
     def _compiler(self) -> GuideCompiler:
-        from abyssal._chat.guide import GuideCompiler  # Slow to import.
+        from abyssal._chat.guide import GuideCompiler
 
-        named = self._stop_ids if self.eos is None else [*self._stop_ids, self.eos]
-        stop_ids = {token for token in named if 0 <= token < self.vocab_size}
-        return GuideCompiler(
-            self.required_tokenizer(), self.vocab_size, sorted(stop_ids), self.special_markers
-        )
-
-
-def _switches(thinking: bool) -> dict[str, bool]:
-    return {"thinking": thinking, "enable_thinking": thinking}
-
-
-def _within(limit: int | None, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-    """Encodes ever longer beginnings of a long text, so that refusing it costs little."""
-    if limit is None:
-        return encode(text)
-    length = 4 * limit + 4096
-    while 2 * length < len(text):
-        # A cut can add a few tokens, but not hundreds.
-        if len(encode(text[:length])) > limit + 256:
-            raise PromptTooLongError(limit + 1, limit, is_exact=False)
-        length *= 2
-    tokens = encode(text)
-    if len(tokens) > limit:
-        raise PromptTooLongError(len(tokens), limit)
-    return tokens
+        tokenizer = self.required_tokenizer()
+        return GuideCompiler(tokenizer, self.vocab_size, sorted(self.stop_ids), self._tags)

@@ -1,40 +1,23 @@
 """Reads text that arrives in pieces, with the same result wherever the pieces were cut."""
 
 from collections.abc import Callable, Generator
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
 
 Reading: TypeAlias = Generator[None, None, _Result]
 """A parser is a generator, which yields when it needs more text."""
 
-Kind: TypeAlias = Literal["reasoning", "content", "call", "arguments"]
-
-
-class Delta(NamedTuple):
-    """More of a reply. A "call" holds a tool's whole name, and its "arguments" follow as JSON."""
-
-    kind: Kind
-    text: str
-
 
 class Scanner:
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False
-        self.spent = False  # The text ended before a marker that was waited for.
-        self.deltas: list[Delta] = []
 
-    def emit(self, kind: Kind, text: str) -> None:
-        if text:
-            self.deltas.append(Delta(kind, text))
-
-    def until(
-        self, *markers: str, into: Callable[[str], object] = lambda _: None
-    ) -> Reading[str | None]:
+    def until(self, *markers: str, into: Callable[[str], object]) -> Reading[str | None]:
         """Passes text on until one of `markers` is complete, then consumes and returns that one.
 
-        If the text ends first, what might have begun a marker stays unread, and the result is None.
+        If the text ends first, the result is None.
         """
         while True:
             text = self.unread
@@ -44,30 +27,24 @@ class Scanner:
                 self.unread = text[end:]
                 into(text[:start])
                 return marker
-            start = _start_of_partial(text, markers)
+            start = len(text) if self.ended else _start_of_partial(text, markers)
             self.unread = text[start:]
             into(text[:start])
             if self.ended:
-                self.spent = True
                 return None
             yield
 
-    def json_until(self, marker: str, into: Callable[[str], object]) -> Reading[str | None]:
-        """As `until`, but a marker inside a JSON string is a part of that string."""
-        is_inside = False
-        while True:
-            markers = ("\\\\", '\\"') if is_inside else (marker,)
-            found = yield from self.until('"', *markers, into=into)
-            if found is None or found == marker:
-                return found
-            into(found)
-            is_inside ^= found == '"'
+    def peek(self, count: int) -> Reading[str]:
+        """So many characters, or all that are left."""
+        while len(self.unread) < count and not self.ended:
+            yield
+        return self.unread[:count]
 
-    def word(self, *markers: str) -> Reading[tuple[str, str | None]]:
-        """The text before a marker, and the marker."""
-        pieces: list[str] = []
-        marker = yield from self.until(*markers, into=pieces.append)
-        return "".join(pieces), marker
+    def is_blank(self) -> Reading[bool]:
+        """Whether only white space is left."""
+        while not self.unread.strip() and not self.ended:
+            yield
+        return not self.unread.strip()
 
     def skip(self, characters: str) -> Reading[None]:
         while True:
@@ -86,10 +63,6 @@ class Scanner:
             if self.ended or not marker.startswith(text):
                 return False
             yield
-
-    def rest(self) -> str:
-        text, self.unread = self.unread, ""
-        return text
 
 
 class Trimmed:

@@ -1,7 +1,7 @@
 """What is read from a JSON schema, and what is changed in it, before it becomes a grammar."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -60,8 +60,8 @@ class Budget:
             )
 
 
-def check_size(name: str, schema: object) -> None:
-    """llguidance recurses over a schema, and a stack overflow there would end the process."""
+def check_size(name: str, schema: object) -> int:
+    """Counts the values. llguidance recurses over them, and an overflow would end the process."""
     pending, values, pattern_total = [(schema, 1)], 0, 0
     while pending:
         value, depth = pending.pop()
@@ -81,6 +81,7 @@ def check_size(name: str, schema: object) -> None:
                 if len(pattern) > MAX_PATTERN or pattern_total > MAX_PATTERNS:
                     limits = f"{MAX_PATTERN} characters each and {MAX_PATTERNS} in all"
                     raise Error(f"the patterns of {name} are too long: the limits are {limits}")
+    return values
 
 
 def for_generation(schema: object, may_close: bool = True) -> object:
@@ -92,20 +93,42 @@ def for_generation(schema: object, may_close: bool = True) -> object:
         return schema
     result = {key: value for key, value in schema.items() if not _is_vacuous(key, value)}
     result.pop("x-guidance", None)  # These are llguidance's options, which are ours to set.
-    for key, value in result.items():
-        if key in _ONE_SCHEMA:
-            result[key] = for_generation(value, may_close)
-        elif key in _LISTS_OF_SCHEMAS and isinstance(value, list):
-            # Closed branches would contradict the properties that stand beside them.
-            closes = may_close and "properties" not in schema
-            result[key] = [for_generation(branch, closes) for branch in value]
-        elif key in _MAPS_OF_SCHEMAS and isinstance(value, Mapping):
-            result[key] = {name: for_generation(each, may_close) for name, each in value.items()}
+    # Closed branches would contradict the properties that stand beside them.
+    stay_open = _LISTS_OF_SCHEMAS if "properties" in schema else ()
+    _with_parts(result, lambda part, key: for_generation(part, may_close and key not in stay_open))
     named = properties_of(schema)
     is_complete = named and all(name in named for name in required_of(schema))
     if may_close and is_complete and not _OPENING_KEYWORDS & schema.keys():
         result["additionalProperties"] = False
     return result
+
+
+def without(schema: object, is_dropped: Callable[[str, object], bool]) -> object:
+    """A copy without some keywords, wherever they are. It may admit more, and never less."""
+    if not isinstance(schema, Mapping):
+        return schema
+    result = {key: value for key, value in schema.items() if not is_dropped(key, value)}
+    if "patternProperties" in schema and "patternProperties" not in result:
+        result["additionalProperties"] = True
+    return _with_parts(result, lambda part, _: without(part, is_dropped))
+
+
+def is_detail(key: str, _: object) -> bool:
+    """Whether a keyword says more than which shape a value has."""
+    shape = (*_ONE_SCHEMA, *_LISTS_OF_SCHEMAS, *_LITERALS, *_OBJECT_KEYWORDS, *_NOT_RULES)
+    return key not in (*shape, "type", "$ref")
+
+
+def _with_parts(schema: dict[str, Any], change: Callable[[object, str], object]) -> dict[str, Any]:
+    """Changes each schema that it directly holds, given the keyword that holds it."""
+    for key, value in schema.items():
+        if key in _ONE_SCHEMA:
+            schema[key] = change(value, key)
+        elif key in _LISTS_OF_SCHEMAS and isinstance(value, list):
+            schema[key] = [change(branch, key) for branch in value]
+        elif key in _MAPS_OF_SCHEMAS and isinstance(value, Mapping):
+            schema[key] = {name: change(each, key) for name, each in value.items()}
+    return schema
 
 
 def standalone(schema: object, root: Schema, budget: Budget) -> Schema:
@@ -176,6 +199,10 @@ def properties_of(schema: Schema) -> Mapping[str, object]:
     return properties if isinstance(properties, Mapping) else {}
 
 
+def schema_of(key: str, flat: Schema) -> object:
+    return properties_of(flat).get(key, flat.get("additionalProperties"))
+
+
 def required_of(schema: Schema) -> list[str]:
     required = schema.get("required")
     return (
@@ -183,8 +210,33 @@ def required_of(schema: Schema) -> list[str]:
     )
 
 
+def alternatives(root: Schema) -> list[Schema]:
+    """As `flattened`, but one for each branch of a union at the root."""
+    flat = flattened(root, strict=False)
+    if "anyOf" not in root and "oneOf" not in root:
+        return [flat]
+    return [
+        {
+            **flat,
+            **branch,
+            "properties": {**properties_of(flat), **properties_of(branch)},
+            "required": required_of(flat) + required_of(branch),
+        }
+        for branch in branches_of(root, root)
+    ] or [flat]
+
+
 def types_of(schema: object, root: Schema) -> set[str]:
     """The JSON types that `schema` admits, with integers counted as numbers."""
+    types = _types_of_branches(schema, root)
+    if isinstance(schema, Mapping):
+        parts = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
+        for part in [{"type": schema.get("type")}, *parts]:
+            types = types & _types_of_branches(part, root) or types
+    return types
+
+
+def _types_of_branches(schema: object, root: Schema) -> set[str]:
     types: set[str] = set()
     for branch in branches_of(schema, root):
         declared = branch.get("type")

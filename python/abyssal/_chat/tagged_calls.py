@@ -3,49 +3,125 @@
 A string stands unescaped between its tags, and any other value as JSON.
 """
 
-import itertools
-import json
-from collections.abc import Callable, Collection, Sequence
-from typing import NoReturn
+import abc
+import contextlib
+import re
+from collections.abc import Callable, Sequence
 
 from abyssal._arguments import wrong
 from abyssal._chat import schemas
+from abyssal._chat.arguments import (
+    Call,
+    Readings,
+    as_json,
+    as_other_than_string,
+    as_string,
+    json_at,
+    settle,
+)
 from abyssal._chat.grammar import Grammar, literal
-from abyssal._chat.scanner import Reading, Scanner
-from abyssal._chat.tools import Offer, Tool
+from abyssal._chat.json_calls import call_of, json_body
+from abyssal._chat.syntax import GAP, NAME, Written, after_closing, after_space
+from abyssal._chat.tools import Tool
 from abyssal._text.v32_format import MARKUP
 
 _ANY_KEY = '/[^"<>\\n]{1,256}/'
 
 
-class Dsml:
+class _Tagged(abc.ABC):
+    head: re.Pattern[str]
+    _END: str
+    _CLOSING = ""
+    _VALUE_END: str
+    _ARGUMENT: re.Pattern[str]
+    """All that comes before a value."""
+    _VALUE_START: str
+    """A pattern for enough of that to know it when it is damaged."""
+    _AFTER_VALUE: re.Pattern[str]
+    """What shows that a closing tag is not a part of the value."""
+
+    def __init__(self) -> None:
+        self._value_tags = re.compile(f"(?P<start>{self._VALUE_START})|{self._VALUE_END}")
+
+    def read(self, written: Written, head: re.Match[str]) -> tuple[Call | None, int]:
+        text, offer = written.text, written.offer
+        at = after_space(text, head.end())
+        if head[0].endswith("/>"):
+            call, end = settle(head["name"], [], offer), at
+        elif text.startswith("{", at):
+            body, end = json_body(written, at, self._END, self.head, self._CLOSING)
+            call = call_of(head["name"], *body, offer) if body else None
+        else:
+            call, end = self._read_arguments(written, head["name"], at)
+        return call, after_closing(text, end, self._CLOSING) if call else end
+
+    def casts_doubt(self, text: str) -> bool:
+        return self._VALUE_END in text
+
+    def _read_arguments(self, written: Written, name: str, at: int) -> tuple[Call | None, int]:
+        text, arguments = written.text, []
+        while opening := self._ARGUMENT.match(text, at):
+            if (end := self._value_end(written, opening.end())) is None:
+                return None, len(text)
+            arguments.append((opening["key"], self._readings(opening, text[opening.end() : end])))
+            at = after_space(text, end + len(self._VALUE_END))
+        if text.startswith(self._END, at):
+            return settle(name, arguments, written.offer), at + len(self._END)
+        # The tag may be missing where the model has gone on to something else, or has stopped.
+        is_closed = self._CLOSING and text.startswith(self._CLOSING, at)
+        has_stopped = arguments and at == len(text) and not written.is_cut
+        if is_closed or has_stopped or self.head.match(text, at):
+            return settle(name, arguments, written.offer), at
+        return None, len(text)
+
+    def _value_end(self, written: Written, at: int) -> int | None:
+        """A value may mention its closing tag, and may hold whole examples of calls."""
+        text = written.text
+        if text.startswith(("[", "{"), at):
+            with contextlib.suppress(ValueError):
+                end = json_at(text, at)[1]
+                if self._VALUE_END in text[at:end] and text.startswith(self._VALUE_END, end):
+                    at = end
+        depth = 0
+        for tag in self._value_tags.finditer(text, at):
+            if tag["start"]:
+                depth += not written.is_enforced
+            elif depth > 0:
+                depth -= 1
+            elif written.is_enforced or self._AFTER_VALUE.match(text, tag.end()):
+                return tag.start()
+        return None
+
+    @abc.abstractmethod
+    def _readings(self, opening: re.Match[str], value: str) -> Readings: ...
+
+
+class Dsml(_Tagged):
     # No other text has the markup token, so the calls are known to come as early as can be.
     trigger = f"<{MARKUP}"
     markers = (MARKUP,)
+    openers = (trigger,)
+    head = re.compile(rf'(?:<{MARKUP}\w{{1,32}}>{GAP})?<{MARKUP}invoke name="{NAME}"{GAP}/?>')
 
     _BEGIN, _END = f'<{MARKUP}invoke name="', f"</{MARKUP}invoke>"
     _KEY, _VALUE_END = f'<{MARKUP}parameter name="', f"</{MARKUP}parameter>"
     _CLOSING = f"</{MARKUP}function_calls>"
+    _ARGUMENT = re.compile(rf'{_KEY}(?P<key>[^"<>\n]*)"(?: string="(?P<string>true|false)")? ?>')
+    _VALUE_START = rf'{MARKUP}parameter name="[^<>]{{0,300}}>|" string="(?:true|false)">'
+    _AFTER_VALUE = re.compile(rf"\n|\s*(?:</?{MARKUP}|\Z)")
 
-    def read(self, scanner: Scanner, offer: Offer) -> Reading[bool]:
-        scanner.unread = self.trigger + scanner.unread  # A model may leave out the outer tag.
-        for count in itertools.count(1):
-            if (yield from scanner.until(self._BEGIN, self._CLOSING)) != self._BEGIN:
-                break
-            name, marker = yield from scanner.word('"')
-            if marker is None or not name:
-                continue
-            call = _Call(scanner, name)
-            while (marker := (yield from scanner.until(self._KEY, self._END))) == self._KEY:
-                key, _ = yield from scanner.word('"')
-                attributes, _ = yield from scanner.word(">")
-                types = ("string",) if '"false"' not in attributes else None
-                yield from call.read_argument(key, types, self._VALUE_END, offer.is_enforced)
-            if marker is not None:
-                call.close()
-            if count == offer.max_calls:
-                return True
-        return False
+    def example(self, name: str, key: str, value: str) -> str:
+        argument = f'{self._KEY}{key}" string="true">{value}{self._VALUE_END}'
+        return f'{self._BEGIN}{name}">{argument}{self._END}'
+
+    def _readings(self, opening: re.Match[str], value: str) -> Readings:
+        if opening["string"] == "true":
+            return [*as_string(value), *as_other_than_string(value)]
+        if opening["string"] is None:
+            return [*as_other_than_string(value), *as_string(value)]
+        # It is declared to be JSON, but a number or a bare word may be meant for a string.
+        is_structure = value.strip() == "null" or value.lstrip().startswith(("[", "{", '"'))
+        return as_json(value) if is_structure else [*as_json(value), *as_string(value)]
 
     def rule(self, grammar: Grammar, tools: Sequence[Tool], repeats: bool) -> str:
         def call_rule(tool: Tool) -> str:
@@ -66,32 +142,25 @@ class Dsml:
         return " | ".join(alternatives)
 
 
-class Glm:
+class Glm(_Tagged):
     trigger = "<tool_call>"
     _END = "</tool_call>"
     _KEY, _KEY_END, _VALUE, _VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
     markers = (trigger, _END, _KEY, _KEY_END, _VALUE, _VALUE_END)
+    openers = (trigger,)
+    head = re.compile(rf"{trigger}{GAP}{NAME}{GAP}(?={_KEY}|{_END}|{{)")
 
-    def read(self, scanner: Scanner, offer: Offer) -> Reading[bool]:
-        head, marker = yield from scanner.word(self._KEY, self._END)
-        name = head.strip()
-        if marker is None or not name:
-            return False
-        call = _Call(scanner, name)
-        root = (offer.tools[name].parameters if name in offer.tools else None) or {}
-        flat = schemas.flattened(root, strict=False)
-        while marker == self._KEY:
-            key, _ = yield from scanner.word(self._KEY_END)
-            yield from scanner.until(self._VALUE)
-            # Only the schema tells the string "1" from the number.
-            schema = _schema_of(key, flat)
-            types = schemas.types_of(schema, root)
-            is_enforced = offer.is_enforced and None not in _strings_of(schema, root)
-            yield from call.read_argument(key, types, self._VALUE_END, is_enforced)
-            marker = yield from scanner.until(self._KEY, self._END)
-        if marker is not None:
-            call.close()
-        return offer.max_calls == 1
+    _ARGUMENT = re.compile(rf"{_KEY}\s*+(?P<key>[^<>\n]{{0,256}}?)\s*+{_KEY_END}\s*{_VALUE}")
+    _VALUE_START = rf"{_KEY_END}\s*{_VALUE}"
+    _AFTER_VALUE = re.compile(rf"\s*(?:{_KEY}|{_END}|{trigger}|\Z)")
+
+    def example(self, name: str, key: str, value: str) -> str:
+        argument = f"{self._KEY}{key}{self._KEY_END}{self._VALUE}{value}{self._VALUE_END}"
+        return f"{self.trigger}{name}{argument}{self._END}"
+
+    def _readings(self, opening: re.Match[str], value: str) -> Readings:
+        # Only the schema tells the string "1" from the number.
+        return [*as_other_than_string(value), *as_string(value)]
 
     def rule(self, grammar: Grammar, tools: Sequence[Tool], repeats: bool) -> str:
         def call_rule(tool: Tool) -> str:
@@ -110,67 +179,6 @@ class Glm:
 
 
 DSML, GLM = Dsml(), Glm()
-
-
-class _Call:
-    """Emits a call, with its arguments turned into JSON as they come."""
-
-    def __init__(self, scanner: Scanner, name: str) -> None:
-        self._scanner = scanner
-        self._separator = ""
-        scanner.emit("call", name)
-        self._emit("{")
-
-    def read_argument(
-        self, key: str, types: Collection[str] | None, end: str, is_enforced: bool
-    ) -> Reading[None]:
-        """`types` are those that the value may have, or None if it is known to be JSON.
-
-        If `is_enforced`, what starts like an array or an object is a valid one.
-        """
-        if self._scanner.spent:
-            return
-        self._emit(f"{self._separator}{_to_json(key)}: ")
-        self._separator = ", "
-        if types is not None and set(types) == {"string"}:
-            self._emit('"')
-            if (yield from self._scanner.until(end, into=self._emit_escaped)):
-                self._emit('"')
-            return
-        scanner = self._scanner
-        yield from scanner.skip("")  # Waits for the first character.
-        is_json = is_enforced and scanner.unread.startswith(("[", "{"))
-        pieces: list[str] = []
-        if (yield from (scanner.json_until if is_json else scanner.until)(end, into=pieces.append)):
-            self._emit(_typed("".join(pieces), types))
-
-    def close(self) -> None:
-        self._emit("}")
-
-    def _emit(self, text: str) -> None:
-        self._scanner.emit("arguments", text)
-
-    def _emit_escaped(self, text: str) -> None:
-        self._emit(_to_json(text)[1:-1])
-
-
-def _typed(written: str, types: Collection[str] | None) -> str:
-    """JSON for a value. What is not JSON of an admitted type is a string."""
-    try:
-        kind = schemas.type_of(json.loads(written, parse_constant=_refuse_constant))
-    except (ValueError, RecursionError):
-        return _to_json(written)
-    if types is not None and "string" in types and (kind == "string" or kind not in types):
-        return _to_json(written)
-    return written.strip()
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-def _to_json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 class _Value:
@@ -222,16 +230,12 @@ def _arguments_rule(grammar: Grammar, tool: Tool, write: Callable[[_Value], str]
     rules = [
         grammar.rule(write(_Value(grammar, tool, key, schema))) + ("" if key in required else "?")
         for key in named
-        if (schema := _schema_of(key, flat)) is not False or key in required
+        if (schema := schemas.schema_of(key, flat)) is not False or key in required
     ]
     others = flat.get("additionalProperties", not named and "properties" not in flat)
     if others is not False:
         rules.append(grammar.rule(write(_Value(grammar, tool, named, others))) + "*")
     return " ".join(rules)
-
-
-def _schema_of(key: str, flat: schemas.Schema) -> object:
-    return schemas.properties_of(flat).get(key, flat.get("additionalProperties"))
 
 
 def _strings_of(schema: object, root: schemas.Schema) -> list[list[object] | None]:

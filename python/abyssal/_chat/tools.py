@@ -1,5 +1,6 @@
 """The tools that a request offers, and which of them the reply may or must call."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from abyssal._errors import Error
 MAX_TOOLS = 1024
 
 # Every syntax writes the name bare, so it cannot hold what would end it.
-_NAME = re.compile(r'[^\s"<>]{1,256}')
+_NAME = re.compile(r'[^\s"<>{`]{1,256}')
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,22 @@ class Tool:
 @dataclass(frozen=True)
 class Offer:
     tools: Mapping[str, Tool]
-    """By name."""
+    """Those that the reply may call, by name."""
     required: tuple[Tool, ...] = ()
     """The reply must call one of these, if there are any."""
     max_calls: int | None = None
+    listed: tuple[Tool, ...] = ()
+    """Those that the start of the prompt describes. The messages may bring others."""
+    unavailable: tuple[str, ...] = ()
+    """The names of tools that a provider would run itself, such as web search."""
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.max_calls != 0
 
     @property
     def is_enforced(self) -> bool:
-        """A grammar holds the calls. Only then can their quotes be trusted to pair up."""
+        """A grammar holds the calls."""
         has_strict_tool = self.max_calls != 0 and any(tool.strict for tool in self.tools.values())
         return bool(self.required) or has_strict_tool
 
@@ -53,11 +62,16 @@ def make_offer(tools: object, choice: object, parallel: bool) -> Offer:
     listed = [] if tools is None else items("tools", tools, "a list of tools")
     if len(listed) > MAX_TOOLS:
         raise Error(f"there are {len(listed)} tools, and the limit is {MAX_TOOLS}")
-    return _chosen(_by_name("tools", listed), choice, None if parallel else 1)
+    by_name = _by_name("tools", listed)
+    hosted = tuple(dict.fromkeys(filter(None, map(_hosted_type, listed))))
+    if hosted and not by_name:  # The model would invent what it was asked to look up.
+        raise Error(f"this server runs no tools itself, and so has no {hosted[0]}")
+    offer = _chosen(by_name, choice, None if parallel else 1)
+    return dataclasses.replace(offer, listed=tuple(offer.tools.values()), unavailable=hosted)
 
 
 def _chosen(by_name: Mapping[str, Tool], choice: object, max_calls: int | None) -> Offer:
-    match choice:
+    match choice if isinstance(choice, str | Mapping | None) else ...:
         case None | "auto":
             return Offer(by_name, max_calls=max_calls)
         case "none":
@@ -84,21 +98,30 @@ def _chosen(by_name: Mapping[str, Tool], choice: object, max_calls: int | None) 
 
 
 def _by_name(name: str, entries: Iterable[object]) -> dict[str, Tool]:
-    functions = (_function(f"{name}[{index}]", entry) for index, entry in enumerate(entries))
-    return {tool.name: tool for tool in functions if tool is not None}
+    by_name: dict[str, Tool] = {}
+    for index, entry in enumerate(entries):
+        if _hosted_type(entry) is None:
+            tool = read_tool(f"{name}[{index}]", entry)
+            if by_name.setdefault(tool.name, tool) != tool:
+                raise Error(f"{name} has two different tools named {tool.name}")
+    return by_name
 
 
-def _function(name: str, entry: object) -> Tool | None:
-    """None for a kind of tool that a provider runs itself, such as web search."""
+def _hosted_type(entry: object) -> str | None:
+    kind = entry.get("type") if isinstance(entry, Mapping) else None
+    return kind[:64] if isinstance(kind, str) and kind not in ("function", "custom", "") else None
+
+
+def read_tool(name: str, entry: object) -> Tool:
     if not isinstance(entry, Mapping):
         raise wrong(name, "an object", entry)
-    if entry.get("type") not in (None, "function"):
-        return None
+    if optional(text, f"the type of {name}", entry.get("type")) not in (None, "function"):
+        raise wrong(f"the type of {name}", '"function", with a JSON schema', entry["type"])
     function = entry.get("function", entry)
     if not isinstance(function, Mapping):
         raise wrong(f"the function of {name}", "an object", function)
     if not _NAME.fullmatch(text(f"the name of {name}", function.get("name"))):
-        expected = "1 to 256 characters with no space, quote or angle bracket"
+        expected = "1 to 256 characters with no space, quote, brace or angle bracket"
         raise wrong(f"the name of {name}", expected, function["name"])
     parameters = function.get("parameters")
     if parameters is not None and not isinstance(parameters, Mapping):

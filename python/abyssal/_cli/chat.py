@@ -1,12 +1,16 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
+from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
 from abyssal._cli import flags
 from abyssal._cli.output import print_error, print_note
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo, print_reply
+from abyssal._completion import Completion
 from abyssal._errors import Error
+from abyssal._llm import LLM, prompter_of
 
 
 def chat(
@@ -28,7 +32,7 @@ def chat(
     print_note("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
 
     interactive = sys.stdin.isatty()
-    turns: list[dict[str, str]] = []
+    turns: list[dict[str, Any]] = []
     for line in _typed_lines() if interactive else _piped_lines():
         if line == "/exit":
             return
@@ -40,7 +44,8 @@ def chat(
 
         question = {"role": "user", "content": line}
         try:
-            stream = sampling.stream(llm, template.prompt(llm, [*turns, question]))
+            prompt = template.prompt(llm, [*turns, question])
+            stream = sampling.stream(llm, prompt.tokens)
         except Error as error:
             if not interactive:
                 raise
@@ -55,7 +60,15 @@ def chat(
         reply = stream.completion
         if len(reply.prompt_token_ids) + len(reply.token_ids) >= llm.max_context:
             print_note("The context is full: /clear starts afresh.")
-        turns += [question, {"role": "assistant", "content": reply.text}]
+        turns += [question, _message(llm, reply, prompt.format or ReplyFormat())]
+
+
+def _message(llm: LLM, reply: Completion, format: ReplyFormat) -> dict[str, Any]:
+    """With its reasoning apart, so that a thought that was cut off is not taken for an answer."""
+    is_finished = not prompter_of(llm).stop_ids.isdisjoint(reply.token_ids[-1:])
+    parser = ReplyParser(format)
+    parser.push(reply.text, "finished" if is_finished else "cut")
+    return assemble(parser.deltas, "")
 
 
 def _typed_lines() -> Iterator[str]:

@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from abyssal._files import read_text
 from abyssal._loading import load_engine, locate_config, locate_to_run, model_folder
 from abyssal._options import with_formats
 from abyssal._progress import progress_bar
+from abyssal._text.pieces import encode_in_pieces
 from abyssal._text.tokenizer import load_tokenizer, no_tokenizer
 from abyssal._units import format_bytes
 
@@ -21,7 +23,9 @@ def evaluate(
     *,
     text: Annotated[str, Option(metavar="FILE", help="UTF-8 text to score.")],
     window: Annotated[int, Option(min=2, max=INT32_MAX, help="Tokens scored together.")] = 512,
-    max_tokens: Annotated[int | None, Option(min=2, help="Score only the text's start.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=2, max=INT32_MAX, help="Score only the text's start.")
+    ] = None,
     reference: Annotated[
         str | None,
         Option(metavar="MODEL", help="Compare with this, such as the unconverted model."),
@@ -47,7 +51,8 @@ def evaluate(
     tokenizer = load_tokenizer(model_folder(path))
     if tokenizer is None:
         raise no_tokenizer(model_folder(path))
-    tokens = tokenizer.encode(content)[:max_tokens]
+    pieces = encode_in_pieces(tokenizer, content)
+    tokens = list(itertools.islice(itertools.chain.from_iterable(pieces), max_tokens))
     if len(tokens) < 2:
         raise Error(f"{text} is too short to score: it needs at least 2 tokens")
 

@@ -13,7 +13,9 @@ import typer
 from typer import Argument, Option
 
 from abyssal import _arguments, _core
-from abyssal._llm import LLM
+from abyssal._chat.composer import Conversation
+from abyssal._chat.prompter import Prompt
+from abyssal._llm import LLM, prompter_of
 from abyssal._options import make_options
 from abyssal._request import make_request, stop_strings
 from abyssal._stream import Stream
@@ -109,13 +111,14 @@ class SamplingFlags:
     stop_token_ids: Annotated[str | None, Option(metavar="IDS", help="Such as 5,6,7.")] = None
     stop: Annotated[list[str] | None, Option(help="A text to stop at. May be repeated.")] = None
     logit_bias: Annotated[str | None, Option(metavar="BIASES", help="Such as 5=-100,6=2.")] = None
+    cache_salt: Annotated[str | None, Option(help="Share cached prefixes only with this.")] = None
 
     def __post_init__(self) -> None:
         # A mistake should not wait for the model to load.
         make_request(self.max_tokens, self.temperature, self.ignore_eos, self._keywords())
         stop_strings(self.stop)
 
-    def stream(self, llm: LLM, prompt: list[int], logprobs: int | None = None) -> Stream:
+    def stream(self, llm: LLM, prompt: str | list[int], logprobs: int | None = None) -> Stream:
         keywords = self._keywords()
         keywords["logprobs"] = logprobs
         return llm.stream(prompt, self.max_tokens, self.temperature, self.ignore_eos, **keywords)
@@ -140,9 +143,10 @@ class TemplateFlags:
     def __post_init__(self) -> None:
         self._arguments()
 
-    def prompt(self, llm: LLM, turns: list[dict[str, str]]) -> list[int]:
+    def prompt(self, llm: LLM, turns: list[dict[str, Any]]) -> Prompt:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return llm.apply_chat_template(system + turns, template_args=self._arguments())
+        conversation = Conversation(system + turns, template_args=self._arguments())
+        return prompter_of(llm).render(conversation, prompter_of(llm).longest_prompt)
 
     def _arguments(self) -> dict[str, object]:
         try:

@@ -46,10 +46,9 @@ def generate(
     started = time.perf_counter()
     llm = engine.load(model_or_demo(model, quiet=json), **about_ranks)
     if prompt is not None and (needs_template or (not raw and llm.has_chat_template)):
-        ids = template.prompt(llm, [{"role": "user", "content": prompt}])
-    elif prompt is not None:
-        ids = llm.tokenize(prompt)
-    stream = sampling.stream(llm, ids, logprobs)
+        ids = template.prompt(llm, [{"role": "user", "content": prompt}]).tokens
+    stream = sampling.stream(llm, ids or prompt or "", logprobs)
+    ids = stream.completion.prompt_token_ids
 
     clock = [time.perf_counter()]  # When the prompt went in, and then each token came out.
     pieces = _timed(stream if llm.has_tokenizer else _as_ids(stream), clock)

@@ -26,6 +26,8 @@ _VARIABLE = "ABYSSAL_LAUNCH"
 _STREAMS = (0, 1, 2)
 # Whoever runs this command as root, as in most containers, has already made that choice.
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+# Shared memory alone. By default each rank would also listen for anyone on the network.
+_NO_PORTS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
 
 _launcher: socket.socket | None = None  # On rank 0.
 _is_launched = False
@@ -56,7 +58,7 @@ def launch(processors: list[list[int]]) -> int:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | _AS_ROOT | {_VARIABLE: folder},
+            env=_NO_PORTS | os.environ | _AS_ROOT | {_VARIABLE: folder},
             start_new_session=True,
         ) as job:
             try:

@@ -1,4 +1,5 @@
 import ipaddress
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +9,14 @@ from typer import Option
 from abyssal import _ranks
 from abyssal._cli import flags
 from abyssal._cli.flags import UsageError
+from abyssal._cli.output import printable
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo
+from abyssal._files import read_text
 from abyssal._gguf import GgufFolder
 from abyssal._loading import DEMO_NAME, load_engine, locate_to_run, model_folder
+
+_KEY_VARIABLE = "ABYSSAL_API_KEY"
 
 
 def serve(
@@ -20,7 +25,17 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="ABYSSAL_API_KEY", help="What clients must send.")
+        list[str] | None,
+        Option(help=f"What clients must send. May be repeated. By default ${_KEY_VARIABLE}."),
+    ] = None,
+    api_key_file: Annotated[
+        str | None, Option(metavar="FILE", help="More keys, one on each line.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(
+            help="A name that clients may call a server without keys by, or *. May be repeated."
+        ),
     ] = None,
     allow_origin: Annotated[
         list[str] | None, Option(help="A web site whose pages may call, or *. May be repeated.")
@@ -37,36 +52,53 @@ def serve(
 
     Prints its address once it is ready. Without MODEL, a small demonstration model answers.
     """
-    if api_key is not None:
-        api_key = api_key.strip()
-        if not api_key or not api_key.isascii() or not api_key.isprintable():
-            raise UsageError("the API key must be printable ASCII, and not empty")
+    keys = _keys(api_key or [], api_key_file)
     if not host:
         raise UsageError("--host is empty")
     options = engine.reusing_prefixes().options(**spread.start(engine))
     _ranks.follow_unless_first(options, lambda: locate_to_run(model_or_demo(model), options))
 
     # Slow to import.
-    from abyssal._server import listening
+    from abyssal._server import listening, log
+    from abyssal._server.access import Access
     from abyssal._server.app import make_app
     from abyssal._server.service import Service
 
     # A port that is taken should not wait for the model to load.
-    with listening.listen(host, port) as listener:
-        if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    with listening.listen(host, port) as listener, log.writing():
+        url = listening.url_of(listener)
+        is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        if not keys and not is_loopback:
             print("Anyone who can reach this port can use it: see --api-key.", file=sys.stderr)
         path = locate_to_run(model_or_demo(model), options)
         name = model_name or _name_of(model, path)
         service = Service(
             load_engine(path, options), model_folder(path), name, max_queue, options.ranks
         )
-        listening.run(
-            make_app(service, api_key, allow_origin or []),
-            listener,
-            service.pump,
-            drain_seconds,
-            on_ready=lambda: print(f"Serving at {listening.url_of(listener)}", flush=True),
-        )
+        access = Access(keys, allow_origin or [], [host, *(allow_host or [])], is_loopback)
+
+        def announce() -> None:
+            print(f"Serving at {url}", flush=True)
+            context = service.prompter.max_context
+            facts = f"{printable(name)} has a context of {context} tokens"
+            log.logger.info("%s. OpenAI's clients take the base URL %s/v1", facts, url)
+
+        listening.run(make_app(service, access), listener, service, drain_seconds, announce)
+
+
+def _keys(given: list[str], file: str | None) -> list[str]:
+    """An empty variable or file is a mistake, and must not leave the server open."""
+    sources = [("--api-key", key) for key in given]
+    if file is not None:
+        lines = [line for line in read_text(Path(file)).splitlines() if line.strip()]
+        sources += [(f"each key in {file}", line) for line in lines or [""]]
+    if not sources and _KEY_VARIABLE in os.environ:
+        sources = [(_KEY_VARIABLE, os.environ[_KEY_VARIABLE])]
+    keys = [key.strip() for _, key in sources]
+    for (source, _), key in zip(sources, keys, strict=True):
+        if not key or not key.isascii() or not key.isprintable():
+            raise UsageError(f"{source} must be an API key in printable ASCII, and not empty")
+    return keys
 
 
 def _name_of(model: str | None, path: Path) -> str:

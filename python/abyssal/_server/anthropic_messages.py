@@ -1,26 +1,31 @@
 """Anthropic's /v1/messages and its token count."""
 
+import itertools
+import json
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
-from abyssal._chat.history import whole_arguments
-from abyssal._chat.scanner import Delta
+from abyssal._chat.reply import Delta
 from abyssal._reader import Reader
 from abyssal._server.anthropic_request import Body, ConversationBody
+from abyssal._server.encoding import to_json
 from abyssal._server.errors import ApiError
-from abyssal._server.exchange import Plan, to_json
+from abyssal._server.exchange import Plan
 from abyssal._server.service import MAX_COUNTED_TOKENS, Service
 
 # By a delta's kind: the type of its block, the type of its event, and the field that it extends.
 _FORMS = {
     "reasoning": ("thinking", "thinking_delta", "thinking"),
     "content": ("text", "text_delta", "text"),
-    "arguments": ("tool_use", "input_json_delta", "partial_json"),
+    "call": ("tool_use", "input_json_delta", "partial_json"),
 }
+_SIGNATURE = "unsigned"  # Clients drop a thinking block that has none. It is never checked.
 
 
 def plan(service: Service, body: Body) -> Plan:
-    prompt = service.prompter.prepare(body.conversation(), service.longest_prompt)
+    limit = min(service.prompter.longest_prompt, body.context_management.longest_prompt())
+    prompt = service.prompter.prepare(body.conversation(), limit)
     choices = service.choices([prompt], 1, body.max_tokens, body.sampling())
     return Plan(choices, _Writer(service.name, choices[0].reader), body.stream)
 
@@ -48,25 +53,20 @@ class _Writer:
         self._blocks: list[dict[str, Any]] = []  # As each one starts.
         self._calls = 0
 
-    def token(self, index: int, deltas: list[Delta]) -> str:
-        events = []
+    def token(self, index: int, deltas: list[Delta]) -> Iterator[str]:
         if len(self._reader.completion.token_ids) == 1:  # Only now are the cached tokens known.
             unknown = dict.fromkeys(("stop_reason", "stop_sequence"))
             message = self._head | unknown | {"content": [], "usage": self._usage()}
-            events.append(_event("message_start", message=message))
+            yield _event("message_start", message=message)
         for delta in deltas:
-            if block := self._block_started_by(delta):
-                events.append(self._block_stop())
-                at = len(self._blocks)
-                events.append(_event("content_block_start", index=at, content_block=block))
-                self._blocks.append(block)
-            if delta.kind != "call":
-                _, kind, field = _FORMS[delta.kind]
-                change = {"type": kind, field: delta.text}
-                events.append(
-                    _event("content_block_delta", index=len(self._blocks) - 1, delta=change)
+            kind, change, field = _FORMS[delta.kind]
+            if kind == "tool_use" or not self._blocks or self._blocks[-1]["type"] != kind:
+                yield self._block_stop()
+                self._blocks.append(block := self._empty_block(delta))
+                yield _event(
+                    "content_block_start", index=len(self._blocks) - 1, content_block=block
                 )
-        return "".join(events)
+            yield self._block_delta({"type": change, field: delta.text})
 
     def end(self) -> str:
         ending = _event("message_delta", delta=self._ending(), usage=self._usage())
@@ -76,30 +76,35 @@ class _Writer:
         return _event("error", error=error.for_anthropic()["error"])
 
     def whole(self) -> dict[str, Any]:
-        pieces: list[list[str]] = []
-        for delta in self._reader.deltas:
-            if block := self._block_started_by(delta):
-                self._blocks.append(block)
-                pieces.append([])
-            if delta.kind != "call":
-                pieces[-1].append(delta.text)
-        for block, text in zip(self._blocks, map("".join, pieces), strict=True):
-            is_call = block["type"] == "tool_use"
-            block |= {"input": whole_arguments(text)} if is_call else {block["type"]: text}
-        return self._head | {"content": self._blocks} | self._ending() | {"usage": self._usage()}
+        blocks = []
+        for kind, run in itertools.groupby(self._reader.deltas, lambda delta: delta.kind):
+            if kind == "call":
+                blocks += [
+                    self._empty_block(each) | {"input": json.loads(each.text)} for each in run
+                ]
+                continue
+            name, _, field = _FORMS[kind]
+            signed = {"signature": _SIGNATURE} if kind == "reasoning" else {}
+            blocks.append({"type": name, field: "".join(delta.text for delta in run)} | signed)
+        return self._head | {"content": blocks} | self._ending() | {"usage": self._usage()}
 
-    def _block_started_by(self, delta: Delta) -> dict[str, Any] | None:
+    def _empty_block(self, delta: Delta) -> dict[str, Any]:
         if delta.kind == "call":
             self._calls += 1
             call_id = f"{self._reader.call_id}{self._calls - 1}"
-            return {"type": "tool_use", "id": call_id, "name": delta.text, "input": {}}
+            return {"type": "tool_use", "id": call_id, "name": delta.name, "input": {}}
         kind = _FORMS[delta.kind][0]
-        if self._blocks and self._blocks[-1]["type"] == kind:
-            return None
         return {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
 
+    def _block_delta(self, change: dict[str, str]) -> str:
+        return _event("content_block_delta", index=len(self._blocks) - 1, delta=change)
+
     def _block_stop(self) -> str:
-        return _event("content_block_stop", index=len(self._blocks) - 1) if self._blocks else ""
+        if not self._blocks:
+            return ""
+        signature = {"type": "signature_delta", "signature": _SIGNATURE}
+        last = self._block_delta(signature) if self._blocks[-1]["type"] == "thinking" else ""
+        return last + _event("content_block_stop", index=len(self._blocks) - 1)
 
     def _ending(self) -> dict[str, str | None]:
         reason = "end_turn"

@@ -1,49 +1,24 @@
 """The body of Anthropic's /v1/messages, and the conversation that it holds."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from http import HTTPStatus
+from typing import Annotated, Any, ClassVar, Literal
 
+import pydantic
 from pydantic import Field
 
-from abyssal._chat.prompter import Conversation
-from abyssal._chat.tools import Offer, make_offer
+from abyssal._chat.composer import Conversation
+from abyssal._chat.habits import THINKING_SWITCHES
 from abyssal._errors import Error
-from abyssal._server.bodies import Fields, Items, Thinking
+from abyssal._server.anthropic_blocks import Block, Message, TurnConfig, text_of, to_turns
+from abyssal._server.anthropic_tools import Toolbox, ToolChoice, ToolField
+from abyssal._server.bodies import Fields, Items, Thinking, Unsupported, unsupported
+from abyssal._server.errors import NO_THREADS, ApiError
+from abyssal._server.service import MAX_COUNTED_TOKENS
 from abyssal._server.system_text import without_billing_line
 
-_NOT_TEXT = ("image", "document")
-
-
-class _Block(Fields):
-    """Of any type. Those that only Anthropic's own tools make are left out of the prompt."""
-
-    type: str
-    text: str | None = None
-    thinking: str = ""
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] = {}  # noqa: RUF012
-    tool_use_id: str | None = None
-    content: "str | Items[_Block] | dict[str, Any]" = ""
-
-
-class _Message(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[_Block]
-
-
-class _Tool(Fields):
-    type: str = "custom"
-    name: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class _ToolChoice(Fields):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str = ""
-    disable_parallel_tool_use: bool = False
+# By the type of an edit that isn't made: the prompt tokens from which it would be.
+_DEFAULT_TRIGGERS = {"clear_tool_uses_20250919": 100_000, "compact_20260112": 150_000}
+_CLEAR_THINKING = "clear_thinking_20251015"
 
 
 class _Format(Fields):
@@ -51,51 +26,86 @@ class _Format(Fields):
     schema_: Annotated[dict[str, Any], Field(alias="schema")]
 
 
-class _OutputConfig(Fields):
+class _OutputConfig(TurnConfig):
     format: _Format | None = None
+    unsupported: ClassVar[Unsupported] = {"task_budget": ()}
+
+
+class _Amount(Fields):
+    type: str
+    value: Annotated[int, Field(ge=0)] = 0
+
+
+class _Edit(Fields):
+    type: str
+    keep: Literal["all"] | _Amount = _Amount(type="thinking_turns", value=1)
+    trigger: _Amount | None = None
+
+
+class _ContextManagement(Fields):
+    edits: Items[_Edit] = []  # noqa: RUF012
+
+    def kept_turns(self) -> int | None:
+        keep = next((edit.keep for edit in self.edits if edit.type == _CLEAR_THINKING), None)
+        if keep is None:
+            return 1
+        return None if keep == "all" or keep.type == "all" else max(1, keep.value)
+
+    def longest_prompt(self) -> int:
+        """Where an edit would shorten it, the prompt is too long, and the client shortens it."""
+        limits = [MAX_COUNTED_TOKENS]
+        for edit in (edit for edit in self.edits if edit.type != _CLEAR_THINKING):
+            trigger = edit.trigger
+            if edit.type not in _DEFAULT_TRIGGERS or (trigger and trigger.type != "input_tokens"):
+                raise unsupported("context_management", f"leave out {edit.type[:64]}")
+            limits.append(trigger.value if trigger else _DEFAULT_TRIGGERS[edit.type])
+        return min(limits)
 
 
 class ConversationBody(Fields):
     model: str | None = None
-    messages: Items[_Message]
-    system: str | Items[_Block] = ""
-    tools: Items[_Tool] = []  # noqa: RUF012
-    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    messages: Items[Message]
+    system: str | Items[Block] = ""
+    tools: Items[ToolField] = []  # noqa: RUF012
+    tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
+    context_management: _ContextManagement = _ContextManagement()
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    thread: object = None
+    unsupported: ClassVar[Unsupported] = {"container": (), "compaction": (), "mcp_servers": ([],)}
+
+    @pydantic.field_validator("thread")
+    @classmethod
+    def _refuse_threads(cls, _: object) -> None:
+        message = "this server keeps no threads: send the whole conversation"
+        raise ApiError(HTTPStatus.BAD_REQUEST, message, "thread", NO_THREADS)
 
     def conversation(self) -> Conversation:
-        if not self.messages:
+        toolbox = Toolbox(self.tools)
+        system = without_billing_line(text_of(self.system, toolbox))
+        turns = list(to_turns(self.messages, toolbox))
+        if not turns:
             raise Error("messages is empty")
-        system = without_billing_line(_text_of(self.system))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [turn for message in self.messages for turn in _turns(message)]
-        last = messages[-1]
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        efforts = [config.effort for config in configs if config and config.effort]
         format = self.output_config.format or self.output_format
-        return Conversation(
-            messages,
-            self._offer(),
-            format and format.schema_,
-            thinking=self.thinking.is_on,
-            continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
+        has_switch = "thinking" not in self.model_fields_set and any(
+            name in self.chat_template_kwargs for name in THINKING_SWITCHES
         )
-
-    def _offer(self) -> Offer:
-        tools = [
-            {
-                "type": "function" if tool.type == "custom" else tool.type,
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.input_schema,
-                "strict": tool.strict,
-            }
-            for tool in self.tools
-        ]
-        choice = self.tool_choice
-        renamed = {"any": "required", "tool": {"function": {"name": choice.name}}}
-        is_parallel = not choice.disable_parallel_tool_use
-        return make_offer(tools, renamed.get(choice.type, choice.type), is_parallel)
+        return Conversation(
+            [{"role": "system", "content": system}, *turns] if system else turns,
+            toolbox.offer(self.tool_choice),
+            format and format.schema_,
+            thinking=None if has_switch else self.thinking.is_on,
+            reasoning_effort=efforts[-1] if efforts else None,
+            reasoning_budget=self.thinking.budget_tokens,
+            kept_turns=self.context_management.kept_turns(),
+            continue_final_message=turns[-1]["role"] == "assistant"
+            and "tool_calls" not in turns[-1],
+            template_args=self.chat_template_kwargs,
+        )
 
 
 class Body(ConversationBody):
@@ -105,47 +115,8 @@ class Body(ConversationBody):
     top_p: float | None = None
     top_k: int | None = None
     stop_sequences: Items[str] = []  # noqa: RUF012
+    cache_salt: str | None = None
 
     def sampling(self) -> dict[str, object]:
-        named = self.model_dump(include={"temperature", "top_p", "top_k"})
+        named = self.model_dump(include={"temperature", "top_p", "top_k", "cache_salt"})
         return named | {"stop": self.stop_sequences}
-
-
-def _turns(message: _Message) -> Iterator[dict[str, Any]]:
-    """In OpenAI's shape, where each tool result is a message of its own."""
-    blocks = [] if isinstance(message.content, str) else message.content
-    turn: dict[str, Any] = {"role": message.role, "content": _text_of(message.content)}
-    if message.role == "assistant":
-        if reasoning := "".join(block.thinking for block in blocks):
-            turn["reasoning_content"] = reasoning
-        if calls := [_call(block) for block in blocks if block.type == "tool_use"]:
-            turn["tool_calls"] = calls
-    results = [block for block in blocks if block.type == "tool_result"]
-    for result in results:
-        if isinstance(result.content, dict):
-            raise Error("the content of a tool_result must be a string or a list of blocks")
-        content = _text_of(result.content, is_result=True)
-        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-    if turn["content"] or not results:
-        yield turn
-
-
-def _call(block: _Block) -> dict[str, Any]:
-    return {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-
-
-def _text_of(content: str | list[_Block], is_result: bool = False) -> str:
-    """An agent cannot take back a tool's result, so in one a note stands for what is not text."""
-    if isinstance(content, str):
-        return content
-    pieces = []
-    for block in content:
-        if block.type in _NOT_TEXT and is_result:
-            pieces.append(f"[{block.type} left out: the model reads only text]")
-        elif block.type in _NOT_TEXT:
-            raise Error(f"the model reads only text, and cannot take a block of type {block.type}")
-        elif block.type == "text":
-            if block.text is None:
-                raise Error('a block of type "text" needs the field text')
-            pieces.append(block.text)
-    return "\n\n".join(filter(None, pieces))

@@ -1,8 +1,7 @@
 """The routes."""
 
-import asyncio
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -17,44 +16,36 @@ from abyssal._server import (
     bodies,
     openai_chat,
     openai_completions,
+    openai_request,
     tokens,
 )
+from abyssal._server.access import Access
+from abyssal._server.encoding import json_response
 from abyssal._server.errors import ApiError
-from abyssal._server.exchange import Exchange, Plan, json_response
-from abyssal._server.guard import Guard, error_response, origin_pattern
+from abyssal._server.guard import Guard, error_response
+from abyssal._server.route import Post
 from abyssal._server.service import Service
 
 _Body = TypeVar("_Body", bound=bodies.Fields)
 
 
-def make_app(service: Service, api_key: str | None, allowed_origins: Sequence[str]) -> FastAPI:
+def make_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    origins = origin_pattern(allowed_origins)
-    app.add_middleware(Guard, service=service, api_key=api_key, origins=origins)
+    app.add_middleware(Guard, service=service, access=access)
+    origins = access.origins.pattern
     app.add_middleware(
         CORSMiddleware, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"]
     )
 
     def post(path: str, kind: type[_Body], handle: Callable[[Service, _Body], object]) -> None:
-        """`handle` gives the answer, or a `Plan` for generating it."""
-
-        def prepare(body: bytes) -> Plan | Response:
-            result = handle(service, bodies.parse(kind, body))
-            return result if isinstance(result, Plan) else json_response(result)
-
         @app.post(path)
-        async def route(request: Request) -> Response:
-            # Templates, tokenizers and grammars take long enough to stall other streams.
-            result = await asyncio.to_thread(prepare, await bodies.read(request))
-            if not isinstance(result, Plan):
-                return result
-            request.state.hold(len(result.choices))
-            return Exchange(service, result)
+        async def route() -> Response:
+            return Post(service, kind, handle)
 
-    post("/v1/chat/completions", openai_chat.Body, openai_chat.plan)
+    post("/v1/chat/completions", openai_request.Body, openai_chat.plan)
     post("/v1/completions", openai_completions.Body, openai_completions.plan)
     post("/v1/messages", anthropic_request.Body, anthropic_messages.plan)
     post(
@@ -76,6 +67,7 @@ def make_app(service: Service, api_key: str | None, allowed_origins: Sequence[st
 
     @app.get("/health")
     async def health() -> Response:
+        await service.health.check()
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -3,8 +3,11 @@
 from http import HTTPStatus
 from typing import Any
 
-from abyssal._chat.prompter import PromptTooLongError
+from abyssal._chat.length import PromptTooLongError
 from abyssal._errors import Error
+
+NO_THREADS = "thread_unsupported_request"
+"""After this code, Anthropic's SDK sends whole conversations."""
 
 _ANTHROPIC_TYPES = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
@@ -15,10 +18,6 @@ _ANTHROPIC_TYPES = {
     HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
     HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
 }
-_OPENAI_CODES = {
-    HTTPStatus.UNAUTHORIZED: "invalid_api_key",
-    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_exceeded",
-}
 
 
 class ApiError(Exception):
@@ -28,7 +27,12 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self._param = param
-        self._code = code or _OPENAI_CODES.get(status)
+        self._code = code
+
+    @property
+    def name(self) -> str:
+        """For the log. Unlike the message, it quotes nothing."""
+        return self._code or self.status.name.lower()
 
     @classmethod
     def of_bad_input(cls, error: Error, message: str) -> "ApiError":
@@ -44,4 +48,5 @@ class ApiError(Exception):
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        details = {"details": {"error_code": self._code}} if self._code == NO_THREADS else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self)} | details}

@@ -1,35 +1,41 @@
 """The socket, and the server's life from its start to a signal."""
 
 import asyncio
+import contextlib
+import ctypes
 import signal
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Generator
 from http import HTTPStatus
-from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from abyssal import _ranks
 from abyssal._errors import Error
+from abyssal._server.connections import IDLE_SECONDS, Connections
 from abyssal._server.errors import ApiError
-from abyssal._server.pump import Pump
+from abyssal._server.service import Service
 
-# Longer than clients keep an idle connection, so that none sends a request into a closing one.
-_IDLE_SECONDS = 75
-_LAST_WRITE_SECONDS = 5
+_BACKLOG = 2048
+_LAST_WRITE_SECONDS = 2
 _WATCH_SECONDS = 0.05
+_TRIM_SECONDS = 5
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise Error(f"cannot listen on {host} port {port}: {cause}") from None
     # Connections inherit this. Without it, a token would wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Or the kernel would take megabytes, and a slow reader would long look like a stalled one.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 << 10)
     return listener
 
 
@@ -41,7 +47,7 @@ def url_of(listener: socket.socket) -> str:
 def run(
     app: ASGIApp,
     listener: socket.socket,
-    pump: Pump,
+    service: Service,
     drain_seconds: int,
     on_ready: Callable[[], None],
 ) -> None:
@@ -49,45 +55,88 @@ def run(
 
     It raises if a rank is lost.
     """
+    server = _Server(app, listener, service, drain_seconds, on_ready)
+    for number in _SIGNALS:
+        signal.signal(number, server.handle_exit)
+    try:
+        with service.pump.running():
+            server.run([])
+    finally:
+        for number in _SIGNALS:  # Python would restore the defaults, and end with a failure.
+            signal.signal(number, signal.SIG_IGN)
+    if service.pump.ranks and (failure := service.pump.ranks.failure):
+        raise Error(failure)
 
-    class Server(uvicorn.Server):
-        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().startup(sockets)
-            if pump.ranks:
-                self.watch_ranks()
-            on_ready()
 
-        def watch_ranks(self) -> None:
-            if fatal := pump.fatal_error():
-                pump.abandon(fatal)
-                self.should_exit = True
-            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self.watch_ranks)
+async def _return_freed_memory() -> None:
+    """glibc would keep, for each thread, as much as its largest request has ever taken."""
+    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        await asyncio.sleep(_TRIM_SECONDS)
+        await asyncio.to_thread(trim, 0)
 
-        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
-            if pump.ranks and sig == signal.SIGTERM and not _ranks.user_signalled.is_set():
-                pump.ranks.suspect()
-            super().handle_exit(sig, frame)
 
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            error = ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "the server is shutting down")
-            asyncio.get_running_loop().call_later(drain_seconds, pump.refuse_all, error)
-            await super().shutdown(sockets)
+class _Server(uvicorn.Server):
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        service: Service,
+        drain_seconds: int,
+        on_ready: Callable[[], None],
+    ) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=IDLE_SECONDS,
+        )
+        super().__init__(config)
+        self._listener = listener
+        self._service = service
+        self._drain_seconds = drain_seconds
+        self._on_ready = on_ready
+        self._connections = Connections(config, self.server_state, service.admission.places)
 
-    config = uvicorn.Config(
-        app,
-        lifespan="off",
-        ws="none",
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=drain_seconds + _LAST_WRITE_SECONDS,
-    )
-    # uvicorn raises the signal again when it is done, which would turn a clean end into a failure.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    with pump.running():
-        Server(config).run([listener])
-    if fatal := pump.fatal_error():
-        raise Error(str(fatal))
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield  # They are ours from before the loop starts until after it ends.
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
+        ranks = self._service.pump.ranks
+        if ranks and sig == signal.SIGTERM and not _ranks.user_signalled.is_set():
+            ranks.suspect()
+        if self.should_exit and sig == signal.SIGINT:
+            self._drain_seconds = 0
+        self.should_exit = True
+
+    async def main_loop(self) -> None:
+        accepting = asyncio.create_task(self._connections.accept(self._listener))
+        self._chores = [
+            asyncio.create_task(self._connections.sweep()),
+            asyncio.create_task(self._end_requests_in_time()),
+            asyncio.create_task(_return_freed_memory()),
+        ]
+        self._on_ready()
+        await super().main_loop()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        self._listener.close()
+
+    async def _end_requests_in_time(self) -> None:
+        ranks, serving_at = self._service.pump.ranks, time.monotonic()
+        while not (failure := ranks and ranks.failure):
+            if not self.should_exit:
+                serving_at = time.monotonic()
+            elif time.monotonic() >= serving_at + self._drain_seconds:
+                break
+            await asyncio.sleep(_WATCH_SECONDS)
+        self.should_exit = True
+        message = failure or "the server is shutting down"
+        self._service.close(ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message))
+        await asyncio.sleep(_LAST_WRITE_SECONDS)
+        self._connections.abort_all()

@@ -3,22 +3,23 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TypeAlias
 
 from abyssal import _core
+from abyssal._chat.constraint import Constraint
 from abyssal._server.errors import ApiError
+from abyssal._server.log import logger
 
-Inbox: TypeAlias = asyncio.Queue[tuple[int, _core.Event] | ApiError]
-"""Gets each event with the index of its request, or the error that ended them all."""
-
-_log = logging.getLogger("abyssal")
+Mail: TypeAlias = tuple[int, _core.Event] | ApiError
+"""An event with the index of its request, or the error that ended them all."""
+Work: TypeAlias = Sequence[tuple[_core.Request, Constraint | None]]
 
 # Waking the event loop takes a core from the step for half a millisecond, so where steps are
 # quicker than this, their tokens travel together. A request's first and last never wait.
@@ -26,13 +27,33 @@ _DELIVERY_SECONDS = 0.05
 
 
 class Ticket:
-    """Requests that were submitted together. Only the pump's thread changes it."""
+    """Requests that are submitted together."""
 
-    def __init__(self, inbox: Inbox) -> None:
-        self.inbox = inbox
-        self.loop = asyncio.get_running_loop()
-        self.ids: list[int] = []
+    def __init__(self, on_end: Callable[[int], None] = lambda _: None) -> None:
+        """`on_end` gets the index of each that ends, whether or not anybody reads the inbox."""
+        self.inbox: asyncio.Queue[Mail] = asyncio.Queue()
+        self.ids: list[int] = []  # Like `has_begun`, the pump's own.
         self.has_begun = False
+        self._loop = asyncio.get_running_loop()
+        self._on_end = on_end
+
+    def send(self, items: Sequence[Mail]) -> None:
+        with contextlib.suppress(RuntimeError):  # After the server's end, the loop is closed.
+            self._loop.call_soon_threadsafe(self._receive, items)
+
+    def _receive(self, items: Sequence[Mail]) -> None:
+        for item in items:
+            self.inbox.put_nowait(item)
+            if not isinstance(item, ApiError) and _is_last(item[1]):
+                self._on_end(item[0])
+
+
+@dataclass
+class _Sequence:
+    id: int
+    ticket: Ticket
+    index: int
+    constraint: Constraint | None
 
 
 class Pump:
@@ -41,16 +62,21 @@ class Pump:
     occupancy: _core.Occupancy
     """As of the latest step or command."""
 
-    def __init__(self, engine: _core.Engine, ranks: _core.Ranks | None) -> None:
+    def __init__(
+        self, engine: _core.Engine, ranks: _core.Ranks | None, censor: Callable[[str], str]
+    ) -> None:
+        """`censor` makes a message fit for a client."""
         self.ranks = ranks
         self.occupancy = engine.occupancy
         self._engine = engine
+        self._censor = censor
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._owners: dict[int, tuple[Ticket, int]] = {}
-        self._refusal: ApiError | None = None
-        self._mail: dict[Ticket, list[tuple[int, _core.Event] | ApiError]] = {}
+        self._sequences: dict[int, _Sequence] = {}
+        self._clients: set[Ticket] = set()
+        self._masks = ThreadPoolExecutor(1, "masks")
+        self._mail: dict[Ticket, list[Mail]] = {}
         self._delivered = 0.0
-        self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()  # The event loop's.
+        self._has_logged_failure = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -61,37 +87,24 @@ class Pump:
         finally:
             self._commands.put(None)
             thread.join()
+            self._masks.shutdown(cancel_futures=True)
 
-    def submit(self, requests: Sequence[_core.Request], inbox: Inbox) -> Ticket:
+    def submit(self, ticket: Ticket, work: Work) -> None:
         """The requests must have passed `Engine.check`."""
-        ticket = Ticket(inbox)
-        self._tickets.add(ticket)
-        self._commands.put(functools.partial(self._submit, ticket, requests))
-        return ticket
+        self._commands.put(functools.partial(self._submit, ticket, work))
 
     def cancel(self, ticket: Ticket, index: int | None = None) -> None:
         """One request of the ticket, or all."""
         chosen = slice(None) if index is None else slice(index, index + 1)
         self._commands.put(lambda: self._cancel(ticket.ids[chosen]))
 
-    def refuse_all(self, error: ApiError) -> None:
-        """Ends every request, and any that comes later, with `error`."""
-
-        def refuse() -> None:
-            self._refusal = error
-            self._fail_all(error)
-
-        self._commands.put(refuse)
-
-    def fatal_error(self) -> ApiError | None:
-        """Why no step can ever run again, if that is so."""
-        failure = self.ranks.failure if self.ranks else None
-        return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, failure) if failure else None
-
-    def abandon(self, error: ApiError) -> None:
-        """Ends every request from the event loop, for when the thread may be stuck in a step."""
-        while self._tickets:
-            self._tickets.pop().inbox.put_nowait(error)
+    def check(self) -> None:
+        """Raises if no step can ever run again."""
+        if failure := (self.ranks and self.ranks.failure) or self._engine.failure:
+            if not self._has_logged_failure and not (self.ranks and self.ranks.failure):
+                self._has_logged_failure = True
+                logger.error("%s", failure)
+            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, self._censor(failure))
 
     def _run(self) -> None:
         while True:
@@ -105,28 +118,32 @@ class Pump:
                 else:
                     self._step()
             except Exception as error:  # Such as a lack of memory. No client may wait for ever.
-                if fatal := self.fatal_error():
-                    self._refusal = fatal
-                else:
-                    _log.exception("a step failed")
-                self._fail_all(fatal or _failure(error))
+                self._fail_all(self._failure(error))
             self.occupancy = self._engine.occupancy
 
-    def _submit(self, ticket: Ticket, requests: Sequence[_core.Request]) -> None:
-        if self._refusal is not None:
-            _send(ticket, [self._refusal])
-            return
+    def _submit(self, ticket: Ticket, work: Work) -> None:
         try:
-            for index, request in enumerate(requests):
-                ticket.ids.append(self._engine.submit(request))
-                self._owners[ticket.ids[-1]] = ticket, index
+            for index, (request, constraint) in enumerate(work):
+                ticket.ids.append(request_id := self._engine.submit(request))
+                self._sequences[request_id] = _Sequence(request_id, ticket, index, constraint)
+                self._engine.set_priority(request_id, min(index, 1))
+                self._clients.add(ticket)
         except Exception as error:
-            _send(ticket, [_failure(error)])
+            ticket.send([self._failure(error)])
 
     def _cancel(self, ids: Sequence[int]) -> None:
         for request in ids:
-            if self._owners.pop(request, None):
+            if request in self._sequences:
                 self._engine.cancel(request)
+                self._forget(request)
+
+    def _forget(self, request: int) -> None:
+        """Every client's first sequence runs before any client's second."""
+        ticket = self._sequences.pop(request).ticket
+        if (first := next(filter(self._sequences.__contains__, ticket.ids), None)) is not None:
+            self._engine.set_priority(first, 0)
+        else:
+            self._clients.discard(ticket)
 
     def _step(self) -> None:
         events: list[_core.Event] = []
@@ -136,38 +153,55 @@ class Pump:
         self.occupancy = self._engine.occupancy  # Before a client that has its reply can ask.
         is_due = now + (now - started) > self._delivered + _DELIVERY_SECONDS  # After one more.
         for event in events:
-            ticket, index = self._owners[event.request]
-            self._mail.setdefault(ticket, []).append((index, event))
-            is_last = event.finish_reason is not _core.FinishReason.NONE
-            is_due = is_due or is_last or not ticket.has_begun
-            ticket.has_begun = True
-            if is_last:
-                del self._owners[event.request]
+            sequence = self._sequences[event.request]
+            self._mail.setdefault(sequence.ticket, []).append((sequence.index, event))
+            is_due = is_due or _is_last(event) or not sequence.ticket.has_begun
+            sequence.ticket.has_begun = True
+            if _is_last(event):
+                self._forget(event.request)
+        if len(self._clients) > 1:
+            for request, token in {event.request: event.token for event in events}.items():
+                if request in self._sequences and token is not None:
+                    self._mask_apart_if_slow(self._sequences[request], token)
         if is_due:
             self._deliver()
+
+    def _mask_apart_if_slow(self, sequence: _Sequence, latest: int) -> None:
+        """The sequence sits out the others' steps until its grammar has the next mask."""
+        if sequence.constraint is None or not sequence.constraint.is_slow:
+            return
+
+        def compute(constraint: Constraint) -> None:
+            if sequence.id in self._sequences:
+                constraint.prepare(latest)
+                self._commands.put(lambda: self._engine.resume(sequence.id))
+
+        self._engine.pause(sequence.id, keep=True)
+        self._masks.submit(compute, sequence.constraint)
 
     def _deliver(self) -> None:
         mail, self._mail = self._mail, {}
         for ticket, items in mail.items():
-            _send(ticket, items)
+            ticket.send(items)
         self._delivered = time.monotonic()
 
     def _fail_all(self, error: ApiError) -> None:
-        tickets = {ticket for ticket, _ in self._owners.values()}
-        self._cancel(list(self._owners))
+        tickets = {sequence.ticket for sequence in self._sequences.values()}
+        self._cancel(list(self._sequences))
         self._deliver()
         for ticket in tickets:
-            _send(ticket, [error])
+            ticket.send([error])
+
+    def _failure(self, error: Exception) -> ApiError:
+        try:
+            self.check()
+        except ApiError as lasting:
+            return lasting
+        logger.exception("the engine failed: %s", error)
+        return ApiError(
+            HTTPStatus.INTERNAL_SERVER_ERROR, self._censor(f"the engine failed: {error}")
+        )
 
 
-def _send(ticket: Ticket, items: Sequence[tuple[int, _core.Event] | ApiError]) -> None:
-    def deliver() -> None:
-        for item in items:
-            ticket.inbox.put_nowait(item)
-
-    with contextlib.suppress(RuntimeError):  # After a forced exit, the loop is closed.
-        ticket.loop.call_soon_threadsafe(deliver)
-
-
-def _failure(error: Exception) -> ApiError:
-    return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, f"the engine failed: {error}")
+def _is_last(event: _core.Event) -> bool:
+    return event.finish_reason is not _core.FinishReason.NONE

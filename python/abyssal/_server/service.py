@@ -1,18 +1,25 @@
 """The model as the routes see it."""
 
+import contextlib
+import copy
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from abyssal import _core
-from abyssal._chat.prompter import Prompt, Prompter, PromptTooLongError
-from abyssal._completion import Logprobs
+from abyssal._chat.constraint import Constraint
+from abyssal._chat.length import check_length
+from abyssal._chat.prompter import Prompt, Prompter
 from abyssal._files import Folder
 from abyssal._reader import Reader
 from abyssal._request import make_request, set_prompt, stop_strings
 from abyssal._server.admission import Admission
+from abyssal._server.errors import ApiError
+from abyssal._server.health import Health
+from abyssal._server.lanes import Lanes
 from abyssal._server.metrics import Metrics
 from abyssal._server.pump import Pump
+from abyssal._server.visit import Visit
 
 MAX_CHOICES = 128
 MAX_COUNTED_TOKENS = 2**20  # For the routes that only tokenize, which may pass the context.
@@ -24,7 +31,8 @@ class Choice:
 
     request: _core.Request
     reader: Reader
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    constraint: Constraint | None
+    prompt_logprobs: Sequence[_core.Logprobs] = ()
 
 
 class Service:
@@ -41,12 +49,35 @@ class Service:
         self.name = name
         self.started = int(time.time())
         self.prompter = Prompter(folder, engine.info)
-        self.pump = Pump(engine, ranks)
+        self.pump = Pump(engine, ranks, self.without_paths)
+        self.health = Health(self.pump)
         self.admission = Admission(engine.info.max_sequences + max_queue)
         self.metrics = Metrics(self.pump, self.admission)
-        self.longest_prompt = self.prompter.max_context - 1
+        # By the bytes of a body, and by the characters of a request's schemas.
+        self.prompting = Lanes("prompting", {32 << 10: 4, 2 << 20: 2})
+        self.compiling = Lanes("compiling", {16 << 10: 2, 128 << 10: 1})
+        self.checking = Lanes("checking", {0: 4})
+        self._visits: set[Visit] = set()
+        self._refusal: ApiError | None = None
         # A damaged tokenizer should stop the start, and not fail each request.
         _ = self.prompter.tokenizer, self.prompter.template
+
+    @contextlib.contextmanager
+    def visit(self) -> Iterator[Visit]:
+        self._visits.add(visit := Visit())
+        if self._refusal is not None:
+            visit.interrupt(self._refusal)
+        try:
+            yield visit
+        finally:
+            self._visits.remove(visit)
+            visit.end()
+
+    def close(self, error: ApiError) -> None:
+        """Ends every request, wherever it has got to, and any that comes later."""
+        self._refusal = error
+        for visit in self._visits:
+            visit.interrupt(error)
 
     def without_paths(self, message: str) -> str:
         """Where the model lies on this machine is not for clients to know."""
@@ -63,21 +94,24 @@ class Service:
         keywords = dict(sampling)
         temperature = keywords.pop("temperature", None)
         ignore_eos = keywords.pop("ignore_eos", False)
-        seed = keywords.get("seed")
         stops = stop_strings(keywords.get("stop"))
+        markers = self.prompter.markers(stops)
         if max_tokens is not None:  # Agents ask for more than any context holds.
             max_tokens = min(max_tokens, self.prompter.max_context)
+        common = make_request(max_tokens, temperature, ignore_eos, keywords)
 
         choices = []
         for prompt in prompts:
-            if len(prompt.tokens) > self.longest_prompt:
-                raise PromptTooLongError(len(prompt.tokens), self.longest_prompt)
+            check_length(prompt.tokens, self.prompter.longest_prompt)
+            first = copy.copy(common)
+            set_prompt(first, prompt, self.prompter)
+            self._engine.check(first)
             for index in range(count):
-                if isinstance(seed, int):
-                    keywords["seed"] = (seed + index) % 2**64
-                request = make_request(max_tokens, temperature, ignore_eos, keywords)
-                set_prompt(request, prompt, self.prompter)
-                if index == 0:
-                    self._engine.check(request)
-                choices.append(Choice(request, Reader(self.prompter, prompt, stops)))
+                request = copy.copy(first)
+                if (seed := first.sampling.seed) is not None:
+                    request.sampling.seed = (seed + index) % 2**64
+                if constraint := self.prompter.constraint(prompt):
+                    request.constrain(constraint)
+                reader = Reader(self.prompter, prompt, stops, markers)
+                choices.append(Choice(request, reader, constraint))
         return choices

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from abyssal._errors import Error
 from abyssal._server.bodies import Fields, Items, TokenIds
-from abyssal._server.openai_chat import ConversationBody, Message
+from abyssal._server.openai_request import ConversationBody, Message
 from abyssal._server.service import MAX_COUNTED_TOKENS, Service
 
 

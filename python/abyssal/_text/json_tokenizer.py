@@ -56,6 +56,8 @@ class JsonTokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         tokens = self._encode(text, framed=True)
+        if self.bos is not None and tokens[:1] != [self.bos]:  # Only the config asks for it.
+            return [self.bos, *tokens]
         return tokens[1:] if tokens[:2] == [self.bos, self.bos] else tokens
 
     def decode(self, tokens: Sequence[int]) -> str:

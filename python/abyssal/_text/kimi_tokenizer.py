@@ -56,7 +56,7 @@ class KimiTokenizer:
             token_id: AddedToken(name, {"special": name in special})
             for name, token_id in added.items()
         }
-        self.bos: int | None = None
+        self.bos = added.get(config.named.get("bos_token", "")) if config.declares_bos else None
         self.eos = added.get(config.named.get("eos_token", ""))
 
     @functools.cached_property
@@ -70,7 +70,8 @@ class KimiTokenizer:
         return [token for part in parts for token in part]
 
     def encode_prompt(self, text: str) -> list[int]:
-        return self.encode(text)
+        tokens = self.encode(text)
+        return tokens if self.bos is None or tokens[:1] == [self.bos] else [self.bos, *tokens]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._encoding.decode(

@@ -1,24 +1,32 @@
 """A model's chat template: where it is kept, and what it is given."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from abyssal._arguments import flag, items, text, wrong
+from abyssal._arguments import flag, items, optional, text, wrong
 from abyssal._errors import Error
 from abyssal._files import File, Folder, read_json_object, read_model_text
+from abyssal._sandbox.pool import Pool, SandboxError
 from abyssal._text import v32_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
-from abyssal._text.renderer import Renderer, RenderError
 
 # Appended to an open message, to find its end in the prompt.
 _END_MARK = "ABYSSAL_END_OF_OPEN_MESSAGE"
 
 
 class ChatTemplate:
-    def __init__(self, origin: File | Folder, write: Callable[[dict[str, Any]], str]) -> None:
+    def __init__(
+        self, origin: File | Folder, write: Callable[[dict[str, Any]], str], source: str = ""
+    ) -> None:
         """`write` makes a prompt of a template's variables."""
         self._origin = origin
         self._write = write
+        self._source = source
+
+    def names(self, word: str) -> bool:
+        """Whether its source has `word` as a string."""
+        return f"'{word}'" in self._source or f'"{word}"' in self._source
 
     def render(
         self, messages: object, continue_final_message: bool = False, arguments: object = None
@@ -53,14 +61,18 @@ class _Jinja:
         self._path = path
         self._sources = sources
         self._tokens = tokens
-        self._renderer = Renderer()
+        self._renderers = Pool("render.py")
 
     def __call__(self, variables: dict[str, Any]) -> str:
         uses_tools = variables["tools"] is not None and "tool_use" in self._sources
         source = self._sources["tool_use" if uses_tools else "default"]
         try:
-            return self._renderer.render(source, self._tokens | variables)
-        except RenderError as error:
+            request = json.dumps([source, self._tokens | variables])
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Error(f"messages and template_args must hold only JSON values: {error}") from None
+        try:
+            return str(self._renderers.ask(request))
+        except SandboxError as error:
             raise Error(f"{self._path}: the chat template failed: {error}") from error
 
 
@@ -72,7 +84,7 @@ class _V32:
 
     def __call__(self, variables: dict[str, Any]) -> str:
         if (mode := variables.get("thinking_mode")) is not None:  # DeepSeek's own name for it.
-            if mode not in ("thinking", "chat"):
+            if not isinstance(mode, str) or mode not in ("thinking", "chat"):
                 raise wrong("thinking_mode", '"thinking" or "chat"', mode)
             variables["thinking"] = mode == "thinking"
         switches = (
@@ -81,7 +93,9 @@ class _V32:
             for name in ("thinking", "enable_thinking")
             if given.get(name) is not None
         )
-        return v32_format.render(variables["messages"], variables["tools"], next(switches, False))
+        opens = flag("add_generation_prompt", variables["add_generation_prompt"])
+        messages, tools = variables["messages"], variables["tools"]
+        return v32_format.render(messages, tools, next(switches, False), opens)
 
 
 def load_chat_template(folder: Folder) -> ChatTemplate | None:
@@ -92,8 +106,8 @@ def load_chat_template(folder: Folder) -> ChatTemplate | None:
         is_json = name.endswith(".json")
         entry = read_json_object(path).get("chat_template") if is_json else read_model_text(path)
         if entry:
-            tokens = read_tokenizer_config(folder).named
-            return ChatTemplate(path, _Jinja(path, _by_name(path, entry), tokens))
+            tokens, sources = read_tokenizer_config(folder).named, _by_name(path, entry)
+            return ChatTemplate(path, _Jinja(path, sources, tokens), sources["default"])
     if _is_v32(folder):
         return ChatTemplate(folder, _V32(folder / CONFIG_FILE))
     return None
@@ -130,11 +144,16 @@ def checked_messages(messages: object) -> list[dict[str, Any]]:
         if not isinstance(message, Mapping):
             raise wrong(name, 'a dict with "role" and "content"', message)
         text(f"the role of {name}", message.get("role"))
+        copy = dict(message)
+        calls = copy.pop("tool_calls", None)
+        if calls := [] if calls is None else items(f"the tool_calls of {name}", calls, "a list"):
+            copy["tool_calls"] = calls
         content = message.get("content")
-        only_calls_tools = content is None and message.get("tool_calls")
-        if not isinstance(content, list) and not only_calls_tools:
+        if not isinstance(content, list) and not (content is None and calls):
             text(f"the content of {name}", content)
-        checked.append(dict(message))
+        for key in ("name", "reasoning", "reasoning_content"):
+            optional(text, f"the {key} of {name}", message.get(key))
+        checked.append(copy)
     if not checked:
         raise Error("messages is empty")
     return checked

@@ -26,7 +26,7 @@ class Tokenizer(Protocol):
         """Adds no token."""
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Adds what the tokenizer puts around a text, but never a second BOS."""
+        """Adds what the tokenizer's files put around a text, but never a second BOS."""
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves out special tokens, and ids that only pad the model's vocabulary."""

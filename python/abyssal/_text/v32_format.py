@@ -44,8 +44,10 @@ _SYSTEM_ROLES = ("system", "developer")
 Message = Mapping[str, Any]
 
 
-def render(messages: Sequence[Message], tools: object = None, thinking: bool = False) -> str:
-    """Ends where the assistant's next turn starts, or with EOS if the last message is its own."""
+def render(
+    messages: Sequence[Message], tools: object = None, thinking: bool = False, opens: bool = True
+) -> str:
+    """If it `opens` a reply, and the last message isn't one, it ends where that starts."""
     named = [(f"messages[{index}]", message) for index, message in enumerate(messages)]
     system = [_content(*entry) for entry in named if entry[1]["role"] in _SYSTEM_ROLES]
     parts = [BOS, "\n\n".join(system), _tools(tools)]
@@ -58,13 +60,15 @@ def render(messages: Sequence[Message], tools: object = None, thinking: bool = F
         # Reasoning is kept only for the question that is being answered.
         reasons = thinking and at >= last_user
         opening = THINK if reasons else END_THINK
+        is_answered = runs[at + 1][0] == "assistant" if at + 1 < len(runs) else opens
         if role == "user":
-            questions = (USER + _content(*entry) + ASSISTANT for entry in run)
-            parts += [END_THINK.join(questions), opening]
+            questions = (USER + _content(*entry) for entry in run)
+            parts.append((ASSISTANT + END_THINK).join(questions))
+            parts.append(ASSISTANT + opening if is_answered else "")
         elif role == "assistant":
             parts += [_reply(name, message, reasons) for name, message in run]
         elif role == "tool":
-            parts += [_results(run, calls), opening]
+            parts += [_results(run, calls), opening if is_answered else ""]
         else:
             raise wrong(f"the role of {run[0][0]}", "system, user, assistant or tool", role)
         calls = (role == "assistant" and run[-1][1].get("tool_calls")) or []
@@ -128,7 +132,10 @@ def _parameter(name: str, key: str, value: object) -> str:
 
 def _results(run: list[tuple[str, Message]], calls: Sequence[Message]) -> str:
     if len(run) > len(calls):
-        raise Error(f"from {run[0][0]}, {len(run)} tool results answer {len(calls)} tool calls")
+        first = str(run[0][1].get("tool_call_id"))[:100]
+        raise Error(
+            f"from the id {first!r} on, {len(run)} tool results answer {len(calls)} tool calls"
+        )
     # Only its place ties a result to its call, and clients send results as they finish, or never.
     places = {str(call.get("id")): at for at, call in enumerate(calls)}
     order = [places.get(str(message.get("tool_call_id"))) for _, message in run]

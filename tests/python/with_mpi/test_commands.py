@@ -124,6 +124,14 @@ def test_launched_ranks_drain_on_sigterm():
         server.process.wait(servers.PATIENCE)
 
 
+def test_launched_ranks_open_no_port_to_the_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with servers.serving("demo", "--ranks", 2) as server:
+        server.answer(servers.COMPLETIONS, prompt=[5], max_tokens=2)
+        ranks = [jobs.process_of_rank(rank, str(tmp_path)) for rank in (0, 1)]
+        assert [*map(servers.listening_addresses, ranks)] == [[f"0100007F:{server.port:04X}"], []]
+
+
 def test_numa_pins_a_rank_to_each_node(tmp_path):
     """The machine is made to seem to have a node for each of two processors."""
     program = (

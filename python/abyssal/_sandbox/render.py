@@ -1,13 +1,7 @@
-"""The process of `renderer`: reads a template and its variables as a line of JSON, and answers.
-
-It runs as a script, without the rest of the package. The dialect is that of transformers.
-"""
+"""Renders a chat template with its variables. The dialect is that of transformers."""
 
 import functools
 import json
-import resource
-import signal
-import sys
 import time
 from typing import Any, NoReturn
 
@@ -18,7 +12,6 @@ import jinja2.sandbox
 
 # A prompt may be this much longer than what went into it, and a megabyte more.
 _MAX_GROWTH = 16
-_MAX_MESSAGE = 300
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -54,27 +47,9 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _answer(request: str) -> dict[str, str]:
-    try:
-        source, variables = json.loads(request)
-        text = _compile(source).render(variables)
-    except MemoryError:
-        return {"error": "it needs too much memory"}
-    except Exception as error:  # A template can raise whatever an expression can.
-        return {"error": " ".join(str(error)[:_MAX_MESSAGE].split())}
+def answer(request: str) -> str:
+    source, variables = json.loads(request)
+    text = _compile(source).render(variables)
     if len(text) > _MAX_GROWTH * len(request) + 2**20:
-        return {"error": f"its output of {len(text)} characters is too long"}
-    return {"text": text}
-
-
-def _serve(cpu_seconds: float, memory_bytes: int) -> None:
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, hard_limit))
-    for request in sys.stdin:
-        # SIGPROF has no handler, so it ends the process even inside one long operation.
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        print(json.dumps(_answer(request)), flush=True)
-
-
-if __name__ == "__main__":
-    _serve(float(sys.argv[1]), int(sys.argv[2]))
+        _refuse(f"its output of {len(text)} characters is too long")
+    return text

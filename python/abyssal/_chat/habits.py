@@ -1,0 +1,109 @@
+"""What a chat template does with unusual conversations, found by rendering small ones."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from abyssal._errors import Error
+from abyssal._text.template import ChatTemplate
+
+THINKING_SWITCHES = ("thinking", "enable_thinking")
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_PROBE = "ProbingText"
+_QUESTION = {"role": "user", "content": "Probing question"}
+_ANSWER = {"role": "assistant", "content": "Probing answer"}
+
+
+class Habits:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._efforts: dict[str, str] = {}
+
+    @functools.cached_property
+    def has_thinking_switch(self) -> bool:
+        on, off = (dict.fromkeys(THINKING_SWITCHES, value) for value in (True, False))
+        return self._render([_QUESTION], **on) != self._render([_QUESTION], **off)
+
+    @functools.cached_property
+    def shows_first_system(self) -> bool:
+        return _PROBE in self._render([{"role": "system", "content": _PROBE}, _QUESTION])
+
+    @functools.cached_property
+    def keeps_later_system(self) -> bool:
+        """In its place. DeepSeek's move it to the start, and some then drop the first."""
+        first, later = ({"role": "system", "content": f"{_PROBE}{n}"} for n in (1, 2))
+        before, _, after = self._render([first, _QUESTION, later]).partition(_QUESTION["content"])
+        return first["content"] in before and later["content"] in after
+
+    @functools.cached_property
+    def replies_after_reply(self) -> bool:
+        """It opens a turn for an assistant who follows another."""
+        closed = self._render([_QUESTION, _ANSWER], add_generation_prompt=False)
+        return self._render([_QUESTION, _ANSWER]) != closed or not closed
+
+    @functools.cached_property
+    def forgets_reasoning_at(self) -> Literal["question", "answer"] | None:
+        """Where a turn's reasoning goes: when a user next speaks, or as soon as it is answered."""
+        answer = _ANSWER | {"reasoning_content": _PROBE}
+        on = dict.fromkeys(THINKING_SWITCHES, True)
+        if _PROBE in self._render([_QUESTION, answer], **on):
+            return (
+                None if _PROBE in self._render([_QUESTION, answer, _QUESTION], **on) else "question"
+            )
+        calling = answer | {"tool_calls": [_call("f")]}
+        return "answer" if _PROBE in self._render([_QUESTION, calling], **on) else None
+
+    @functools.cached_property
+    def end_of_answer(self) -> str:
+        closed = self._render([_QUESTION, _ANSWER], add_generation_prompt=False)
+        return closed.partition(_ANSWER["content"])[2]
+
+    @functools.cached_property
+    def shows_names(self) -> bool:
+        return _PROBE in self._render([_QUESTION | {"name": _PROBE}])
+
+    @functools.cached_property
+    def drops_calls(self) -> bool:
+        return self._drops(_ANSWER | {"tool_calls": [_call(_PROBE)]})
+
+    def drops_role(self, role: str) -> bool:
+        return self._drops({"role": role, "content": _PROBE})
+
+    def nearest_effort(self, asked: str) -> str:
+        """The next level up that the template names, if it takes `asked` for one higher still."""
+        if asked not in _EFFORTS:
+            return asked
+        if asked not in self._efforts:
+            named = [
+                each for each in _EFFORTS[_EFFORTS.index(asked) :] if self._template.names(each)
+            ]
+            on = dict.fromkeys(THINKING_SWITCHES, True)
+            own, *others = (
+                self._render([_QUESTION], reasoning_effort=each, **on) for each in [asked, *named]
+            )
+            self._efforts[asked] = named[0] if own in others[1:] else asked
+        return self._efforts[asked]
+
+    def preamble(self, variables: Mapping[str, Any]) -> str:
+        """What it writes before a conversation that starts with a user's turn."""
+        probe = {"role": "user", "content": _PROBE}
+        closed = {**variables, "add_generation_prompt": False}
+        later = self._render([_QUESTION, _ANSWER, probe], **closed).partition(_ANSWER["content"])[2]
+        user_tag = later.removeprefix(self.end_of_answer).partition(_PROBE)[0]
+        return self._render([probe], **closed).partition(_PROBE)[0].removesuffix(user_tag)
+
+    def _drops(self, message: Mapping[str, Any]) -> bool:
+        """In silence. A template that fails says why itself."""
+        prompt = self._render([_QUESTION, message])
+        return bool(prompt) and _PROBE not in prompt
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self._template.render(messages, arguments=variables)
+        except Error:
+            return ""
+
+
+def _call(name: str) -> dict[str, Any]:
+    return {"id": "0", "type": "function", "function": {"name": name, "arguments": {}}}
