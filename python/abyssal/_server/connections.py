@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 import resource
@@ -100,12 +101,16 @@ class Connections:
         """At the limit, a newcomer displaces whoever has kept the server waiting the longest."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
+        opening: set[asyncio.Task[None]] = set()  # So that a burst takes one turn of the loop.
         while True:
             try:
                 accepted, _ = await loop.sock_accept(listener)
-                if len(self._state.connections) >= self._limit:
-                    self._displace()
-                await loop.connect_accepted_socket(self._new_connection, accepted)
+                opening.add(task := asyncio.create_task(self._open(accepted)))
+                task.add_done_callback(opening.discard)
+                if len(self._state.connections) + len(opening) > self._limit:
+                    await asyncio.wait(opening)
+                    if len(self._state.connections) > self._limit:
+                        self._displace()
             except OSError:  # Such as a lack of files. Newcomers wait in the kernel's queue.
                 self._displace()
                 await asyncio.sleep(_SWEEP_SECONDS)
@@ -123,8 +128,10 @@ class Connections:
         for connection in self._all():
             connection.transport.abort()
 
-    def _new_connection(self) -> Connection:
-        return Connection(self._config, self._state, {})
+    async def _open(self, accepted: socket.socket) -> None:
+        new = functools.partial(Connection, self._config, self._state, {})
+        with contextlib.suppress(OSError):  # Its client has left already.
+            await asyncio.get_running_loop().connect_accepted_socket(new, accepted)
 
     def _displace(self) -> None:
         oldest = min(self._all(), key=_silent_since, default=None)
