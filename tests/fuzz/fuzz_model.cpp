@@ -81,6 +81,7 @@ std::vector<std::string> seeds() {
     std::string unchecked = converted.str();
     constexpr std::string_view kVersion = R"("format_version":")";
     unchecked[unchecked.find(kVersion) + kVersion.size()] = '1';
+    unchecked[unchecked.find(kChecksumsTensor)] = '_';
     inputs.insert(inputs.end(), {choice + published, converted.str(), unchecked});
   }
   return inputs;

@@ -24,10 +24,10 @@ def oracle_for(model):
     return transformers.AutoTokenizer.from_pretrained(model)
 
 
-def assert_same_ids(llm, oracle):
+def assert_same_ids(llm, oracle, missing_bos=()):
     for text in SAMPLES:
         ids = oracle(text).input_ids
-        assert llm.tokenize(text) == ids
+        assert llm.tokenize(text) == [*missing_bos, *ids]
         assert llm.detokenize(ids) == oracle.decode(ids, skip_special_tokens=True)
     for messages in CONVERSATIONS:
         expected = oracle.apply_chat_template(messages, add_generation_prompt=True)
@@ -46,7 +46,9 @@ def trained(hub_model):
 @pytest.mark.parametrize("add_bos_token", [True, False])
 def test_ids_of_a_deepseek_style_tokenizer(tmp_path, adds_bos, add_bos_token):
     texts.write_model(tmp_path, adds_bos=adds_bos, add_bos_token=add_bos_token)
-    assert_same_ids(abyssal.LLM(tmp_path), oracle_for(tmp_path))
+    # transformers ignores `add_bos_token`, though the model was trained with it.
+    missing_bos = [texts.BOS_ID] if add_bos_token and not adds_bos else []
+    assert_same_ids(abyssal.LLM(tmp_path), oracle_for(tmp_path), missing_bos)
 
 
 def test_ids_of_a_hub_model(trained, hub_model):
