@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "abyssal/abyssal.h"
+#include "checkpoint/checksums.h"
 #include "checkpoint/config.h"
 #include "checkpoint/converted.h"
 #include "fuzz.h"

@@ -130,7 +130,7 @@ def serving(*arguments, prelude=None, logs=None):
             process.kill()
         log.seek(0)
         unusual = [each for each in unusual_lines(log.read()) if not (logs and logs in each)]
-        assert (status, unusual) == (0, [])
+        assert (status, unusual) == (0, []), (status, unusual)
 
 
 def listening_addresses(pid):

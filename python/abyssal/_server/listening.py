@@ -19,6 +19,7 @@ from abyssal._server.errors import ApiError
 from abyssal._server.service import Service
 
 _BACKLOG = 2048
+_TCP_NOTSENT_LOWAT = 25  # Linux's. Conda's Python has no name for it.
 _LAST_WRITE_SECONDS = 2
 _WATCH_SECONDS = 0.05
 _TRIM_SECONDS = 5
@@ -35,7 +36,8 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, a token would wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Or the kernel would take megabytes, and a slow reader would long look like a stalled one.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 << 10)
+    with contextlib.suppress(OSError):  # Some containers' kernels lack it.
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 64 << 10)
     return listener
 
 
