@@ -14,7 +14,7 @@ from abyssal._chat.history import Message
 from abyssal._chat.reply import ReplyFormat
 from abyssal._chat.tools import Offer
 from abyssal._errors import Error
-from abyssal._text.template import ChatTemplate, checked_messages
+from abyssal._text.template import ChatTemplate
 from abyssal._text.tokenizer import Tokenizer
 from abyssal._text.v32_format import END_THINK, THINK
 
@@ -46,10 +46,15 @@ class Composer:
         self._escaper = Escaper(tokenizer)
         self._can_think = any(token.content == THINK for token in tokenizer.added.values())
 
-    def compose(self, conversation: Conversation) -> tuple[list[str], ReplyFormat]:
-        """The prompt in parts, which are encoded apart, and what to look for in its reply."""
+    def compose(
+        self, checked: list[Message], conversation: Conversation
+    ) -> tuple[list[str], ReplyFormat]:
+        """The prompt in parts, which are encoded apart, and what to look for in its reply.
+
+        `checked` is what `checked_messages` made of the conversation's messages.
+        """
         variables = self._variables(conversation)
-        messages = self._messages(conversation)
+        messages = self._messages(checked, conversation)
         if not conversation.parse_special_tokens:
             joined = map(history.with_joined_parts, messages)
             messages = list(map(self._escaper.escape_message, joined))
@@ -87,9 +92,9 @@ class Composer:
             variables["tools"] = [tool.definition(whole) for tool in conversation.offer.listed]
         return variables
 
-    def _messages(self, conversation: Conversation) -> list[Message]:
+    def _messages(self, checked: list[Message], conversation: Conversation) -> list[Message]:
         """Each in the form that the template takes."""
-        messages = list(map(history.in_usual_terms, checked_messages(conversation.messages)))
+        messages = list(map(history.in_usual_terms, checked))
         roles = {message["role"] for message in messages} - {"system", "user", "assistant"}
         has_calls = any(message.get("tool_calls") is not None for message in messages)
         if (has_calls or "tool" in roles) and self._dialect is not None:

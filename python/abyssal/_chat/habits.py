@@ -8,6 +8,8 @@ from abyssal._errors import Error
 from abyssal._text.template import ChatTemplate
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")
+_ON = dict.fromkeys(THINKING_SWITCHES, True)
+_OFF = dict.fromkeys(THINKING_SWITCHES, False)
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _PROBE = "ProbingText"
 _QUESTION = {"role": "user", "content": "Probing question"}
@@ -21,8 +23,7 @@ class Habits:
 
     @functools.cached_property
     def has_thinking_switch(self) -> bool:
-        on, off = (dict.fromkeys(THINKING_SWITCHES, value) for value in (True, False))
-        return self._render([_QUESTION], **on) != self._render([_QUESTION], **off)
+        return self._render([_QUESTION], **_ON) != self._render([_QUESTION], **_OFF)
 
     @functools.cached_property
     def shows_first_system(self) -> bool:
@@ -45,13 +46,14 @@ class Habits:
     def forgets_reasoning_at(self) -> Literal["question", "answer"] | None:
         """Where a turn's reasoning goes: when a user next speaks, or as soon as it is answered."""
         answer = _ANSWER | {"reasoning_content": _PROBE}
-        on = dict.fromkeys(THINKING_SWITCHES, True)
-        if _PROBE in self._render([_QUESTION, answer], **on):
+        if _PROBE in self._render([_QUESTION, answer], **_ON):
             return (
-                None if _PROBE in self._render([_QUESTION, answer, _QUESTION], **on) else "question"
+                None
+                if _PROBE in self._render([_QUESTION, answer, _QUESTION], **_ON)
+                else "question"
             )
         calling = answer | {"tool_calls": [_call("f")]}
-        return "answer" if _PROBE in self._render([_QUESTION, calling], **on) else None
+        return "answer" if _PROBE in self._render([_QUESTION, calling], **_ON) else None
 
     @functools.cached_property
     def end_of_answer(self) -> str:
@@ -77,9 +79,8 @@ class Habits:
             named = [
                 each for each in _EFFORTS[_EFFORTS.index(asked) :] if self._template.names(each)
             ]
-            on = dict.fromkeys(THINKING_SWITCHES, True)
             own, *others = (
-                self._render([_QUESTION], reasoning_effort=each, **on) for each in [asked, *named]
+                self._render([_QUESTION], reasoning_effort=each, **_ON) for each in [asked, *named]
             )
             self._efforts[asked] = named[0] if own in others[1:] else asked
         return self._efforts[asked]

@@ -101,7 +101,7 @@ class Prompter:
         texts = [content for content in contents if isinstance(content, str)]
         refuse_early(tokenizer, texts, limit)
         try:
-            parts, format = composer.compose(dataclasses.replace(conversation, messages=messages))
+            parts, format = composer.compose(messages, conversation)
         except RecursionError:
             raise Error("the conversation is nested too deeply") from None
         refuse_early(tokenizer, parts, limit)

@@ -83,7 +83,8 @@ def serve(
             facts = f"{printable(name)} has a context of {context} tokens"
             log.logger.info("%s. OpenAI's clients take the base URL %s/v1", facts, url)
 
-        listening.run(make_app(service, access), listener, service, drain_seconds, announce)
+        app = make_app(service, access)
+        listening.Server(app, listener, service, drain_seconds, announce).run_until_signal()
 
 
 def _keys(given: list[str], file: str | None) -> list[str]:

@@ -46,30 +46,6 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def run(
-    app: ASGIApp,
-    listener: socket.socket,
-    service: Service,
-    drain_seconds: int,
-    on_ready: Callable[[], None],
-) -> None:
-    """Returns after SIGTERM or SIGINT, once open requests have ended or been ended.
-
-    It raises if a rank is lost.
-    """
-    server = _Server(app, listener, service, drain_seconds, on_ready)
-    for number in _SIGNALS:
-        signal.signal(number, server.handle_exit)
-    try:
-        with service.pump.running():
-            server.run([])
-    finally:
-        for number in _SIGNALS:  # Python would restore the defaults, and end with a failure.
-            signal.signal(number, signal.SIG_IGN)
-    if service.pump.ranks and (failure := service.pump.ranks.failure):
-        raise Error(failure)
-
-
 async def _return_freed_memory() -> None:
     """glibc would keep, for each thread, as much as its largest request has ever taken."""
     while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -77,7 +53,7 @@ async def _return_freed_memory() -> None:
         await asyncio.to_thread(trim, 0)
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     def __init__(
         self,
         app: ASGIApp,
@@ -102,6 +78,23 @@ class _Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
         self._on_ready = on_ready
         self._connections = Connections(config, self.server_state, service.admission.places)
+
+    def run_until_signal(self) -> None:
+        """Returns after SIGTERM or SIGINT, once open requests have ended or been ended.
+
+        It raises if a rank is lost.
+        """
+        pump = self._service.pump
+        for number in _SIGNALS:
+            signal.signal(number, self.handle_exit)
+        try:
+            with pump.running():
+                self.run([])
+        finally:
+            for number in _SIGNALS:  # Python would restore the defaults, and end with a failure.
+                signal.signal(number, signal.SIG_IGN)
+        if pump.ranks and (failure := pump.ranks.failure):
+            raise Error(failure)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:

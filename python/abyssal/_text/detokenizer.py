@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MAX_HELD = 16
-_LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
+LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
 class Detokenizer:
@@ -24,7 +24,7 @@ class Detokenizer:
         elif len(self._held) < _MAX_HELD:
             return ""
         else:  # A run of invalid bytes would be decoded again at every token.
-            self._context = self._held[-_LONGEST_CHARACTER:]
+            self._context = self._held[-LONGEST_CHARACTER:]
             self._given = len(self._decode(self._context).removesuffix(_INCOMPLETE))
             piece = piece[:-1]
         self._held = []
