@@ -23,11 +23,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 # The folders are listed too, so that removing a file also rebuilds.
 LIBRARY_SOURCES := CMakeLists.txt python/CMakeLists.txt \
-                   $(shell find cmake include src python/bindings python/cmake)
+                   $(shell find cmake include src python/bindings)
 CPP_FILES = $(shell find include src python/bindings tests examples bench -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 SITE_PACKAGES = $(shell echo $(CURDIR)/.venv/lib/python3*/site-packages)
 # The C++ builds take nlohmann-json from the virtual environment, as the Python build does.
-CMAKE_FLAGS = -Dnlohmann_json_DIR=$(CURDIR)/python/cmake -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
+CMAKE_FLAGS = -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)
 IN_PARALLEL = --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
 ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLEIDIAI))
 
@@ -164,9 +164,10 @@ $(STAMPS)/group-%: pyproject.toml | $(STAMPS)/venv
 	$(BIN)/pip install --quiet --group $*
 	@touch $@
 
-# Editable, so that a change to the Python files needs no rebuild.
+# Editable, so that a change to the Python files needs no rebuild. Type checkers look for the generated stub beside them.
 $(STAMPS)/abyssal: $(STAMPS)/group-build $(LIBRARY_SOURCES)
 	@echo "Building abyssal, which takes a few minutes the first time"
 	$(BIN)/pip install --quiet --no-build-isolation --editable . \
 	    -C build-dir=build/python -C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+	cp build/python/python/_core.pyi python/abyssal/
 	@touch $@

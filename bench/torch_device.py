@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from abyssal import _core
-from abyssal._options import make_options
+from abyssal._runtime.options import make_options
 
 # DeepSeek-V2-Lite, where it differs from transformers' defaults.
 V2_LITE = {

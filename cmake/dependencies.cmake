@@ -13,11 +13,18 @@ if(NOT MPI_CXX_FOUND)
   message(STATUS "Leaving out MPI, which running on several ranks needs (on Debian, libopenmpi-dev)")
 endif()
 
-FetchContent_Declare(nlohmann_json
-  URL https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz
-  URL_HASH SHA256=d6c65aca6b1ed68e7a182f4757257b107ae403032760ed6ef121c9d55e81757d
-  FIND_PACKAGE_ARGS)
-FetchContent_MakeAvailable(nlohmann_json)
+# From the system, or from the Python environment's copy, which pip installs for a build of the package. The fallback is
+# that very wheel.
+find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include)
+if(NOT NLOHMANN_JSON_INCLUDE_DIR)
+  FetchContent_Declare(nlohmann_json DOWNLOAD_NAME nlohmann_json.zip
+    URL https://files.pythonhosted.org/packages/51/69/a42fddc89a6de959b65b27a15d69de85e88d2f99884e00b1b02c12dce301/nlohmann_json-3.12.0-py3-none-any.whl
+    URL_HASH SHA256=5f6132720fb25d0d70bf0742f8397b49a540dcc193e7312a914f6aa49f054810)
+  FetchContent_MakeAvailable(nlohmann_json)
+  set(NLOHMANN_JSON_INCLUDE_DIR ${nlohmann_json_SOURCE_DIR}/nlohmann_json/include)
+endif()
+add_library(abyssal_json INTERFACE IMPORTED)
+target_include_directories(abyssal_json INTERFACE ${NLOHMANN_JSON_INCLUDE_DIR})
 
 # Only its header is used. The fallback is the copy in its Python binding's source, so that a build
 # needs no host but PyPI.

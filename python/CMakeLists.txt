@@ -9,13 +9,16 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/structs.cpp
   bindings/tools.cpp
   bindings/torch_backend.cpp
-  bindings/torch_job.cpp
+  bindings/torch_group.cpp
 )
 abyssal_merge_sources(_core)
-target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the last three.
-target_link_libraries(_core PRIVATE abyssal::abyssal nlohmann_json::nlohmann_json)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(_core PRIVATE abyssal::abyssal abyssal_json)
 # For an MPI in its own prefix. As a RUNPATH, it would hide conda's newer libstdc++, which PyTorch needs.
 set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 
+nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+
 install(TARGETS _core LIBRARY DESTINATION abyssal)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION abyssal)

@@ -1,118 +1,22 @@
-set(sources
-  backend/backend.cpp
-  backend/check/attention_cases.cpp
-  backend/check/indexer_cases.cpp
-  backend/check/operands.cpp
-  backend/check/product_cases.cpp
-  backend/check/row_cases.cpp
-  backend/check/sampling_cases.cpp
-  backend/check/suite.cpp
-  backend/cpu/attention.cpp
-  backend/cpu/cpu_backend.cpp
-  backend/cpu/expander.cpp
-  backend/cpu/experts.cpp
-  backend/cpu/indexer.cpp
-  backend/cpu/instruction_sets.cpp
-  backend/cpu/softmax.cpp
-  backend/cpu/top_k.cpp
-  backend/devices.cpp
-  backend/host/host_backend.cpp
-  backend/host/host_index_cache.cpp
-  backend/host/record_layout.cpp
-  backend/host/router.cpp
-  backend/reference/reference_backend.cpp
-  checkpoint/balance.cpp
-  checkpoint/checkpoint.cpp
-  checkpoint/checksums.cpp
-  checkpoint/config.cpp
-  checkpoint/converted.cpp
-  checkpoint/converter.cpp
-  checkpoint/cutter.cpp
-  checkpoint/gguf/archive.cpp
-  checkpoint/gguf/config.cpp
-  checkpoint/gguf/ggml_blocks.cpp
-  checkpoint/gguf/ik_blocks.cpp
-  checkpoint/gguf/naming.cpp
-  checkpoint/gguf/release.cpp
-  checkpoint/gguf/source.cpp
-  checkpoint/gguf/splitting.cpp
-  checkpoint/gguf/tokenizer.cpp
-  checkpoint/gguf/types.cpp
-  checkpoint/json.cpp
-  checkpoint/mapped_weights.cpp
-  checkpoint/pack.cpp
-  checkpoint/quantization_scheme.cpp
-  checkpoint/quantize.cpp
-  checkpoint/random_source.cpp
-  checkpoint/safetensors.cpp
-  checkpoint/shapes.cpp
-  checkpoint/small_file.cpp
-  checkpoint/stored_tensor.cpp
-  checkpoint/weight_plan.cpp
-  checkpoint/weight_store.cpp
-  core/checksum.cpp
-  core/error.cpp
-  core/file.cpp
-  core/mapped_file.cpp
-  core/memory.cpp
-  core/system.cpp
-  core/thread_pool.cpp
-  engine/agreement.cpp
-  engine/dispatcher.cpp
-  engine/draft_tuner.cpp
-  engine/engine.cpp
-  engine/generation.cpp
-  engine/logit_passes.cpp
-  engine/model_files.cpp
-  engine/mtp_drafter.cpp
-  engine/page_pool.cpp
-  engine/planner.cpp
-  engine/runner.cpp
-  engine/sampler.cpp
-  engine/scheduler.cpp
-  engine/stepper.cpp
-  formats/codebooks.cpp
-  formats/coded_block.cpp
-  formats/names.cpp
-  formats/packed_matrix.cpp
-  model/activations.cpp
-  model/decoder.cpp
-  model/gqa.cpp
-  model/indexer.cpp
-  model/layer.cpp
-  model/mla.cpp
-  model/moe.cpp
-  model/mtp.cpp
-  model/partition.cpp
-  model/rope.cpp
-  model/weight_table.cpp
-  model/workspace.cpp
-  ops/argument.cpp
-  ops/flash_mla.cpp
-  ops/foreign_keys.cpp
-  ops/lightning_indexer.cpp
-  ops/mqa_logits.cpp
-  ops/operators.cpp
-  ops/scoring.cpp
-  parallel/job.cpp
-  tools/attention_timing.cpp
-  tools/benchmark.cpp
-  tools/ceilings.cpp
-  tools/convert.cpp
-  tools/evaluate.cpp
-  tools/profiler.cpp
-  tools/speed_limit.cpp
-)
+# Every source in these folders is built. Those that need a compiler, a library or flags of their own are added below.
+set(folders core formats parallel backend backend/host backend/reference backend/cpu check checkpoint checkpoint/gguf
+            weights load engine ops tools)
+list(TRANSFORM folders APPEND /*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folders})
+file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} model/*.cpp)
+list(APPEND sources ${model_sources})
+list(REMOVE_ITEM sources ops/gpu_absent.cpp)
 
 # Code that runs once a load or once a layer gains nothing from more than -O1, and builds in half the time.
 set(cold
-  backend/check/
-  "checkpoint/(check|config|convert|json|mapped_|quantization_|safetensors|shapes|weight_)"
+  check/
+  "checkpoint/(check|json|quantization_|safetensors)"
   "checkpoint/gguf/(archive|config|naming|release|splitting|tokenizer)"
-  "engine/(agreement|model_files|planner)"
+  load/
   model/
   "ops/(lightning|mqa|operators|scoring)"
   "tools/(attention|profiler|speed)"
+  "weights/(check|convert|mapped_|weight_)"
 )
 list(JOIN cold | cold)
 set(cold_sources ${sources})
@@ -120,7 +24,6 @@ list(FILTER cold_sources INCLUDE REGEX "^(${cold})")
 list(REMOVE_ITEM sources ${cold_sources})
 
 add_library(abyssal_cold OBJECT ${cold_sources})
-target_compile_definitions(abyssal_cold PRIVATE ABYSSAL_VERSION="${PROJECT_VERSION}")
 target_compile_options(abyssal_cold PRIVATE $<$<CONFIG:Release>:-O1>)
 abyssal_merge_sources(abyssal_cold)
 
@@ -131,14 +34,15 @@ target_compile_features(abyssal PUBLIC cxx_std_20)
 abyssal_merge_sources(abyssal APART ^backend/cpu/)
 # As an option of this file alone, so that build trees still share every other object.
 set_source_files_properties(core/checksum.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${PROJECT_BINARY_DIR}/xxhash")
+set_source_files_properties(core/version.cpp PROPERTIES COMPILE_DEFINITIONS ABYSSAL_VERSION="${PROJECT_VERSION}")
 
 foreach(target abyssal abyssal_cold)
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
-  target_link_libraries(${target} PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  target_link_libraries(${target} PRIVATE Threads::Threads $<BUILD_INTERFACE:abyssal_json>)
 endforeach()
 
 if(MPI_CXX_FOUND)
-  target_sources(abyssal PRIVATE parallel/mpi/host_communicator.cpp parallel/mpi/watch.cpp parallel/mpi/world.cpp)
+  target_sources(abyssal PRIVATE parallel/mpi/host_communicator.cpp parallel/mpi/watchdog.cpp parallel/mpi/world.cpp)
   target_link_libraries(abyssal PRIVATE MPI::MPI_CXX)
 else()
   target_sources(abyssal PRIVATE parallel/mpi/absent.cpp)
@@ -147,7 +51,7 @@ endif()
 if(ABYSSAL_GPU)
   include(cuda.cmake)
 else()
-  target_sources(abyssal PRIVATE backend/cuda/absent.cpp)
+  target_sources(abyssal PRIVATE backend/cuda/absent.cpp ops/gpu_absent.cpp)
 endif()
 
 # One file for each instruction set, which alone is compiled with that set's flags.

@@ -6,9 +6,9 @@
 #include <cstdio>
 #include <filesystem>
 
-#include "backend/devices.h"
 #include "bench.h"
 #include "core/error.h"
+#include "load/devices.h"
 #include "twin.h"
 
 namespace abyssal::bench {
@@ -80,7 +80,7 @@ bool time_kernels(Card& card) {
 }
 
 bool run(const std::string& step, const ModelSource& model) {
-  const cuda::Device device(0);
+  const cuda::Card device(0);
   const cuda::Stream stream(device);
   std::printf("%s, SM%d, %d processors\n", device.name.c_str(), device.capability,
               device.processors);

@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <numeric>
 
-#include "backend/check/suite.h"
 #include "bench.h"
+#include "check/suite.h"
 
 namespace abyssal::bench {
 namespace {

@@ -47,7 +47,7 @@ class Rig {
   }
 
   void sparse_decode(int batch, int heads, int rows, int topk, int length) {
-    const RecordLayout layout({CacheSpec::Record::kLatent, CacheFormat::kFp8, 1, 512, 64});
+    const RecordLayout layout({RecordSpec::Kind::kLatent, CacheFormat::kFp8, 1, 512, 64});
     const auto values = random_codes<float>(kPatternRecords * 576L, 1, std::identity());
     std::vector<std::byte> records(int64_t{kPatternRecords} * layout.bytes);
     for (int64_t i = 0; i < kPatternRecords; ++i)
@@ -198,7 +198,7 @@ class Rig {
 
   // Gives every repeat of a call the blocks that the first got.
   struct Pool {
-    const cuda::Device& device;
+    const cuda::Card& device;
     std::vector<cuda::Memory> blocks = {};
     size_t next = 0;
 

@@ -1,7 +1,7 @@
 // Products at V3's sizes. The times include the rounding of the inputs.
-#include "backend/check/cases.h"
 #include "backend/cuda/gpu.h"
 #include "bench.h"
+#include "check/cases.h"
 #include "core/error.h"
 #include "core/stopwatch.h"
 #include "formats/names.h"

@@ -26,7 +26,7 @@ struct Architecture {
 
 /// In bytes. Cache pages take memory only once they are used, so `total` is the peak at full
 /// context. With a GPU, all is about its memory but for the last two. With several ranks, all is
-/// about rank 0, whose portion is the largest.
+/// about rank 0, whose shard is the largest.
 struct MemoryPlan {
   int64_t weights = 0;
   int64_t cache_per_token = 0;
@@ -51,6 +51,7 @@ struct ModelInfo {
   int max_context = 0;
   int max_sequences = 0;
   MemoryPlan memory;
+  /// From the configs and, once a model is loaded, the `eos_token` of its tokenizer's files.
   std::vector<Token> stop_token_ids;
   Sampling default_sampling;
   int draft_tokens = 0;  ///< The most in one step. With 0, no draft layer is loaded.
@@ -61,6 +62,7 @@ struct ModelInfo {
   /// "used", "none" if the config has none, or why it is left out: "off" with `draft_tokens` 0,
   /// "absent" if the files lack it in a form that runs, or "no_room" beside the whole context.
   std::string draft_layer;
+  bool fits = true;  ///< In the memory that is available. If not, loading would refuse it.
 };
 
 /// The requests in an engine, and its cache in pages of 64 tokens.
@@ -79,6 +81,9 @@ struct Occupancy {
 ModelInfo describe(const ModelSource& model, const Options& options = {});
 /// The same, if that many ranks were started on this machine.
 ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks);
+/// If the model would not fit, throws what loading would: an error that names an option with which
+/// it would. It reads what `describe` does.
+void require_fit(const ModelSource& model, const Options& options = {});
 
 std::vector<std::string> shape_names();
 std::string version();

@@ -49,7 +49,7 @@ struct Options {
   /// leave room for 32768 tokens of cache, or for `max_context`.
   std::string experts = "auto";
   bool graphs = true;  ///< Let a GPU replay decode steps, which saves launching their kernels.
-  /// Processes that each hold a portion of the model. See ranks.h. With device "cuda", those on one
+  /// Processes that each hold a shard of the model. See ranks.h. With device "cuda", those on one
   /// machine take its GPUs in turn.
   std::shared_ptr<Ranks> ranks = {};
   /// What each rank holds of the routed experts: a slice of the "width" of all, which loads the

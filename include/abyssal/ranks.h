@@ -20,7 +20,7 @@ struct Seat {
 /// The processes of a job. With this in their `Options`, rank 0 makes an `Engine` or a `Benchmark`,
 /// one at a time, and all others call `follow`. Threads may share it.
 ///
-/// A job fails when a rank dies, hangs, can't load its portion or disagrees with another. Calls
+/// A job fails when a rank dies, hangs, can't load its shard or disagrees with another. Calls
 /// then throw, and a process that has not called `leave` 5 seconds later is ended with status 1.
 class Ranks {
  public:
@@ -44,7 +44,7 @@ std::shared_ptr<Ranks> join_mpi(double timeout_seconds = 60);
 /// Whether this build can.
 bool has_mpi();
 
-/// Loads this rank's portion, and works on it until rank 0 lets go of the model.
+/// Loads this rank's shard, and works on it until rank 0 lets go of the model.
 void follow(const ModelSource& model, const Options& options, const Progress& progress = {});
 
 }  // namespace abyssal

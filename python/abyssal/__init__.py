@@ -4,17 +4,17 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from abyssal._completion import Completion, DraftCount, Logprobs
     from abyssal._errors import Error
-    from abyssal._llm import LLM
-    from abyssal._stream import Stream
+    from abyssal._runtime.completion import Completion, DraftCount, Logprobs
+    from abyssal._runtime.llm import LLM
+    from abyssal._runtime.stream import Stream
 
     __version__: str
 
 __all__ = ["LLM", "Completion", "DraftCount", "Error", "Logprobs", "Stream", "__version__"]
 
-_MODULES = {"LLM": "_llm", "Error": "_errors", "Stream": "_stream"}
-_MODULES |= dict.fromkeys(("Completion", "DraftCount", "Logprobs"), "_completion")
+_MODULES = {"LLM": "_runtime.llm", "Error": "_errors", "Stream": "_runtime.stream"}
+_MODULES |= dict.fromkeys(("Completion", "DraftCount", "Logprobs"), "_runtime.completion")
 
 
 def __getattr__(name: str) -> Any:

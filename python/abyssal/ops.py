@@ -16,7 +16,7 @@ from torch import Tensor
 from abyssal import _core
 from abyssal._arguments import flag, integer, number, optional, text, wrong
 from abyssal._errors import Error
-from abyssal._operator_call import Call, holds_off_exit
+from abyssal._torch.operator_call import Call, holds_off_exit
 
 __all__ = [
     "FlashMLASchedMeta",

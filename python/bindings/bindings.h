@@ -1,4 +1,4 @@
-// What the parts of the module `abyssal._core` share. python/abyssal/_core.pyi gives its types.
+// What the parts of the module `abyssal._core` share. Its type stubs are generated from it.
 #pragma once
 
 // Every file must see the same casters, so they are all included here.
@@ -67,6 +67,6 @@ void bind_ops(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_tools(nb::module_& module);
 void bind_torch_backend(nb::module_& module);
-void bind_torch_job(nb::module_& module);
+void bind_torch_group(nb::module_& module);
 
 }  // namespace abyssal::python

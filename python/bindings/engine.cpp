@@ -20,7 +20,7 @@ Engine load(const ModelSource& model, const Options& options, const ProgressCall
 
 // A result would be lost to a Ctrl-C that came during the step, and with it the tokens of requests
 // that the Ctrl-C was not meant for. A list that the caller already holds keeps them.
-void step_into(Engine& engine, nb::list events) {
+void step_into(Engine& engine, nb::typed<nb::list, Event> events) {
   std::vector<Event> produced;
   {
     const nb::gil_scoped_release released;
@@ -84,6 +84,8 @@ void bind_engine(nb::module_& module) {
       .def("draft_logits", &logits<&Engine::draft_logits>, "tokens"_a);
 
   module.def("describe", &describe, "model"_a, "options"_a, WithoutGil());
+  module.def("require_fit", nb::overload_cast<const ModelSource&, const Options&>(&require_fit),
+             "model"_a, "options"_a, WithoutGil());
   module.def("shape_names", &shape_names);
   module.def("version", &version);
 }

@@ -34,5 +34,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro fixes the signature.
   abyssal::python::bind_ops(module);
   abyssal::python::bind_tools(module);
   abyssal::python::bind_torch_backend(module);
-  abyssal::python::bind_torch_job(module);
+  abyssal::python::bind_torch_group(module);
 }

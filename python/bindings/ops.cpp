@@ -1,5 +1,5 @@
-// Arguments come as addresses, which abyssal/_operator_call.py takes from its tensors. A CPU's
-// results leave by DLPack, and a GPU's lie in memory that the caller gave.
+// Arguments come as addresses, which abyssal/_torch/operator_call.py takes from its tensors. A
+// CPU's results leave by DLPack, and a GPU's lie in memory that the caller gave.
 #include <nanobind/ndarray.h>
 
 #include <bit>

@@ -12,9 +12,9 @@ void bind_ranks(nb::module_& module) {
   nb::class_<Ranks>(module, "Ranks")
       .def_prop_ro("seat", &Ranks::seat)
       .def_prop_ro("failure",
-                   [](const Ranks& ranks) -> nb::object {
+                   [](const Ranks& ranks) -> std::optional<nb::str> {
                      const std::optional<std::string> failure = ranks.failure();
-                     return failure ? nb::object(lenient_str(*failure)) : nb::none();
+                     return failure ? std::optional(lenient_str(*failure)) : std::nullopt;
                    })
       .def("suspect", &Ranks::suspect)
       .def("leave", &Ranks::leave, WithoutGil());

@@ -1,5 +1,6 @@
 // The plain data of options.h, request.h and info.h.
 #include "bindings.h"
+#include "load/settings.h"
 
 namespace abyssal::python {
 namespace {
@@ -10,23 +11,11 @@ void bind_options(nb::module_& module) {
   nb::class_<Shape>(module, "Shape")
       .def(nb::init<std::string, std::optional<int>>(), "name"_a, "layers"_a = nb::none());
 
-  nb::class_<Options>(module, "Options")
-      .def(nb::init<>())
-      .def("__copy__", [](const Options& options) { return options; })
-      .def_rw("weights", &Options::weights)
-      .def_rw("cache", &Options::cache)
-      .def_rw("device", &Options::device)
-      .def_rw("threads", &Options::threads)
-      .def_rw("prefill_chunk", &Options::prefill_chunk)
-      .def_rw("max_context", &Options::max_context)
-      .def_rw("max_sequences", &Options::max_sequences)
-      .def_rw("draft_tokens", &Options::draft_tokens)
-      .def_rw("prefix_cache", &Options::prefix_cache)
-      .def_rw("experts", &Options::experts)
-      .def_rw("graphs", &Options::graphs)
-      .def_rw("ranks", &Options::ranks, nb::arg().none())
-      .def_rw("expert_split", &Options::expert_split)
-      .def_rw("yarn_beta_fast", &Options::yarn_beta_fast);
+  nb::class_<Options> options(module, "Options");
+  options.def(nb::init<>())
+      .def("__copy__", [](const Options& original) { return original; })
+      .def_rw("ranks", &Options::ranks, nb::arg().none());
+  for_each_option([&](const char* name, auto field, Across) { options.def_rw(name, field); });
 }
 
 void bind_request(nb::module_& module) {
@@ -127,6 +116,7 @@ void bind_info(nb::module_& module) {
       .def_ro("device", &ModelInfo::device)
       .def_ro("cpu_expert_layers", &ModelInfo::cpu_expert_layers)
       .def_ro("ranks", &ModelInfo::ranks)
+      .def_ro("fits", &ModelInfo::fits)
       .def_ro("memory", &ModelInfo::memory)
       .def_ro("stop_token_ids", &ModelInfo::stop_token_ids)
       .def_ro("default_sampling", &ModelInfo::default_sampling);

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/system.h"
 #include "formats/names.h"
+#include "formats/plain_matrix.h"
 
 namespace abyssal::python {
 namespace {
@@ -35,8 +36,8 @@ struct TorchMatrix final : Matrix {
   Held held;
 };
 
-struct TorchCache final : Cache {
-  explicit TorchCache(Held held) : held(std::move(held)) {}
+struct TorchCache final : KvCache {
+  TorchCache(const RecordSpec& spec, Held held) : KvCache(spec), held(std::move(held)) {}
 
   Held held;
 };
@@ -57,10 +58,16 @@ auto in_python(const char* operation, const Work& work) {
 
 class TorchBackend final : public Backend {
  public:
-  TorchBackend(Held inner, const Seat& seat) : inner_(std::move(inner)), seat_(seat) {}
+  TorchBackend(Held inner, int threads, const Seat& seat)
+      : inner_(std::move(inner)), pool_(threads), seat_(seat) {
+    using namespace optional_operation;
+    declare({.name = call<std::string>("name"),
+             .multiplies = is_rounded_to,
+             .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect},
+             .rounding = {.whole_products = true},
+             .static_shapes = {call<std::vector<int>>("row_buckets"), call<bool>("warms_up")}});
+  }
 
-  std::string name() const override { return call<std::string>("name"); }
-  Rounding rounding() const override { return {.whole_products = true}; }
   std::optional<int64_t> own_memory() const override {
     const auto free = call<std::optional<int64_t>>("free_bytes");
     return free ? *free : available_memory() / seat_.local_ranks;
@@ -81,11 +88,11 @@ class TorchBackend final : public Backend {
   std::unique_ptr<Buffer> list_experts(std::span<const Mlp> experts) override {
     return std::make_unique<TorchBuffer>(buffers_, call<Held>("list_experts", experts));
   }
-  std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) override {
-    return std::make_unique<TorchCache>(call<Held>("make_cache", spec, pages));
+  std::unique_ptr<KvCache> make_cache(const RecordSpec& spec, int pages) override {
+    return std::make_unique<TorchCache>(spec, call<Held>("make_cache", spec, pages));
   }
-  int64_t cache_bytes_per_token(const CacheSpec& spec) const override {
-    return call<int64_t>("cache_bytes_per_token", spec);
+  int64_t record_bytes(const RecordSpec& spec) const override {
+    return call<int64_t>("record_bytes", spec);
   }
   int64_t scratch_bytes(const Limits& limits) const override {
     return call<int64_t>(
@@ -93,13 +100,9 @@ class TorchBackend final : public Backend {
         limits.input_width + limits.hidden_width + limits.experts_per_token * limits.stream_width);
   }
   void reserve(const Limits& limits) override { call("reserve", limits.rows, limits.context); }
-  bool can_offload() const override { return false; }
-  std::unique_ptr<Communicator> connect(Job& job) override;
+  std::unique_ptr<Communicator> connect(ProcessGroup& group) override;
 
   void prepare(const Batch& batch) override { call("prepare", batch); }
-  StaticShapes static_shapes() const override {
-    return {call<std::vector<int>>("row_buckets"), call<bool>("warms_up")};
-  }
   void set_warming(bool on) override { call("set_warming", on); }
   void synchronize() override { call("synchronize"); }
 
@@ -127,22 +130,23 @@ class TorchBackend final : public Backend {
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override {
     call("route", logits, bias, spec, out.experts, out.weights);
   }
-  void write_cache(Cache& cache, Tensor first, Tensor second) override {
+  void write_cache(KvCache& cache, Tensor first, Tensor second) override {
     call("write_cache", cache, first, second);
   }
-  void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override {
+  void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
+              Tensor out) override {
     call("attend", cache, range, queries.first, queries.second, queries.scale,
-         queries.selection.first_rows(out.rows), out, queries.statistics);
+         queries.selection.first_rows(out.rows), out, queries.max_and_lse);
   }
-  void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+  void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override {
     call("attend_expanded", cache, range, queries.first, queries.second, queries.scale, key_up,
          value_up, out);
   }
-  void write_index_keys(Cache& cache, Tensor keys) override {
+  void write_index_keys(KvCache& cache, Tensor keys) override {
     call("write_cache", cache, keys, Tensor());
   }
-  void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override {
     call("select", cache, range, queries, head_weights, out.first_rows(queries.rows));
   }
@@ -169,10 +173,11 @@ class TorchBackend final : public Backend {
     const void* pointer;
   };
 
-  std::unique_ptr<Matrix> load(const PackedMatrix& matrix, bool precise) const {
-    const std::span bytes(matrix.data, matrix.layout.bytes());
-    return std::make_unique<TorchMatrix>(matrix.layout,
-                                         call<Held>("load", bytes, matrix.layout, precise));
+  std::unique_ptr<Matrix> load(const PackedMatrix& matrix, bool precise) {
+    const PlainMatrix plain = make_plain(matrix, pool_);
+    return std::make_unique<TorchMatrix>(
+        matrix.layout, call<Held>("load", std::span(plain.codes),
+                                  std::as_bytes(std::span(plain.scales)), matrix.layout, precise));
   }
 
   // Arguments, as the Python side takes them.
@@ -198,6 +203,7 @@ class TorchBackend final : public Backend {
 
   // Writable, since PyTorch warns of any other.
   static nb::object convert(std::span<const std::byte> bytes) {
+    if (bytes.empty()) return nb::none();
     auto* memory = const_cast<char*>(reinterpret_cast<const char*>(bytes.data()));
     return nb::steal(PyMemoryView_FromMemory(memory, std::ssize(bytes), PyBUF_WRITE));
   }
@@ -206,7 +212,7 @@ class TorchBackend final : public Backend {
   static nb::object convert(const Matrix& matrix) {
     return *static_cast<const TorchMatrix&>(matrix).held;
   }
-  static nb::object convert(const Cache& cache) {
+  static nb::object convert(const KvCache& cache) {
     return *static_cast<const TorchCache&>(cache).held;
   }
   static nb::object convert(const Mlp* mlp) {
@@ -223,8 +229,8 @@ class TorchBackend final : public Backend {
     return nb::make_tuple(std::string(name_of(layout.format)), layout.heads, layout.rows,
                           layout.columns, layout.columns_per_scale());
   }
-  static nb::tuple convert(const CacheSpec& spec) {
-    return nb::make_tuple(static_cast<int>(spec.record), std::string(name_of(spec.format)),
+  static nb::tuple convert(const RecordSpec& spec) {
+    return nb::make_tuple(static_cast<int>(spec.kind), std::string(name_of(spec.format)),
                           spec.groups, spec.first_width, spec.second_width);
   }
   static nb::tuple convert(const RouterSpec& spec) {
@@ -242,6 +248,7 @@ class TorchBackend final : public Backend {
   }
 
   Held inner_;
+  ThreadPool pool_;  // For loading.
   Seat seat_;
   Buffers buffers_;
 };
@@ -250,16 +257,16 @@ class TorchCommunicator final : public Communicator {
  public:
   explicit TorchCommunicator(const TorchBackend& backend) : backend_(backend) {}
 
-  void sum(Tensor x) override { backend_.call("sum_over_ranks", x); }
-  void collect(Tensor x, std::span<const int> cuts) override {
-    backend_.call("collect", x, std::vector(cuts.begin(), cuts.end()));
+  void all_reduce(Tensor x) override { backend_.call("all_reduce", x); }
+  void gather(Tensor x, std::span<const int> cuts) override {
+    backend_.call("gather", x, std::vector(cuts.begin(), cuts.end()));
   }
 
  private:
   const TorchBackend& backend_;
 };
 
-std::unique_ptr<Communicator> TorchBackend::connect(Job& /*job*/) {
+std::unique_ptr<Communicator> TorchBackend::connect(ProcessGroup& /*group*/) {
   return std::make_unique<TorchCommunicator>(*this);
 }
 
@@ -269,7 +276,7 @@ class TorchPlugin final : public DevicePlugin {
 
   std::unique_ptr<Backend> make_backend(int threads, const Seat& seat) override {
     return std::make_unique<TorchBackend>(
-        in_python("start", [&] { return hold((*make_)(threads)); }), seat);
+        in_python("start", [&] { return hold((*make_)(threads)); }), threads, seat);
   }
   bool trusted() const override { return trusted_; }
 

@@ -4,10 +4,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/error.h"
+
 namespace abyssal {
 namespace {
 
-Token draw_from(std::span<const float> logits, const Draw& draw) {
+Token draw_from(std::span<const float> logits, const SamplingParams& draw) {
   if (!std::isfinite(max_magnitude(logits))) return kNotDrawn;
   std::vector<Token> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
@@ -29,6 +31,10 @@ Token draw_from(std::span<const float> logits, const Draw& draw) {
 
 }  // namespace
 
+void Backend::lack(const char* operation) const {
+  fail("internal error: the ", capabilities_.name, " kernels have no '", operation, "'");
+}
+
 void Backend::mlp(Tensor x, const Mlp& weights, Tensor out) {
   const Owned<float> gate(*this, x.rows, weights.gate->layout().rows);
   const Owned<float> up(*this, x.rows, weights.up->layout().rows);
@@ -37,8 +43,6 @@ void Backend::mlp(Tensor x, const Mlp& weights, Tensor out) {
   silu_multiply(gate.view(), up.view());
   linear(gate.view(), *weights.down, out);
 }
-
-void Backend::begin_experts(const ExpertWork& /*work*/) {}
 
 void Backend::finish_experts(const ExpertWork& work, Tensor out) {
   const std::vector<int32_t> experts = abyssal::download(*this, work.routing.experts);
@@ -62,7 +66,8 @@ void Backend::finish_experts(const ExpertWork& work, Tensor out) {
   }
 }
 
-void Backend::sample(Tensor logits, std::span<const Draw> draws, std::span<Token> tokens) {
+void Backend::sample(Tensor logits, std::span<const SamplingParams> draws,
+                     std::span<Token> tokens) {
   for (int row = 0; row < logits.rows; ++row)
     tokens[row] = draw_from(abyssal::download(*this, logits.slice_rows(row, 1)), draws[row]);
 }

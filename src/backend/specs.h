@@ -4,26 +4,27 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/numbers.h"
 #include "formats/panels.h"
 
 namespace abyssal {
 
-// One layer's cache. Each token has `groups` records, each of two parts, and each record serves an
+// What a KV cache keeps of a token: `groups` records, each of two parts. Each record serves an
 // equal share of the query heads.
-struct CacheSpec {
-  enum class Record : uint8_t {
+struct RecordSpec {
+  enum class Kind : uint8_t {
     kLatent,    // [latent | rotary key]. The whole is the key, and the latent is also the value.
     kKeyValue,  // [key | value].
     kIndexKey,  // [key], for the indexer. It is kept in f32, q8, or otherwise fp8.
   };
 
-  Record record = Record::kLatent;
+  Kind kind = Kind::kLatent;
   CacheFormat format = CacheFormat::kF32;
   int groups = 1;
   int first_width = 0;
   int second_width = 0;
 
-  constexpr bool latent() const { return record == Record::kLatent; }
+  constexpr bool latent() const { return kind == Kind::kLatent; }
   constexpr int width() const { return first_width + second_width; }
   constexpr int key_width() const { return latent() ? width() : first_width; }
   constexpr int value_offset() const { return latent() ? 0 : first_width; }
@@ -51,7 +52,7 @@ struct RouterSpec {
 // One token's draw. Top-k, then top-p, then min-p each keep the likeliest tokens, with ties going
 // to the lowest ids. `point` says how far through their weight, from the likeliest on, the token
 // lies.
-struct Draw {
+struct SamplingParams {
   float temperature = 0;  // 0: the likeliest.
   int top_k = 0;          // 0: all.
   float top_p = 1;
@@ -79,6 +80,8 @@ struct StaticShapes {
   bool warm_up = false;   // Whether to run them all when the model is loaded.
 };
 
+constexpr int padded_width(int width) { return round_up(width, kBlockColumns); }
+
 // Upper bounds on every call, from which a back end sizes its scratch once.
 struct Limits {
   int rows = 0;
@@ -91,6 +94,11 @@ struct Limits {
   int expanded_width = 0;  // An expanded key and its value together; 0 without MLA.
   bool indexed = false;
   int stream_width = 0;  // The residual stream, padded to 32.
+
+  // For a product whose input has that many heads of that width.
+  constexpr void allow_input(int heads, int width) {
+    input_width = std::max(input_width, heads * padded_width(width));
+  }
 };
 
 }  // namespace abyssal

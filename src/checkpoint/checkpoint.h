@@ -4,8 +4,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/storage.h"
 #include "checkpoint/weight_source.h"
 
 namespace abyssal {

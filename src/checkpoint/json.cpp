@@ -45,14 +45,18 @@ std::span<const Json> elements(const Json* value) {
 
 }  // namespace
 
+void fail_as_invalid_json(const std::string& origin, const Json::exception& error) {
+  const std::string_view detail = error.what();  // "[its own code] its message"
+  fail(origin, " is not valid UTF-8 JSON: ", quote(detail.substr(detail.find(' ') + 1)));
+}
+
 Json parse_json_object(std::string_view text, const std::string& origin) {
   limit_depth(text, origin);
   Json value;
   try {
     value = Json::parse(text);
   } catch (const Json::exception& error) {
-    const std::string_view detail = error.what();  // "[its own code] its message"
-    fail(origin, " is not valid UTF-8 JSON: ", quote(detail.substr(detail.find(' ') + 1)));
+    fail_as_invalid_json(origin, error);
   }
   require(value.is_object(), origin, " must hold a JSON object");
   return value;
@@ -72,6 +76,10 @@ void Fields::reject(const std::string& key, const std::string& complaint) const 
       value == nullptr ? "missing" : value->dump(-1, ' ', true, Json::error_handler_t::replace);
   if (shown.size() > 80) shown = shown.substr(0, 80) + "...";
   fail(origin_, ": ", quote(prefix_ + key), " is ", shown, ", but ", complaint);
+}
+
+void Fields::refuse_flag(const std::string& key) const {
+  if (flag(key)) reject(key, "that is not supported");
 }
 
 int Fields::integer(const std::string& key, int least, int most,

@@ -15,6 +15,9 @@ constexpr int kMaxJsonDepth = 64;
 // The text must be one object. `origin` names it in errors.
 nlohmann::json parse_json_object(std::string_view text, const std::string& origin);
 
+[[noreturn]] void fail_as_invalid_json(const std::string& origin,
+                                       const nlohmann::json::exception& error);
+
 // Checked access to an object's members. A null counts as absent, and a member without a fallback
 // is required. Errors name the origin and the key.
 class Fields {
@@ -38,6 +41,7 @@ class Fields {
   int choice(const std::string& key, const std::vector<std::string_view>& allowed,
              std::optional<int> fallback = {}) const;
 
+  void refuse_flag(const std::string& key) const;  // Throws if it is true.
   // Throws "ORIGIN: 'KEY' is VALUE, but COMPLAINT".
   [[noreturn]] void reject(const std::string& key, const std::string& complaint) const;
 

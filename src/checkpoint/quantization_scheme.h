@@ -3,8 +3,8 @@
 
 #include <filesystem>
 
-#include "checkpoint/config.h"
 #include "checkpoint/json.h"
+#include "checkpoint/storage.h"
 
 namespace abyssal {
 

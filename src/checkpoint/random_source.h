@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/config.h"
+#include "checkpoint/storage.h"
 #include "checkpoint/weight_source.h"
 
 namespace abyssal {
@@ -9,8 +9,7 @@ namespace abyssal {
 // shapes, and stands in for shards that aren't there when only a plan is wanted.
 class RandomSource final : public WeightSource {
  public:
-  explicit RandomSource(const ModelConfig& config)
-      : storage_(config.storage), layers_(config.layers()) {}
+  RandomSource(StorageConfig storage, int layers) : storage_(std::move(storage)), layers_(layers) {}
 
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
   std::string fingerprint() const override { return ""; }

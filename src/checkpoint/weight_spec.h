@@ -7,12 +7,12 @@
 
 namespace abyssal {
 
-// Decides a weight's lowest precision and the back end that holds it.
+// Decides a weight's lowest precision and where it may live.
 enum class Role : uint8_t {
   kVector,  // Norm weights and biases.
   kEmbedding,
   kAttention,
-  kLatentUp,  // MLA's per-head W_UK and W_UV.
+  kPerHead,  // A small matrix for each head, such as MLA's W_UK and W_UV.
   kIndexer,
   kRouter,
   kMlp,  // Dense layers and shared experts.
@@ -21,8 +21,8 @@ enum class Role : uint8_t {
   kDraftJoin,  // The draft layer's product of a token and a state.
 };
 
-// How ranks share out one axis of a weight.
-enum class Cut : uint8_t {
+// How tensor parallelism splits one axis of a weight among the ranks.
+enum class ShardAxis : uint8_t {
   kNone,
   kHeads,
   kKeyHeads,
@@ -35,7 +35,7 @@ struct Part {
   std::string tensor;
   int rows = 0;
   int columns = 0;  // 0: a vector of `rows` values.
-  Cut row_cut = Cut::kNone;
+  ShardAxis row_axis = ShardAxis::kNone;
 };
 
 // Head h is the source rows from h * stride + offset on.
@@ -48,17 +48,21 @@ struct HeadSlice {
 struct WeightSpec {
   std::string name;
   Role role = Role::kVector;
+  int layer = -1;  // -1: it is in none.
   int heads = 1;
   int rows = 0;  // Of each head.
   int columns = 0;
   std::vector<Part> parts;  // Stacked by rows, they are the source.
   HeadSlice slice;
-  bool draft = false;  // Of the draft layer, whose weights come last.
-  bool copy = false;   // Repeats another weight's values in another order.
-  Cut column_cut = Cut::kNone;
+  bool draft = false;         // Of the draft layer, whose weights come last.
+  bool copy = false;          // Repeats another weight's values in another order.
+  bool prefill_only = false;  // A decode step doesn't read it.
+  bool reads_norm = false;    // It takes the output of the norm before its block.
+  ShardAxis column_axis = ShardAxis::kNone;
   int expert = 0;  // The number of a routed one.
 
-  // On a norm and on the matrices that alone read its output: those matrices. See balance.h.
+  // On a norm and on the matrices that alone read its output: those matrices. See
+  // weights/balance.h.
   std::vector<Part> balanced;
 
   int64_t elements() const { return int64_t{heads} * rows * (role == Role::kVector ? 1 : columns); }

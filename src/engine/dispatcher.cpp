@@ -7,8 +7,8 @@
 namespace abyssal {
 namespace {
 
-// A message is the task and then lists, each led by its length: the tokens, the output rows, the
-// state rows and, after its rows and cached tokens, each segment's pages.
+// A message is the kind of pass and then lists, each led by its length: the tokens, the output
+// rows, the state rows and, after its rows and cached tokens, each segment's pages.
 
 void append_list(std::vector<int32_t>& message, std::span<const int32_t> list) {
   message.push_back(static_cast<int32_t>(list.size()));
@@ -35,25 +35,25 @@ std::vector<int32_t> copy_of(std::span<const int32_t> list) { return {list.begin
 
 }  // namespace
 
-void Dispatcher::carry_out(Task task, const Batch& batch, const LogitsReader& reader,
+void Dispatcher::carry_out(PassKind kind, const Batch& batch, const LogitsReader& reader,
                            const std::vector<int32_t>& state_rows) {
-  if (task == Task::kModel || task == Task::kFillCache) {
+  if (kind == PassKind::kModel || kind == PassKind::kRandomKv) {
     decoder_.prepare(batch);
   } else {
     decoder_.draft_layer()->prepare(batch, state_rows);
   }
-  switch (task) {
-    case Task::kModel:
+  switch (kind) {
+    case PassKind::kModel:
       decoder_.read_logits(decoder_.forward(), reader);
       break;
-    case Task::kDraft:
+    case PassKind::kDraft:
       decoder_.read_logits(decoder_.draft_layer()->forward(), reader);
       break;
-    case Task::kDraftCaches:
-      decoder_.draft_layer()->remember();
+    case PassKind::kDraftKv:
+      decoder_.draft_layer()->write_kv();
       break;
-    case Task::kFillCache:
-      decoder_.fill_cache();
+    case PassKind::kRandomKv:
+      decoder_.write_random_kv();
   }
   communicator_.finish();
 }
@@ -65,18 +65,18 @@ std::string Dispatcher::failure() const {
 // A GPU that has faulted refuses every later call, even one to wait for nothing.
 void Dispatcher::probe_device() {
   try {
-    backend_.synchronize();
+    device_.synchronize();
   } catch (const Error& error) {
     device_failure_ = concat("the device has failed: ", error.what());
     device_has_failed_ = true;
   }
 }
 
-void Dispatcher::run_alone(Task task, const Batch& batch, const LogitsReader& reader,
+void Dispatcher::run_alone(PassKind kind, const Batch& batch, const LogitsReader& reader,
                            const std::vector<int32_t>& state_rows) {
   if (const std::string reason = failure(); !reason.empty()) fail(reason);
   try {
-    carry_out(task, batch, reader, state_rows);
+    carry_out(kind, batch, reader, state_rows);
   } catch (const Error&) {
     probe_device();
     weights_.require_unchanged();  // That may be the cause.
@@ -85,11 +85,11 @@ void Dispatcher::run_alone(Task task, const Batch& batch, const LogitsReader& re
   weights_.require_unchanged();
 }
 
-void Dispatcher::run(Task task, const Batch& batch, const LogitsReader& reader,
+void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& reader,
                      const std::vector<int32_t>& state_rows) {
-  if (job_ == nullptr) return run_alone(task, batch, reader, state_rows);
+  if (group_ == nullptr) return run_alone(kind, batch, reader, state_rows);
 
-  message_.assign(1, static_cast<int32_t>(task));
+  message_.assign(1, static_cast<int32_t>(kind));
   append_list(message_, batch.tokens);
   append_list(message_, batch.output_rows);
   append_list(message_, state_rows);
@@ -107,18 +107,18 @@ void Dispatcher::run(Task task, const Batch& batch, const LogitsReader& reader,
       objection = std::current_exception();
     }
   };
-  in_step(job_, [&] {
-    job_->broadcast(message_);
-    carry_out(task, batch, {take, reader.draw}, state_rows);
+  in_step(group_, [&] {
+    group_->broadcast(message_);
+    carry_out(kind, batch, {take, reader.draw}, state_rows);
   });
   if (objection) std::rethrow_exception(objection);
 }
 
 void Dispatcher::follow() {
-  in_step(job_, [&] {
-    for (job_->broadcast(message_); !message_.empty(); job_->broadcast(message_)) {
+  in_step(group_, [&] {
+    for (group_->broadcast(message_); !message_.empty(); group_->broadcast(message_)) {
       MessageReader read(message_);
-      const auto task = static_cast<Task>(read.number());
+      const auto kind = static_cast<PassKind>(read.number());
       const std::span<const Token> tokens = read.list();
       Batch batch;
       batch.output_rows = copy_of(read.list());
@@ -128,15 +128,15 @@ void Dispatcher::follow() {
         const int cached = read.number();
         batch.append(tokens.subspan(batch.rows(), rows), cached, read.list());
       }
-      carry_out(task, batch, {}, state_rows);
+      carry_out(kind, batch, {}, state_rows);
     }
   });
 }
 
 void Dispatcher::dismiss() {
-  if (job_ == nullptr || job_->seat().rank > 0) return;
+  if (group_ == nullptr || group_->seat().rank > 0) return;
   message_.clear();
-  job_->broadcast(message_);
+  group_->broadcast(message_);
 }
 
 }  // namespace abyssal

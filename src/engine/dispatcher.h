@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/decoder.h"
-#include "parallel/job.h"
+#include "parallel/process_group.h"
 
 namespace abyssal {
 
@@ -9,20 +9,18 @@ namespace abyssal {
 // repeat what it does and so need neither a scheduler nor a sampler.
 class Dispatcher {
  public:
-  enum class Task : uint8_t { kModel, kDraft, kDraftCaches, kFillCache };
-
-  // `job` may be null.
-  Dispatcher(Decoder& decoder, WeightStore& weights, Backend& backend, Communicator& communicator,
-             Job* job)
+  // `group` may be null.
+  Dispatcher(Decoder& decoder, WeightStore& weights, Device& device, Communicator& communicator,
+             ProcessGroup* group)
       : decoder_(decoder),
         weights_(weights),
-        backend_(backend),
+        device_(device),
         communicator_(communicator),
-        job_(job) {}
+        group_(group) {}
 
   // The reader is given indices into the batch's output rows; for kDraft, into all its rows.
   // `state_rows` is for the draft layer. If this throws, what the reader was given is void.
-  void run(Task task, const Batch& batch, const LogitsReader& reader = {},
+  void run(PassKind kind, const Batch& batch, const LogitsReader& reader = {},
            const std::vector<int32_t>& state_rows = {});
 
   // For the other ranks. Returns when rank 0 calls dismiss().
@@ -33,17 +31,17 @@ class Dispatcher {
   std::string failure() const;
 
  private:
-  void run_alone(Task task, const Batch& batch, const LogitsReader& reader,
+  void run_alone(PassKind kind, const Batch& batch, const LogitsReader& reader,
                  const std::vector<int32_t>& state_rows);
   void probe_device();
-  void carry_out(Task task, const Batch& batch, const LogitsReader& reader,
+  void carry_out(PassKind kind, const Batch& batch, const LogitsReader& reader,
                  const std::vector<int32_t>& state_rows);
 
   Decoder& decoder_;
   WeightStore& weights_;
-  Backend& backend_;
+  Device& device_;
   Communicator& communicator_;
-  Job* job_;
+  ProcessGroup* group_;
   std::vector<int32_t> message_;
   std::string device_failure_;  // Written once, before the flag.
   std::atomic<bool> device_has_failed_ = false;
@@ -51,11 +49,11 @@ class Dispatcher {
 
 // If `work` throws, this rank has fallen out of step, and so the job fails.
 template <typename Work>
-auto in_step(Job* job, const Work& work) {
+auto in_step(ProcessGroup* group, const Work& work) {
   try {
     return work();
   } catch (const std::exception& error) {
-    if (job != nullptr) job->abandon(error.what());
+    if (group != nullptr) group->abandon(error.what());
     throw;
   }
 }

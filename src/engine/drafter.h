@@ -4,11 +4,11 @@
 #include <vector>
 
 #include "backend/batch.h"
+#include "load/settings.h"
 #include "model/logits.h"
 
 namespace abyssal {
 
-constexpr int kMaxDrafts = 3;
 static_assert(1 + kMaxDrafts <= kMaxDecodeRows, "drafts must not change a bit of the logits");
 
 // One segment of the step that has just run.
@@ -19,7 +19,8 @@ struct DraftJob {
   std::vector<Token> drafts = {};
 };
 
-// Guesses the tokens to come. The model checks every guess, so a bad one costs only time.
+// Speculative decoding: guesses the tokens to come. The model checks every guess, so a bad one
+// costs only time.
 class Drafter {
  public:
   virtual ~Drafter() = default;

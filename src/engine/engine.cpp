@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/system.h"
-#include "engine/stepper.h"
+#include "engine/engine_core.h"
 
 namespace abyssal {
 namespace {
@@ -30,13 +30,13 @@ void add_event(Completion& completion, Event& event) {
 
 struct Engine::Impl {
   Impl(const ModelSource& model, const Options& options, const Progress& progress)
-      : runner(model, options, progress), stepper(runner, !options.draft_tokens) {}
+      : runner(model, options, progress), core(runner, !options.draft_tokens) {}
 
   // Takes the cache from the requests, and calls body(batch) for each chunk of the tokens. The
   // pages have room for `spare` more.
   template <typename Body>
   void for_each_chunk(std::span<const Token> tokens, int spare, const Body& body) {
-    stepper.release_cache();
+    core.release_cache();
     std::vector<PageId> pages(ceil_div(tokens.size() + spare, kPageTokens));
     std::iota(pages.begin(), pages.end(), 0);
     const size_t chunk = runner.info().prefill_chunk;
@@ -48,8 +48,8 @@ struct Engine::Impl {
     }
   }
 
-  Runner runner;
-  Stepper stepper;
+  ModelRunner runner;
+  EngineCore core;
 };
 
 Engine::Engine(const ModelSource& model, const Options& options, const Progress& progress)
@@ -60,21 +60,21 @@ Engine::~Engine() = default;
 
 const ModelInfo& Engine::info() const { return impl_->runner.info(); }
 std::string Engine::failure() const { return impl_->runner.failure(); }
-bool Engine::idle() const { return impl_->stepper.idle(); }
-Occupancy Engine::occupancy() const { return impl_->stepper.occupancy(); }
+bool Engine::idle() const { return impl_->core.idle(); }
+Occupancy Engine::occupancy() const { return impl_->core.occupancy(); }
 void Engine::check(const Request& request) const { const Generation checked(request, info()); }
-RequestId Engine::submit(Request request) { return impl_->stepper.submit(std::move(request)); }
-void Engine::cancel(RequestId request) { impl_->stepper.cancel(request); }
-void Engine::pause(RequestId request, bool keep) { impl_->stepper.pause(request, keep); }
-void Engine::resume(RequestId request) { impl_->stepper.resume(request); }
+RequestId Engine::submit(Request request) { return impl_->core.submit(std::move(request)); }
+void Engine::cancel(RequestId request) { impl_->core.cancel(request); }
+void Engine::pause(RequestId request, bool keep) { impl_->core.pause(request, keep); }
+void Engine::resume(RequestId request) { impl_->core.resume(request); }
 void Engine::set_priority(RequestId request, int priority) {
-  impl_->stepper.set_priority(request, priority);
+  impl_->core.set_priority(request, priority);
 }
-std::vector<Event> Engine::step() { return impl_->stepper.step(); }
+std::vector<Event> Engine::step() { return impl_->core.step(); }
 
 std::vector<Completion> Engine::generate(const std::vector<Request>& requests) {
   require(idle(), "generate needs an idle engine, but requests are queued");
-  const RequestId first = impl_->stepper.next_id();
+  const RequestId first = impl_->core.next_id();
   std::vector<Completion> completions(requests.size());
   try {
     for (const Request& request : requests) submit(request);
@@ -82,7 +82,7 @@ std::vector<Completion> Engine::generate(const std::vector<Request>& requests) {
       for (Event& event : step()) add_event(completions[event.request - first], event);
     }
   } catch (...) {
-    for (RequestId id = first; id < impl_->stepper.next_id(); ++id) cancel(id);
+    for (RequestId id = first; id < impl_->core.next_id(); ++id) cancel(id);
     throw;
   }
   return completions;

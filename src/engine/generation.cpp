@@ -84,7 +84,7 @@ std::vector<uint32_t> Generation::allowed_after(std::span<const Token> tokens, s
   return allowed;
 }
 
-std::optional<Draw> Generation::draw_after(size_t tokens) const {
+std::optional<SamplingParams> Generation::draw_after(size_t tokens) const {
   return constraint_ || tokens < prompt_size_ ? std::nullopt : sampler_.draw_at(tokens);
 }
 

@@ -27,7 +27,7 @@ class Generation {
   // With the random number that next_event() will use there, so that equal logits give a hit.
   Token choose_draft(std::span<const Token> tokens, Logits& logits) const;
   // Of the token that follows so many, if a device can make it.
-  std::optional<Draw> draw_after(size_t tokens) const;
+  std::optional<SamplingParams> draw_after(size_t tokens) const;
 
   size_t prompt_size() const { return prompt_size_; }
   int tokens_left(size_t size) const { return static_cast<int>(final_size_ - size); }

@@ -4,7 +4,7 @@
 
 namespace abyssal {
 
-void MtpDrafter::remember(std::span<const DraftJob> jobs) {
+void MtpDrafter::write_kv(std::span<const DraftJob> jobs) {
   Batch batch;
   std::vector<int32_t> state_rows;
   for (const DraftJob& job : jobs) {
@@ -15,11 +15,11 @@ void MtpDrafter::remember(std::span<const DraftJob> jobs) {
     for (int i = 0; i < rows; ++i) state_rows.push_back(stood.first_row + i);
   }
   if (batch.rows() == 0) return;
-  dispatcher_.run(Dispatcher::Task::kDraftCaches, batch, {}, state_rows);
+  dispatcher_.run(PassKind::kDraftKv, batch, {}, state_rows);
 }
 
 void MtpDrafter::follow(std::span<DraftJob> jobs, const LogitsReader& reader) {
-  remember(jobs);
+  write_kv(jobs);
 
   std::vector<int32_t> state_row_of(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i)
@@ -41,7 +41,7 @@ void MtpDrafter::follow(std::span<DraftJob> jobs, const LogitsReader& reader) {
     const auto draw = [&](int row) {
       return reader.draw ? reader.draw(job_of[row]) : std::nullopt;
     };
-    dispatcher_.run(Dispatcher::Task::kDraft, batch, {take, draw}, state_rows);
+    dispatcher_.run(PassKind::kDraft, batch, {take, draw}, state_rows);
   }
 }
 

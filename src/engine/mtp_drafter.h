@@ -16,7 +16,7 @@ class MtpDrafter final : public Drafter {
   void follow(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 
  private:
-  void remember(std::span<const DraftJob> jobs);
+  void write_kv(std::span<const DraftJob> jobs);
 
   Dispatcher& dispatcher_;
 };

@@ -130,9 +130,9 @@ bool Sampler::penalizes() const {
   return repetition_penalty_ != 1 || presence_penalty_ != 0 || frequency_penalty_ != 0;
 }
 
-std::optional<Draw> Sampler::draw_at(size_t position) const {
+std::optional<SamplingParams> Sampler::draw_at(size_t position) const {
   if (penalizes() || !logit_bias_.empty()) return {};
-  return Draw{temperature_, top_k_, top_p_, min_p_, random_unit(seed_, position)};
+  return SamplingParams{temperature_, top_k_, top_p_, min_p_, random_unit(seed_, position)};
 }
 
 Token Sampler::sample(std::span<const float> logits, std::span<const Token> tokens,

@@ -25,7 +25,7 @@ class Sampler {
   Token sample(std::span<const float> logits, std::span<const Token> tokens, size_t prompt_size,
                std::span<const uint32_t> allowed = {}) const;
   // For a device to sample by, unless a penalty or a bias changes the logits first.
-  std::optional<Draw> draw_at(size_t position) const;
+  std::optional<SamplingParams> draw_at(size_t position) const;
 
  private:
   bool penalizes() const;

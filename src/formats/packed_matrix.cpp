@@ -2,38 +2,10 @@
 
 #include "core/vectorize.h"
 #include "formats/coded_block.h"
+#include "formats/panel_decoder.h"
 
 namespace abyssal {
 namespace {
-
-// Where column `c` of row `r` lies, in elements, when a row keeps `run` columns side by side.
-constexpr int64_t interleaved(int c, int r, int run) {
-  return (int64_t{c / run} * kPanelRows + r) * run + c % run;
-}
-
-constexpr int64_t block_bytes(WeightFormat format, int scale_group) {
-  if (format == WeightFormat::kFp8) return kFp8ScaleBytes + kPanelRows * scale_group;
-  return format == WeightFormat::kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
-}
-
-ABYSSAL_INLINE PackedMatrix::Element unpack(const MatrixLayout& layout, const std::byte* panel,
-                                            int r, int c) {
-  const WeightFormat format = layout.format;
-  if (format == WeightFormat::kF32) return {load<float>(panel, interleaved(c, r, 1)), 1};
-  if (format == WeightFormat::kF16)
-    return {from_f16(load<uint16_t>(panel, interleaved(c, r, 1))), 1};
-  if (format == WeightFormat::kBf16)
-    return {from_bf16(load<uint16_t>(panel, interleaved(c, r, 2))), 1};
-  if (format == WeightFormat::kQ8T) {
-    const std::byte* column = panel + int64_t{c} * (kQ8tScaleBytes + kPanelRows);
-    const float code = load<int8_t>(column + kQ8tScaleBytes, r);
-    return {load<float>(column, 0) * code + load<float>(column, 1), 1};
-  }
-  const std::byte* block = panel + c / layout.scale_group * block_bytes(format, layout.scale_group);
-  return {
-      from_fp8(load<uint8_t>(block + kFp8ScaleBytes, interleaved(c % layout.scale_group, r, 1))),
-      load<float>(block, r)};
-}
 
 // Fills the 32-bit lanes of one integer block, each with kRun columns of a row.
 template <int kRun>
@@ -64,10 +36,6 @@ int64_t MatrixLayout::panel_bytes() const {
   return int64_t{kPanelRows} * padded_columns() * own.bits / 8 + scales * kFp8ScaleBytes;
 }
 
-PackedMatrix::Element PackedMatrix::element(int head, int row, int column) const {
-  return unpack(layout, panel(head, row / kPanelRows), row % kPanelRows, column);
-}
-
 void PackedMatrix::unpack_row(int head, int row, float* out) const {
   const std::byte* bytes = panel(head, row / kPanelRows);
   if (is_integer(layout.format)) {
@@ -81,7 +49,7 @@ void PackedMatrix::unpack_row(int head, int row, float* out) const {
     return;
   }
   for (int c = 0; c < layout.columns; ++c) {
-    const auto [code, scale] = unpack(layout, bytes, row % kPanelRows, c);
+    const auto [code, scale] = decode_weight(layout, bytes, row % kPanelRows, c);
     out[c] = code * scale;
   }
 }
@@ -103,7 +71,7 @@ void pack_panel(const MatrixLayout& layout, const float* __restrict codes,
     }
   } else {
     const int step = layout.columns_per_scale() * kPanelRows;
-    const int64_t stride = block_bytes(format, layout.scale_group);
+    const int64_t stride = scaled_block_bytes(format, layout.scale_group);
     for (int first = 0; first < count; first += step, scales += kPanelRows, panel += stride) {
       if (format == WeightFormat::kQ4) {
         pack_integer_block<8>(codes + first, scales, panel);
@@ -126,7 +94,8 @@ void pack_row(const MatrixLayout& layout, const float* values, int r, std::byte*
     return;
   }
   const int group = layout.columns_per_scale();
-  for (int first = 0; first < columns; first += group, panel += block_bytes(layout.format, group)) {
+  for (int first = 0; first < columns;
+       first += group, panel += scaled_block_bytes(layout.format, group)) {
     const std::span block(values + first, std::min(group, columns - first));
     if (layout.format == WeightFormat::kFp8) {
       const float scale = max_magnitude(block) / kFp8Max;

@@ -63,13 +63,6 @@ struct PackedMatrix {
     return data + (int64_t{head} * layout.panels_per_head() + index) * layout.panel_bytes();
   }
 
-  struct Element {
-    float code;
-    float scale;  // 1 in formats that have none.
-  };
-  // Not for the integer formats, which are read in blocks.
-  Element element(int head, int row, int column) const;
-
   // Writes the `layout.columns` values of one row.
   void unpack_row(int head, int row, float* out) const;
 };

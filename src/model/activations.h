@@ -1,38 +1,26 @@
 #pragma once
 
-#include "backend/backend.h"
-#include "checkpoint/config.h"
+#include "backend/operations.h"
+#include "model/arena.h"
+#include "model/config.h"
 
 namespace abyssal {
 
 // Logits are made for at most this many rows at a time, since each is as wide as the vocabulary.
 constexpr int kLogitRows = 32;
 
-// Every tensor of a forward pass, at its largest, laid end to end from `memory`. With null memory
-// it only counts the bytes. Those that a model has no use for are empty.
+// The tensors of a forward pass, at their largest, but for attention's own. Those that a model has
+// no use for are empty.
 struct Activations {
-  Activations(const ModelConfig& config, int rows, void* memory);
+  Activations(const ModelConfig& config, Arena& arena);
 
-  int64_t bytes = 0;
-
-  IndexTensor tokens;
+  IndexTensor tokens;  // Counted from this rank's first, and -1 for another rank's.
   IndexTensor output_rows;
-  Tensor angles;
 
   Tensor stream;  // The residual stream.
   Tensor kept;    // The states of its output rows.
   Tensor normed;
   Tensor branch;  // What attention or an MLP adds to the stream.
-
-  Tensor projected;  // MLA: [queries or their latent | latent | rotary key]. GQA: [q | k | v].
-  Tensor queries;
-  Tensor absorbed;  // Queries, and then attention's result, in the latent space.
-  Tensor attended;
-
-  Tensor index_keys;
-  Tensor index_queries;
-  Tensor index_head_weights;
-  IndexTensor selection;
 
   Tensor router_logits;
   Routing routing;
@@ -45,10 +33,10 @@ struct Activations {
   Tensor logits;
 };
 
-CacheSpec cache_spec(const ModelConfig& config, CacheFormat format);
-CacheSpec index_cache_spec(const ModelConfig& config, CacheFormat format);
+// Of these and of attention's, for batches of that many rows.
+int64_t activation_bytes(const ModelConfig& config, int rows);
 
-// What a back end must be ready for.
+// What a device must be ready for.
 Limits limits_of(const ModelConfig& config, int rows, int context);
 
 }  // namespace abyssal

@@ -1,31 +1,18 @@
 #pragma once
 
 #include <array>
-#include <map>
 
 #include "model/logits.h"
 #include "model/mtp.h"
 
 namespace abyssal {
 
-// Which back end holds what.
-struct Placement {
-  Backend& main;
-  // By layer, where it isn't `main`. It must be able to take `main`'s tensors.
-  std::map<int, ExpertRunner*> routed_experts;
-  Communicator* communicator = nullptr;  // Null: no other rank holds anything.
-
-  ExpertRunner& experts_of(int layer) const {
-    return routed_experts.contains(layer) ? *routed_experts.at(layer) : main;
-  }
-};
-
 struct Capacity {
   int rows = 0;  // In one batch.
   int pages = 0;
 };
 
-// The whole model, from tokens to logits. The weights and back ends must outlive it.
+// The whole model, from tokens to logits. The weights must outlive it.
 class Decoder {
  public:
   Decoder(const ModelConfig& config, const WeightStore& weights, const Placement& placement,
@@ -43,18 +30,19 @@ class Decoder {
 
   DraftLayer* draft_layer() const { return draft_layer_.get(); }  // May be null.
 
+  void instrument(Instrument* instrument) { workspace_.instrument(instrument); }
+
   // Runs every static shape once, over the first pages.
   void warm_up();
 
-  // Caches random records for the prepared batch, as a benchmark's stand-in for a long prompt.
-  void fill_cache();
+  // PassKind::kRandomKv, for the prepared batch.
+  void write_random_kv();
 
  private:
   void run_layers(Tensor kept);
-  std::array<std::optional<Token>, kLogitRows> draw(Tensor logits, int first,
-                                                    const LogitsReader& reader);
+  std::array<std::optional<Token>, kLogitRows> sample_on_device(Tensor logits, int first,
+                                                                const LogitsReader& reader);
 
-  Communicator alone_;
   Workspace workspace_;
   std::vector<int> vocabulary_cuts_ = {0};
   std::unique_ptr<Matrix> embedding_;

@@ -1,7 +1,6 @@
 #include "model/layer.h"
 
-#include "model/gqa.h"
-#include "model/mla.h"
+#include "core/error.h"
 #include "model/moe.h"
 
 namespace abyssal {
@@ -10,33 +9,27 @@ namespace {
 void add_branch(const Pass& pass, Block& block, Tensor x, Tensor stream) {
   const Tensor branch = pass.activations.branch.first_rows(stream.rows);
   block.forward(pass, x, branch);
-  pass.communicator.sum(branch);
-  pass.backend.add(branch, 1, stream);
+  pass.communicator.all_reduce(branch);
+  pass.ops.add(branch, 1, stream);
 }
 
 }  // namespace
 
-Layer::Layer(const ModelConfig& config, const Loader& weights, const LayerPlan& plan)
+Layer::Layer(const ModelConfig& config, int index, const Loader& weights,
+             const AttentionWorkspace& workspace, const PagedCaches& paging)
     : norm_epsilon_(config.norm_epsilon),
-      cache_spec_(cache_spec(config, plan.cache_format)),
-      cache_(weights.backend().make_cache(cache_spec_, plan.pages)),
       attention_norm_(weights.vector("attention_norm")),
       mlp_norm_(weights.vector("mlp_norm")) {
-  std::unique_ptr<Indexer> indexer;
-  if (plan.indexed) {
-    index_cache_ =
-        weights.backend().make_cache(index_cache_spec(config, plan.cache_format), plan.pages);
-    indexer = std::make_unique<Indexer>(config, weights.within("attention.indexer"), *index_cache_,
-                                        plan.cache_format);
+  std::vector<KvCache*> caches;
+  for (const CacheSpec& spec : config.attention->caches(index, paging.format)) {
+    require(spec.ratio == 1 && spec.window == 0, "layer ", index,
+            " has a compressed or sliding-window KV cache, which the page pool can't hold");
+    caches_.push_back(weights.device().make_cache(spec.record, paging.pages));
+    caches.push_back(caches_.back().get());
   }
-  if (config.latent() != nullptr) {
-    attention_ = std::make_unique<LatentAttention>(config, weights.within("attention"), *cache_,
-                                                   std::move(indexer));
-  } else {
-    attention_ = std::make_unique<GroupedAttention>(config, weights.within("attention"), *cache_);
-  }
-  if (plan.routed_experts != nullptr) {
-    mlp_ = std::make_unique<MixtureOfExperts>(config, weights.within("mlp"), *plan.routed_experts);
+  attention_ = workspace.make_block(index, weights.within("attention"), caches);
+  if (config.is_moe(index)) {
+    mlp_ = std::make_unique<MixtureOfExperts>(config, weights.within("mlp"));
   } else {
     mlp_ = std::make_unique<DenseMlp>(weights.within("mlp"));
   }
@@ -44,7 +37,7 @@ Layer::Layer(const ModelConfig& config, const Loader& weights, const LayerPlan& 
 
 Tensor Layer::normed(const Pass& pass, Tensor stream, const Owned<float>& norm) const {
   const Tensor out = pass.activations.normed.first_rows(stream.rows);
-  pass.backend.rms_norm(stream, norm.view(), norm_epsilon_, out);
+  pass.ops.rms_norm(stream, norm.view(), norm_epsilon_, out);
   return out;
 }
 
@@ -56,14 +49,8 @@ void Layer::add_mlp(const Pass& pass, Tensor stream) const {
   add_branch(pass, *mlp_, normed(pass, stream, mlp_norm_), stream);
 }
 
-void Layer::remember(const Pass& pass, Tensor stream) const {
-  attention_->remember(pass, normed(pass, stream, attention_norm_));
-}
-
-void Layer::fill_cache(Backend& backend, Tensor records, Tensor index_keys) const {
-  if (index_cache_) backend.write_index_keys(*index_cache_, index_keys);
-  backend.write_cache(*cache_, records.columns(0, cache_spec_.first_width),
-                      records.columns(cache_spec_.first_width, cache_spec_.second_width));
+void Layer::write_kv(const Pass& pass, Tensor stream) const {
+  attention_->write_kv(pass, normed(pass, stream, attention_norm_));
 }
 
 }  // namespace abyssal

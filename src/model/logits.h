@@ -3,29 +3,29 @@
 #include <functional>
 #include <optional>
 
-#include "backend/backend.h"
+#include "backend/device.h"
 
 namespace abyssal {
 
 // One row of logits, which comes to the host only if somebody looks at it.
 class Logits {
  public:
-  Logits(Backend& backend, const float* row, std::span<float> room, std::optional<Token> drawn)
-      : backend_(backend), row_(row), room_(room), drawn_(drawn) {}
+  Logits(Device& device, const float* row, std::span<float> host_copy, std::optional<Token> drawn)
+      : device_(device), row_(row), host_copy_(host_copy), drawn_(drawn) {}
 
   // If the device has sampled the row, which it does only with finite logits.
   std::optional<Token> drawn() const { return drawn_; }
 
   std::span<const float> values() {
-    if (row_ != nullptr) backend_.download(row_, std::as_writable_bytes(room_));
+    if (row_ != nullptr) device_.download(row_, std::as_writable_bytes(host_copy_));
     row_ = nullptr;
-    return room_;
+    return host_copy_;
   }
 
  private:
-  Backend& backend_;
+  Device& device_;
   const float* row_;
-  std::span<float> room_;
+  std::span<float> host_copy_;
   std::optional<Token> drawn_;
 };
 
@@ -34,7 +34,7 @@ struct LogitsReader {
   std::function<void(int row, Logits& logits)> take;
   // How a device that samples should do so. Unset, or giving nothing, leaves it to the host. It is
   // called for several rows before any of them is taken.
-  std::function<std::optional<Draw>(int row)> draw = {};
+  std::function<std::optional<SamplingParams>(int row)> draw = {};
 };
 
 }  // namespace abyssal

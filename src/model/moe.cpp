@@ -2,39 +2,42 @@
 
 namespace abyssal {
 
-MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, const Loader& weights,
-                                   ExpertRunner& runner)
+MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, const Loader& weights)
     : router_spec_(config.moe.router),
-      held_(config.portion.of_experts(config.moe.experts)),
-      runner_(runner),
+      held_(config.shard.of_experts(config.moe.experts)),
       router_(weights.precise_matrix("router")),
       router_bias_(weights.vector_if(config.moe.router_bias, "router_bias")) {
-  const Loader experts = weights.within("experts");
-  for (int expert = held_.first; expert < held_.end(); ++expert) {
-    routed_.push_back(experts.within(std::to_string(expert)).mlp(runner));
-  }
-  directory_ = runner.list_experts(routed_);
+  const auto expert = [&](int number) {
+    return weights.within("experts." + std::to_string(number));
+  };
+  runner_ = expert(held_.first).expert_runner();
+  for (int number = held_.first; number < held_.end(); ++number)
+    routed_.push_back(expert(number).mlp(runner_));
+  if (runner_ == nullptr) directory_ = weights.device().list_experts(routed_);
   if (config.moe.shared_width > 0) shared_ = weights.within("shared").mlp();
 }
 
 void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
-  Backend& backend = pass.backend;
+  Operations& ops = pass.ops;
   const Activations& activations = pass.activations;
   const Tensor logits = activations.router_logits.first_rows(x.rows);
   const Routing routing{activations.routing.experts.first_rows(x.rows),
                         activations.routing.weights.first_rows(x.rows)};
-  backend.linear(x, *router_, logits);
-  backend.route(logits, router_bias_.view(), router_spec_, routing);
+  ops.linear(x, *router_, logits);
+  ops.route(logits, router_bias_.view(), router_spec_, routing);
 
-  // The shared expert joins the routed ones' task list, or runs here while they run elsewhere.
-  const bool apart = shared_ && &runner_ != &backend;
-  const ExpertWork work{
-      x, routing, routed_, shared_ && !apart ? &*shared_ : nullptr, directory_.get(), held_.first};
-  const Tensor shared = activations.shared.first_rows(x.rows);
-  runner_.begin_experts(work);
-  if (apart) backend.mlp(x, *shared_, shared);
-  runner_.finish_experts(work, out);
-  if (apart) backend.add(shared, 1, out);
+  ExpertWork work{x, routing, routed_, nullptr, directory_.get(), held_.first};
+  if (runner_ == nullptr) {  // The shared expert joins the routed ones' task list.
+    if (shared_) work.shared = &*shared_;
+    ops.begin_experts(work);
+    ops.finish_experts(work, out);
+  } else {  // It runs here while they run elsewhere.
+    const Tensor shared = activations.shared.first_rows(x.rows);
+    runner_->begin_experts(work);
+    if (shared_) ops.mlp(x, *shared_, shared);
+    runner_->finish_experts(work, out);
+    if (shared_) ops.add(shared, 1, out);
+  }
 }
 
 }  // namespace abyssal

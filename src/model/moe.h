@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "model/block.h"
+#include "model/loader.h"
 
 namespace abyssal {
 
@@ -10,7 +10,7 @@ class DenseMlp final : public Block {
  public:
   explicit DenseMlp(const Loader& weights) : mlp_(weights.mlp()) {}
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override { pass.backend.mlp(x, mlp_, out); }
+  void forward(const Pass& pass, Tensor x, Tensor out) override { pass.ops.mlp(x, mlp_, out); }
 
  private:
   Mlp mlp_;
@@ -18,14 +18,14 @@ class DenseMlp final : public Block {
 
 class MixtureOfExperts final : public Block {
  public:
-  MixtureOfExperts(const ModelConfig& config, const Loader& weights, ExpertRunner& runner);
+  MixtureOfExperts(const ModelConfig& config, const Loader& weights);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
 
  private:
   RouterSpec router_spec_;
   Range held_;
-  ExpertRunner& runner_;
+  ExpertRunner* runner_ = nullptr;  // Null: the routed experts are on the device.
   std::unique_ptr<Matrix> router_;
   Owned<float> router_bias_;
   std::vector<Mlp> routed_;

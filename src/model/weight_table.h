@@ -2,12 +2,12 @@
 
 #include <vector>
 
-#include "checkpoint/config.h"
 #include "checkpoint/weight_spec.h"
+#include "model/config.h"
 
 namespace abyssal {
 
-// Every weight of a model, once, for the loader, the converter and the memory plan. Converted files
+// Every weight of a model, once, for the loader, the converter and the load plan. Converted files
 // store these names and stacking orders, so changing one needs a new format version.
 std::vector<WeightSpec> weight_table(const ModelConfig& config);
 

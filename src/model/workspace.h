@@ -1,29 +1,40 @@
 #pragma once
 
-#include "model/block.h"
-#include "model/rope.h"
+#include "model/attention/kind.h"
 
 namespace abyssal {
+
+enum class PassKind : uint8_t {
+  kModel,
+  kDraft,
+  kDraftKv,   // Only fills the draft layer's KV caches.
+  kRandomKv,  // Fills the model's with random records, as a benchmark's stand-in for a long prompt.
+};
+
+// Stands between the layers and the device, as a profiler does. No pass is then replayed.
+class Instrument : public Operations, public Communicator {};
 
 // The fixed buffers of a forward pass, and the batch that they are prepared for. The model and its
 // draft layer take turns in one.
 class Workspace {
  public:
-  Workspace(const ModelConfig& config, Backend& backend, Communicator& communicator, int rows);
+  Workspace(ModelConfig config, const Placement& placement, int rows);
+  Workspace(Workspace&&) = delete;
 
-  // The batch must outlive the pass. `form` overrides the choice of attention.
-  void prepare(const Batch& batch, std::optional<Run::Form> form = {});
+  // The batch must outlive the pass. `variant` overrides attention's own choice.
+  void prepare(const Batch& batch, std::optional<int> variant = {});
   // Fills the start of a column of indices, with zeros up to a static shape.
   void upload_padded(const std::vector<int32_t>& indices, IndexTensor column);
 
-  // The static shapes, if the back end has any.
+  // The static shapes, if the device has any.
   const std::vector<int>& buckets() const { return buckets_; }
   // The least of them that holds so many rows, or without any, `rows`.
   int bucket(int rows) const;
 
   const ModelConfig& config() const { return config_; }
-  Backend& backend() const { return backend_; }
+  Device& device() const { return device_; }
   const Activations& activations() const { return activations_; }
+  const AttentionWorkspace& attention() const { return *attention_; }
   const Batch& batch() const { return *batch_; }
   Pass pass() const;
   // The batch's rows of a table that the ranks share out by tokens. `out` must be contiguous.
@@ -33,36 +44,35 @@ class Workspace {
   int rows() const { return padded_rows_ > 0 ? padded_rows_ : batch_->rows(); }
   int output_rows() const;
 
-  enum class Errand : uint8_t { kModel, kDraft, kDraftCaches };
+  void instrument(Instrument* instrument) { instrument_ = instrument; }  // Null: none.
 
-  // Calls body(), or for a decode step lets the back end replay what that did before.
+  // Calls body(), or for a padded batch lets the device replay what that did before.
   template <typename Body>
-  void run(Errand errand, const Body& body) {
-    if (padded_rows_ == 0) return body();
-    const bool sparse = runs_[0].form == Run::Form::kSparse;
-    backend_.replay(4 * static_cast<int>(errand) + (sparse ? 2 : 0) + (output_rows() > 0 ? 1 : 0),
-                    std::cref(body));
+  void run(PassKind kind, const Body& body) {
+    if (padded_rows_ == 0 || instrument_ != nullptr) return body();
+    device_.run_graph(graph_key(kind), std::cref(body));
   }
 
  private:
-  void pad_decode_step();
-  void pad_to(int rows);
+  int pad() const;
+  int graph_key(PassKind kind) const;
 
   ModelConfig config_;
-  Backend& backend_;
+  Device& device_;
+  Communicator alone_;
   Communicator& communicator_;
-  Rope rope_;
+  Instrument* instrument_ = nullptr;
   std::vector<int> buckets_;
   int most_rows_;
   std::unique_ptr<Buffer> memory_;
+  Arena arena_;
   Activations activations_;
+  std::unique_ptr<AttentionWorkspace> attention_;
 
   const Batch* batch_ = nullptr;
   int padded_rows_ = 0;  // 0: the batch runs as it is.
-  std::vector<Run> runs_;
   std::vector<Token> own_tokens_;
   std::vector<int32_t> padded_indices_;
-  std::vector<float> angles_;
 };
 
 }  // namespace abyssal

@@ -40,11 +40,11 @@ void check_queries(const Argument& q, const char* value_name, int value_width) {
   checked_product("q", q.size(0), q.size(1));
 }
 
-CacheSpec spec_of(const Argument& records, int width) {
+RecordSpec spec_of(const Argument& records, int width) {
   const CacheFormat format = records.dtype() == kBFloat16  ? CacheFormat::kBf16
                              : records.dtype() == kFloat16 ? CacheFormat::kF16
                                                            : CacheFormat::kFp8;
-  return {CacheSpec::Record::kLatent, format, records.size(2), kValueWidth, width - kValueWidth};
+  return {RecordSpec::Kind::kLatent, format, records.size(2), kValueWidth, width - kValueWidth};
 }
 
 HostCache view_cache(const MlaCall& call) {
@@ -85,7 +85,7 @@ void attend_rows(Operators::Impl& state, const Problem& problem, int first, int 
   const Argument& q = call.q;
   const int heads = q.size(2);
   const Tensor queries = state.queries.view<float>(rows, heads * q.size(3)).split_heads(heads);
-  const Tensor statistics = state.per_head.view<float>(rows, heads * 2).split_heads(heads);
+  const Tensor max_and_lse = state.per_head.view<float>(rows, heads * 2).split_heads(heads);
   const IndexTensor selection =
       state.per_key.view<int32_t>(rows, call.sparse ? call.table.size(2) : 0);
   ThreadPool& pool = state.backend->pool();
@@ -108,14 +108,14 @@ void attend_rows(Operators::Impl& state, const Problem& problem, int first, int 
   const Tensor rotary = queries.columns(kValueWidth, q.size(3) - kValueWidth);
   state.backend->prepare(batch);
   state.backend->attend(view_cache(call), {0, static_cast<int>(batch.segments.size())},
-                        {values, rotary, call.scale, selection, statistics}, values);
+                        {values, rotary, call.scale, selection, max_and_lse}, values);
 
   pool.run_rows(rows * heads, kValueWidth, [&](int i) {
     const int row = i / heads;
     const int head = i % heads;
     if (empty[row]) return problem.report(first + row, head, -INFINITY, INFINITY);
-    const float log_sum = statistics.at(row, head)[1];
-    problem.report(first + row, head, statistics.at(row, head)[0], log_sum);
+    const float log_sum = max_and_lse.at(row, head)[1];
+    problem.report(first + row, head, max_and_lse.at(row, head)[0], log_sum);
     const float sink = call.sink ? load<float>(call.sink->at(head)) : -INFINITY;
     narrow({values.at(row, head), kValueWidth}, 1 / (1 + std::exp(sink - log_sum)), q.dtype(),
            out + (int64_t{first} * heads + i) * kValueWidth * 2);

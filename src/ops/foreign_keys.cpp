@@ -47,7 +47,9 @@ Line transpose_bytes(const Rows& rows, int bytes, std::byte* out) {
 }  // namespace
 
 ForeignKeys::ForeignKeys(const KeyGrid& grid, int width)
-    : IndexKeys({format_of(grid.dtype), 1, kPageTokens, width}), grid_(grid) {}
+    : IndexKeys({.kind = RecordSpec::Kind::kIndexKey, .first_width = width},
+                {format_of(grid.dtype), 1, kPageTokens, width}),
+      grid_(grid) {}
 
 PackedMatrix ForeignKeys::tile(std::span<const PageId> pages, int first, int count,
                                std::byte* scratch) const {

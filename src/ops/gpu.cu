@@ -242,7 +242,7 @@ class CudaOperators final : public Gpu {
     return scoring;
   }
 
-  cuda::Device device_;
+  cuda::Card device_;
   CudaStream given_;
 };
 

@@ -10,7 +10,7 @@ namespace abyssal::ops {
 struct MlaCall {
   Argument q;        // [batch, rows, heads, width]
   Argument records;  // [pages, page size, groups, bytes or width]
-  CacheSpec spec;
+  RecordSpec spec;
   float scale;
   // Dense: the lengths are the sequences', and `table` is the block table. Sparse: they count the
   // entries in use, if given, and `table` has the indices.

@@ -2,17 +2,18 @@
 
 #include <bit>
 
-#include "backend/devices.h"
 #include "core/error.h"
+#include "load/devices.h"
 
 namespace abyssal::ops {
 
 Operators::Impl::Impl(const Options& options) {
-  if (const std::optional<int> ordinal = gpu_of(options)) {
-    require_sound_gpu(*ordinal);
-    gpu = make_gpu(*ordinal);
+  const Settings settings(options);
+  if (settings.gpu) {
+    require_sound_gpu(*settings.gpu);
+    gpu = make_gpu(*settings.gpu);
   } else {
-    backend = make_backend(choose_kernels(options), choose_threads(options));
+    backend = make_backend(choose_kernels(settings), settings.threads);
   }
 }
 

@@ -13,9 +13,9 @@ class Communicator {
   virtual ~Communicator() = default;
 
   // Replaces a contiguous tensor with its sum over the ranks.
-  virtual void sum(Tensor /*x*/) {}
+  virtual void all_reduce(Tensor /*x*/) {}
   // Rank r has filled the columns from cuts[r] to cuts[r + 1]. Gives rank 0 all of them.
-  virtual void collect(Tensor /*x*/, std::span<const int> /*cuts*/) {}
+  virtual void gather(Tensor /*x*/, std::span<const int> /*cuts*/) {}
   // Waits for calls that a device has only queued, in a way that a lost rank can't make endless.
   virtual void finish() {}
 };

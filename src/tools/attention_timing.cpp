@@ -3,13 +3,12 @@
 #include <numeric>
 
 #include "abyssal/benchmark.h"
-#include "backend/devices.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "core/stopwatch.h"
 #include "core/system.h"
-#include "engine/planner.h"
-#include "formats/names.h"
+#include "load/devices.h"
+#include "load/plan.h"
 
 namespace abyssal {
 namespace {
@@ -20,12 +19,12 @@ constexpr int kFillRows = 512;
 class Rig {
  public:
   Rig(const ModelConfig& config, Backend& backend, CacheFormat format, int tokens)
-      : config_(config), backend_(backend), pages_(ceil_div(tokens, kPageTokens)) {
+      : attention_(*config.attention), backend_(backend), pages_(ceil_div(tokens, kPageTokens)) {
     const auto pages = static_cast<int>(pages_.size());
-    const CacheSpec index_spec = index_cache_spec(config, format);
-    const CacheSpec spec = cache_spec(config, format);
-    const int64_t bytes =
-        tokens * (backend.cache_bytes_per_token(spec) + backend.cache_bytes_per_token(index_spec));
+    const std::vector<CacheSpec> caches = attention_.caches(0, format);
+    const RecordSpec& spec = caches.at(0).record;
+    const RecordSpec& index_spec = caches.at(1).record;
+    const int64_t bytes = tokens * (backend.record_bytes(spec) + backend.record_bytes(index_spec));
     require(bytes <= backend.own_memory().value_or(available_memory()), "the cache would take ",
             format_bytes(bytes), ", which is more memory than is available");
     std::iota(pages_.begin(), pages_.end(), 0);
@@ -42,26 +41,27 @@ class Rig {
   }
 
   AttentionTiming time(int depth, int next_n, int repeats) {
-    const IndexerConfig& indexer = config_.indexer;
-    const int rank = config_.latent()->latent_rank;
-    const int width = rank + config_.rope.width;
+    const auto [top_k, index_heads] = attention_.sparsity();
+    const int index_width = index_cache_->spec().width();
+    const int rank = cache_->spec().first_width;
+    const int width = cache_->spec().width();
     const int rows = prepare(depth, next_n);
-    const Owned<float> index_queries = random(rows, indexer.heads * indexer.width);
-    const Owned<float> head_weights = random(rows, indexer.heads);
-    const Owned<float> queries = random(rows, config_.heads * width);
-    const Owned<float> out(backend_, rows, config_.heads * rank);
-    const Owned<int32_t> selection(backend_, rows, indexer.top_k);
+    const Owned<float> index_queries = random(rows, index_heads * index_width);
+    const Owned<float> head_weights = random(rows, index_heads);
+    const Owned<float> queries = random(rows, attention_.heads() * width);
+    const Owned<float> out(backend_, rows, attention_.heads() * rank);
+    const Owned<int32_t> selection(backend_, rows, top_k);
 
     const auto select = [&] {
-      backend_.select(*index_cache_, {0, 1}, index_queries.view().split_heads(indexer.heads),
+      backend_.select(*index_cache_, {0, 1}, index_queries.view().split_heads(index_heads),
                       head_weights.view(), selection.view());
     };
     const auto attend = [&](IndexTensor chosen) {
-      const Tensor heads = queries.view().split_heads(config_.heads);
+      const Tensor heads = queries.view().split_heads(attention_.heads());
       const float scale = 1 / std::sqrt(static_cast<float>(width));
       backend_.attend(*cache_, {0, 1},
                       {heads.columns(0, rank), heads.columns(rank, width - rank), scale, chosen},
-                      out.view().split_heads(config_.heads));
+                      out.view().split_heads(attention_.heads()));
     };
     const auto seconds_for = [&](const auto& work) {
       backend_.synchronize();
@@ -82,14 +82,13 @@ class Rig {
       return runs[1 + (runs.size() - 1) / 2];
     };
     int64_t pairs = 0;
-    for (int keys = depth + 1; keys <= depth + rows; ++keys)
-      pairs += keys > indexer.top_k ? keys : 0;
+    for (int keys = depth + 1; keys <= depth + rows; ++keys) pairs += keys > top_k ? keys : 0;
     return {depth,
             next_n,
             median(seconds[0]),
             median(seconds[1]),
             median(seconds[2]),
-            pairs * indexer.heads * indexer.width};
+            pairs * index_heads * index_width};
   }
 
  private:
@@ -108,11 +107,11 @@ class Rig {
     return tensor;
   }
 
-  const ModelConfig& config_;
+  const AttentionKind& attention_;
   Backend& backend_;
   std::vector<PageId> pages_;
-  std::unique_ptr<Cache> cache_;
-  std::unique_ptr<Cache> index_cache_;
+  std::unique_ptr<KvCache> cache_;
+  std::unique_ptr<KvCache> index_cache_;
   Batch batch_;
   uint64_t draws_ = 0;
 };
@@ -123,8 +122,9 @@ std::vector<AttentionTiming> time_attention(const ModelSource& model,
                                             const std::vector<int>& depths,
                                             const std::vector<int>& next_n, int repeats,
                                             const Options& options, const Progress& progress) {
-  ModelFiles files(model, options, ModelFiles::Need::kConfig);
-  require(files.config.indexer.top_k > 0, "a ", files.config.model_type,
+  const Settings settings(options);
+  const ModelFiles files(model, settings, ModelFiles::Need::kConfig);
+  require(files.config.attention->sparsity().top_k > 0, "a ", files.config.model_type,
           " model has no sparse attention to time");
   require(repeats >= 1, "repeats must be at least 1, not ", repeats);
   int tokens = kMaxDecodeRows;
@@ -137,9 +137,8 @@ std::vector<AttentionTiming> time_attention(const ModelSource& model,
     require(rows >= 1 && rows <= kMaxDecodeRows, "next_n must be from 1 to ", kMaxDecodeRows,
             ", not ", rows);
 
-  const std::unique_ptr<Backend> backend = make_backend(options);
-  const std::string cache = plan_engine(files, options, *backend).cache;
-  Rig rig(files.config, *backend, cache_format_named(cache).value(), tokens);
+  const std::unique_ptr<Backend> backend = make_backend(settings);
+  Rig rig(files.config, *backend, choose_cache_format(settings, files.weights), tokens);
   std::vector<AttentionTiming> timings;
   for (const int depth : depths) {
     for (const int rows : next_n) {

@@ -2,11 +2,10 @@
 
 #include <numeric>
 
-#include "backend/devices.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "core/stopwatch.h"
-#include "engine/runner.h"
+#include "engine/model_runner.h"
 #include "tools/profiler.h"
 
 namespace abyssal {
@@ -25,8 +24,7 @@ Options without_drafts(Options options) {
 
 struct Benchmark::Impl {
   Impl(const ModelSource& model, const Options& options, const Progress& progress)
-      : runner(model, without_drafts(options), std::make_unique<Profiler>(make_backend(options)),
-               progress) {}
+      : runner(model, without_drafts(options), progress) {}
 
   std::vector<Token> random_tokens(int count) {
     std::vector<Token> tokens(count);
@@ -47,11 +45,10 @@ struct Benchmark::Impl {
     }
   }
 
-  Profiler& profiler() const { return static_cast<Profiler&>(runner.backend()); }
-  // Fills the cache, calls ready(), and returns how long the workload then takes.
-  double seconds_for(const Workload& workload, const std::function<void()>& ready);
+  // Fills the KV cache, and returns how long the workload then takes. `profiler` may be null.
+  double seconds_for(const Workload& workload, Profiler* profiler);
 
-  Runner runner;
+  ModelRunner runner;
   uint64_t draws = 0;
 };
 
@@ -63,7 +60,7 @@ Benchmark::~Benchmark() = default;
 
 const ModelInfo& Benchmark::info() const { return impl_->runner.info(); }
 
-double Benchmark::Impl::seconds_for(const Workload& workload, const std::function<void()>& ready) {
+double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler) {
   const ModelInfo& info = runner.info();
   require(workload.tokens >= 1 && workload.depth >= 0,
           "a workload needs at least 1 token, and a depth of 0 or more");
@@ -80,12 +77,13 @@ double Benchmark::Impl::seconds_for(const Workload& workload, const std::functio
   for (int i = 0; i < workload.batch; ++i) {
     sequences[i] = std::span(pages).subspan(i * pages_each, pages_each);
     for_each_chunk(sequences[i], 0, workload.depth,
-                   [&](const Batch& batch) { runner.fill_cache(batch); });
+                   [&](const Batch& batch) { runner.write_random_kv(batch); });
   }
 
   const int end = workload.depth + workload.tokens;
+  const LogitsReader reader{[](int, Logits& logits) { logits.values(); }};
   const auto run = [&](const Batch& batch) {
-    runner.run(batch, {[](int, Logits& logits) { logits.values(); }});
+    profiler != nullptr ? profiler->run(batch, reader) : runner.run(batch, reader);
   };
   const auto prefill = [&] {
     for (const auto sequence : sequences) for_each_chunk(sequence, workload.depth, end, run);
@@ -100,20 +98,20 @@ double Benchmark::Impl::seconds_for(const Workload& workload, const std::functio
       run(batch);
     }
   };
-  runner.backend().synchronize();
-  ready();
+  runner.device().synchronize();
   return workload.phase == Phase::kPrefill ? seconds_taken(prefill) : seconds_taken(decode);
 }
 
 double Benchmark::tokens_per_second(const Workload& workload) {
-  const double seconds = impl_->seconds_for(workload, [] {});
+  const double seconds = impl_->seconds_for(workload, nullptr);
   return workload.batch * workload.tokens / seconds;
 }
 
 std::vector<OperationProfile> Benchmark::profile(const Workload& workload,
                                                  const Ceilings& ceilings) {
-  impl_->seconds_for(workload, [&] { impl_->profiler().start(ceilings); });
-  return impl_->profiler().stop();
+  Profiler profiler(impl_->runner, ceilings);
+  impl_->seconds_for(workload, &profiler);
+  return profiler.results();
 }
 
 }  // namespace abyssal

@@ -4,12 +4,12 @@
 
 #include "abyssal/benchmark.h"
 #include "backend/cuda/gpu.h"
-#include "backend/devices.h"
 #include "core/error.h"
 #include "core/memory.h"
 #include "core/stopwatch.h"
 #include "core/system.h"
 #include "core/thread_pool.h"
+#include "load/devices.h"
 
 namespace abyssal {
 namespace {
@@ -27,11 +27,12 @@ void try_rate(ThreadPool& pool, double& best, const Work& work) {
 }  // namespace
 
 Ceilings measure_ceilings(const Options& options) {
-  if (const std::optional<int> gpu = gpu_of(options)) return cuda::measure_ceilings(*gpu);
+  const Settings settings(options);
+  if (settings.gpu) return cuda::measure_ceilings(*settings.gpu);
   require(!options.plugin, "the ceilings of ", options.device, " can't be measured");
-  const cpu::KernelTable* kernels = choose_kernels(options);
+  const cpu::KernelTable* kernels = choose_kernels(settings);
   require(kernels != nullptr, "ceilings need vector kernels, and the scalar reference is in use");
-  const int threads = choose_threads(options);
+  const int threads = settings.threads;
   ThreadPool pool(threads);
 
   // Far more than any cache holds.

@@ -2,19 +2,18 @@
 
 #include <array>
 
-#include "backend/devices.h"
-#include "checkpoint/converter.h"
 #include "checkpoint/gguf/side_files.h"
 #include "checkpoint/small_file.h"
 #include "core/error.h"
-#include "engine/model_files.h"
+#include "load/model_files.h"
+#include "weights/converter.h"
 
 namespace abyssal {
 
 void convert(const ModelSource& model, const std::filesystem::path& out, const Options& options,
              const Progress& progress) {
-  const int threads = choose_threads(options);
-  const ModelFiles files(model, options, ModelFiles::Need::kWeights, Seat());
+  const Settings settings(options, Seat());
+  const ModelFiles files(model, settings, ModelFiles::Need::kWeights);
   if (files.converted)
     fail(files.converted->file().name(), " is converted already: convert the original model");
 
@@ -31,7 +30,7 @@ void convert(const ModelSource& model, const std::filesystem::path& out, const O
     side_files.merge(gguf::tokenizer_files(*files.archive));
     side_files["generation_config.json"] = gguf::generation_config_file(*files.archive);
   }
-  write_converted(out, files.plan, *files.source, side_files, threads, progress);
+  write_converted(out, files.weights, *files.source, side_files, settings.threads, progress);
 }
 
 }  // namespace abyssal

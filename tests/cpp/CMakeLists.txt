@@ -12,6 +12,7 @@ endif()
 
 add_executable(abyssal_tests
   allocation_counter.cpp
+  attention_kind_test.cpp
   batching_test.cpp
   cache_test.cpp
   constraint_test.cpp
@@ -32,6 +33,7 @@ add_executable(abyssal_tests
   sampler_test.cpp
   scheduler_property_test.cpp
   scheduler_test.cpp
+  stop_tokens_test.cpp
   system_test.cpp
   thread_pool_test.cpp
   threads_test.cpp
@@ -40,7 +42,7 @@ add_executable(abyssal_tests
 )
 abyssal_merge_sources(abyssal_tests APART "allocation_counter|operations_test")
 target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
-target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal skip_log GTest::gtest_main)
+target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal abyssal_json skip_log GTest::gtest_main)
 target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
 # Under the sanitizers, the stand-ins alone would take longer than all the rest.

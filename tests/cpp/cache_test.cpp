@@ -2,19 +2,19 @@
 
 #include <cmath>
 
-#include "backend/check/cases.h"
-#include "backend/devices.h"
 #include "backend/host/host_index_cache.h"
 #include "backend/host/record_layout.h"
+#include "check/cases.h"
 #include "core/random.h"
+#include "load/devices.h"
 
 namespace abyssal {
 namespace {
 
 using enum CacheFormat;
 
-CacheSpec latent_spec(CacheFormat format) {
-  return {CacheSpec::Record::kLatent, format, 1, 512, 64};
+RecordSpec latent_spec(CacheFormat format) {
+  return {RecordSpec::Kind::kLatent, format, 1, 512, 64};
 }
 
 TEST(Cache, Fp8RecordIsDeepSeeksRow) {
@@ -50,7 +50,7 @@ TEST(Cache, IndexKeysSurviveTheirFormat) {
   const Segment segment{0, 1, 85, pages};
   for (const auto& [format, half_step] :
        {std::pair{kF32, 0.0}, {kFp8, 16 / 448.0}, {kQ8, 0.501 / 127}}) {
-    const HostIndexCache cache({CacheSpec::Record::kIndexKey, format, 1, 128, 0}, 2);
+    const HostIndexCache cache({RecordSpec::Kind::kIndexKey, format, 1, 128, 0}, 2);
     std::vector<float> decoded(128);
     cache.write(segment, 85, key.data(), decoded.data());
     cache.tile(segment.pages, 64, 22, nullptr).unpack_row(0, 21, decoded.data());
@@ -59,7 +59,7 @@ TEST(Cache, IndexKeysSurviveTheirFormat) {
 }
 
 TEST(Cache, HadamardIsSylvestersMatrix) {
-  const std::unique_ptr<Backend> backend = make_backend({});
+  const std::unique_ptr<Backend> backend = make_backend(Settings());
   check::Operands make(*backend);
   std::vector<float> identity(256);
   for (size_t i = 0; i < 16; ++i) identity[17 * i] = 1;
@@ -72,7 +72,7 @@ TEST(Cache, HadamardIsSylvestersMatrix) {
 TEST(Cache, OffsetsPassFourGibibytes) {
   constexpr int kPages = 40000;  // 5.9 GB of address space, of which two pages are touched.
   const auto attend = [](const std::vector<PageId>& pages) {
-    const std::unique_ptr<Backend> backend = make_backend({});
+    const std::unique_ptr<Backend> backend = make_backend(Settings());
     check::reserve(*backend);
     check::Operands make(*backend);
     const auto cache = backend->make_cache(latent_spec(kF32), kPages);

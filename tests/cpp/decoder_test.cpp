@@ -3,9 +3,9 @@
 #include <numeric>
 
 #include "allocation_counter.h"
-#include "backend/check/suite.h"
-#include "backend/devices.h"
+#include "check/suite.h"
 #include "checkpoint/random_source.h"
+#include "load/devices.h"
 #include "model/weight_table.h"
 #include "stand_in/tables.h"
 #include "support.h"
@@ -49,23 +49,38 @@ class TinyModel {
 
  private:
   ModelConfig config_ = parse_config(kTinyConfig, "tiny");
-  RandomSource source_{config_};
+  RandomSource source_{config_.storage, config_.layers()};
   WeightStore weights_;
   std::vector<Token> tokens_ = std::vector<Token>(256);
   std::vector<PageId> pages_ = std::vector<PageId>(kCapacity.pages);
 };
 
+class ExpertsElsewhere final : public ExpertRunner {
+ public:
+  explicit ExpertsElsewhere(std::unique_ptr<Backend> host) : host_(std::move(host)) {}
+
+  std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override { return host_->load(matrix); }
+  void reserve(const Limits& limits) override { host_->reserve(limits); }
+  void begin_experts(const ExpertWork& work) override { host_->begin_experts(work); }
+  void finish_experts(const ExpertWork& work, Tensor out) override {
+    host_->finish_experts(work, out);
+  }
+
+ private:
+  std::unique_ptr<Backend> host_;
+};
+
 TEST(Decoder, EveryTableAndPlacementGivesTheReferencesLogits) {
   const TinyModel model(WeightFormat::kF32);
   const auto reference = make_backend(nullptr, 1);
-  Decoder plain = model.decoder({*reference, {}});
+  Decoder plain = model.decoder({*reference});
   const check::Outcome expected = model.run(*reference, plain, 0, 100, 20);
   for (const cpu::KernelTable* table : cpu::tables_under_test()) {
     const auto backend = make_backend(table, 2);
-    const auto elsewhere = make_backend(table, 1);
+    ExpertsElsewhere same_kernels(make_backend(table, 1));
+    ExpertsElsewhere scalar(make_backend(nullptr, 1));
     for (const Placement& placement :
-         {Placement{*backend, {}},
-          Placement{*backend, {{1, elsewhere.get()}, {2, reference.get()}}}}) {
+         {Placement{*backend}, Placement{*backend, &same_kernels}, Placement{*backend, &scalar}}) {
       Decoder decoder = model.decoder(placement);
       model.run(*backend, decoder, 0, 80, 1);
       EXPECT_LT(check::distance(expected, model.run(*backend, decoder, 80, 100, 20)), 1e-5)
@@ -79,7 +94,7 @@ TEST(Decoder, DecodeRowsIgnoreEachOtherAndTheirBatchMates) {
     const TinyModel model(format);
     for (const cpu::KernelTable* table : cpu::tables_under_test()) {
       const auto backend = make_backend(table, 2);
-      Decoder decoder = model.decoder({*backend, {}}, CacheFormat::kQ8);
+      Decoder decoder = model.decoder({*backend}, CacheFormat::kQ8);
       model.run(*backend, decoder, 0, 126, 1);
       std::vector<float> one_by_one;
       for (int position = 126; position < 130; ++position) {
@@ -99,7 +114,7 @@ TEST(Decoder, ForwardNeverAllocates) {
   for (const cpu::KernelTable* table : cpu::supported_tables()) {
     const auto backend = make_backend(table, 2);
     const int64_t at_start = allocation_count();
-    Decoder decoder = model.decoder({*backend, {}});
+    Decoder decoder = model.decoder({*backend});
     ASSERT_GT(allocation_count(), at_start);
     Batch batch;
     model.append(batch, 0, 0, 3, 3);

@@ -4,10 +4,10 @@
 #include <thread>
 
 #include "abyssal/abyssal.h"
-#include "checkpoint/converter.h"
 #include "checkpoint/random_source.h"
 #include "model/weight_table.h"
 #include "support.h"
+#include "weights/converter.h"
 
 namespace abyssal {
 namespace {
@@ -16,7 +16,7 @@ class Engines : public testing::Test {
  protected:
   Engines() {
     const ModelConfig config = parse_config(kTinyConfig, "tiny");
-    RandomSource source(config);
+    RandomSource source(config.storage, config.layers());
     write_converted(folder.path(), plan_weights(weight_table(config), source, WeightFormat::kF32),
                     source, {{"config.json", kTinyConfig}}, 1, {});
   }

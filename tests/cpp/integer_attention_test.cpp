@@ -3,10 +3,10 @@
 
 #include <cmath>
 
-#include "backend/check/cases.h"
-#include "backend/check/scene.h"
-#include "backend/devices.h"
+#include "check/cases.h"
+#include "check/scene.h"
 #include "core/random.h"
+#include "load/devices.h"
 #include "stand_in/tables.h"
 
 namespace abyssal::check {
@@ -34,8 +34,8 @@ Outcome attend(const cpu::KernelTable* table, CacheFormat format, bool expanded,
   };
   int written = 0;
   const Scene scene(
-      *backend, {CacheSpec::Record::kLatent, format, 1, kLatent, kRotary}, {sequence},
-      [&](Cache& cache, int rows, bool poison) {
+      *backend, {RecordSpec::Kind::kLatent, format, 1, kLatent, kRotary}, {sequence},
+      [&](KvCache& cache, int rows, bool poison) {
         const Tensor records =
             poison ? make.poisoned(rows, 1, kWidth)
                    : tensor(std::exchange(written, written + rows), rows, kWidth, record);

@@ -1,11 +1,12 @@
 // What must happen at an exact moment. tests/python/test_damaged_weights.py has the rest.
 #include <future>
 
-#include "checkpoint/converted.h"
-#include "checkpoint/cutter.h"
 #include "core/mapped_file.h"
-#include "engine/model_files.h"
+#include "load/model_files.h"
+#include "model/sharding.h"
 #include "tiny_engine.h"
+#include "weights/converted.h"
+#include "weights/cutter.h"
 
 namespace abyssal {
 namespace {
@@ -84,13 +85,14 @@ TEST(MappedFiles, AReaderLearnsHowMuchAnotherKeepsMapped) {
 TEST(CheckedFiles, ARankChecksThePiecesOfItsPortionAndNoOthers) {
   const TinyCheckpoint model(R"({"vocab_size": 4096})");
   const auto cut_head = [&](int rank) {
-    const ModelFiles files(model.path(), {}, ModelFiles::Need::kWeights, {rank, 2});
+    const ModelFiles files(model.path(), Settings(), ModelFiles::Need::kWeights);
+    const WeightPlan plan = shard_weights(files.weights, files.config, {rank, 2});
     const CheckedFile file(*files.converted);
     const auto role_of = [](const PlannedWeight& weight) { return weight.spec.role; };
-    const PlannedWeight& head = *std::ranges::find(files.plan.weights, Role::kHead, role_of);
+    const PlannedWeight& head = *std::ranges::find(plan.weights, Role::kHead, role_of);
     ThreadPool pool(2);
     cut_weight(head, file, pool, Mapping(head.bytes()).data());
-    return head.cutout.whole_offset;
+    return head.shard.whole_offset;
   };
   flip_byte(model.path() / kConvertedFile, cut_head(0) + kPieceBytes);
   EXPECT_TRUE(fails_with("is damaged", [&] { cut_head(0); }));

@@ -4,12 +4,12 @@
 #include <cmath>
 #include <numeric>
 
-#include "backend/check/cases.h"
 #include "backend/cpu/tiling.h"
-#include "backend/devices.h"
 #include "backend/reference/reference_backend.h"
+#include "check/cases.h"
 #include "core/random.h"
 #include "formats/coded_block.h"
+#include "load/devices.h"
 #include "stand_in/tables.h"
 
 namespace abyssal::check {
@@ -46,7 +46,7 @@ TEST_P(Suite, IgnoresTheThreadCount) {
   const Operation operation = operations()[GetParam()];
   for (const Case& problem : operation.cases) {
     for (size_t i = 0; i < one.size(); ++i)
-      EXPECT_EQ(distance(problem(*one[i]), problem(*many[i])), 0) << one[i]->name();
+      EXPECT_EQ(distance(problem(*one[i]), problem(*many[i])), 0) << one[i]->capabilities().name;
   }
 }
 
@@ -70,7 +70,7 @@ TEST(Operations, AProductIgnoresItsOtherRows) {
         backend->linear(x.slice_rows(first, rows), *weight, apart.slice_rows(first, rows));
       }
       EXPECT_EQ(distance(make.outcome(together), make.outcome(apart)), 0)
-          << backend->name() << ' ' << format.name;
+          << backend->capabilities().name << ' ' << format.name;
     }
   }
 }
@@ -147,8 +147,10 @@ TEST(Operations, IntegerSumsDoNotOverflow) {
         double sum = 0;
         for (int c = 0; c < kBlockColumns; ++c) sum += double{weights.value(c)} * x.at(row)[c];
         backend->linear(x.slice_rows(row, 1), *matrix, out.slice_rows(16, 1));
-        EXPECT_FLOAT_EQ(*out.at(row), sum) << backend->name() << ' ' << kFormats[i / 2].name;
-        EXPECT_EQ(*out.at(16), *out.at(row)) << backend->name() << ' ' << kFormats[i / 2].name;
+        EXPECT_FLOAT_EQ(*out.at(row), sum)
+            << backend->capabilities().name << ' ' << kFormats[i / 2].name;
+        EXPECT_EQ(*out.at(16), *out.at(row))
+            << backend->capabilities().name << ' ' << kFormats[i / 2].name;
       }
     }
   }

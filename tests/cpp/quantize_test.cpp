@@ -1,4 +1,4 @@
-#include "checkpoint/quantize.h"
+#include "formats/quantize.h"
 
 #include <gtest/gtest.h>
 

@@ -1,17 +1,28 @@
-#include "model/rope.h"
+#include "model/attention/rope.h"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 
-#include "checkpoint/shapes.h"
-#include "model/mla.h"
+#include "checkpoint/json.h"
+#include "model/attention/mla/workspace.h"
+#include "model/shapes.h"
 
 namespace abyssal {
 namespace {
 
-ModelConfig published(const std::string& name) {
-  return parse_config(shape_config({name, {}}), name);
+// The config that the family's own defaults complete.
+MlaConfig published(const std::string& name) {
+  static MlaConfig seen;
+  std::vector<Family> families = published_families();
+  for (Family& family : families) {
+    family.read_attention = [](const Fields& fields, const ModelConfig& model) {
+      seen = read_mla_config(fields, model);
+      return std::shared_ptr<const AttentionKind>();
+    };
+  }
+  parse_config(shape_config({name, {}}), name, families);
+  return seen;
 }
 
 TEST(Rope, YarnScalesTheSoftmaxAsPublished) {
@@ -32,9 +43,9 @@ TEST(Rope, YarnBlendsBetweenPairs10And23) {
 }
 
 TEST(Mla, ExpandsFreshPromptsAndLongChunksOnly) {
-  const LatentAttentionConfig config = *published("deepseek-v3").latent();
+  const MlaConfig config = published("deepseek-v3");
   const auto expands = [&](int cached, int rows) {
-    return expansion_is_cheaper(config, {0, rows, cached, {}});
+    return cheapest_form(config, {0, rows, cached, {}}) == Run::Form::kExpanded;
   };
   EXPECT_TRUE(expands(0, kMaxDecodeRows + 1));
   EXPECT_FALSE(expands(0, kMaxDecodeRows));

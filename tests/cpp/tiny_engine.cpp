@@ -5,9 +5,9 @@
 #include <numeric>
 #include <random>
 
-#include "checkpoint/converter.h"
 #include "checkpoint/random_source.h"
 #include "model/weight_table.h"
+#include "weights/converter.h"
 
 namespace abyssal {
 namespace {
@@ -30,7 +30,7 @@ class PoisonedReader final : public TensorReader {
 
 class PoisonedSource final : public WeightSource {
  public:
-  explicit PoisonedSource(const ModelConfig& config) : sound_(config) {}
+  explicit PoisonedSource(const ModelConfig& config) : sound_(config.storage, config.layers()) {}
 
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override {
     if (role != Role::kEmbedding) return sound_.open(part, role);
@@ -62,7 +62,7 @@ TinyCheckpoint::TinyCheckpoint(const std::string& changes, WeightFormat format, 
   text += (changes == "{}" ? "" : ",") + changes.substr(1);
   const ModelConfig config = parse_config(text, "tiny");
   PoisonedSource poisoned(config);
-  RandomSource plain(config);
+  RandomSource plain(config.storage, config.layers());
   WeightSource& source =
       format == WeightFormat::kF32 ? static_cast<WeightSource&>(poisoned) : plain;
   write_converted(folder_.path(), plan_weights(weight_table(config), source, format), source,

@@ -1,8 +1,8 @@
 // What only the stand-in can show: other cards, and counts of launches and bytes.
-#include "backend/check/cases.h"
-#include "backend/check/scene.h"
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/nccl_communicator.h"
+#include "check/cases.h"
+#include "check/scene.h"
 #include "machine.h"
 #include "tensor_cores.h"
 #include "tiny_engine.h"
@@ -47,8 +47,8 @@ TEST_F(Cards, TheIndexerReadsEachKeyOnceAndClustersTakeFourQueries) {
     check::reserve(*backend);
     for (int next_n = 1; next_n <= kMaxDecodeRows; ++next_n) {
       check::Operands make(*backend);
-      const check::Scene scene(*backend, {CacheSpec::Record::kIndexKey, CacheFormat::kFp8, 1, 128},
-                               {{kKeys - next_n, next_n}}, [&](Cache& cache, int rows, bool) {
+      const check::Scene scene(*backend, {RecordSpec::Kind::kIndexKey, CacheFormat::kFp8, 1, 128},
+                               {{kKeys - next_n, next_n}}, [&](KvCache& cache, int rows, bool) {
                                  backend->write_index_keys(cache, make.random(rows, 1, 128));
                                });
       counts = {};
@@ -134,7 +134,7 @@ TEST_F(Cards, StepsGoOnWithoutRoomForGraphsAndStartNoOtherGpu) {
   EXPECT_EQ(counts.devices_started, 1 << 2);
 }
 
-class LoneJob final : public Job {
+class LoneJob final : public ProcessGroup {
  public:
   const Seat& seat() const override { return seat_; }
   std::optional<std::string> failure() const override { return {}; }
@@ -156,20 +156,20 @@ class LoneJob final : public Job {
 };
 
 TEST_F(Cards, LayersThatFinishCountAsProgressInAGraphToo) {
-  const cuda::Device device(0);
+  const cuda::Card device(0);
   const cuda::Stream stream(device);
   const cuda::Memory values = cuda::allocate_on(device, sizeof(float));
-  LoneJob job;
-  cuda::NcclCommunicator communicator(job, stream, [] {});
+  LoneJob group;
+  cuda::NcclCommunicator communicator(group, stream, [] {});
   const auto four_layers = [&] {
     for (int i = 0; i < 8; ++i)
-      communicator.sum(Tensor::contiguous(reinterpret_cast<float*>(values.get()), 1, 1));
+      communicator.all_reduce(Tensor::contiguous(reinterpret_cast<float*>(values.get()), 1, 1));
   };
   const auto advances_of = [&](const std::function<void()>& work) {
-    job.advances = 0;
+    group.advances = 0;
     work();
     communicator.finish();
-    return job.advances;
+    return group.advances;
   };
   EXPECT_EQ(advances_of(four_layers), 1);
   EXPECT_EQ(advances_of([&] { stream.zero(values.get(), sizeof(float)); }), 0);

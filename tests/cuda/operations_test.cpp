@@ -2,10 +2,10 @@
 
 #include <numeric>
 
-#include "backend/check/cases.h"
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/kernels/indexer.h"
 #include "backend/reference/reference_backend.h"
+#include "check/cases.h"
 #include "core/random.h"
 
 namespace abyssal::check {
@@ -16,7 +16,7 @@ class Suite : public testing::TestWithParam<size_t> {};
 TEST_P(Suite, MatchesTheReference) {
   const auto backend = cuda::make_backend(0);
   reserve(*backend);
-  if (!backend->can_multiply(operations()[GetParam()].weights)) GTEST_SKIP() << "refused at load";
+  if (!operations()[GetParam()].applies_to(*backend)) GTEST_SKIP() << "refused at load";
   const CheckResult result = run(operations()[GetParam()], {backend.get()}, 1).at(0);
   EXPECT_LE(result.error, result.tolerance);
 }
@@ -34,7 +34,7 @@ void expect_right(const std::string& name, size_t index, const Limits& limits) {
   const Operation& operation = *std::ranges::find(all, name, &Operation::name);
   const auto backend = cuda::make_backend(0);
   backend->reserve(limits);
-  ReferenceBackend reference(1, backend->rounding());
+  ReferenceBackend reference(1, backend->capabilities().rounding);
   reserve(reference);
   const Case& problem = operation.cases.at(index);
   EXPECT_LE(distance(problem(reference), problem(*backend)), operation.tolerance_for(*backend));
@@ -53,7 +53,7 @@ TEST(GpuKernels, SelectionTakesAFewRowsAtATime) {
 }
 
 std::vector<int32_t> top_k(const std::vector<float>& scores, int wanted) {
-  const cuda::Device device(0);
+  const cuda::Card device(0);
   const cuda::Stream stream(device);
   const auto count = static_cast<int>(scores.size());
   const cuda::Memory memory = cuda::allocate_on(device, 4L * (count + wanted) + 1024);
@@ -98,7 +98,7 @@ TEST(GpuKernels, PagesLiePastTwoGigabytes) {
     const auto backend = cuda::make_backend(0);
     reserve(*backend);
     const auto cache =
-        backend->make_cache({CacheSpec::Record::kLatent, CacheFormat::kBf16, 1, 512, 64}, kPages);
+        backend->make_cache({RecordSpec::Kind::kLatent, CacheFormat::kBf16, 1, 512, 64}, kPages);
     const std::vector<PageId> pages = {page};
     Batch batch;
     batch.append(std::vector<Token>(5), 0, pages);
@@ -124,7 +124,7 @@ TEST(GpuKernels, PageTablesThatOutgrowTheirBufferEndItsGraphs) {
     bool ran = false;
     Operands make(*backend);
     const Tensor x = make.random(1, 1, 1);
-    backend->replay(0, [&] {
+    backend->run_graph(0, [&] {
       ran = true;
       backend->add(x, 1, x);
     });

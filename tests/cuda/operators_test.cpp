@@ -24,7 +24,7 @@ class GpuOperators : public testing::Test {
     return {stream_, kBFloat16, shape, codes};
   }
 
-  cuda::Device device_{0};
+  cuda::Card device_{0};
   cuda::Stream stream_{device_};
   ops::Operators gpu_{on_gpu()};
   ops::Operators cpu_;

@@ -1,9 +1,9 @@
 // Replayed decode steps, held to the same steps run eagerly, while lengths and batches change.
 #include <numeric>
 
-#include "backend/check/suite.h"
 #include "backend/cuda/cuda_backend.h"
-#include "engine/runner.h"
+#include "check/suite.h"
+#include "engine/model_runner.h"
 #include "tiny_engine.h"
 
 namespace abyssal {
@@ -13,16 +13,16 @@ namespace {
 class NeverReplays final : public cuda::CudaBackend {
  public:
   NeverReplays() : CudaBackend(0, true) {}
-  void replay(int /*key*/, const std::function<void()>& pass) override { pass(); }
+  void run_graph(int /*key*/, const std::function<void()>& pass) override { pass(); }
 };
 
 // Counts the passes that were not run anew.
 class Counting final : public cuda::CudaBackend {
  public:
   explicit Counting(int& replays) : CudaBackend(0, true), replays_(replays) {}
-  void replay(int key, const std::function<void()>& pass) override {
+  void run_graph(int key, const std::function<void()>& pass) override {
     bool ran = false;
-    CudaBackend::replay(key, [&] {
+    CudaBackend::run_graph(key, [&] {
       ran = true;
       pass();
     });
@@ -42,7 +42,7 @@ check::Outcome decode(const TinyCheckpoint& model, Options options,
   options.device = "cuda";
   options.draft_tokens = 0;
   options.max_context = 3 * kPagesEach * kPageTokens;
-  Runner runner(model.path(), options, std::move(backend), {});
+  ModelRunner runner(model.path(), Settings(options), {}, std::move(backend));
   std::vector<PageId> pages(3L * kPagesEach);
   std::iota(pages.rbegin(), pages.rend(), 0);
   const auto pages_of = [&](int64_t i) {
@@ -53,7 +53,7 @@ check::Outcome decode(const TinyCheckpoint& model, Options options,
   for (int i = 0; i < 3; ++i) {
     Batch batch;
     batch.append(random_tokens(lengths[i], i), 0, pages_of(i));
-    runner.fill_cache(batch);
+    runner.write_random_kv(batch);
   }
   check::Outcome outcome{{}, kTinyVocab};
   const auto take = [&](int, Logits& logits) {

@@ -24,7 +24,7 @@ class StandIn : public testing::Test {
 
   int* words() const { return reinterpret_cast<int*>(memory_.get()); }
 
-  Device device_{0};
+  Card device_{0};
   Stream stream_{device_};
   Memory memory_ = allocate_on(device_, 256);
 };

@@ -3,7 +3,7 @@ if(NOT ABYSSAL_LIBFUZZER)
   target_sources(fuzz_seeds PRIVATE mutator.cpp)
 endif()
 target_include_directories(fuzz_seeds PUBLIC ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(fuzz_seeds PUBLIC abyssal::abyssal nlohmann_json::nlohmann_json)
+target_link_libraries(fuzz_seeds PUBLIC abyssal::abyssal abyssal_json)
 
 foreach(fuzzer fuzz_config fuzz_gguf fuzz_model)
   add_executable(${fuzzer} ${fuzzer}.cpp)

@@ -2,9 +2,9 @@
 #include <fstream>
 
 #include "abyssal/abyssal.h"
-#include "backend/devices.h"
 #include "checkpoint/random_source.h"
 #include "fuzz.h"
+#include "load/devices.h"
 #include "model/decoder.h"
 #include "model/weight_table.h"
 
@@ -13,10 +13,10 @@ namespace {
 
 void run_random_model(const ModelConfig& config, const Options& options,
                       std::optional<WeightFormat> format) {
-  RandomSource source(config);
+  RandomSource source(config.storage, config.layers());
   const WeightStore weights(plan_weights(weight_table(config), source, format), source, 1, {});
-  const auto backend = make_backend(options);
-  Decoder decoder(config, weights, {*backend, {}}, format ? CacheFormat::kQ8 : CacheFormat::kBf16,
+  const auto backend = make_backend(Settings(options));
+  Decoder decoder(config, weights, {*backend}, format ? CacheFormat::kQ8 : CacheFormat::kBf16,
                   {12, 1});
   const std::vector<PageId> pages = {0};
   Batch batch;

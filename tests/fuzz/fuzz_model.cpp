@@ -4,11 +4,11 @@
 #include <sstream>
 
 #include "abyssal/abyssal.h"
-#include "checkpoint/checksums.h"
-#include "checkpoint/config.h"
-#include "checkpoint/converted.h"
 #include "fuzz.h"
+#include "model/config.h"
 #include "model/weight_table.h"
+#include "weights/checksums.h"
+#include "weights/converted.h"
 
 namespace abyssal::fuzz {
 namespace {

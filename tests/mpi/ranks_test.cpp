@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "core/random.h"
-#include "parallel/job.h"
+#include "parallel/process_group.h"
 #include "tiny_engine.h"
 
 namespace abyssal {
@@ -11,7 +11,7 @@ namespace {
 
 std::shared_ptr<Ranks> ranks;
 
-Job& job() { return static_cast<Job&>(*ranks); }
+ProcessGroup& group() { return static_cast<ProcessGroup&>(*ranks); }
 int own_rank() { return ranks->seat().rank; }
 
 std::vector<float> terms_of(int rank, int count) {
@@ -22,13 +22,13 @@ std::vector<float> terms_of(int rank, int count) {
 
 TEST(ThreeRanks, SumsAreInTheOrderOfRanksAtEverySize) {
   ThreadPool pool(2);
-  const std::unique_ptr<Communicator> communicator = job().host_communicator(pool);
+  const std::unique_ptr<Communicator> communicator = group().host_communicator(pool);
   for (const int count : {1, 1000, 16384, 16385, (1 << 20) + 7}) {
     std::vector<float> expected = terms_of(0, count);
     for (const int rank : {1, 2})
       std::ranges::transform(expected, terms_of(rank, count), expected.begin(), std::plus());
     std::vector<float> values = terms_of(own_rank(), count);
-    communicator->sum(Tensor::contiguous(values.data(), 1, count));
+    communicator->all_reduce(Tensor::contiguous(values.data(), 1, count));
     EXPECT_TRUE(values == expected) << count;
   }
 }
@@ -38,10 +38,10 @@ TEST(ThreeRanks, MessagesOfAnyLengthArrive) {
     std::vector<int32_t> expected(size);
     std::iota(expected.begin(), expected.end(), size);
     std::vector<int32_t> message = own_rank() == 0 ? expected : std::vector<int32_t>(3);
-    job().broadcast(message);
+    group().broadcast(message);
     EXPECT_TRUE(message == expected) << size;
   }
-  EXPECT_EQ(job().exchange(std::string(own_rank(), 'x')),
+  EXPECT_EQ(group().exchange(std::string(own_rank(), 'x')),
             (std::vector<std::string>{"", "x", "xx"}));
 }
 
@@ -70,18 +70,19 @@ TEST(ThreeRanks, ServeAsOneDoes) {
   }
 }
 
-// Its pulse goes on, but it never joins the sum. Before that, a wait that advances is let be.
+// Its heartbeat goes on, but it never joins the sum. Before that, a wait that advances is let be.
 TEST(Laggard, IsNamed) {
   const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(4);
-  job().await([&] {
+  group().await([&] {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    return std::chrono::steady_clock::now() < end ? Job::Poll::kAdvanced : Job::Poll::kDone;
+    return std::chrono::steady_clock::now() < end ? ProcessGroup::Poll::kAdvanced
+                                                  : ProcessGroup::Poll::kDone;
   });
   while (own_rank() == 1 && !ranks->failure()) std::this_thread::sleep_for(std::chrono::seconds(1));
   ThreadPool pool(1);
   float value = 0;
   try {
-    job().host_communicator(pool)->sum(Tensor::contiguous(&value, 1, 1));
+    group().host_communicator(pool)->all_reduce(Tensor::contiguous(&value, 1, 1));
     FAIL();
   } catch (const Error& error) {
     const std::string message = error.what();

@@ -11,8 +11,8 @@ import pytest
 import abyssal
 import commands
 from abyssal import _core
-from abyssal._loading import locate_config
-from abyssal._options import make_options
+from abyssal._models.loading import locate_config
+from abyssal._runtime.options import make_options
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}

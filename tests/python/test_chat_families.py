@@ -9,7 +9,7 @@ import pytest
 import engines
 import texts
 from abyssal._chat.composer import Conversation
-from abyssal._llm import prompter_of
+from abyssal._runtime.llm import prompter_of
 from families import KIMI_CALL, TAG, TEMPLATES, VOCAB_SIZE, load, prompt_of, published
 from servers import WEATHER
 from texts import assistant, user

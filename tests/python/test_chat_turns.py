@@ -10,8 +10,8 @@ import abyssal
 import engines
 from abyssal._chat.composer import Conversation
 from abyssal._chat.tools import make_offer
-from abyssal._llm import prompter_of
-from abyssal._server.anthropic_request import ConversationBody
+from abyssal._runtime.llm import prompter_of
+from abyssal._server.apis.anthropic_request import ConversationBody
 from families import TEMPLATES, load, published
 from servers import CITY, WEATHER
 from texts import ASSISTANT, EOS, EOS_ID, USER, assistant, user

@@ -13,7 +13,7 @@ import pytest
 import abyssal
 import families
 import texts
-from abyssal._request import Sampling
+from abyssal._runtime.request import Sampling
 from commands import command_line, json_of, output_of, refusal_of, run
 from texts import assistant, user
 

@@ -12,7 +12,7 @@ import abyssal
 import checkpoints
 from abyssal import _core, _progress
 from abyssal._cli.main import main
-from abyssal._options import make_options
+from abyssal._runtime.options import make_options
 from commands import json_of, output_of, refusal_of
 
 TEXT = "the thin thing\nis in the café\n" * 4

@@ -14,7 +14,7 @@ import commands
 import engines
 import golden
 from abyssal import _core
-from abyssal._options import make_options
+from abyssal._runtime.options import make_options
 from tensors import damage_tensor, extents_of, flip_bit
 
 FILE = "model.abyssal"

@@ -9,7 +9,7 @@ import pytest
 import abyssal
 import commands
 import engines
-from abyssal._loading import DEMO_FOLDER
+from abyssal._models.loading import DEMO_FOLDER
 from grade import draw_exams, grade
 from tasks import Tasks, is_held_out
 from texts import user

@@ -16,7 +16,7 @@ import gguf_files
 import golden
 import panels
 from abyssal import _core
-from abyssal._options import make_options
+from abyssal._runtime.options import make_options
 from commands import json_of
 from gguf_files import QUANTIZED, WIDE_GQA, WIDE_MLA, IkType, Type
 

@@ -8,7 +8,7 @@ import engines
 import gguf_files
 import golden
 from abyssal import _core
-from abyssal._options import make_options
+from abyssal._runtime.options import make_options
 from commands import output_of
 
 BETA_FAST = ".rope.scaling.yarn_beta_fast"

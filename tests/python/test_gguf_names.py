@@ -13,7 +13,7 @@ import engines
 import gguf_files
 import golden
 from abyssal import _core
-from abyssal._options import make_options
+from abyssal._runtime.options import make_options
 from tensors import write_safetensors
 
 

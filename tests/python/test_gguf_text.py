@@ -7,8 +7,8 @@ import engines
 import gguf_files
 import texts
 from abyssal import _core
-from abyssal._gguf import GgufFolder
-from abyssal._options import make_options
+from abyssal._models.gguf import GgufFolder
+from abyssal._runtime.options import make_options
 from abyssal._text.tokenizer import load_tokenizer
 from commands import json_of, output_of
 

@@ -12,8 +12,8 @@ import pytest
 import engines
 import gguf_files
 import texts
-from abyssal._hub_gguf import _shards
-from abyssal._hub_name import HubName, parse_hub_name
+from abyssal._models.hub_gguf import _shards
+from abyssal._models.hub_name import HubName, parse_hub_name
 from commands import json_of, refusal_of
 
 NAME = "owner/model"

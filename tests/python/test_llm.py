@@ -187,7 +187,9 @@ def test_ctrl_c_between_any_two_calls_harms_nothing_else(llm):
         instants = itertools.count()
 
         def interrupt(frame, event, _, chosen=chosen, instants=instants):
-            is_ours = frame.f_code.co_filename.endswith(("engine.py", "lock.py", "stream.py"))
+            is_ours = frame.f_code.co_filename.endswith(
+                ("engine.py", "lock.py", "router.py", "stream.py")
+            )
             if is_ours and event in ("call", "c_return") and next(instants) == chosen:
                 raise KeyboardInterrupt
 

@@ -9,7 +9,7 @@ import pytest
 import abyssal
 import engines
 import texts
-from abyssal._request import Sampling
+from abyssal._runtime.request import Sampling
 
 
 def numbered(cases):

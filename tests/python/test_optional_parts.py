@@ -61,5 +61,5 @@ def test_numa_nodes_are_those_with_allowed_processors(tmp_path, monkeypatch, cap
     assert nodes == [[0, 10], [1]]
 
     monkeypatch.setattr(numa, "nodes", lambda: nodes)
-    info.info("demo", shape=flags.ShapeFlags(), engine=flags.EngineFlags(), spread=RankFlags())
+    info.info("demo", shape=flags.ShapeFlags(), engine=flags.Arguments(), spread=RankFlags())
     assert "2 NUMA nodes: use --ranks numa" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import checkpoints
 import engines
 import golden
 from abyssal import _core
-from abyssal._options import make_options
+from abyssal._runtime.options import make_options
 from tensors import encode
 from variants import INT4_EXPERTS, block_fp8, without
 

@@ -10,7 +10,7 @@ import servers
 from abyssal._chat.composer import Conversation
 from abyssal._chat.conformance import SlowCheckError, check_reply
 from abyssal._chat.reply import Delta
-from abyssal._llm import prompter_of
+from abyssal._runtime.llm import prompter_of
 from abyssal._sandbox import pool
 from servers import CHAT, MESSAGES
 from texts import user

@@ -6,7 +6,6 @@ from abyssal._chat.json_calls import QWEN, R1
 from abyssal._chat.reply import ReplyFormat, ReplyParser
 from abyssal._chat.tagged_calls import GLM
 from abyssal._chat.tools import make_offer
-from abyssal._text.detokenizer import Detokenizer
 from replies import AWKWARD, CALLS, SYNTAXES, TOOLS, calls_of, parse, qwen
 
 
@@ -140,19 +139,3 @@ def test_the_stop_string_that_is_complete_first_wins():
     for pieces in (text, [text]):
         message = parse(pieces, None, "open", stops=["abcd", "bc"])
         assert (message["reasoning_content"], message["content"]) == ("abcd", "aab a")
-
-
-def test_a_run_of_invalid_bytes_is_not_held_for_ever():
-    data = b"\xff" * 100 + "深".encode() * 30 + b"\xe6" * 50 + "👩".encode()
-    for width in (1, 2, 3, 5):
-        tokens = [data[at : at + width] for at in range(0, len(data), width)]
-        longest = []
-
-        def decode(ids, tokens=tokens, longest=longest):
-            longest.append(len(ids))
-            return b"".join(tokens[i] for i in ids).decode(errors="replace")
-
-        detokenizer = Detokenizer(decode)
-        text = "".join(map(detokenizer.push, range(len(tokens)))) + detokenizer.flush()
-        assert text == data.decode(errors="replace")
-        assert max(longest) <= 32

@@ -11,7 +11,7 @@ from abyssal import Error
 from abyssal._text.detokenizer import Detokenizer
 from abyssal._text.pieces import encode_in_pieces
 from abyssal._text.tokenizer import load_tokenizer
-from texts import BOS, BOS_ID, EOS, EOS_ID, SAMPLES, USER
+from texts import BOS, BOS_ID, EOS, SAMPLES, USER
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
@@ -27,7 +27,7 @@ def tokenizer(request, tmp_path_factory):
 
 
 def pieces_of(tokenizer, tokens):
-    detokenizer = Detokenizer(tokenizer.decode)
+    detokenizer = Detokenizer(tokenizer)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -56,11 +56,39 @@ def test_pieces_join_to_the_text_of_any_tokens(tokenizer, tokens):
     assert "".join(pieces_of(tokenizer, tokens)) == tokenizer.decode(tokens)
 
 
-def test_pieces_keep_the_spaces_of_a_sentencepiece_vocabulary():
-    rules = Tokenizer(models.BPE({"▁a": 0, "▁b": 1, "<s>": 2}, []))
-    rules.decoder = decoders.Metaspace()
+def test_invalid_bytes_are_never_held(tokenizer):
+    id_of = {spelled: token for token, spelled in enumerate(tokenizer.token_bytes)}
+    data = b"\xff" * 100 + "深".encode() * 30 + b"\xe6" * 50 + "👩".encode()
+    pieces = pieces_of(tokenizer, [id_of[bytes([byte])] for byte in data])
+    assert pieces[:100] == ["\N{REPLACEMENT CHARACTER}"] * 100
+    assert "".join(pieces) == data.decode(errors="replace")
+
+
+LLAMA_DECODER = [
+    decoders.Replace("▁", " "),
+    decoders.ByteFallback(),
+    decoders.Fuse(),
+    decoders.Strip(" ", left=1),
+]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "tokens", "pieces"),
+    [
+        (decoders.Metaspace(), [2, 0, 1, 2, 0], ["", "a", " b", "", " a"]),
+        (decoders.Sequence(LLAMA_DECODER), [5, 0, 3, 4, 1], ["", " a", "", "é", " b"]),
+        (None, [0, 1], ["▁a", " ▁b"]),
+    ],
+)
+def test_pieces_keep_the_spaces_of_other_decoders(tmp_path, decoder, tokens, pieces):
+    vocabulary = {"▁a": 0, "▁b": 1, "<s>": 2, "<0xC3>": 3, "<0xA9>": 4, "▁": 5}
+    rules = Tokenizer(models.BPE(vocabulary, []))
+    if decoder is not None:
+        rules.decoder = decoder
     rules.add_special_tokens(["<s>"])
-    assert "".join(pieces_of(rules, [0, 1, 2, 0])) == "a b a"
+    rules.save(str(tmp_path / "tokenizer.json"))
+    assert pieces_of(load_tokenizer(tmp_path), tokens) == [*pieces, ""]
+    assert "".join(pieces) == rules.decode(tokens)
 
 
 def test_ids_follow_tokenizer_json_and_not_the_declared_class(tmp_path):
@@ -68,7 +96,7 @@ def test_ids_follow_tokenizer_json_and_not_the_declared_class(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     for text in SAMPLES:
         assert tokenizer.encode_prompt(text) == rules.encode(text).ids
-    assert (tokenizer.bos, tokenizer.eos) == (BOS_ID, EOS_ID)
+    assert tokenizer.bos == BOS_ID
 
 
 @pytest.mark.parametrize("text", ["hello", f"{BOS}hello"])
@@ -121,8 +149,8 @@ def test_tokens_that_only_the_config_has_are_added(tmp_path):
 
 def test_the_older_special_tokens_map_is_read(tmp_path):
     rules = texts.write_tokenizer(tmp_path)
-    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": USER}))
-    assert load_tokenizer(tmp_path).eos == rules.token_to_id(USER)
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": "<end>"}))
+    assert load_tokenizer(tmp_path).encode("<end>") == [rules.get_vocab_size()]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +185,6 @@ def test_kimi_takes_special_ids_from_its_published_config(tmp_path, published_da
     tokens = tokenizer.encode_prompt("<|im_user|>a<|tool_call_begin|><|reserved_token_163589|>")
     assert tokens == [163587, ord("a"), 163597, 163589]
     assert tokenizer.decode(tokens[:3]) == "a<|tool_call_begin|>"
-    assert tokenizer.eos == 163585
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from abyssal._text.detokenizer import LONGEST_CHARACTER
 from abyssal._text.tokenizer import Tokenizer
 from abyssal._text.v32_format import END_THINK, THINK
 
 if TYPE_CHECKING:
     from abyssal._chat.guide import Guide
+
+_LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class _Closer:
         if self._is_over or not self._is_open or self._left > 0:
             return None
         is_inside_character = bool(self._decoder.getstate()[0])
-        if is_inside_character and self._left > -LONGEST_CHARACTER + 1:
+        if is_inside_character and self._left > -_LONGEST_CHARACTER + 1:
             return None
         return self._tag[self._written]
 

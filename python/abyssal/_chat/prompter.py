@@ -15,7 +15,7 @@ from abyssal._chat.dialect import SYNTAXES
 from abyssal._chat.length import check_length, refuse_early
 from abyssal._chat.reply import ReplyFormat
 from abyssal._errors import Error
-from abyssal._files import Folder
+from abyssal._models.files import Folder
 from abyssal._text.template import ChatTemplate, checked_messages, load_chat_template
 from abyssal._text.tokenizer import Tokenizer, load_tokenizer, no_tokenizer
 from abyssal._text.v32_format import END_THINK, THINK
@@ -41,8 +41,9 @@ class Prompter:
 
     def __init__(self, folder: Folder, info: _core.ModelInfo) -> None:
         self._folder = folder
-        self._stop_ids = info.stop_token_ids
         self.vocab_size = info.architecture.vocab_size
+        self.stop_ids = frozenset(id_ for id_ in info.stop_token_ids if id_ < self.vocab_size)
+        """Those with which the model itself ends a reply."""
         self.max_context = min(info.max_context, info.architecture.max_positions)
         self.longest_prompt = self.max_context - 1
 
@@ -53,18 +54,6 @@ class Prompter:
     @functools.cached_property
     def template(self) -> ChatTemplate | None:
         return load_chat_template(self._folder)
-
-    @functools.cached_property
-    def eos(self) -> int | None:
-        """Some chat models name the end of a turn only in their tokenizer's files."""
-        eos = self.tokenizer.eos if self.tokenizer else None
-        return eos if eos is not None and eos < self.vocab_size else None
-
-    @functools.cached_property
-    def stop_ids(self) -> frozenset[int]:
-        """Those with which the model itself ends a reply."""
-        named = self._stop_ids if self.eos is None else [*self._stop_ids, self.eos]
-        return frozenset(token for token in named if 0 <= token < self.vocab_size)
 
     def markers(self, stops: Sequence[str] = ()) -> Mapping[int, str]:
         """The special tokens that decoding would drop, but that are tags or in a stop string."""

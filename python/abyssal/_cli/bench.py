@@ -7,14 +7,16 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
-from abyssal import _core, _ranks
+from abyssal import _core
 from abyssal._arguments import integer
 from abyssal._cli import bench_tables, flags
 from abyssal._cli.output import fields_of, print_json
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._errors import Error
-from abyssal._loading import locate_config, locate_to_run
+from abyssal._models.loading import locate_config, locate_to_run
 from abyssal._progress import progress_bar
+from abyssal._runtime import process_group
+from abyssal._runtime.options import Arguments
 
 _PAGE_TOKENS = 64
 
@@ -48,7 +50,7 @@ def bench(
             metavar="NEXT_N", help="Time one layer's attention instead, for such as 1,4 queries."
         ),
     ] = None,
-    engine: flags.EngineFlags,
+    engine: Arguments,
     spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
@@ -77,7 +79,7 @@ def bench(
         return
 
     workloads = _workloads(prefill, decode, depth, batch)
-    options = engine.options(**spread.start(engine))
+    options = spread.start(engine).options()
     options.draft_tokens = options.draft_tokens or 0  # Random tokens can't be guessed.
     if options.max_context is None:
         cache_tokens = max(workload.cache_tokens for workload in workloads)
@@ -88,7 +90,7 @@ def bench(
     def locate() -> Path | _core.Shape:
         return shape.source(model, lambda name: locate_to_run(name, options))
 
-    _ranks.follow_unless_first(options, locate)
+    process_group.follow_unless_first(options, locate)
     source = locate()
     _core.describe(source, options)  # A mistake should not wait for the ceilings.
     limits = _ceilings(options, required=profile)

@@ -8,9 +8,10 @@ from abyssal._cli import flags
 from abyssal._cli.output import print_error, print_note
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo, print_reply
-from abyssal._completion import Completion
 from abyssal._errors import Error
-from abyssal._llm import LLM, prompter_of
+from abyssal._runtime.completion import Completion
+from abyssal._runtime.llm import LLM, prompter_of
+from abyssal._runtime.options import Arguments
 
 
 def chat(
@@ -18,15 +19,15 @@ def chat(
     *,
     template: flags.TemplateFlags,
     sampling: flags.SamplingFlags,
-    engine: flags.EngineFlags,
+    engine: Arguments = flags.REUSING_PREFIXES,
     spread: RankFlags,
 ) -> None:
     """Hold a conversation.
 
     Each line is a message. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
     """
-    about_ranks = spread.start(engine)
-    llm = engine.reusing_prefixes().load(model_or_demo(model), **about_ranks)
+    engine = spread.start(engine)
+    llm = flags.load(model_or_demo(model), engine)
     if not llm.has_chat_template:
         raise Error(f"{model} has no chat template: use `abyssal generate` to continue a text")
     print_note("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")

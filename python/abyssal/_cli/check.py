@@ -1,11 +1,12 @@
 from typing import Any
 
-from abyssal import _core, _torch_options
+from abyssal import _core
 from abyssal._cli import flags
 from abyssal._cli.output import fields_of, print_json, print_table
 from abyssal._errors import Error
-from abyssal._options import make_options
 from abyssal._progress import progress_bar
+from abyssal._runtime import torch_options
+from abyssal._runtime.options import make_options
 
 
 def check(
@@ -27,11 +28,11 @@ def check(
 
 
 def _fused_results(device: str) -> list[dict[str, Any]]:
-    if not device.startswith(_torch_options.PREFIX):
+    if not device.startswith(torch_options.PREFIX):
         return []
     from abyssal._torch.device import fused_operators
 
-    fused = fused_operators(_torch_options.open_device(device))
+    fused = fused_operators(torch_options.open_device(device))
     return fused.check() if fused else []
 
 

@@ -6,9 +6,9 @@ from typer import Argument, Option
 from abyssal import _core
 from abyssal._cli import flags
 from abyssal._cli.output import printable
-from abyssal._loading import locate_to_convert
-from abyssal._options import make_options
+from abyssal._models.loading import locate_to_convert
 from abyssal._progress import progress_bar
+from abyssal._runtime.options import make_options
 from abyssal._units import format_bytes
 
 

@@ -9,10 +9,10 @@ from abyssal._arguments import INT32_MAX
 from abyssal._cli import flags
 from abyssal._cli.output import fields_of, print_facts, print_json
 from abyssal._errors import Error
-from abyssal._files import read_text
-from abyssal._loading import load_engine, locate_config, locate_to_run, model_folder
-from abyssal._options import with_formats
+from abyssal._models.files import read_text
+from abyssal._models.loading import load_engine, locate_config, locate_to_run, model_folder
 from abyssal._progress import progress_bar
+from abyssal._runtime.options import Arguments, with_formats
 from abyssal._text.pieces import encode_in_pieces
 from abyssal._text.tokenizer import load_tokenizer, no_tokenizer
 from abyssal._units import format_bytes
@@ -33,7 +33,7 @@ def evaluate(
     reference_weights: Annotated[
         str | None, Option(help="The reference's format, by default f32; none skips it.")
     ] = None,
-    engine: flags.EngineFlags,
+    engine: Arguments,
     json: flags.Json = False,
 ) -> None:
     """Measure perplexity, and KL divergence from a reference.

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, get_args
 
 import typer
 from typer import Argument, Option
@@ -15,22 +15,29 @@ from typer import Argument, Option
 from abyssal import _arguments, _core
 from abyssal._chat.composer import Conversation
 from abyssal._chat.prompter import Prompt
-from abyssal._llm import LLM, prompter_of
-from abyssal._options import make_options
-from abyssal._request import make_request, stop_strings
-from abyssal._stream import Stream
+from abyssal._runtime.llm import LLM, prompter_of
+from abyssal._runtime.options import ABOUT, Arguments
+from abyssal._runtime.request import make_request, stop_strings
+from abyssal._runtime.stream import Stream
 
 _MODEL = Argument(
     metavar="MODEL", help="A folder, a file in one, a GGUF file, a hub name, or demo."
 )
 Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
-Weights = Annotated[str, Option(help="auto (as published), f32, bf16, fp8, q8 or q4.")]
-Device = Annotated[str, Option(help="cpu, cuda, cuda:1, or such as torch:hpu.")]
-Threads = Annotated[int | None, Option("--threads", "-t", help="By default, the physical cores.")]
-YarnBetaFast = Annotated[
-    float | None, Option(help="For a Kimi GGUF file that asks for it: 1 for K2, 32 from K2.5 on.")
-]
+
+
+def _option(name: str) -> Any:
+    """The flag for an argument of `LLM`."""
+    names = {"threads": ("--threads", "-t")}.get(name, ())
+    return Option(*names, help=ABOUT[name].help, metavar="SIZES" if "buckets" in name else None)
+
+
+Weights = Annotated[str, _option("weights")]
+Device = Annotated[str, _option("device")]
+Threads = Annotated[int | None, _option("threads")]
+YarnBetaFast = Annotated[float | None, _option("yarn_beta_fast")]
+ExpertSplit = Annotated[str, _option("expert_split")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -38,58 +45,11 @@ class UsageError(typer.TyperException):
     exit_code = 2
 
 
-@dataclass(frozen=True)
-class EngineFlags:
-    """The arguments of `LLM`."""
+REUSING_PREFIXES = Arguments(prefix_cache=True)
 
-    weights: Weights = "auto"
-    cache: Annotated[str, Option(help="auto, f32, bf16, fp8 or q8.")] = "auto"
-    device: Device = "cpu"
-    threads: Threads = None
-    draft_tokens: Annotated[str, Option(help="auto, or 0 to 3 tokens to guess ahead.")] = "auto"
-    prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None
-    max_context: Annotated[int | None, Option(help="Tokens of cache.")] = None
-    max_sequences: Annotated[int | None, Option(help="Requests that run at once.")] = None
-    prefix_cache: Annotated[
-        bool | None, Option(help="Reuse what earlier prompts computed. On in chat and serve.")
-    ] = None
-    experts: Annotated[str, Option(help="With a GPU, where they are: auto, cpu or gpu.")] = "auto"
-    graphs: Annotated[bool, Option(help="Let a GPU replay decode steps.")] = True
-    row_buckets: Annotated[
-        str | None,
-        Option(metavar="SIZES", help="A PyTorch device's padded steps, such as 1,8,512."),
-    ] = None
-    page_buckets: Annotated[
-        str | None, Option(metavar="SIZES", help="The same for pages of cache.")
-    ] = None
-    warm_up: Annotated[bool | None, Option(help="Run all those shapes at the start.")] = None
-    yarn_beta_fast: YarnBetaFast = None
 
-    def reusing_prefixes(self) -> "EngineFlags":
-        """With the prefix cache on, unless it was turned off."""
-        return dataclasses.replace(self, prefix_cache=self.prefix_cache is not False)
-
-    def options(self, **about_ranks: Any) -> _core.Options:
-        return make_options(**self._keywords(), **about_ranks)
-
-    def load(self, model: str, **about_ranks: Any) -> LLM:
-        return LLM(model, **self._keywords(), **about_ranks)
-
-    def _keywords(self) -> dict[str, Any]:
-        draft_tokens: int | Literal["auto"] = "auto"
-        if self.draft_tokens != "auto":
-            try:
-                draft_tokens = int(self.draft_tokens)
-            except ValueError:
-                raise UsageError("--draft-tokens takes auto or a count") from None
-        parsed: dict[str, Any] = {
-            "draft_tokens": draft_tokens,
-            "prefix_cache": bool(self.prefix_cache),
-        }
-        for name in ("row_buckets", "page_buckets"):
-            if (listed := getattr(self, name)) is not None:
-                parsed[name] = parse_integers(f"--{name.replace('_', '-')}", listed)
-        return dataclasses.asdict(self) | parsed
+def load(model: str, engine: Arguments) -> LLM:
+    return LLM(**vars(dataclasses.replace(engine, model=model)))
 
 
 @dataclass(frozen=True)
@@ -195,22 +155,57 @@ def _parse_biases(listed: str) -> dict[int, float]:
         ) from None
 
 
+def _parse_draft_tokens(flag: str, typed: str) -> int | str:
+    try:
+        return typed if typed == "auto" else int(typed)
+    except ValueError:
+        raise UsageError(f"{flag} takes auto or a count") from None
+
+
+# The arguments of `LLM` that typer can't parse, and those that `RankFlags` or MODEL give instead.
+_TYPED_AS_TEXT: dict[str, Callable[[str, str], object]] = {
+    "draft_tokens": _parse_draft_tokens,
+    "row_buckets": parse_integers,
+    "page_buckets": parse_integers,
+}
+_GIVEN_OTHERWISE = ("model", "ranks", "expert_split", "rank_timeout")
+
+
+def _flags_of(group: inspect.Parameter) -> list[inspect.Parameter]:
+    fields = list(inspect.signature(group.annotation).parameters.values())
+    if group.annotation is not Arguments:
+        return fields
+    defaults = Arguments() if group.default is group.empty else group.default
+    flags = []
+    for field in fields:
+        if (name := field.name) not in _GIVEN_OTHERWISE:
+            kind = str | None if name in _TYPED_AS_TEXT else get_args(field.annotation)[0]
+            annotation = Annotated[kind, _option(name)]  # type: ignore[valid-type]
+            flags.append(field.replace(annotation=annotation, default=getattr(defaults, name)))
+    return flags
+
+
+def _parsed(name: str, value: Any) -> object:
+    parse = _TYPED_AS_TEXT.get(name)
+    return parse(f"--{name.replace('_', '-')}", value) if parse and value is not None else value
+
+
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer each dataclass parameter of `command` as that class's fields."""
-    groups: dict[str, type] = {}
+    groups: dict[inspect.Parameter, list[inspect.Parameter]] = {}
     parameters: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
+    for parameter in inspect.signature(command).parameters.values():
         if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation  # type: ignore[assignment]
-            parameters += inspect.signature(groups[name]).parameters.values()
+            groups[parameter] = _flags_of(parameter)
+            parameters += groups[parameter]
         else:
             parameters.append(parameter)
 
     @functools.wraps(command)
     def run(**values: object) -> None:
-        for name, group in groups.items():
-            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            values[name] = group(**fields)
+        for group, flags in groups.items():
+            fields = {flag.name: _parsed(flag.name, values.pop(flag.name)) for flag in flags}
+            values[group.name] = group.annotation(**fields)
         command(**values)
 
     flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]

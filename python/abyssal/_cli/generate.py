@@ -10,8 +10,9 @@ from abyssal._cli.flags import UsageError
 from abyssal._cli.output import print_json, print_note
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo, print_reply
-from abyssal._completion import Completion
-from abyssal._stream import Stream
+from abyssal._runtime.completion import Completion
+from abyssal._runtime.options import Arguments
+from abyssal._runtime.stream import Stream
 
 
 def generate(
@@ -23,7 +24,7 @@ def generate(
     template: flags.TemplateFlags,
     sampling: flags.SamplingFlags,
     logprobs: Annotated[int | None, Option(help="With --json: how many best tokens.")] = None,
-    engine: flags.EngineFlags,
+    engine: Arguments,
     spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
@@ -42,9 +43,9 @@ def generate(
         raise UsageError("--logprobs goes with --json")
     ids = [] if token_ids is None else flags.parse_integers("--token-ids", token_ids)
 
-    about_ranks = spread.start(engine)
+    engine = spread.start(engine)
     started = time.perf_counter()
-    llm = engine.load(model_or_demo(model, quiet=json), **about_ranks)
+    llm = flags.load(model_or_demo(model, quiet=json), engine)
     if prompt is not None and (needs_template or (not raw and llm.has_chat_template)):
         ids = template.prompt(llm, [{"role": "user", "content": prompt}]).tokens
     stream = sampling.stream(llm, ids or prompt or "", logprobs)

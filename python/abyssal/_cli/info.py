@@ -1,3 +1,4 @@
+import dataclasses
 import resource
 from pathlib import Path
 from typing import Any
@@ -6,8 +7,8 @@ from abyssal import _core
 from abyssal._cli import flags, numa
 from abyssal._cli.output import fields_of, print_facts, print_json, print_table
 from abyssal._cli.rank_flags import RankFlags
-from abyssal._loading import fits, locate_config
-from abyssal._options import CACHE_FORMATS, WEIGHT_FORMATS, with_formats
+from abyssal._models.loading import locate_config
+from abyssal._runtime.options import CACHE_FORMATS, WEIGHT_FORMATS, Arguments, with_formats
 from abyssal._units import format_bytes, format_count
 
 _CONTEXTS = (4096, 32768)
@@ -23,12 +24,12 @@ def info(
     model: flags.OptionalModel = None,
     *,
     shape: flags.ShapeFlags,
-    engine: flags.EngineFlags,
+    engine: Arguments,
     spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
     """Show a model's architecture and memory, from its config alone."""
-    options = engine.options(expert_split=spread.expert_split)
+    options = dataclasses.replace(engine, expert_split=spread.expert_split).options()
     source = shape.source(model, locate_config)
     report = _report(source, options, len(spread.processors()) or 1)
     if json:
@@ -49,11 +50,12 @@ def _report(source: Path | _core.Shape, options: _core.Options, ranks: int) -> d
     interpreter = _resident_bytes()
 
     def with_weights(weights: str) -> dict[str, Any]:
-        memory = plan_with(weights=weights).memory
+        other = plan_with(weights=weights)
+        memory = other.memory
         return {
             "bytes": memory.weights + memory.host_weights,
             "read_per_token": memory.weights_read_per_token,
-            "fits": fits(memory),
+            "fits": other.fits,
         }
 
     def with_cache(cache: str) -> dict[str, int]:
@@ -70,7 +72,6 @@ def _report(source: Path | _core.Shape, options: _core.Options, ranks: int) -> d
         "default_sampling": {
             name: round(value, 6) for name, value in sampling.items() if value is not None
         },
-        "fits": fits(plan.memory),
         "numa_nodes": len(numa.nodes()),
         "weight_formats": {plan.weights: with_weights("auto")}
         if plan.converted

@@ -19,8 +19,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from abyssal import _core, _ranks
+from abyssal import _core
 from abyssal._errors import Error
+from abyssal._runtime import process_group
 
 _VARIABLE = "ABYSSAL_LAUNCH"
 _STREAMS = (0, 1, 2)
@@ -140,7 +141,7 @@ def _obey(launcher: socket.socket, main_thread: int) -> None:
     with contextlib.suppress(ConnectionError):
         while number := launcher.recv(1):
             if number[0] == signal.SIGTERM:
-                _ranks.user_signalled.set()
+                process_group.user_signalled.set()
             signal.pthread_kill(main_thread, number[0])
     if _launcher is not None:  # It was killed, and would want the job to follow.
         signal.raise_signal(signal.SIGKILL)

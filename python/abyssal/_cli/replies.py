@@ -4,10 +4,10 @@ import itertools
 import sys
 from collections.abc import Iterable
 
-from abyssal import _ranks
 from abyssal._cli.output import print_stream
-from abyssal._llm import LLM
-from abyssal._loading import DEMO_FOLDER, DEMO_NAME
+from abyssal._models.loading import DEMO_FOLDER, DEMO_NAME
+from abyssal._runtime import process_group
+from abyssal._runtime.llm import LLM
 from abyssal._text.v32_format import THINK
 
 _DEMO_NOTICE = (
@@ -19,7 +19,7 @@ _DEMO_NOTICE = (
 def model_or_demo(model: str | None, quiet: bool = False) -> str:
     if model is not None:
         return model
-    if not quiet and not _ranks.is_follower():
+    if not quiet and not process_group.is_follower():
         print(_DEMO_NOTICE, file=sys.stderr)
     return str(DEMO_FOLDER)
 

@@ -6,15 +6,16 @@ from typing import Annotated
 
 from typer import Option
 
-from abyssal import _ranks
 from abyssal._cli import flags
 from abyssal._cli.flags import UsageError
 from abyssal._cli.output import printable
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import model_or_demo
-from abyssal._files import read_text
-from abyssal._gguf import GgufFolder
-from abyssal._loading import DEMO_NAME, load_engine, locate_to_run, model_folder
+from abyssal._models.files import read_text
+from abyssal._models.gguf import GgufFolder
+from abyssal._models.loading import DEMO_NAME, load_engine, locate_to_run, model_folder
+from abyssal._runtime import process_group
+from abyssal._runtime.options import Arguments
 
 _KEY_VARIABLE = "ABYSSAL_API_KEY"
 
@@ -45,7 +46,7 @@ def serve(
     drain_seconds: Annotated[
         int, Option(min=0, max=86400, help="How long open requests may run after SIGTERM.")
     ] = 25,
-    engine: flags.EngineFlags,
+    engine: Arguments = flags.REUSING_PREFIXES,
     spread: RankFlags,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs over HTTP.
@@ -55,8 +56,8 @@ def serve(
     keys = _keys(api_key or [], api_key_file)
     if not host:
         raise UsageError("--host is empty")
-    options = engine.reusing_prefixes().options(**spread.start(engine))
-    _ranks.follow_unless_first(options, lambda: locate_to_run(model_or_demo(model), options))
+    options = spread.start(engine).options()
+    process_group.follow_unless_first(options, lambda: locate_to_run(model_or_demo(model), options))
 
     # Slow to import.
     from abyssal._server import listening, log

@@ -10,16 +10,16 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from abyssal._server import (
+from abyssal._server import bodies
+from abyssal._server.access import Access
+from abyssal._server.apis import (
     anthropic_messages,
     anthropic_request,
-    bodies,
     openai_chat,
     openai_completions,
     openai_request,
     tokens,
 )
-from abyssal._server.access import Access
 from abyssal._server.encoding import json_response
 from abyssal._server.errors import ApiError
 from abyssal._server.guard import Guard, error_response

@@ -17,8 +17,8 @@ from abyssal._chat.conformance import SlowCheckError
 from abyssal._chat.reply import Delta
 from abyssal._errors import Error
 from abyssal._server.encoding import json_pieces
+from abyssal._server.engine_thread import Ticket
 from abyssal._server.errors import ApiError
-from abyssal._server.pump import Ticket
 from abyssal._server.service import Choice, Service
 from abyssal._server.visit import Visit
 
@@ -111,7 +111,9 @@ class Exchange:
         """
         service, choices = self._service, self._plan.choices
         ticket, submitted = Ticket(self._release), time.monotonic()
-        service.pump.submit(ticket, [(choice.request, choice.constraint) for choice in choices])
+        service.engine_thread.submit(
+            ticket, [(choice.request, choice.constraint) for choice in choices]
+        )
         running = len(choices)
         try:
             while running:
@@ -125,7 +127,7 @@ class Exchange:
                     deltas = self._read(choices[index], event)
                     if reader.finished:
                         running -= 1
-                        service.pump.cancel(ticket, index)
+                        service.engine_thread.cancel(ticket, index)
                         self._release(index)
                         await self._check(choices[index])
                     yield index, deltas
@@ -137,7 +139,7 @@ class Exchange:
                 service.health.suspect()
             raise
         finally:
-            service.pump.cancel(ticket)
+            service.engine_thread.cancel(ticket)
             self._in_engine.clear()
             self._hold(0)
             for choice in choices:
@@ -151,7 +153,7 @@ class Exchange:
         if event.constraint_failed:
             raise _nonconforming(event.error)
         if event.token is None:
-            self._service.pump.check()
+            self._service.engine_thread.check()
             message = self._service.without_paths(event.error)
             raise ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, message)
         if not choice.reader.completion.token_ids:

@@ -4,8 +4,8 @@ import asyncio
 from http import HTTPStatus
 
 from abyssal import _core
+from abyssal._server.engine_thread import EngineThread, Ticket
 from abyssal._server.errors import ApiError
-from abyssal._server.pump import Pump, Ticket
 
 _PROBE_WAIT_SECONDS = 0.5
 
@@ -13,8 +13,8 @@ _PROBE_WAIT_SECONDS = 0.5
 class Health:
     """One failed request proves nothing, so the model is then tried on a prompt of one token."""
 
-    def __init__(self, pump: Pump) -> None:
-        self._pump = pump
+    def __init__(self, engine_thread: EngineThread) -> None:
+        self._engine_thread = engine_thread
         self._is_suspect = False
         self._fault: str | None = None
         self._probe: asyncio.Task[None] | None = None
@@ -26,7 +26,7 @@ class Health:
         self._is_suspect, self._fault = False, None
 
     async def check(self) -> None:
-        self._pump.check()
+        self._engine_thread.check()
         if self._is_suspect:
             if self._probe is None or self._probe.done():
                 self._probe = asyncio.create_task(self._try_a_token())
@@ -37,7 +37,7 @@ class Health:
     async def _try_a_token(self) -> None:
         request, ticket = _core.Request(), Ticket()
         request.prompt, request.max_tokens = [0], 1
-        self._pump.submit(ticket, [(request, None)])
+        self._engine_thread.submit(ticket, [(request, None)])
         item = await ticket.inbox.get()
         if isinstance(item, ApiError) or item[1].token is None:
             self._fault = str(item) if isinstance(item, ApiError) else item[1].error

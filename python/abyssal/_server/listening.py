@@ -12,8 +12,8 @@ from http import HTTPStatus
 import uvicorn
 from starlette.types import ASGIApp
 
-from abyssal import _ranks
 from abyssal._errors import Error
+from abyssal._runtime import process_group
 from abyssal._server.connections import IDLE_SECONDS, Connections
 from abyssal._server.errors import ApiError
 from abyssal._server.service import Service
@@ -84,16 +84,16 @@ class Server(uvicorn.Server):
 
         It raises if a rank is lost.
         """
-        pump = self._service.pump
+        engine_thread = self._service.engine_thread
         for number in _SIGNALS:
             signal.signal(number, self.handle_exit)
         try:
-            with pump.running():
+            with engine_thread.running():
                 self.run([])
         finally:
             for number in _SIGNALS:  # Python would restore the defaults, and end with a failure.
                 signal.signal(number, signal.SIG_IGN)
-        if pump.ranks and (failure := pump.ranks.failure):
+        if engine_thread.ranks and (failure := engine_thread.ranks.failure):
             raise Error(failure)
 
     @contextlib.contextmanager
@@ -102,8 +102,8 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: object) -> None:
         # mpirun sends SIGTERM when a rank dies, and SIGKILL soon after.
-        ranks = self._service.pump.ranks
-        if ranks and sig == signal.SIGTERM and not _ranks.user_signalled.is_set():
+        ranks = self._service.engine_thread.ranks
+        if ranks and sig == signal.SIGTERM and not process_group.user_signalled.is_set():
             ranks.suspect()
         if self.should_exit and sig == signal.SIGINT:
             self._drain_seconds = 0
@@ -123,7 +123,7 @@ class Server(uvicorn.Server):
         self._listener.close()
 
     async def _end_requests_in_time(self) -> None:
-        ranks, serving_at = self._service.pump.ranks, time.monotonic()
+        ranks, serving_at = self._service.engine_thread.ranks, time.monotonic()
         while not (failure := ranks and ranks.failure):
             if not self.should_exit:
                 serving_at = time.monotonic()

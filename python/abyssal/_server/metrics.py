@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from abyssal._completion import Completion
+from abyssal._runtime.completion import Completion
 from abyssal._server.admission import Admission
-from abyssal._server.pump import Pump
+from abyssal._server.engine_thread import EngineThread
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 class Metrics:
-    def __init__(self, pump: Pump, admission: Admission) -> None:
-        self._pump = pump
+    def __init__(self, engine_thread: EngineThread, admission: Admission) -> None:
+        self._engine_thread = engine_thread
         self._admission = admission
         self.registry = registry = CollectorRegistry()
         registry.register(self)
@@ -44,7 +44,7 @@ class Metrics:
             self._tokens.labels(kind).inc(count)
 
     def collect(self) -> Iterator[Metric]:
-        now = self._pump.occupancy
+        now = self._engine_thread.occupancy
         sequences = {"running": now.running, "waiting": now.waiting}
         yield _by_state("abyssal_sequences", "In the engine", sequences)
         free = now.pages - now.used_pages - now.cached_pages

@@ -10,15 +10,15 @@ from abyssal import _core
 from abyssal._chat.constraint import Constraint
 from abyssal._chat.length import check_length
 from abyssal._chat.prompter import Prompt, Prompter
-from abyssal._files import Folder
-from abyssal._reader import Reader
-from abyssal._request import make_request, set_prompt, stop_strings
+from abyssal._models.files import Folder
+from abyssal._runtime.reader import Reader
+from abyssal._runtime.request import make_request, set_prompt, stop_strings
 from abyssal._server.admission import Admission
+from abyssal._server.engine_thread import EngineThread
 from abyssal._server.errors import ApiError
 from abyssal._server.health import Health
 from abyssal._server.lanes import Lanes
 from abyssal._server.metrics import Metrics
-from abyssal._server.pump import Pump
 from abyssal._server.visit import Visit
 
 MAX_CHOICES = 128
@@ -49,10 +49,10 @@ class Service:
         self.name = name
         self.started = int(time.time())
         self.prompter = Prompter(folder, engine.info)
-        self.pump = Pump(engine, ranks, self.without_paths)
-        self.health = Health(self.pump)
+        self.engine_thread = EngineThread(engine, ranks, self.without_paths)
+        self.health = Health(self.engine_thread)
         self.admission = Admission(engine.info.max_sequences + max_queue)
-        self.metrics = Metrics(self.pump, self.admission)
+        self.metrics = Metrics(self.engine_thread, self.admission)
         # By the bytes of a body, and by the characters of a request's schemas.
         self.prompting = Lanes("prompting", {32 << 10: 4, 2 << 20: 2})
         self.compiling = Lanes("compiling", {16 << 10: 2, 128 << 10: 1})
@@ -104,7 +104,7 @@ class Service:
         for prompt in prompts:
             check_length(prompt.tokens, self.prompter.longest_prompt)
             first = copy.copy(common)
-            set_prompt(first, prompt, self.prompter)
+            set_prompt(first, prompt)
             self._engine.check(first)
             for index in range(count):
                 request = copy.copy(first)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from starlette.requests import ClientDisconnect
 
-from abyssal._completion import Completion
+from abyssal._runtime.completion import Completion
 
 
 class Visit:

@@ -5,7 +5,7 @@ from typing import Any
 
 from abyssal._arguments import INT32_MAX, text
 from abyssal._errors import Error
-from abyssal._files import File, Folder, read_json_object
+from abyssal._models.files import File, Folder, read_json_object
 
 CONFIG_FILE = "tokenizer_config.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

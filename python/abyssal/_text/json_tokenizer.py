@@ -1,11 +1,12 @@
 import functools
+import json
 import re
 from collections.abc import Sequence
 
 import tokenizers
 
 from abyssal._errors import Error
-from abyssal._files import File, read_model_text
+from abyssal._models.files import File, read_model_text
 from abyssal._text.config import AddedToken, TokenizerConfig
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
@@ -39,13 +40,11 @@ class JsonTokenizer:
         bos = self._id(config.named.get("bos_token"))
         adds_bos = self._encode("", framed=True)[:1] == [bos]
         self.bos = bos if adds_bos or config.declares_bos else None
-        self.eos = self._id(config.named.get("eos_token"))
+        self._decoders = _decoder_types(self._rules)
 
     @functools.cached_property
     def token_bytes(self) -> list[bytes]:
-        decoder = self._rules.decoder
-        is_byte_level = decoder is not None and decoder.decode(["Ġa", "Ċ"]) == " a\n"
-        spell = _byte_level_bytes if is_byte_level else _sentencepiece_bytes
+        spell = _byte_level_bytes if "ByteLevel" in self._decoders else _sentencepiece_bytes
         pieces = self._rules.get_vocab(with_added_tokens=False).items()
         spelled = {token_id: spell(piece) for piece, token_id in pieces}
         spelled |= {token_id: token.content.encode() for token_id, token in self.added.items()}
@@ -63,6 +62,18 @@ class JsonTokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._rules.decode(list(tokens), skip_special_tokens=True)
         return text
+
+    def shown_bytes(self, token: int, is_first: bool) -> bytes | None:
+        piece = self._rules.id_to_token(token)
+        if piece is None or (token in self.added and self.added[token].special):
+            return None
+        if "ByteLevel" in self._decoders:
+            return _byte_level_bytes(piece)
+        if "ByteFallback" in self._decoders and not (spelled := _fallback_byte(piece)).isascii():
+            return spelled
+        # Such decoders drop the space that would start a text, so a second copy shows it.
+        alone = self.decode([token])
+        return (alone if is_first else self.decode([token, token])[len(alone) :]).encode()
 
     def _encode(self, text: str, framed: bool) -> list[int]:
         try:
@@ -90,6 +101,14 @@ class JsonTokenizer:
         )
 
 
+def _decoder_types(rules: tokenizers.Tokenizer) -> set[str]:
+    """As tokenizer.json states them: one, or those of a sequence."""
+    if rules.decoder is None:
+        return set()
+    stated = json.loads(rules.decoder.__getstate__())
+    return {step["type"] for step in stated.get("decoders", [stated])}
+
+
 def _byte_level_bytes(piece: str) -> bytes:
     try:
         return bytes(_BYTE_OF[character] for character in piece)
@@ -97,6 +116,11 @@ def _byte_level_bytes(piece: str) -> bytes:
         return piece.encode()
 
 
-def _sentencepiece_bytes(piece: str) -> bytes:
+def _fallback_byte(piece: str) -> bytes:
+    """Empty for an ordinary piece."""
     byte = _FALLBACK_BYTE.fullmatch(piece)
-    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+    return bytes.fromhex(byte[1]) if byte else b""
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    return _fallback_byte(piece) or piece.replace("▁", " ").encode()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import tiktoken
 
 from abyssal._errors import Error
-from abyssal._files import File, read_model_text
+from abyssal._models.files import File, read_model_text
 from abyssal._text.config import CONFIG_FILE, AddedToken, TokenizerConfig
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -57,7 +57,6 @@ class KimiTokenizer:
             for name, token_id in added.items()
         }
         self.bos = added.get(config.named.get("bos_token", "")) if config.declares_bos else None
-        self.eos = added.get(config.named.get("eos_token", ""))
 
     @functools.cached_property
     def token_bytes(self) -> list[bytes]:
@@ -74,13 +73,13 @@ class KimiTokenizer:
         return tokens if self.bos is None or tokens[:1] == [self.bos] else [self.bos, *tokens]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._encoding.decode(
-            [
-                token
-                for token in tokens
-                if token < self._ordinary_count or token in self._shown_added
-            ]
-        )
+        return self._encoding.decode([*filter(self._is_shown, tokens)])
+
+    def shown_bytes(self, token: int, is_first: bool) -> bytes | None:
+        return self._encoding.decode_single_token_bytes(token) if self._is_shown(token) else None
+
+    def _is_shown(self, token: int) -> bool:
+        return token < self._ordinary_count or token in self._shown_added
 
 
 def _read_ranks(path: File) -> dict[bytes, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from abyssal._arguments import flag, items, optional, text, wrong
 from abyssal._errors import Error
-from abyssal._files import File, Folder, read_json_object, read_model_text
+from abyssal._models.files import File, Folder, read_json_object, read_model_text
 from abyssal._sandbox.pool import Pool, SandboxError
 from abyssal._text import v32_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config

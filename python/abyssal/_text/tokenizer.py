@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from abyssal._errors import Error
-from abyssal._files import Folder
-from abyssal._gguf import GgufFolder
+from abyssal._models.files import Folder
+from abyssal._models.gguf import GgufFolder
 from abyssal._text.config import AddedToken, read_tokenizer_config
 
 
@@ -14,7 +14,6 @@ class Tokenizer(Protocol):
 
     bos: int | None
     """The token that starts a document, if the model was trained with one."""
-    eos: int | None
     added: dict[int, AddedToken]
     """By id: the tokens that are found in a text before the rest is split."""
 
@@ -30,6 +29,9 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves out special tokens, and ids that only pad the model's vocabulary."""
+
+    def shown_bytes(self, token: int, is_first: bool) -> bytes | None:
+        """What a token adds to the text that `decode` gives, or None for one that it leaves out."""
 
 
 def load_tokenizer(folder: Folder) -> Tokenizer | None:

@@ -1,7 +1,7 @@
 """Attention for one group of rows, in float32.
 
 Queries are [sequences, queries, heads, width], in one part or two, and already scaled. With
-`statistics`, the result is each one's largest score and the logarithm of its softmax's denominator.
+`max_and_lse`, the result is each one's largest score and the log-sum-exp of its scores.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,8 +48,8 @@ class _Softmax:
         self._total.index_add_(0, owners, weights.sum(-1, keepdim=True))
         self._sums.index_add_(0, owners, weights @ values)
 
-    def result(self, statistics: bool) -> torch.Tensor:
-        if statistics:
+    def result(self, max_and_lse: bool) -> torch.Tensor:
+        if max_and_lse:
             return torch.cat([self._largest, self._largest + self._total.log()], -1)
         return self._sums / self._total
 
@@ -90,12 +90,12 @@ def _by_group(queries: torch.Tensor, groups: int) -> torch.Tensor:
 
 
 def attend(
-    cache: Cache, group: Group, queries: Sequence[torch.Tensor], statistics: bool = False
+    cache: Cache, group: Group, queries: Sequence[torch.Tensor], max_and_lse: bool = False
 ) -> torch.Tensor:
     if group.is_prompt:
         reading, width = _as_they_are(cache), _value_width(cache)
-        return _attend_prompt(cache, group, queries, cache.spec.groups, reading, width, statistics)
-    return _attend_pages(cache, group, queries, statistics)
+        return _attend_prompt(cache, group, queries, cache.spec.groups, reading, width, max_and_lse)
+    return _attend_pages(cache, group, queries, max_and_lse)
 
 
 def attend_expanded(
@@ -118,7 +118,7 @@ def _attend_prompt(
     groups: int,
     reading: _Reading,
     width: int,
-    statistics: bool = False,
+    max_and_lse: bool = False,
 ) -> torch.Tensor:
     rows = group.shape[1]
     queries = [_by_group(part, groups) for part in queries]
@@ -129,11 +129,11 @@ def _attend_prompt(
         scores = _scores(queries, keys)
         scores.unflatten(2, (rows, -1)).masked_fill_(hidden[:, None, :, None], -torch.inf)
         softmax.add(scores, values)
-    return softmax.result(statistics).unflatten(2, (rows, -1)).transpose(1, 2).flatten(2, 3)
+    return softmax.result(max_and_lse).unflatten(2, (rows, -1)).transpose(1, 2).flatten(2, 3)
 
 
 def _attend_pages(
-    cache: Cache, group: Group, queries: Sequence[torch.Tensor], statistics: bool
+    cache: Cache, group: Group, queries: Sequence[torch.Tensor], max_and_lse: bool
 ) -> torch.Tensor:
     """Decoding over a flat list, so that padding follows the total and not the longest sequence."""
     queries = [_by_group(part, cache.spec.groups) for part in queries]
@@ -143,7 +143,7 @@ def _attend_pages(
         keys, values = _as_they_are(cache)(*_read(cache, pages[:, None], PAGE_TOKENS, hidden))
         scores = _scores([part.index_select(0, owners) for part in queries], keys)
         softmax.add_by_owner(scores.masked_fill_(hidden[:, None, None], -torch.inf), values, owners)
-    return softmax.result(statistics).flatten(1, 2)[:, None]
+    return softmax.result(max_and_lse).flatten(1, 2)[:, None]
 
 
 def selected_positions(group: Group, selection: torch.Tensor) -> torch.Tensor:
@@ -158,7 +158,7 @@ def attend_selected(
     group: Group,
     queries: Sequence[torch.Tensor],
     positions: torch.Tensor,
-    statistics: bool = False,
+    max_and_lse: bool = False,
 ) -> torch.Tensor:
     def attend_rows(
         slots: torch.Tensor, hidden: torch.Tensor, *parts: torch.Tensor
@@ -166,7 +166,7 @@ def attend_selected(
         keys, values = _as_they_are(cache)(*_read(cache, slots, 1, hidden))
         scores = _scores([part[:, None] for part in parts], keys)
         scores.masked_fill_(hidden[:, None, None], -torch.inf)
-        if statistics:
+        if max_and_lse:
             return torch.stack([scores.amax(-1), scores.logsumexp(-1)], -1)
         return scores.softmax(-1) @ values
 

@@ -1,4 +1,4 @@
-"""The operations of src/backend/backend.h, which has their contracts.
+"""The methods of src/backend/device.h and operations.h, which have their contracts.
 
 python/bindings/torch_backend.cpp calls them. Tensors are [rows, heads, width], or None if empty.
 """
@@ -85,8 +85,10 @@ class Backend:
     def download(self, place: tuple[Buffer, int], host: memoryview) -> None:
         torch.frombuffer(host, dtype=torch.int32).copy_(_words_at(place, host))
 
-    def load(self, packed: memoryview, layout: tuple[Any, ...], precise: bool) -> Weights:
-        return weights.unpack(packed, weights.Layout(*layout), precise, self._device)
+    def load(
+        self, codes: memoryview, scales: memoryview | None, layout: tuple[Any, ...], precise: bool
+    ) -> Weights:
+        return weights.load(codes, scales, weights.Layout(*layout), precise, self._device)
 
     def list_experts(self, routed: list[Mlp]) -> Experts:
         return Experts(routed)
@@ -94,7 +96,7 @@ class Backend:
     def make_cache(self, spec: tuple[Any, ...], pages: int) -> Cache:
         return Cache(Spec(*spec), (pages + SPARE_PAGES) * PAGE_TOKENS, self._device)
 
-    def cache_bytes_per_token(self, spec: tuple[Any, ...]) -> int:
+    def record_bytes(self, spec: tuple[Any, ...]) -> int:
         token = Cache(Spec(*spec), 1, torch.device("cpu"))
         return token.main.nbytes + token.rotary.nbytes
 
@@ -180,16 +182,16 @@ class Backend:
         scale: float,
         selection: Tensor | None,
         out: Tensor,
-        statistics: Tensor | None,
+        max_and_lse: Tensor | None,
     ) -> None:
         parts = [first] if second is None else [first, second]
 
         def summary(group: Group) -> Tensor:
             queries = [group.take(part) * scale for part in parts]
             if selection is None:
-                return attention.attend(cache, group, queries, statistics=True)
+                return attention.attend(cache, group, queries, max_and_lse=True)
             positions = attention.selected_positions(group, group.take(selection)[:, :, 0])
-            return attention.attend_selected(cache, group, queries, positions, statistics=True)
+            return attention.attend_selected(cache, group, queries, positions, max_and_lse=True)
 
         def dense(group: Group) -> Tensor:
             return attention.attend(cache, group, [group.take(part) * scale for part in parts])
@@ -204,8 +206,8 @@ class Backend:
                 cache, group, [each * scale for each in queries], positions
             )
 
-        if statistics is not None:  # First, since `out` may be the queries.
-            self._for_each_group(segments, summary, statistics)
+        if max_and_lse is not None:  # First, since `out` may be the queries.
+            self._for_each_group(segments, summary, max_and_lse)
         self._for_each_group(segments, dense if selection is None else sparse, out)
 
     def attend_expanded(
@@ -261,8 +263,8 @@ class Backend:
 
     # Other ranks.
 
-    sum_over_ranks = staticmethod(distributed.sum_over_ranks)
-    collect = staticmethod(distributed.collect)
+    all_reduce = staticmethod(distributed.all_reduce)
+    gather = staticmethod(distributed.gather)
 
 
 def _words_at(place: tuple[Buffer, int], host: memoryview) -> Tensor:

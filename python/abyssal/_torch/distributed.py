@@ -68,11 +68,11 @@ def _stop_gloo(messenger: _Messenger, process: int) -> None:
         distributed.destroy_process_group()
 
 
-def sum_over_ranks(x: torch.Tensor) -> None:
+def all_reduce(x: torch.Tensor) -> None:
     distributed.all_reduce(x)
 
 
-def collect(x: torch.Tensor, cuts: list[int]) -> None:
+def gather(x: torch.Tensor, cuts: list[int]) -> None:
     """Every rank gets all the columns, since not every vendor's library has a plain gather."""
     widths = [end - start for start, end in itertools.pairwise(cuts)]
     parts = x.split(widths, -1)

@@ -11,7 +11,6 @@ from abyssal._errors import Error
 from abyssal._torch import fp8
 from abyssal._torch.memory import PIECE
 
-_PANEL_ROWS = 16
 _CACHED_PIECE = 2**20  # On a CPU, small pieces stay in its cache, and starting one costs little.
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -72,43 +71,27 @@ def _product(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return torch.bmm(x, weights.mT).float()
 
 
-def unpack(packed: memoryview, layout: Layout, precise: bool, device: torch.device) -> Weights:
-    """From the panels of src/formats/panels.h."""
-    name, heads, rows, columns, _ = layout
-    panels = torch.frombuffer(packed, dtype=torch.uint8).view(heads, -(-rows // _PANEL_ROWS), -1)
-
-    def by_row(tensor: torch.Tensor) -> torch.Tensor:
-        """[heads, panels, ..., 16 rows, run] as [heads, rows, ..., run], in memory of its own."""
-        ordered = tensor.movedim(-2, 2).flatten(1, 2)[:, :rows]
-        return ordered.clone(memory_format=torch.contiguous_format)
-
-    if name in _FLOATS:
-        runs = panels.view(_FLOATS[name]).unflatten(
-            2, (-1, _PANEL_ROWS, 2 if name == "bf16" else 1)
-        )
-        codes, scales = by_row(runs).flatten(2)[..., :columns].contiguous(), None
-    else:
-        codes, scales = map(by_row, _blocks(panels, layout))
-        if name == "q4":  # A block's first half then lies in the low nibbles.
-            nibbles = torch.cat((codes & 15, codes >> 4), -1).flatten(3)
-            codes = nibbles[..., :16] | (nibbles[..., 16:] << 4)
-        else:
-            codes = (codes ^ 128 if name == "q8" else codes).view(torch.int8).flatten(3)
-        scales = scales.to(device)
+def load(
+    plain: memoryview,
+    factors: memoryview | None,
+    layout: Layout,
+    precise: bool,
+    device: torch.device,
+) -> Weights:
+    """From the codes and scales of src/formats/plain_matrix.h, which are only lent."""
+    name, heads, rows, columns, block = layout
+    codes = torch.frombuffer(plain, dtype=_FLOATS.get(name, torch.int8)).view(heads, rows, -1)
+    scales = None
+    if factors is not None:
+        codes = codes.unflatten(2, (-1, block))
+        scales = torch.frombuffer(factors, dtype=torch.float32).view(heads, rows, -1, 1)
+        scales = scales.to(device, torch.float32 if name == "fp8" else torch.float16, copy=True)
+    if name == "q4":  # A block's first half lies in the low nibbles.
+        nibbles = (codes + 8).view(torch.uint8)
+        codes = nibbles[..., :16] | (nibbles[..., 16:] << 4)
     # Float16 would overflow, and BF16 would lose its last bits.
     dtype = torch.float32 if precise or name in ("f32", "f16") else torch.bfloat16
-    return Weights(name, columns, codes.to(device), scales, dtype)
-
-
-def _blocks(panels: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes [heads, panels, blocks, runs, 16, run] and scales [heads, panels, blocks, 16, 1]."""
-    scale_type, run = (torch.float32, 1) if layout.format == "fp8" else (torch.float16, 4)
-    scale_bytes = _PANEL_ROWS * scale_type.itemsize
-    code_bytes = _PANEL_ROWS * layout.columns_per_scale // (2 if layout.format == "q4" else 1)
-    size = scale_bytes + code_bytes
-    blocks = functional.pad(panels, (0, -panels.shape[-1] % size)).unflatten(2, (-1, size))
-    scales = blocks[..., :scale_bytes].contiguous().view(scale_type)
-    return blocks[..., scale_bytes:].unflatten(3, (-1, _PANEL_ROWS, run)), scales.unsqueeze(-1)
+    return Weights(name, columns, codes.to(device, copy=True), scales, dtype)
 
 
 def stack(experts: Sequence[Weights]) -> Weights:

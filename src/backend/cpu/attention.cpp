@@ -26,7 +26,7 @@ int keys_per_split(int visible) {
 int splits_of(int visible) { return ceil_div(visible, keys_per_split(visible)); }
 
 // The integer kernels round a little, so only a cache that is in integers already gets them.
-bool suits_integers(const IntegerKernels& kernels, const CacheSpec& spec, int key_width,
+bool suits_integers(const IntegerKernels& kernels, const RecordSpec& spec, int key_width,
                     int value_width) {
   return kernels.attend_records != nullptr && spec.format == CacheFormat::kQ8 &&
          spec.width() <= kMostRecordBlocks * kBlockColumns &&
@@ -73,7 +73,7 @@ void Attention::attend(const HostCache& cache, std::span<const Segment> segments
 // keys never outnumber the visible ones, so the causal mask lets them all through.
 void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& softmax, int begin,
                      int end, float* scratch) const {
-  const CacheSpec& spec = call.cache.spec();
+  const RecordSpec& spec = call.cache.spec();
   const int group = set.first_head / call.heads_per_group();
   const int64_t stride = row_stride(spec.width());
   float* widened = carve(scratch, kTileKeys * stride);
@@ -134,7 +134,7 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
         workers_.floats(), set, call.out.width,
         carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width)));
     scan(call, set, softmax, 0, call.keys(set.visible()), scratch);
-    softmax.finish({1, 0, 0, call.out.width}, call.out, call.queries.statistics);
+    softmax.finish({1, 0, 0, call.out.width}, call.out, call.queries.max_and_lse);
   });
 }
 
@@ -192,7 +192,7 @@ void Attention::run_units(const Call& call) {
     const int end = std::min((share.begin + share.size) * kMergedColumns, call.out.width);
     RunningSoftmax(workers_.floats(), unit.set, call.out.width, slot(unit.first_slot))
         .finish({unit.slots, slot_floats_, share.begin * kMergedColumns, end}, call.out,
-                call.queries.statistics);
+                call.queries.max_and_lse);
   });
   units_.clear();
 }

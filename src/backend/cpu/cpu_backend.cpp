@@ -60,20 +60,20 @@ void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   });
 }
 
-void CpuBackend::attend(const Cache& cache, SegmentRange range, const Queries& queries,
+void CpuBackend::attend(const KvCache& cache, SegmentRange range, const Queries& queries,
                         Tensor out) {
   attention_.attend(host(cache), segments(range), queries, out);
 }
 
-void CpuBackend::attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+void CpuBackend::attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                                  const Matrix& key_up, const Matrix& value_up, Tensor out) {
   for (const Segment& segment : segments(range)) {
     attention_.attend_expanded(host(cache), segment, queries, host(key_up), host(value_up), out);
   }
 }
 
-void CpuBackend::select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
-                        IndexTensor out) {
+void CpuBackend::select(const KvCache& cache, SegmentRange range, Tensor queries,
+                        Tensor head_weights, IndexTensor out) {
   indexer_.select(host_index(cache), segments(range), queries, head_weights, out);
 }
 

@@ -11,20 +11,20 @@ namespace abyssal::cpu {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(const KernelTable& kernels, int threads)
-      : HostBackend(threads), workers_(kernels, pool()) {}
+      : HostBackend(kernels.name, {.products = kernels.rounds_to_bf16()}, threads),
+        workers_(kernels, pool()) {}
 
-  std::string name() const override { return workers_.name(); }
-  Rounding rounding() const override { return {.products = workers_.rounds_to_bf16()}; }
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
 
   void silu_multiply(Tensor gate, Tensor up) override;
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
   void linear(Tensor x, const Matrix& weight, Tensor out) override;
-  void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
-  void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+  void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
+              Tensor out) override;
+  void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
-  void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
   void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;

@@ -42,7 +42,7 @@ Expander::Expander(const Workers& workers, int worker, const HostCache& cache,
       packed_(scratch) {}
 
 KeyTile Expander::expand(const Segment& segment, int head, int first, int count) const {
-  const CacheSpec& spec = cache_.spec();
+  const RecordSpec& spec = cache_.spec();
   const bool quantize = is_integer(key_up_.layout.format) || is_integer(value_up_.layout.format);
   for (int i = 0; i < count; ++i) {
     workers_.floats().widen_record(cache_.layout(), cache_.record(segment, 0, first + i),

@@ -27,29 +27,30 @@ void Experts::reserve(const Limits& limits) {
   hidden_ = Mapping(scratch_bytes(limits));
   members_.resize(limits.rows * (limits.experts_per_token + 1L));
   cursors_.resize(limits.experts + 1);
-  jobs_.reserve(limits.experts + 1);
+  experts_.reserve(limits.experts + 1);
 }
 
-void Experts::add_job(const Mlp& mlp, int first_member, int end_member) {
+void Experts::add_task(const Mlp& mlp, int first_member, int end_member) {
   if (first_member == end_member) return;
   std::byte* hidden = hidden_.data();
-  if (!jobs_.empty()) {
-    hidden = jobs_.back().hidden + jobs_.back().members.size() * jobs_.back().hidden_stride;
+  if (!experts_.empty()) {
+    hidden =
+        experts_.back().hidden + experts_.back().members.size() * experts_.back().hidden_stride;
   }
-  jobs_.push_back({&mlp,
-                   std::span(members_).subspan(first_member, end_member - first_member),
-                   hidden,
-                   input_bytes(*mlp.down, mlp.down->layout().columns),
-                   {},
-                   0});
+  experts_.push_back({&mlp,
+                      std::span(members_).subspan(first_member, end_member - first_member),
+                      hidden,
+                      input_bytes(*mlp.down, mlp.down->layout().columns),
+                      {},
+                      0});
 }
 
 void Experts::group_by_expert(const ExpertWork& work) {
-  jobs_.clear();
+  experts_.clear();
   const int rows = work.x.rows;
   const int shared_members = work.shared != nullptr ? rows : 0;
   for (int row = 0; row < shared_members; ++row) members_[row] = {row, 1};
-  if (work.shared != nullptr) add_job(*work.shared, 0, rows);
+  if (work.shared != nullptr) add_task(*work.shared, 0, rows);
 
   const auto for_each_choice = [&](const auto& body) {
     const auto& [experts, weights] = work.routing;
@@ -64,7 +65,7 @@ void Experts::group_by_expert(const ExpertWork& work) {
   std::fill(cursors.begin(), cursors.end(), 0);
   for_each_choice([&](int expert, Member) { ++cursors[expert]; });
   for (int expert = 0, first = shared_members; int& cursor : cursors) {
-    add_job(work.routed[expert++], first, first + cursor);
+    add_task(work.routed[expert++], first, first + cursor);
     first += std::exchange(cursor, first);
   }
   for_each_choice([&](int expert, Member member) { members_[cursors[expert]++] = member; });
@@ -72,48 +73,49 @@ void Experts::group_by_expert(const ExpertWork& work) {
 
 void Experts::activate(const ExpertWork& work) {
   group_by_expert(work);
-  inputs_.stage(workers_, work.x, std::ranges::any_of(jobs_, [](const Job& job) {
-                  return takes_int8(*job.mlp->gate) || takes_int8(*job.mlp->up);
+  inputs_.stage(workers_, work.x, std::ranges::any_of(experts_, [](const ExpertTask& expert) {
+                  return takes_int8(*expert.mlp->gate) || takes_int8(*expert.mlp->up);
                 }));
 
-  const auto size_of = [](const Job& job) {
-    return std::ssize(job.members) * job.mlp->gate->layout().panels();
+  const auto size_of = [](const ExpertTask& expert) {
+    return std::ssize(expert.members) * expert.mlp->gate->layout().panels();
   };
   const int64_t total =
-      std::transform_reduce(jobs_.begin(), jobs_.end(), int64_t{0}, std::plus(), size_of);
+      std::transform_reduce(experts_.begin(), experts_.end(), int64_t{0}, std::plus(), size_of);
   int tasks = 0;
-  for (Job& job : jobs_) {
-    const int64_t wanted = ceil_div(size_of(job) * workers_.count() * kTasksPerThread, total);
-    job.tiling = Tiling(static_cast<int>(job.members.size()), job.mlp->gate->layout().panels(),
-                        static_cast<int>(wanted));
-    job.first_task = tasks;
-    tasks += job.tiling.tiles();
+  for (ExpertTask& expert : experts_) {
+    const int64_t wanted = ceil_div(size_of(expert) * workers_.count() * kTasksPerThread, total);
+    expert.tiling = Tiling(static_cast<int>(expert.members.size()),
+                           expert.mlp->gate->layout().panels(), static_cast<int>(wanted));
+    expert.first_task = tasks;
+    tasks += expert.tiling.tiles();
   }
   workers_.pool().run(tasks, [&](int task, int worker) {
-    const Job& job = *std::prev(std::ranges::upper_bound(jobs_, task, {}, &Job::first_task));
-    activate_tile(job, job.tiling.tile(task - job.first_task), worker);
+    const ExpertTask& expert =
+        *std::prev(std::ranges::upper_bound(experts_, task, {}, &ExpertTask::first_task));
+    activate_tile(expert, expert.tiling.tile(task - expert.first_task), worker);
   });
 }
 
-void Experts::activate_tile(const Job& job, const Tile& tile, int worker) const {
+void Experts::activate_tile(const ExpertTask& expert, const Tile& tile, int worker) const {
   const auto multiply = [&](const Matrix& weights, float* out) {
     const auto input = [&](int i) {
-      return inputs_.for_weights(host(weights), job.members[i].row);
+      return inputs_.for_weights(host(weights), expert.members[i].row);
     };
     workers_.multiply(worker, host(weights), 0, tile, input, out, tile.stride());
   };
   float* gate = workers_.scratch(worker);
   float* up = gate + kTileFloats;
-  multiply(*job.mlp->gate, gate);
-  multiply(*job.mlp->up, up);
+  multiply(*expert.mlp->gate, gate);
+  multiply(*expert.mlp->up, up);
 
-  const int outputs = tile.outputs(job.mlp->gate->layout());
-  std::byte* hidden = job.hidden + tile.first_input * job.hidden_stride +
-                      input_bytes(*job.mlp->down, tile.first_output());
-  for (int i = 0; i < tile.inputs; ++i, hidden += job.hidden_stride) {
+  const int outputs = tile.outputs(expert.mlp->gate->layout());
+  std::byte* hidden = expert.hidden + tile.first_input * expert.hidden_stride +
+                      input_bytes(*expert.mlp->down, tile.first_output());
+  for (int i = 0; i < tile.inputs; ++i, hidden += expert.hidden_stride) {
     float* values = gate + i * tile.stride();
     workers_.floats().silu_multiply(values, up + i * tile.stride(), outputs);
-    if (takes_int8(*job.mlp->down)) {
+    if (takes_int8(*expert.mlp->down)) {
       workers_.integers().quantize(values, outputs, reinterpret_cast<QuantizedBlock*>(hidden));
     } else {
       std::memcpy(hidden, values, outputs * sizeof(float));
@@ -122,11 +124,11 @@ void Experts::activate_tile(const Job& job, const Tile& tile, int worker) const 
 }
 
 void Experts::combine(Tensor out) {
-  if (jobs_.empty()) {  // Other ranks hold all that were chosen.
+  if (experts_.empty()) {  // Other ranks hold all that were chosen.
     for (int row = 0; row < out.rows; ++row) std::fill_n(out.at(row), out.width, 0.0F);
     return;
   }
-  const MatrixLayout& layout = jobs_.front().mlp->down->layout();
+  const MatrixLayout& layout = experts_.front().mlp->down->layout();
   // Sized by one expert's bytes, since a task starts a new stream of weights for each.
   const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(),
                        tasks_for(out.rows, layout.bytes(), workers_.count()),
@@ -142,29 +144,30 @@ void Experts::combine(Tensor out) {
     for (int row = rows.begin; row < rows.begin + rows.size; ++row) {
       std::fill_n(out.at(row) + tile.first_output(), tile.outputs(layout), 0.0F);
     }
-    for (const Job& job : jobs_) {
+    for (const ExpertTask& expert : experts_) {
       const auto members_before = [&](int row) {
-        return static_cast<int>(std::ranges::lower_bound(job.members, row, {}, &Member::row) -
-                                job.members.begin());
+        return static_cast<int>(std::ranges::lower_bound(expert.members, row, {}, &Member::row) -
+                                expert.members.begin());
       };
       const int end = members_before(rows.begin + rows.size);
       for (tile.first_input = members_before(rows.begin); tile.first_input < end;
            tile.first_input += tile.inputs) {
         tile.inputs = std::min(kTileInputs, end - tile.first_input);
-        combine_tile(job, tile, out, worker);
+        combine_tile(expert, tile, out, worker);
       }
     }
   });
 }
 
-void Experts::combine_tile(const Job& job, const Tile& tile, Tensor out, int worker) const {
-  const PackedMatrix& down = host(*job.mlp->down);
-  const auto input = [&](int i) { return job.hidden + i * job.hidden_stride; };
+void Experts::combine_tile(const ExpertTask& expert, const Tile& tile, Tensor out,
+                           int worker) const {
+  const PackedMatrix& down = host(*expert.mlp->down);
+  const auto input = [&](int i) { return expert.hidden + i * expert.hidden_stride; };
   float* terms = workers_.scratch(worker);
   workers_.multiply(worker, down, 0, tile, input, terms, tile.stride());
 
   const int outputs = tile.outputs(down.layout);
-  for (const auto [row, weight] : job.members.subspan(tile.first_input, tile.inputs)) {
+  for (const auto [row, weight] : expert.members.subspan(tile.first_input, tile.inputs)) {
     float* sums = out.at(row) + tile.first_output();
     for (int i = 0; i < outputs; ++i) sums[i] += weight * terms[i];
     terms += tile.stride();

@@ -30,7 +30,7 @@ class Experts {
   };
 
   // One expert with the rows that chose it.
-  struct Job {
+  struct ExpertTask {
     const Mlp* mlp;
     std::span<const Member> members;  // By row.
     std::byte* hidden;                // A row for each member, in the form that `down` takes.
@@ -40,16 +40,16 @@ class Experts {
   };
 
   void group_by_expert(const ExpertWork& work);
-  void add_job(const Mlp& mlp, int first_member, int end_member);
-  void activate_tile(const Job& job, const Tile& tile, int worker) const;
-  void combine_tile(const Job& job, const Tile& tile, Tensor out, int worker) const;
+  void add_task(const Mlp& mlp, int first_member, int end_member);
+  void activate_tile(const ExpertTask& expert, const Tile& tile, int worker) const;
+  void combine_tile(const ExpertTask& expert, const Tile& tile, Tensor out, int worker) const;
 
   const Workers& workers_;
   Inputs& inputs_;
   Mapping hidden_;
   std::vector<Member> members_;
   std::vector<int> cursors_;  // For the counting sort.
-  std::vector<Job> jobs_;
+  std::vector<ExpertTask> experts_;
 };
 
 }  // namespace abyssal::cpu

@@ -60,7 +60,7 @@ void RunningSoftmax::pack_queries(const IntegerKernels& kernels, int width) cons
     kernels.pack_queries(block_at(first, state_), width);
 }
 
-void RunningSoftmax::finish(const Parts& parts, Tensor out, Tensor statistics) const {
+void RunningSoftmax::finish(const Parts& parts, Tensor out, Tensor max_and_lse) const {
   for (int first = 0; first < set_.size(); first += block_lanes()) {
     const auto part = [&](int i) { return block_at(first, state_ + i * parts.state_stride); };
     const int lanes = part(0).lanes;
@@ -92,9 +92,9 @@ void RunningSoftmax::finish(const Parts& parts, Tensor out, Tensor statistics) c
     for (int lane = 0; lane < count; ++lane) {
       factors[lane] = 1 / total[lane];
       rows[lane] = row_of(out, first + lane) + parts.first_column;
-      if (statistics.width == 0 || parts.first_column > 0) continue;
-      row_of(statistics, first + lane)[0] = largest[lane];
-      row_of(statistics, first + lane)[1] = largest[lane] + std::log(total[lane]);
+      if (max_and_lse.width == 0 || parts.first_column > 0) continue;
+      row_of(max_and_lse, first + lane)[0] = largest[lane];
+      row_of(max_and_lse, first + lane)[1] = largest[lane] + std::log(total[lane]);
     }
     kernels_.lanes_to_rows(sums, lanes, width, factors, rows, count);
   }

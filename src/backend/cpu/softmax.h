@@ -52,7 +52,7 @@ class RunningSoftmax {
   };
 
   // Overwrites those columns of this state. Threads may finish different columns at once.
-  void finish(const Parts& parts, Tensor out, Tensor statistics = {}) const;
+  void finish(const Parts& parts, Tensor out, Tensor max_and_lse = {}) const;
 
  private:
   float* row_of(Tensor tensor, int query) const {

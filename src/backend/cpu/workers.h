@@ -42,8 +42,6 @@ class Workers {
  public:
   Workers(const KernelTable& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  const char* name() const { return kernels_.name; }
-  bool rounds_to_bf16() const { return kernels_.rounds_to_bf16(); }
   const FloatKernels& floats() const { return *kernels_.floats; }
   const IntegerKernels& integers() const { return *kernels_.integers; }
   ThreadPool& pool() const { return pool_; }

@@ -9,7 +9,7 @@ namespace abyssal::cuda {
 Ceilings measure_ceilings(int ordinal) {
   constexpr int kTries = 5;
   constexpr double kLeastSeconds = 0.01;
-  const Device device(ordinal);
+  const Card device(ordinal);
   const Stream stream(device);
   const int64_t bytes = int64_t{device.processors} << 23;  // Far more than its caches hold.
   const Memory memory = allocate_on(device, bytes);

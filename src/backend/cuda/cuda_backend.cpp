@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kSlabBytes = int64_t{256} << 20;
 constexpr size_t kMostGraphs = 128;
 
-bool is_index(const CacheSpec& spec) { return spec.record == CacheSpec::Record::kIndexKey; }
+bool is_index(const RecordSpec& spec) { return spec.kind == RecordSpec::Kind::kIndexKey; }
 
 }  // namespace
 
@@ -24,7 +24,14 @@ std::unique_ptr<Backend> make_backend(int ordinal, bool graphs) {
   return std::make_unique<CudaBackend>(ordinal, graphs);
 }
 
-std::string CudaBackend::name() const { return concat("cuda sm", device_.capability); }
+CudaBackend::CudaBackend(int ordinal, bool graphs) : device_(ordinal), uses_graphs_(graphs) {
+  using namespace optional_operation;
+  declare({.name = concat("cuda sm", device_.capability),
+           .multiplies = is_rounded_to,
+           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample},
+           .rounding = {.products = true, .attention = true},
+           .offloads = true});
+}
 
 // What is held back goes to the last slab, to graphs, to kernels as they are first loaded, and to
 // the driver's rounding of each block.
@@ -76,16 +83,16 @@ std::unique_ptr<Buffer> CudaBackend::list_experts(std::span<const Mlp> experts) 
   return buffer;
 }
 
-std::unique_ptr<Cache> CudaBackend::make_cache(const CacheSpec& spec, int pages) {
-  const Memory memory = allocate_on(device_, cache_bytes_per_token(spec) * kPageTokens * pages);
+std::unique_ptr<KvCache> CudaBackend::make_cache(const RecordSpec& spec, int pages) {
+  const Memory memory = allocate_on(device_, record_bytes(spec) * kPageTokens * pages);
   if (is_index(spec))
-    return std::make_unique<DeviceCache<IndexKeys>>(IndexKeys::own(spec, pages, memory.get()),
+    return std::make_unique<DeviceCache<IndexKeys>>(spec, IndexKeys::own(spec, pages, memory.get()),
                                                     memory);
   return std::make_unique<DeviceCache<Records>>(
-      Records::own(spec, pages, kPageTokens, memory.get()), memory);
+      spec, Records::own(spec, pages, kPageTokens, memory.get()), memory);
 }
 
-int64_t CudaBackend::cache_bytes_per_token(const CacheSpec& spec) const {
+int64_t CudaBackend::record_bytes(const RecordSpec& spec) const {
   const Pages pages = is_index(spec) ? IndexKeys::own(spec, 0, nullptr).codes
                                      : Records::own(spec, 0, kPageTokens, nullptr).pages;
   return pages.page_stride / kPageTokens;
@@ -111,8 +118,8 @@ std::unique_ptr<ExpertRunner> CudaBackend::offload_to(std::unique_ptr<Backend> h
   return std::make_unique<OffloadedExperts>(stream_, std::move(host));
 }
 
-std::unique_ptr<Communicator> CudaBackend::connect(Job& job) {
-  return std::make_unique<NcclCommunicator>(job, stream_, [this] { graphs_.clear(); });
+std::unique_ptr<Communicator> CudaBackend::connect(ProcessGroup& group) {
+  return std::make_unique<NcclCommunicator>(group, stream_, [this] { graphs_.clear(); });
 }
 
 void CudaBackend::prepare(const Batch& batch) {
@@ -120,7 +127,7 @@ void CudaBackend::prepare(const Batch& batch) {
 }
 
 // The first time, a pass also runs as it is, so that its kernels are loaded before the capture.
-void CudaBackend::replay(int key, const std::function<void()>& pass) {
+void CudaBackend::run_graph(int key, const std::function<void()>& pass) {
   const Rows rows = batch_.all_rows();
   const std::tuple shape(key, rows.count, rows.widest);
   if (const auto graph = graphs_.find(shape); graph != graphs_.end()) return graph->second();
@@ -170,12 +177,12 @@ void CudaBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, cons
   cuda::route(stream_, logits, bias, spec, batch_.live_rows(), out.experts, out.weights);
 }
 
-void CudaBackend::write_cache(Cache& cache, Tensor first, Tensor second) {
+void CudaBackend::write_cache(KvCache& cache, Tensor first, Tensor second) {
   write_records(stream_, batch_.all_rows(), first, second, records_of(cache));
 }
 
-Attention CudaBackend::attention_of(const Cache& cache, SegmentRange range, const Queries& queries,
-                                    Tensor out) const {
+Attention CudaBackend::attention_of(const KvCache& cache, SegmentRange range,
+                                    const Queries& queries, Tensor out) const {
   const int first = batch_.first_row(range);
   Attention attention{records_of(cache),
                       batch_.rows(range),
@@ -186,18 +193,18 @@ Attention CudaBackend::attention_of(const Cache& cache, SegmentRange range, cons
                       queries.scale};
   if (queries.selection.width > 0)
     attention.selection = queries.selection.slice_rows(first, attention.rows.count);
-  if (const Tensor& both = queries.statistics; both.width > 0)
-    attention.statistics = {both.at(first), both.at(first) + 1, 1, both.row_stride,
-                            both.head_stride};
+  if (const Tensor& both = queries.max_and_lse; both.width > 0)
+    attention.max_and_lse = {both.at(first), both.at(first) + 1, 1, both.row_stride,
+                             both.head_stride};
   return attention;
 }
 
-void CudaBackend::attend(const Cache& cache, SegmentRange range, const Queries& queries,
+void CudaBackend::attend(const KvCache& cache, SegmentRange range, const Queries& queries,
                          Tensor out) {
   cuda::attend(stream_, scratch(), attention_of(cache, range, queries, out));
 }
 
-void CudaBackend::attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+void CudaBackend::attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                                   const Matrix& key_up, const Matrix& value_up, Tensor out) {
   for (int index = range.first; index < range.first + range.count; ++index) {
     cuda::attend_expanded(
@@ -206,11 +213,11 @@ void CudaBackend::attend_expanded(const Cache& cache, SegmentRange range, const 
   }
 }
 
-void CudaBackend::write_index_keys(Cache& cache, Tensor keys) {
+void CudaBackend::write_index_keys(KvCache& cache, Tensor keys) {
   cuda::write_index_keys(stream_, batch_.all_rows(), keys, index_keys_of(cache));
 }
 
-void CudaBackend::select(const Cache& cache, SegmentRange range, Tensor queries,
+void CudaBackend::select(const KvCache& cache, SegmentRange range, Tensor queries,
                          Tensor head_weights, IndexTensor out) {
   const int first = batch_.first_row(range);
   const Rows rows = batch_.rows(range);
@@ -232,9 +239,10 @@ void CudaBackend::finish_experts(const ExpertWork& work, Tensor out) {
   activated_.value().finish(stream_, work, out);
 }
 
-void CudaBackend::sample(Tensor logits, std::span<const Draw> draws, std::span<Token> tokens) {
+void CudaBackend::sample(Tensor logits, std::span<const SamplingParams> draws,
+                         std::span<Token> tokens) {
   Scratch room = scratch();
-  auto* settings = room.take<Draw>(logits.rows);
+  auto* settings = room.take<SamplingParams>(logits.rows);
   auto* drawn = room.take<Token>(logits.rows);
   upload(std::as_bytes(draws), settings);
   cuda::sample(stream_, logits, settings, drawn);

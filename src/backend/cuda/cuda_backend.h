@@ -12,10 +12,7 @@ namespace abyssal::cuda {
 // Every operation is enqueued on one stream, and only those that return something wait for it.
 class CudaBackend : public Backend {
  public:
-  CudaBackend(int ordinal, bool graphs) : device_(ordinal), uses_graphs_(graphs) {}
-
-  std::string name() const override;
-  Rounding rounding() const override { return {.products = true, .attention = true}; }
+  CudaBackend(int ordinal, bool graphs);
 
   std::optional<int64_t> own_memory() const override;
   std::unique_ptr<Buffer> allocate(int64_t bytes) override;
@@ -23,16 +20,16 @@ class CudaBackend : public Backend {
   void download(const void* device, std::span<std::byte> host) override;
   std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override;
   std::unique_ptr<Buffer> list_experts(std::span<const Mlp> experts) override;
-  std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) override;
-  int64_t cache_bytes_per_token(const CacheSpec& spec) const override;
+  std::unique_ptr<KvCache> make_cache(const RecordSpec& spec, int pages) override;
+  int64_t record_bytes(const RecordSpec& spec) const override;
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
   std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) override;
-  std::unique_ptr<Communicator> connect(Job& job) override;
+  std::unique_ptr<Communicator> connect(ProcessGroup& group) override;
 
   void prepare(const Batch& batch) override;
   int pad() override { return uses_graphs_ ? batch_.pad() : 0; }
-  void replay(int key, const std::function<void()>& pass) override;
+  void run_graph(int key, const std::function<void()>& pass) override;
   void synchronize() override { stream_.synchronize(); }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
@@ -45,26 +42,27 @@ class CudaBackend : public Backend {
   void rope(Tensor x, Tensor angles, RopeLayout layout) override;
   void linear(Tensor x, const Matrix& weight, Tensor out) override;
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override;
-  void write_cache(Cache& cache, Tensor first, Tensor second) override;
-  void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
-  void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+  void write_cache(KvCache& cache, Tensor first, Tensor second) override;
+  void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
+              Tensor out) override;
+  void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
-  void write_index_keys(Cache& cache, Tensor keys) override;
-  void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+  void write_index_keys(KvCache& cache, Tensor keys) override;
+  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& work) override;
   void finish_experts(const ExpertWork& work, Tensor out) override;
-  bool samples() const override { return true; }
-  void sample(Tensor logits, std::span<const Draw> draws, std::span<Token> tokens) override;
+  void sample(Tensor logits, std::span<const SamplingParams> draws,
+              std::span<Token> tokens) override;
 
  private:
   Memory place_weights(int64_t bytes);
   Scratch scratch() const { return {scratch_.get(), scratch_bytes(limits_)}; }
-  Attention attention_of(const Cache& cache, SegmentRange range, const Queries& queries,
+  Attention attention_of(const KvCache& cache, SegmentRange range, const Queries& queries,
                          Tensor out) const;
 
-  Device device_;
+  Card device_;
   Stream stream_{device_};
   bool uses_graphs_;
   bool offloads_ = false;

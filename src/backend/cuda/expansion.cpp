@@ -57,10 +57,10 @@ int64_t expansion_scratch_bytes(const Limits& limits) {
 void attend_expanded(const Stream& stream, Scratch scratch, const Limits& limits,
                      const Attention& latent, int length, const Weights& key_up,
                      const Weights& value_up) {
-  const CacheSpec& source = latent.cache.spec;
-  CacheSpec spec{CacheSpec::Record::kKeyValue,
-                 latent.cache.scaled() ? CacheFormat::kBf16 : source.format, 1,
-                 key_up.layout.rows + source.second_width, value_up.layout.rows};
+  const RecordSpec& source = latent.cache.spec;
+  RecordSpec spec{RecordSpec::Kind::kKeyValue,
+                  latent.cache.scaled() ? CacheFormat::kBf16 : source.format, 1,
+                  key_up.layout.rows + source.second_width, value_up.layout.rows};
   const int64_t head_bytes = Records::own(spec, 1, length, nullptr).pages.page_stride;
   const int passes =
       static_cast<int>(ceil_div<int64_t>(latent.heads, expanded_bytes(limits) / head_bytes));

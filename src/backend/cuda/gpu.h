@@ -6,6 +6,10 @@
 
 namespace abyssal::cuda {
 
+constexpr const char* kNotBuilt =
+    "device 'cuda' is not in this build, which found no NVIDIA GPU, or no nvcc that compiles for "
+    "it: install the driver and the CUDA toolkit and build again, or set ABYSSAL_CUDA=ON";
+
 int count_devices();  // At least one.
 std::unique_ptr<Backend> make_backend(int ordinal, bool graphs = true);
 

@@ -24,9 +24,9 @@ struct DeviceMatrix final : Matrix {
 };
 
 template <typename Contents>
-struct DeviceCache final : Cache {
-  DeviceCache(const Contents& contents, Memory memory)
-      : contents(contents), memory(std::move(memory)) {}
+struct DeviceCache final : KvCache {
+  DeviceCache(const RecordSpec& spec, const Contents& contents, Memory memory)
+      : KvCache(spec), contents(contents), memory(std::move(memory)) {}
 
   Contents contents;
   Memory memory;
@@ -36,11 +36,11 @@ inline const Weights& weights_of(const Matrix& matrix) {
   return static_cast<const DeviceMatrix&>(matrix).weights;
 }
 
-inline const Records& records_of(const Cache& cache) {
+inline const Records& records_of(const KvCache& cache) {
   return static_cast<const DeviceCache<Records>&>(cache).contents;
 }
 
-inline const IndexKeys& index_keys_of(const Cache& cache) {
+inline const IndexKeys& index_keys_of(const KvCache& cache) {
   return static_cast<const DeviceCache<IndexKeys>&>(cache).contents;
 }
 

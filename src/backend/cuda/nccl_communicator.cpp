@@ -13,20 +13,20 @@ constexpr unsigned kSumsBetweenMarks = 8;  // Four layers. Each mark costs a dec
 
 }  // namespace
 
-NcclCommunicator::NcclCommunicator(Job& job, const Stream& stream,
+NcclCommunicator::NcclCommunicator(ProcessGroup& group, const Stream& stream,
                                    std::function<void()> drop_graphs)
-    : job_(job),
+    : group_(group),
       stream_(stream),
       drop_graphs_(std::move(drop_graphs)),
       zero_(allocate_on(stream.device(), sizeof(int))),
       mark_(allocate_pinned(stream.device(), sizeof(int))) {
   stream.zero(zero_.get(), sizeof(int));
   *reinterpret_cast<int*>(mark_.get()) = 1;
-  const Seat& seat = job.seat();
+  const Seat& seat = group.seat();
   Nccl::Id id{};
   if (seat.rank == 0) check(nccl_.get_unique_id(&id));
   // Every rank has found its library by the end of this, so none waits below for one that hasn't.
-  const std::string leaders = job.exchange({id.bytes, sizeof id})[0];
+  const std::string leaders = group.exchange({id.bytes, sizeof id})[0];
   std::memcpy(id.bytes, leaders.data(), sizeof id);
   const int status = nccl_.comm_init_rank(&comm_, seat.ranks, id, seat.rank);
   require(status != Nccl::kInvalidUsage, "NCCL refused these ranks: each needs a GPU of its own");
@@ -44,7 +44,7 @@ void NcclCommunicator::check(int status) const {
     fail("NCCL failed: ", nccl_.get_error_string(status), "; NCCL_DEBUG=WARN makes it say more");
 }
 
-void NcclCommunicator::sum(Tensor x) {
+void NcclCommunicator::all_reduce(Tensor x) {
   stream_.device().select();
   check(nccl_.all_reduce(x.data, x.data, int64_t{x.rows} * x.width, Nccl::kFloat, Nccl::kSum, comm_,
                          stream_.handle()));
@@ -56,9 +56,9 @@ bool NcclCommunicator::has_advanced() const {
   return mark.load() == 0 && mark.exchange(1) == 0;
 }
 
-void NcclCommunicator::collect(Tensor x, std::span<const int> cuts) {
+void NcclCommunicator::gather(Tensor x, std::span<const int> cuts) {
   stream_.device().select();
-  const Seat& seat = job_.seat();
+  const Seat& seat = group_.seat();
   check(nccl_.group_start());
   for (int rank = 1; rank < seat.ranks; ++rank) {
     const Tensor part = x.columns(cuts[rank], cuts[rank + 1] - cuts[rank]);
@@ -75,12 +75,12 @@ void NcclCommunicator::collect(Tensor x, std::span<const int> cuts) {
 
 void NcclCommunicator::finish() {
   try {
-    job_.await([&] {
+    group_.await([&] {
       int status = Nccl::kSuccess;
       check(nccl_.comm_get_async_error(comm_, &status));
       check(status);
-      if (stream_.is_done()) return Job::Poll::kDone;
-      return has_advanced() ? Job::Poll::kAdvanced : Job::Poll::kWaiting;
+      if (stream_.is_done()) return ProcessGroup::Poll::kDone;
+      return has_advanced() ? ProcessGroup::Poll::kAdvanced : ProcessGroup::Poll::kWaiting;
     });
   } catch (const Error&) {
     close();

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/nccl.h"
 #include "backend/cuda/runtime.h"
-#include "parallel/job.h"
+#include "parallel/process_group.h"
 
 namespace abyssal::cuda {
 
@@ -10,12 +10,12 @@ namespace abyssal::cuda {
 class NcclCommunicator final : public Communicator {
  public:
   // NCCL can't be closed while graphs hold its work, so `drop_graphs` is called first.
-  NcclCommunicator(Job& job, const Stream& stream, std::function<void()> drop_graphs);
+  NcclCommunicator(ProcessGroup& group, const Stream& stream, std::function<void()> drop_graphs);
   NcclCommunicator(NcclCommunicator&&) = delete;
   ~NcclCommunicator() override { close(); }
 
-  void sum(Tensor x) override;
-  void collect(Tensor x, std::span<const int> cuts) override;
+  void all_reduce(Tensor x) override;
+  void gather(Tensor x, std::span<const int> cuts) override;
   void finish() override;
 
  private:
@@ -24,7 +24,7 @@ class NcclCommunicator final : public Communicator {
   bool has_advanced() const;
 
   const Nccl& nccl_ = load_nccl();
-  Job& job_;
+  ProcessGroup& group_;
   const Stream& stream_;
   std::function<void()> drop_graphs_;
   Nccl::Comm comm_ = nullptr;

@@ -37,13 +37,13 @@ void OffloadedExperts::begin_experts(const ExpertWork& work) {
       nullptr,
       nullptr,
       work.first_expert};
-  const auto place = errands_.try_emplace({work.routed.data(), work.x.rows},
-                                          Errand{*host_, in_ram, twin_in(out_, work.x)});
+  const auto place = callbacks_.try_emplace({work.routed.data(), work.x.rows},
+                                            HostCallback{*host_, in_ram, twin_in(out_, work.x)});
   side_.follow(main_);
   copy(side_, work.x, in_ram.x);
   copy(side_, work.routing.experts, in_ram.routing.experts);
   copy(side_, work.routing.weights, in_ram.routing.weights);
-  side_.call(Errand::run, &place.first->second);
+  side_.call(HostCallback::run, &place.first->second);
 }
 
 void OffloadedExperts::finish_experts(const ExpertWork& /*work*/, Tensor out) {
@@ -51,8 +51,8 @@ void OffloadedExperts::finish_experts(const ExpertWork& /*work*/, Tensor out) {
   copy(main_, twin_in(out_, out), out);
 }
 
-void OffloadedExperts::Errand::run(void* erased) {
-  const auto& [host, all, out] = *static_cast<const Errand*>(erased);
+void OffloadedExperts::HostCallback::run(void* erased) {
+  const auto& [host, all, out] = *static_cast<const HostCallback*>(erased);
   int live = 0;
   while (live < out.rows && *all.routing.experts.at(live) != kNoExpert) ++live;
   std::fill(out.at(live), out.at(out.rows), 0.0F);

@@ -23,7 +23,7 @@ class OffloadedExperts final : public ExpertRunner {
 
  private:
   // What the driver's thread is handed. Graphs keep its address.
-  struct Errand {
+  struct HostCallback {
     Backend& host;
     ExpertWork work;
     Tensor out;
@@ -34,7 +34,7 @@ class OffloadedExperts final : public ExpertRunner {
   const Stream& main_;
   Stream side_;
   std::unique_ptr<Backend> host_;
-  std::map<std::pair<const Mlp*, int>, Errand> errands_;  // By layer and rows.
+  std::map<std::pair<const Mlp*, int>, HostCallback> callbacks_;  // By layer and rows.
   Memory x_;
   Memory experts_;
   Memory weights_;

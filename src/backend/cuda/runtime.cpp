@@ -12,16 +12,16 @@ constexpr int kLeastCapability = 80;
 constexpr int kClusterCapability = 90;
 constexpr int kUnaskedSharedBytes = 48 << 10;
 
-// It may be let go on any thread, and after the Device.
+// It may be let go on any thread, and after the Card.
 template <typename T, typename Destroy>
-std::shared_ptr<T> held_on(const Device& device, T* thing, Destroy destroy) {
+std::shared_ptr<T> held_on(const Card& device, T* thing, Destroy destroy) {
   return {thing, [ordinal = device.ordinal, destroy](T* held) {
             cudaSetDevice(ordinal);
             destroy(held);
           }};
 }
 
-std::shared_ptr<CUevent_st> make_event(const Device& device, unsigned flags) {
+std::shared_ptr<CUevent_st> make_event(const Card& device, unsigned flags) {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, flags), "make an event");
   return held_on(device, event, cudaEventDestroy);
@@ -43,7 +43,7 @@ int count_devices() {
   return count;
 }
 
-Device::Device(int ordinal) : ordinal(ordinal) {
+Card::Card(int ordinal) : ordinal(ordinal) {
   const int count = count_devices();
   require(ordinal < count, "there is no device 'cuda:", ordinal, "': the GPUs are 0 to ",
           count - 1);
@@ -66,7 +66,7 @@ Device::Device(int ordinal) : ordinal(ordinal) {
   has_clusters = code.ptxVersion >= kClusterCapability;
 }
 
-int64_t Device::free_bytes() const {
+int64_t Card::free_bytes() const {
   select();
   size_t free = 0;
   size_t total = 0;
@@ -74,9 +74,9 @@ int64_t Device::free_bytes() const {
   return static_cast<int64_t>(free);
 }
 
-void Device::select() const { check(cudaSetDevice(ordinal), "select the GPU"); }
+void Card::select() const { check(cudaSetDevice(ordinal), "select the GPU"); }
 
-Memory allocate_on(const Device& device, int64_t bytes) {
+Memory allocate_on(const Card& device, int64_t bytes) {
   if (bytes == 0) return {};
   device.select();
   void* memory = nullptr;
@@ -89,14 +89,14 @@ Memory allocate_on(const Device& device, int64_t bytes) {
   return held_on(device, static_cast<std::byte*>(memory), cudaFree);
 }
 
-Memory allocate_pinned(const Device& device, int64_t bytes) {
+Memory allocate_pinned(const Card& device, int64_t bytes) {
   device.select();
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocDefault), "pin memory");
   return held_on(device, static_cast<std::byte*>(memory), cudaFreeHost);
 }
 
-Stream::Stream(const Device& device) : device_(device) {
+Stream::Stream(const Card& device) : device_(device) {
   device.select();
   check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "make a stream");
   owned_ = held_on(device, handle_, cudaStreamDestroy);

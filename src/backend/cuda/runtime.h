@@ -16,9 +16,9 @@ namespace abyssal::cuda {
 
 void check(cudaError_t status, const char* action);
 
-struct Device {
+struct Card {
   // Throws, saying what is missing, unless our kernels can run on it.
-  explicit Device(int ordinal);
+  explicit Card(int ordinal);
 
   void select() const;
   int64_t free_bytes() const;
@@ -34,8 +34,8 @@ struct Device {
 
 // Freeing either kind waits for all work on the device.
 using Memory = std::shared_ptr<std::byte>;
-Memory allocate_on(const Device& device, int64_t bytes);
-Memory allocate_pinned(const Device& device, int64_t bytes);
+Memory allocate_on(const Card& device, int64_t bytes);
+Memory allocate_pinned(const Card& device, int64_t bytes);
 
 struct Grid {
   dim3 blocks;
@@ -46,19 +46,19 @@ struct Grid {
 
 class Stream {
  public:
-  explicit Stream(const Device& device);
-  Stream(const Device& device, cudaStream_t borrowed) : device_(device), handle_(borrowed) {}
+  explicit Stream(const Card& device);
+  Stream(const Card& device, cudaStream_t borrowed) : device_(device), handle_(borrowed) {}
 
-  const Device& device() const { return device_; }
+  const Card& device() const { return device_; }
   cudaStream_t handle() const { return handle_; }
 
-  template <typename Job>
-  void launch(void (*kernel)(Job), const Grid& grid, const Job& job) const {
+  template <typename Params>
+  void launch(void (*kernel)(Params), const Grid& grid, const Params& params) const {
     if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
     device_.select();
     cudaLaunchAttribute cluster{};
     const cudaLaunchConfig_t config = configure(reinterpret_cast<void*>(kernel), grid, cluster);
-    check(cudaLaunchKernelEx(&config, kernel, job), "launch a kernel");
+    check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
   }
 
   // In either direction. A source in ordinary host memory is free again on return.
@@ -85,7 +85,7 @@ class Stream {
   cudaLaunchConfig_t configure(const void* kernel, const Grid& grid,
                                cudaLaunchAttribute& cluster) const;
 
-  const Device& device_;
+  const Card& device_;
   cudaStream_t handle_ = nullptr;
   std::shared_ptr<CUstream_st> owned_;
   std::shared_ptr<CUevent_st> event_;

@@ -8,7 +8,7 @@
 #include "backend/host/host_index_cache.h"
 #include "backend/host/router.h"
 #include "core/memory.h"
-#include "parallel/job.h"
+#include "parallel/process_group.h"
 
 namespace abyssal {
 namespace {
@@ -40,6 +40,14 @@ void rotate(float* x, int gap, const float* cosines, const float* sines, int pai
 
 }  // namespace
 
+HostBackend::HostBackend(std::string name, const Rounding& rounding, int threads) : pool_(threads) {
+  using namespace optional_operation;
+  declare({.name = std::move(name),
+           .multiplies = [](WeightFormat) { return true; },
+           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect},
+           .rounding = rounding});
+}
+
 std::unique_ptr<Buffer> HostBackend::allocate(int64_t bytes) {
   return std::make_unique<HostBuffer>(bytes);
 }
@@ -56,14 +64,14 @@ std::unique_ptr<Matrix> HostBackend::load(const PackedMatrix& matrix) {
   return std::make_unique<HostMatrix>(matrix);
 }
 
-std::unique_ptr<Cache> HostBackend::make_cache(const CacheSpec& spec, int pages) {
-  if (spec.record == CacheSpec::Record::kIndexKey)
+std::unique_ptr<KvCache> HostBackend::make_cache(const RecordSpec& spec, int pages) {
+  if (spec.kind == RecordSpec::Kind::kIndexKey)
     return std::make_unique<HostIndexCache>(spec, pages);
   return std::make_unique<HostCache>(spec, pages);
 }
 
-int64_t HostBackend::cache_bytes_per_token(const CacheSpec& spec) const {
-  if (spec.record == CacheSpec::Record::kIndexKey)
+int64_t HostBackend::record_bytes(const RecordSpec& spec) const {
+  if (spec.kind == RecordSpec::Kind::kIndexKey)
     return HostIndexCache::page_layout(spec).bytes() / kPageTokens;
   return int64_t{spec.groups} * RecordLayout(spec).bytes;
 }
@@ -76,8 +84,8 @@ void HostBackend::reserve(const Limits& limits) {
   scratch_.resize(pool_.size() * scratch_floats(limits));
 }
 
-std::unique_ptr<Communicator> HostBackend::connect(Job& job) {
-  return job.host_communicator(pool_);
+std::unique_ptr<Communicator> HostBackend::connect(ProcessGroup& group) {
+  return group.host_communicator(pool_);
 }
 
 void HostBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {
@@ -150,7 +158,7 @@ void HostBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, cons
   });
 }
 
-void HostBackend::write_cache(Cache& cache, Tensor first, Tensor second) {
+void HostBackend::write_cache(KvCache& cache, Tensor first, Tensor second) {
   const HostCache& records = host(cache);
   for (const Segment& segment : batch_->segments) {
     pool_.run(segment.rows, [&](int index, int worker) {
@@ -165,7 +173,7 @@ void HostBackend::write_cache(Cache& cache, Tensor first, Tensor second) {
   }
 }
 
-void HostBackend::write_index_keys(Cache& cache, Tensor keys) {
+void HostBackend::write_index_keys(KvCache& cache, Tensor keys) {
   // Neighbouring tokens share cache lines, so a task takes a whole page.
   for (const Segment& segment : batch_->segments) {
     const int first_page = segment.cached / kPageTokens;

@@ -26,18 +26,17 @@ inline const PackedMatrix& host(const Matrix& matrix) {
 // that are too light to need a kernel.
 class HostBackend : public Backend {
  public:
-  explicit HostBackend(int threads) : pool_(threads) {}
+  HostBackend(std::string name, const Rounding& rounding, int threads);
 
   std::unique_ptr<Buffer> allocate(int64_t bytes) override;
   void upload(std::span<const std::byte> host, void* device) override;
   void download(const void* device, std::span<std::byte> host) override;
-  bool can_multiply(WeightFormat /*format*/) const override { return true; }
   std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override;
-  std::unique_ptr<Cache> make_cache(const CacheSpec& spec, int pages) override;
-  int64_t cache_bytes_per_token(const CacheSpec& spec) const override;
+  std::unique_ptr<KvCache> make_cache(const RecordSpec& spec, int pages) override;
+  int64_t record_bytes(const RecordSpec& spec) const override;
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
-  std::unique_ptr<Communicator> connect(Job& job) override;
+  std::unique_ptr<Communicator> connect(ProcessGroup& group) override;
   void prepare(const Batch& batch) override { batch_ = &batch; }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
@@ -47,8 +46,8 @@ class HostBackend : public Backend {
   void hadamard(Tensor x) override;
   void rope(Tensor x, Tensor angles, RopeLayout layout) override;
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override;
-  void write_cache(Cache& cache, Tensor first, Tensor second) override;
-  void write_index_keys(Cache& cache, Tensor keys) override;
+  void write_cache(KvCache& cache, Tensor first, Tensor second) override;
+  void write_index_keys(KvCache& cache, Tensor keys) override;
 
   // The scores by which select() ranks, of every row for all keys of the run. `out` is as wide as
   // the run rounded up to 64, and its last columns may get anything.

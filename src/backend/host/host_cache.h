@@ -1,6 +1,7 @@
 #pragma once
 
-#include "backend/backend.h"
+#include "backend/batch.h"
+#include "backend/holdings.h"
 #include "backend/host/record_layout.h"
 #include "core/memory.h"
 
@@ -15,20 +16,19 @@ struct RecordGrid {
   int64_t token_stride = 0;
 };
 
-class HostCache final : public Cache {
+class HostCache final : public KvCache {
  public:
   // Laid out [page][group][token].
-  HostCache(const CacheSpec& spec, int pages) : spec_(spec), layout_(spec) {
+  HostCache(const RecordSpec& spec, int pages) : KvCache(spec), layout_(spec) {
     const int64_t group_bytes = int64_t{kPageTokens} * layout_.bytes;
     memory_ = Mapping(group_bytes * spec.groups * pages + kOverread);
     grid_ = {memory_.data(), kPageTokens, group_bytes * spec.groups, group_bytes, layout_.bytes};
   }
 
   // A view of someone else's records. Both parts of one must be whole vectors wide.
-  HostCache(const CacheSpec& spec, const RecordGrid& grid)
-      : spec_(spec), layout_(spec), grid_(grid) {}
+  HostCache(const RecordSpec& spec, const RecordGrid& grid)
+      : KvCache(spec), layout_(spec), grid_(grid) {}
 
-  const CacheSpec& spec() const { return spec_; }
   const RecordLayout& layout() const { return layout_; }
 
   std::byte* record(const Segment& segment, int group, int position) const {
@@ -41,12 +41,11 @@ class HostCache final : public Cache {
  private:
   static constexpr int kOverread = 64;  // Kernels read whole vectors, past the last record too.
 
-  CacheSpec spec_;
   RecordLayout layout_;
   Mapping memory_;
   RecordGrid grid_;
 };
 
-inline const HostCache& host(const Cache& cache) { return static_cast<const HostCache&>(cache); }
+inline const HostCache& host(const KvCache& cache) { return static_cast<const HostCache&>(cache); }
 
 }  // namespace abyssal

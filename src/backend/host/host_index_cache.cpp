@@ -4,7 +4,7 @@
 
 namespace abyssal {
 
-MatrixLayout HostIndexCache::page_layout(const CacheSpec& spec) {
+MatrixLayout HostIndexCache::page_layout(const RecordSpec& spec) {
   const WeightFormat format = spec.format == CacheFormat::kF32  ? WeightFormat::kF32
                               : spec.format == CacheFormat::kQ8 ? WeightFormat::kQ8
                                                                 : WeightFormat::kFp8;

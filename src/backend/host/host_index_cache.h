@@ -7,9 +7,9 @@ namespace abyssal {
 
 // The indexer's keys, 64 at a time as a packed matrix with a row for each token. Scoring is then an
 // ordinary product with the keys in the vector lanes.
-class IndexKeys : public Cache {
+class IndexKeys : public KvCache {
  public:
-  explicit IndexKeys(const MatrixLayout& layout) : layout_(layout) {}
+  IndexKeys(const RecordSpec& spec, const MatrixLayout& layout) : KvCache(spec), layout_(layout) {}
 
   const MatrixLayout& layout() const { return layout_; }
 
@@ -38,10 +38,10 @@ struct KeyRun {
 // The engine's own, whose pages are such tiles. In FP8, a key of 128 takes DeepSeek's 132 bytes.
 class HostIndexCache final : public IndexKeys {
  public:
-  static MatrixLayout page_layout(const CacheSpec& spec);
+  static MatrixLayout page_layout(const RecordSpec& spec);
 
-  HostIndexCache(const CacheSpec& spec, int pages)
-      : IndexKeys(page_layout(spec)), memory_(pages * layout().bytes()) {}
+  HostIndexCache(const RecordSpec& spec, int pages)
+      : IndexKeys(spec, page_layout(spec)), memory_(pages * layout().bytes()) {}
 
   PackedMatrix tile(std::span<const PageId> pages, int first, int /*count*/,
                     std::byte* /*scratch*/) const override {
@@ -57,7 +57,7 @@ class HostIndexCache final : public IndexKeys {
   Mapping memory_;
 };
 
-inline const HostIndexCache& host_index(const Cache& cache) {
+inline const HostIndexCache& host_index(const KvCache& cache) {
   return static_cast<const HostIndexCache&>(cache);
 }
 

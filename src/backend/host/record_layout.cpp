@@ -4,7 +4,7 @@
 
 namespace abyssal {
 
-RecordLayout::RecordLayout(const CacheSpec& spec) : format(spec.format), coded(spec.width()) {
+RecordLayout::RecordLayout(const RecordSpec& spec) : format(spec.format), coded(spec.width()) {
   if (format != CacheFormat::kFp8 && format != CacheFormat::kQ8) {
     bytes = coded * (format == CacheFormat::kF32 ? 4 : 2);
     return;

@@ -10,7 +10,7 @@ namespace abyssal {
 // `scale_group` of them if that is 8 bits wide, then `tail` values in BF16. The tail is an 8-bit
 // latent record's rotary key, so 512 + 64 in FP8 is DeepSeek's 656-byte row.
 struct RecordLayout {
-  explicit RecordLayout(const CacheSpec& spec);
+  explicit RecordLayout(const RecordSpec& spec);
 
   void encode(const float* values, std::byte* record) const;
   void decode(const std::byte* record, float* values) const;

@@ -122,9 +122,9 @@ void attend_query(CacheFormat operands, int row, int head, const Queries& querie
     for (int i = 0; i < values.width; ++i) sums[i] += weight * values.at(key)[i];
   }
   for (int i = 0; i < values.width; ++i) out.at(row, head)[i] = static_cast<float>(sums[i] / total);
-  if (queries.statistics.width == 0) return;
-  queries.statistics.at(row, head)[0] = static_cast<float>(largest);
-  queries.statistics.at(row, head)[1] = static_cast<float>(largest + std::log(total));
+  if (queries.max_and_lse.width == 0) return;
+  queries.max_and_lse.at(row, head)[0] = static_cast<float>(largest);
+  queries.max_and_lse.at(row, head)[1] = static_cast<float>(largest + std::log(total));
 }
 
 void score_row(const Rounding& rounding, const KeyRun& run, Tensor queries, Tensor head_weights,
@@ -171,19 +171,20 @@ void ReferenceBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor o
 
 void ReferenceBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   for (int head = 0; head < x.heads; ++head) {
-    multiply(pool(), precision_of(rounding_, Precision::kBf16Operands), x, head, host(weight), head,
-             out, head);
+    multiply(pool(), precision_of(capabilities().rounding, Precision::kBf16Operands), x, head,
+             host(weight), head, out, head);
   }
 }
 
-CacheFormat ReferenceBackend::operand_format(const CacheSpec& spec) const {
-  if (!rounding_.attention || spec.format == CacheFormat::kF32) return CacheFormat::kF32;
+CacheFormat ReferenceBackend::operand_format(const RecordSpec& spec) const {
+  if (!capabilities().rounding.attention || spec.format == CacheFormat::kF32)
+    return CacheFormat::kF32;
   return spec.format == CacheFormat::kF16 ? spec.format : CacheFormat::kBf16;
 }
 
-void ReferenceBackend::attend(const Cache& cache, SegmentRange range, const Queries& queries,
+void ReferenceBackend::attend(const KvCache& cache, SegmentRange range, const Queries& queries,
                               Tensor out) {
-  const CacheSpec& spec = host(cache).spec();
+  const RecordSpec& spec = host(cache).spec();
   const int heads_per_group = out.heads / spec.groups;
   for (const Segment& segment : segments(range)) {
     for (int index = 0; index < segment.rows; ++index) {
@@ -204,10 +205,10 @@ void ReferenceBackend::attend(const Cache& cache, SegmentRange range, const Quer
   }
 }
 
-void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
+void ReferenceBackend::attend_expanded(const KvCache& cache, SegmentRange range,
                                        const Queries& queries, const Matrix& key_up,
                                        const Matrix& value_up, Tensor out) {
-  const CacheSpec& spec = host(cache).spec();
+  const RecordSpec& spec = host(cache).spec();
   for (const Segment& segment : segments(range)) {
     Table records =
         read_records(host(cache), segment, 0, attended_positions(segment, segment.rows - 1, {}));
@@ -219,7 +220,7 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
       Table keys(segment.length(), key_up.layout().rows);
       Table values(segment.length(), value_up.layout().rows);
       ThreadPool alone(1);
-      const Precision precision = precision_of(rounding_, Precision::kExact);
+      const Precision precision = precision_of(capabilities().rounding, Precision::kExact);
       multiply(alone, precision, latents, 0, host(key_up), head, keys.view(), 0);
       multiply(alone, precision, latents, 0, host(value_up), head, values.view(), 0);
       round_to(operands, keys.view());
@@ -235,19 +236,19 @@ void ReferenceBackend::attend_expanded(const Cache& cache, SegmentRange range,
 void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights,
                                   Tensor out) {
   pool().run(queries.rows, [&](int row, int) {
-    score_row(rounding_, run, queries, head_weights, row, out.at(row));
+    score_row(capabilities().rounding, run, queries, head_weights, row, out.at(row));
   });
 }
 
-void ReferenceBackend::select(const Cache& cache, SegmentRange range, Tensor queries,
+void ReferenceBackend::select(const KvCache& cache, SegmentRange range, Tensor queries,
                               Tensor head_weights, IndexTensor out) {
   for (const Segment& segment : segments(range)) {
     pool().run(segment.rows, [&](int index, int) {
       const int row = segment.first_row + index;
       const int visible = segment.cached + index + 1;
       std::vector<float> scores(visible);
-      score_row(rounding_, {host_index(cache), segment.pages, visible}, queries, head_weights, row,
-                scores.data());
+      score_row(capabilities().rounding, {host_index(cache), segment.pages, visible}, queries,
+                head_weights, row, scores.data());
       std::ranges::replace_if(
           scores, [](float score) { return std::isnan(score); }, INFINITY);
 

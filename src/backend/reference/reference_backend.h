@@ -9,26 +9,22 @@ namespace abyssal {
 class ReferenceBackend final : public HostBackend {
  public:
   explicit ReferenceBackend(int threads, Rounding rounding = {})
-      : HostBackend(threads), rounding_(rounding) {}
-
-  std::string name() const override { return "scalar"; }
-  Rounding rounding() const override { return rounding_; }
+      : HostBackend("scalar", rounding, threads) {}
 
   void silu_multiply(Tensor gate, Tensor up) override;
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
   void linear(Tensor x, const Matrix& weight, Tensor out) override;
-  void attend(const Cache& cache, SegmentRange range, const Queries& queries, Tensor out) override;
-  void attend_expanded(const Cache& cache, SegmentRange range, const Queries& queries,
+  void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
+              Tensor out) override;
+  void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
-  void select(const Cache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
   void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
 
  private:
   // The 16-bit type that attention rounds to with such a cache, or else float32.
-  CacheFormat operand_format(const CacheSpec& spec) const;
-
-  Rounding rounding_;
+  CacheFormat operand_format(const RecordSpec& spec) const;
 };
 
 }  // namespace abyssal

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/converted.h"
 #include "checkpoint/gguf/archive.h"
+#include "checkpoint/storage.h"
 #include "core/error.h"
 
 namespace abyssal::gguf {

@@ -222,8 +222,8 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
   const int64_t wanted_columns = is_vector ? part.rows : part.columns;
   const int64_t wanted_rows = is_vector ? 1 : int64_t{part.rows} * matrices_each;
   // MLA's up-projections are stacked by head.
-  const int64_t found_rows = role == Role::kLatentUp ? rows * matrices : rows;
-  const bool stacked = expert ? *expert < matrices : matrices == 1 || role == Role::kLatentUp;
+  const int64_t found_rows = role == Role::kPerHead ? rows * matrices : rows;
+  const bool stacked = expert ? *expert < matrices : matrices == 1 || role == Role::kPerHead;
   if (columns != wanted_columns || found_rows != wanted_rows || !stacked || stacks != 1) {
     throw TensorMismatch("tensor ", quote(name), " in ", info->file->name(), " has the shape ",
                          matrices * stacks, " x ", rows, " x ", columns,

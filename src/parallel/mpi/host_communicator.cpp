@@ -14,7 +14,7 @@ constexpr int kMostSpareFloats = 1 << 14;
 
 }  // namespace
 
-void HostCommunicator::sum(Tensor x) {
+void HostCommunicator::all_reduce(Tensor x) {
   const int64_t total = int64_t{x.rows} * x.width;
   for (int64_t done = 0; done < total; done += kPieceFloats) {
     const auto count = static_cast<int>(std::min<int64_t>(kPieceFloats, total - done));
@@ -68,7 +68,7 @@ void HostCommunicator::add_up(const float* terms, int term_count, int count, flo
   });
 }
 
-void HostCommunicator::collect(Tensor x, std::span<const int> cuts) {
+void HostCommunicator::gather(Tensor x, std::span<const int> cuts) {
   auto* blocks = world_.inbox<float>(int64_t{x.rows} * x.width);  // [rank][row][its columns]
   for (int rank = 0; rank < ranks_; ++rank) {
     world_.offsets[rank] = x.rows * cuts[rank];

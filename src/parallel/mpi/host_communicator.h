@@ -11,8 +11,8 @@ class HostCommunicator final : public Communicator {
   HostCommunicator(World& world, ThreadPool& pool)
       : world_(world), pool_(pool), rank_(world.seat().rank), ranks_(world.seat().ranks) {}
 
-  void sum(Tensor x) override;
-  void collect(Tensor x, std::span<const int> cuts) override;
+  void all_reduce(Tensor x) override;
+  void gather(Tensor x, std::span<const int> cuts) override;
 
  private:
   void sum_everywhere(float* values, int count);

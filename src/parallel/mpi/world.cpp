@@ -24,7 +24,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kGrace = 5s;
 constexpr auto kSpinTime = 5ms;  // Longer than the gap between two decode steps.
-constexpr Watch::Clock::duration kLongestNap = 10ms;
+constexpr Watchdog::Clock::duration kLongestNap = 10ms;
 
 }  // namespace
 
@@ -40,10 +40,10 @@ World::World(double timeout_seconds) {
   MPI_Comm_size(MPI_COMM_WORLD, &seat_.ranks);
   counts.resize(seat_.ranks);
   offsets.resize(seat_.ranks);
-  watch_ = std::make_unique<Watch>(seat_.rank, seat_.ranks, timeout_seconds);
+  watchdog_ = std::make_unique<Watchdog>(seat_.rank, seat_.ranks, timeout_seconds);
   const std::vector<std::string> places = exchange(whereabouts());
   seat_ = seat_among(places, seat_.rank);
-  watch_->set_places(places);
+  watchdog_->set_places(places);
   watcher_ = std::thread([this, timeout_seconds] { keep_watch(timeout_seconds); });
 }
 
@@ -56,15 +56,15 @@ void World::check(int status) {
 }
 
 void World::keep_watch(double timeout_seconds) {
-  constexpr std::chrono::duration<double> kRound = Watch::kInterval / 2;
+  constexpr std::chrono::duration<double> kRound = Watchdog::kInterval / 2;
   std::chrono::duration<double> stuck{0};
   std::chrono::duration<double> failed{0};
   while (!leaving_) {
-    const int64_t ticks = watch_->ticks();
+    const int64_t ticks = watchdog_->ticks();
     std::this_thread::sleep_for(kRound);
-    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) watch_->tick();
-    stuck = watch_->ticks() == ticks ? stuck + kRound : 0s;
-    if (stuck.count() > timeout_seconds) watch_->fail_as_stuck();
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) watchdog_->tick();
+    stuck = watchdog_->ticks() == ticks ? stuck + kRound : 0s;
+    if (stuck.count() > timeout_seconds) watchdog_->fail_as_stuck();
     if (failure()) failed += kRound;
     if (failed < kGrace) continue;
     // The program may be waiting for a terminal or a GPU. The launcher then ends the other ranks.
@@ -77,8 +77,8 @@ void World::abandon(const std::string& complaint) {
   if (is_forked()) return;
   const std::lock_guard lock(mutex_);
   if (leaving_) return;
-  watch_->fail(complaint);
-  watch_->say_farewell(*watch_->failure());
+  watchdog_->fail(complaint);
+  watchdog_->say_farewell(*watchdog_->failure());
 }
 
 bool World::leave(const std::string& complaint) {
@@ -87,26 +87,27 @@ bool World::leave(const std::string& complaint) {
     return false;
   }
   const std::lock_guard lock(mutex_);
-  if (leaving_.exchange(true)) return !watch_->any_lost();
+  if (leaving_.exchange(true)) return !watchdog_->any_lost();
   watcher_.join();
-  if (!complaint.empty()) watch_->fail(complaint);
-  watch_->say_farewell(watch_->failure().value_or(""));
+  if (!complaint.empty()) watchdog_->fail(complaint);
+  watchdog_->say_farewell(watchdog_->failure().value_or(""));
   // Rank 0's program may go on long after it has let go of the model.
-  const bool outwaits = seat_.rank > 0 && !watch_->failure();
-  const Watch::Clock::time_point deadline = Watch::Clock::now() + kGrace;
-  while (!watch_->all_answered() && (outwaits || Watch::Clock::now() < deadline)) {
+  const bool outwaits = seat_.rank > 0 && !watchdog_->failure();
+  const Watchdog::Clock::time_point deadline = Watchdog::Clock::now() + kGrace;
+  while (!watchdog_->all_answered() && (outwaits || Watchdog::Clock::now() < deadline)) {
     std::this_thread::sleep_for(kLongestNap);
-    watch_->tick();
+    watchdog_->tick();
   }
   // It waits for every rank. Exiting without it makes the launcher end those that are left.
-  if (watch_->all_answered() && !watch_->any_lost()) MPI_Finalize();
-  return !watch_->any_lost();
+  if (watchdog_->all_answered() && !watchdog_->any_lost()) MPI_Finalize();
+  return !watchdog_->any_lost();
 }
 
 void World::throw_if_over() const {
   if (const std::optional<std::string> reason = failure()) fail(*reason);
   require(!leaving_, "this rank has left its job");
-  if (const std::optional<int> rank = watch_->first_to_leave()) fail("rank ", *rank, " has left");
+  if (const std::optional<int> rank = watchdog_->first_to_leave())
+    fail("rank ", *rank, " has left");
 }
 
 std::unique_lock<std::mutex> World::enter() {
@@ -120,13 +121,13 @@ void World::require_alive() {
 }
 
 void World::wait(Pace pace, const std::function<bool()>& done) {
-  const Watch::Clock::time_point start = Watch::Clock::now();
+  const Watchdog::Clock::time_point start = Watchdog::Clock::now();
   std::unique_lock lock = enter();
-  watch_->begin_wait(pace == Pace::kHurried);
+  watchdog_->begin_wait(pace == Pace::kHurried);
   for (throw_if_over(); !done(); throw_if_over()) {
-    watch_->tick();  // This loop may leave the watcher no turn.
+    watchdog_->tick();  // This loop may leave the watcher no turn.
     lock.unlock();
-    const Watch::Clock::duration waited = Watch::Clock::now() - start;
+    const Watchdog::Clock::duration waited = Watchdog::Clock::now() - start;
     if (pace == Pace::kPatient && waited > kSpinTime) {
       std::this_thread::sleep_for(std::min(waited / 16, kLongestNap));
     } else {
@@ -134,13 +135,13 @@ void World::wait(Pace pace, const std::function<bool()>& done) {
     }
     lock.lock();
   }
-  watch_->end_wait();
+  watchdog_->end_wait();
 }
 
 void World::await(const std::function<Poll()>& poll) {
   wait(Pace::kHurried, [&] {
     const Poll state = poll();
-    if (state == Poll::kAdvanced) watch_->note_advance();
+    if (state == Poll::kAdvanced) watchdog_->note_advance();
     return state == Poll::kDone;
   });
 }
@@ -164,7 +165,7 @@ void World::broadcast(std::vector<int32_t>& message) try {
   message.assign(words + 1, words + 1 + size);
 } catch (const Error&) {
   const std::unique_lock lock = enter();
-  if (watch_->failure() || watch_->first_to_leave() != 0) throw;
+  if (watchdog_->failure() || watchdog_->first_to_leave() != 0) throw;
   message.clear();
 }
 

@@ -3,20 +3,20 @@
 #include <mutex>
 #include <thread>
 
-#include "parallel/mpi/watch.h"
+#include "parallel/mpi/watchdog.h"
 
 namespace abyssal::mpi {
 
 // The job that mpirun started. No call blocks inside MPI: each collective is begun and then polled,
 // so that it can be given up. Between those, a thread of its own keeps the watch.
-class World final : public Job {
+class World final : public ProcessGroup {
  public:
   explicit World(double timeout_seconds);
   ~World() override { leave(""); }
 
   const Seat& seat() const override { return seat_; }
-  std::optional<std::string> failure() const override { return watch_->failure(); }
-  void suspect() override { watch_->suspect(); }
+  std::optional<std::string> failure() const override { return watchdog_->failure(); }
+  void suspect() override { watchdog_->suspect(); }
   bool leave(const std::string& complaint) override;
 
   void broadcast(std::vector<int32_t>& message) override;
@@ -69,7 +69,7 @@ class World final : public Job {
 
   Seat seat_;
   std::mutex mutex_;  // For calls of MPI.
-  std::unique_ptr<Watch> watch_;
+  std::unique_ptr<Watchdog> watchdog_;
   std::atomic<bool> leaving_ = false;
   std::thread watcher_;
   std::vector<std::byte> outbox_;

@@ -162,11 +162,11 @@ cudaError_t enqueue(const cudaLaunchConfig_t& config, const void* kernel,
 }
 
 // The argument is copied now, so a graph replays it as it was at the capture.
-template <typename Job>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Job),
-                               const Job& job) {
-  static_assert(sizeof(Job) <= 4096, "a kernel's arguments must fit in 4 KiB");
-  return stand_in::enqueue(*config, reinterpret_cast<void*>(kernel), [=] { kernel(job); });
+template <typename ProcessGroup>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(ProcessGroup),
+                               const ProcessGroup& group) {
+  static_assert(sizeof(ProcessGroup) <= 4096, "a kernel's arguments must fit in 4 KiB");
+  return stand_in::enqueue(*config, reinterpret_cast<void*>(kernel), [=] { kernel(group); });
 }
 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -14,7 +14,7 @@ import abyssal
 import commands
 import engines
 import golden
-from abyssal._loading import DEMO_FOLDER
+from abyssal._models.loading import DEMO_FOLDER
 from variants import VARIANTS
 
 BUILD = Path(__file__).resolve().parents[3] / "build" / "arm"

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from abyssal import _operator_call, ops
+from abyssal import ops
+from abyssal._torch import operator_call
 
 # "real" or "stand-in", from `make test-cuda`.
 GPU = os.environ.get("ABYSSAL_TEST_GPU")
@@ -42,7 +43,7 @@ if GPU:
     def isa(request, monkeypatch):
         """Takes the place of the instruction sets. The stand-in's memory is the host's."""
         if GPU == "stand-in":
-            monkeypatch.setattr(_operator_call, "gpu_stream", lambda _: (0, 0))
+            monkeypatch.setattr(operator_call, "gpu_stream", lambda _: (0, 0))
         else:
             for name in OPERATORS:
                 monkeypatch.setattr(ops, name, through_a_gpu(getattr(ops, name)))

@@ -114,10 +114,10 @@ def count():
     names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
     print(sum("gloo" in name for name in names))
 atexit.register(count)
-from abyssal._options import make_options
-from abyssal._torch.distributed import sum_over_ranks
+from abyssal._runtime.options import make_options
+from abyssal._torch.distributed import all_reduce
 options = make_options(device="torch:cpu", ranks="torch")
-sum_over_ranks(torch.ones(1))
+all_reduce(torch.ones(1))
 count()
 """
 

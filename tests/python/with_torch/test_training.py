@@ -11,7 +11,7 @@ import engines
 import export
 import golden
 import train
-from abyssal._loading import DEMO_FOLDER
+from abyssal._models.loading import DEMO_FOLDER
 from batches import draw_batch
 from network import INDEX_TOPK, Network, Pass
 from vocabulary import build_tokenizer

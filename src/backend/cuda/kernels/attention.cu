@@ -30,7 +30,7 @@ struct Shape {
   using Tiles = RecordTiles<kRecord>;
 };
 
-struct Job {
+struct AttentionParams {
   Attention problem;
   Plan plan;
   int block_queries;
@@ -64,16 +64,16 @@ struct Job {
 template <typename Shape>
 class Warp {
  public:
-  __device__ Warp(const Job& job, const Span& span) : job_(job) {
+  __device__ Warp(const AttentionParams& params, const Span& span) : params_(params) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto [row, head] = job.query(span, in_block(half));
-      keys_[half] = row < 0 ? 0 : job.plan.keys_of(row);
+      const auto [row, head] = params.query(span, in_block(half));
+      keys_[half] = row < 0 ? 0 : params.plan.keys_of(row);
 #pragma unroll
       for (int run = 0; run < 2 * Shape::kKeySteps; ++run) {
         const int column = member() * Shape::kKeySteps * 16 + 8 * run + 2 * (lane() % 4);
         queries_[run / 2][run % 2 * 2 + half] =
-            row < 0 ? 0 : query_pair(job.problem, row, head, column);
+            row < 0 ? 0 : query_pair(params.problem, row, head, column);
       }
     }
   }
@@ -98,7 +98,7 @@ class Warp {
 
   // Turns scores into weights.
   __device__ void weigh(Scores& scores, int first_key, uint32_t present) {
-    const float scale = job_.problem.scale * kLog2E;
+    const float scale = params_.problem.scale * kLog2E;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int visible = min(max(keys_[half] - first_key, 0), kTileKeys);
@@ -124,7 +124,7 @@ class Warp {
   }
 
   __device__ void add_values(const std::byte* tile, const Scores& weights) {
-    const int first_column = job_.problem.cache.spec.value_offset() + first_value();
+    const int first_column = params_.problem.cache.spec.value_offset() + first_value();
     const std::byte* own =
         tile + (lane() % 16 * Shape::Tiles::kRowBytes + 2 * first_column + lane() / 16 * 16);
 #pragma unroll
@@ -146,13 +146,13 @@ class Warp {
   }
 
   __device__ void store(const Piece& piece) {
-    const Attention& problem = job_.problem;
+    const Attention& problem = params_.problem;
     const bool leads = member() == 0 && lane() % 4 == 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Softmax& softmax = softmax_[half];
       softmax.total = warp_reduce<4>(softmax.total, Sum());
-      const auto [row, head] = job_.query(piece.span, in_block(half));
+      const auto [row, head] = params_.query(piece.span, in_block(half));
       if (row < 0) continue;
       float factor = 1;
       void* out = nullptr;
@@ -163,7 +163,7 @@ class Warp {
         out = static_cast<std::byte*>(problem.out.data) +
               problem.out.index(row, head, 0) * bytes_of(element);
       } else {
-        float* partial = job_.partial(piece, static_cast<int>(blockIdx.y), in_block(half));
+        float* partial = params_.partial(piece, static_cast<int>(blockIdx.y), in_block(half));
         if (leads) as<Softmax>(partial) = softmax;
         out = partial + 2;
       }
@@ -202,7 +202,7 @@ class Warp {
     return ptx::pack<Shape::kHalf>(pair[0], pair[1]);
   }
 
-  const Job& job_;
+  const AttentionParams& params_;
   uint32_t queries_[Shape::kKeySteps][4];
   int keys_[2];
   Softmax softmax_[2];
@@ -239,15 +239,15 @@ __device__ void add_across_team(float (&scores)[kKeyRuns][4], float4* exchange, 
 // The grid is [groups * blocks_per_group, parts], so blocks that read the same keys run together.
 template <typename Shape>
 __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
-    attend_tiles(const __grid_constant__ Job job) {
+    attend_tiles(const __grid_constant__ AttentionParams params) {
   std::byte* memory = ptx::shared_memory();
-  auto* exchange = &as<float4>(memory + Shape::Tiles::shared_bytes(job.problem.cache));
-  job.plan.for_each_piece(static_cast<int>(blockIdx.y), [&](const Piece& piece) {
-    if (job.query(piece.span, 0).row < 0) return;
-    const bool busy = job.query(piece.span, Warp<Shape>::first_query()).row >= 0;
+  auto* exchange = &as<float4>(memory + Shape::Tiles::shared_bytes(params.problem.cache));
+  params.plan.for_each_piece(static_cast<int>(blockIdx.y), [&](const Piece& piece) {
+    if (params.query(piece.span, 0).row < 0) return;
+    const bool busy = params.query(piece.span, Warp<Shape>::first_query()).row >= 0;
     __syncthreads();
-    typename Shape::Tiles tiles(job.problem, piece, job.group(), memory);
-    Warp<Shape> own(job, piece.span);
+    typename Shape::Tiles tiles(params.problem, piece, params.group(), memory);
+    Warp<Shape> own(params, piece.span);
     for (int index = piece.first_tile; index < piece.end_tile; ++index) {
       const auto [tile, present] = tiles.next(index + 1 == piece.end_tile);
       float scores[kKeyRuns][4] = {};
@@ -262,38 +262,38 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
 }
 
 // The same grid, times a block's queries. A shared span is merged by the last of its parts.
-__global__ void attend_merge(const __grid_constant__ Job job) {
+__global__ void attend_merge(const __grid_constant__ AttentionParams params) {
   const auto part = static_cast<int>(blockIdx.y);
   const auto in_block = static_cast<int>(blockIdx.z);
   const auto merge = [&](const Piece& piece) {
-    const auto [row, head] = job.query(piece.span, in_block);
+    const auto [row, head] = params.query(piece.span, in_block);
     if (piece.first_part == part || piece.last_part != part || row < 0) return;
     Softmax whole;
     for (int other = piece.first_part + lane(); other <= part; other += kLanes)
-      whole.largest = fmaxf(whole.largest, job.partial(piece, other, in_block)[0]);
+      whole.largest = fmaxf(whole.largest, params.partial(piece, other, in_block)[0]);
     whole.largest = warp_reduce(whole.largest, Largest());
-    for (int column = 2 * thread(); column < job.problem.out.width; column += 2 * threads()) {
+    for (int column = 2 * thread(); column < params.problem.out.width; column += 2 * threads()) {
       float2 sum{};
       whole.total = 0;
 #pragma unroll 8
       for (int other = piece.first_part; other <= part; ++other) {
-        const float* partial = job.partial(piece, other, in_block);
+        const float* partial = params.partial(piece, other, in_block);
         const float weight = whole.weight_of(partial[0]);
         const float2 term = as<float2>(partial + 2 + column);
         whole.total = fmaf(partial[1], weight, whole.total);
         sum = {fmaf(term.x, weight, sum.x), fmaf(term.y, weight, sum.y)};
       }
-      const float factor = whole.finish(job.problem, row, head, column == 0);
-      job.problem.out.set(row, head, column, sum.x * factor);
-      job.problem.out.set(row, head, column + 1, sum.y * factor);
+      const float factor = whole.finish(params.problem, row, head, column == 0);
+      params.problem.out.set(row, head, column, sum.x * factor);
+      params.problem.out.set(row, head, column + 1, sum.y * factor);
     }
   };
-  job.plan.for_each_piece(part, merge, 1);
+  params.plan.for_each_piece(part, merge, 1);
 }
 
 template <typename Shape>
 bool fits(const Attention& problem) {
-  const CacheSpec& spec = problem.cache.spec;
+  const RecordSpec& spec = problem.cache.spec;
   return spec.format != CacheFormat::kF32 && (spec.format == CacheFormat::kF16) == Shape::kHalf &&
          spec.first_width % 8 == 0 && spec.second_width % 8 == 0 && problem.first.width % 2 == 0 &&
          spec.key_width() <= Shape::kKey && spec.value_width() <= Shape::kValue &&
@@ -325,12 +325,12 @@ bool try_shape(const Stream& stream, Scratch scratch, const Attention& problem) 
             parts};
   plan.make(stream, scratch);
   const int64_t shared_queries = parts > 1 ? int64_t{2} * parts * across * block_queries : 0;
-  const Job job{problem, plan, block_queries, blocks_per_group,
-                scratch.take<float>(shared_queries * (2 + problem.out.width))};
-  stream.launch(attend_tiles<Shape>, {dim3(across, parts), threads, shared_bytes}, job);
+  const AttentionParams params{problem, plan, block_queries, blocks_per_group,
+                               scratch.take<float>(shared_queries * (2 + problem.out.width))};
+  stream.launch(attend_tiles<Shape>, {dim3(across, parts), threads, shared_bytes}, params);
   if (parts > 1) {
     stream.launch(attend_merge,
-                  {dim3(across, parts, block_queries), threads_for(problem.out.width / 2)}, job);
+                  {dim3(across, parts, block_queries), threads_for(problem.out.width / 2)}, params);
   }
   return true;
 }
@@ -342,7 +342,7 @@ bool try_shapes(const Stream& stream, Scratch scratch, const Attention& problem)
 
 }  // namespace
 
-int64_t attention_scratch_bytes(const Device& device, int rows) {
+int64_t attention_scratch_bytes(const Card& device, int rows) {
   const int64_t warps = int64_t{kMaxWaves} * device.processors * kMaxWarps;
   return 2 * warps * kTeamQueries * (2 + kMaxWarpValues) * 4 + 8 * int64_t{rows} + Scratch::kSlack;
 }

@@ -8,7 +8,7 @@ namespace abyssal::cuda {
 
 // Each query's largest score and log-sum-exp, where the pointer is set. Rows go in runs of `run`,
 // and the place of one is run index * run_stride + head * head_stride + its place in the run.
-struct Statistics {
+struct MaxAndLse {
   float* largest = nullptr;
   float* log_sum = nullptr;
   int run = 1;
@@ -28,10 +28,10 @@ struct Attention {
   // is a hole.
   IndexTensor selection = {};
   const float* sinks = nullptr;  // For each head, a score that has no value.
-  Statistics statistics = {};
+  MaxAndLse max_and_lse = {};
 };
 
-int64_t attention_scratch_bytes(const Device& device, int rows);
+int64_t attention_scratch_bytes(const Card& device, int rows);
 
 // Unless the cache is float32, queries and records are rounded to 16 bits: FP16 for such a cache,
 // and otherwise BF16. On the tensor cores, so are the softmax's weights.

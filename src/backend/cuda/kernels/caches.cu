@@ -26,7 +26,7 @@ __device__ Slot own_slot(const Rows& rows, int row, const Pages& pages) {
 
 }  // namespace
 
-Records Records::own(const CacheSpec& spec, int pages, int page_tokens, std::byte* memory) {
+Records Records::own(const RecordSpec& spec, int pages, int page_tokens, std::byte* memory) {
   const RecordLayout layout(spec);
   const int64_t stride = round_up(layout.bytes, kAlignment);
   const int64_t group_bytes = stride * page_tokens;
@@ -34,7 +34,7 @@ Records Records::own(const CacheSpec& spec, int pages, int page_tokens, std::byt
       spec, layout, {memory, pages, page_tokens, group_bytes * spec.groups, stride, group_bytes}};
 }
 
-IndexKeys IndexKeys::own(const CacheSpec& spec, int pages, std::byte* memory) {
+IndexKeys IndexKeys::own(const RecordSpec& spec, int pages, std::byte* memory) {
   const bool kept = spec.format == CacheFormat::kF32 || spec.format == CacheFormat::kQ8;
   const Element element = kept ? element_of(spec.format) : Element::kFp8;
   const int width = round_up(spec.first_width, kAlignment);

@@ -17,9 +17,9 @@ constexpr Element element_of(CacheFormat format) {
 // Attention's records, with the bytes that they have on a CPU. Each starts at a multiple of 16.
 struct Records {
   // Laid out [page][group][token].
-  static Records own(const CacheSpec& spec, int pages, int page_tokens, std::byte* memory);
+  static Records own(const RecordSpec& spec, int pages, int page_tokens, std::byte* memory);
 
-  CacheSpec spec;
+  RecordSpec spec;
   RecordLayout layout;
   Pages pages;
 
@@ -38,7 +38,7 @@ struct Records {
 // The indexer's keys. One of 8 bits has a single scale, and zeros fill it up to a multiple of 16.
 struct IndexKeys {
   // As in DeepGEMM, a page holds all its keys and then all their scales.
-  static IndexKeys own(const CacheSpec& spec, int pages, std::byte* memory);
+  static IndexKeys own(const RecordSpec& spec, int pages, std::byte* memory);
 
   Element element;
   int width;

@@ -11,41 +11,41 @@ constexpr int kChains = 8;
 // Results are stored only if they have this value, which keeps the work without the traffic.
 constexpr uint32_t kUnlikely = 0x12345679;
 
-struct Job {
+struct CeilingParams {
   std::byte* memory;
   int64_t count;
 };
 
-__global__ void read_all(const Job job) {
-  const uint4* chunks = &as<uint4>(job.memory);
+__global__ void read_all(const CeilingParams params) {
+  const uint4* chunks = &as<uint4>(params.memory);
   uint32_t mixed = 0;
 #pragma unroll 8
-  for (int64_t i = blockIdx.x * kThreads + thread(); i < job.count; i += gridDim.x * kThreads) {
+  for (int64_t i = blockIdx.x * kThreads + thread(); i < params.count; i += gridDim.x * kThreads) {
     const uint4 chunk = chunks[i];
     mixed ^= chunk.x ^ chunk.y ^ chunk.z ^ chunk.w;
   }
-  if (mixed == kUnlikely) as<uint32_t>(job.memory) = mixed;
+  if (mixed == kUnlikely) as<uint32_t>(params.memory) = mixed;
 }
 
 template <typename Sum>
-__global__ void multiply_in_registers(const Job job) {
+__global__ void multiply_in_registers(const CeilingParams params) {
   const uint32_t bits = 0x3C013C01U + thread() * 0x10003U;
   const uint32_t a[4] = {bits, bits + 1, bits + 2, bits + 3};
   Sum sums[kChains][4] = {};
-  for (int64_t round = 0; round < job.count; ++round) {
+  for (int64_t round = 0; round < params.count; ++round) {
 #pragma unroll
     for (int chain = 0; chain < kChains; ++chain) ptx::mma(sums[chain], a, bits + chain, bits);
   }
   uint32_t mixed = 0;
 #pragma unroll
   for (int i = 0; i < 4 * kChains; ++i) mixed ^= std::bit_cast<uint32_t>(sums[i / 4][i % 4]);
-  if (mixed == kUnlikely) as<uint32_t>(job.memory) = mixed;
+  if (mixed == kUnlikely) as<uint32_t>(params.memory) = mixed;
 }
 
 // Returns how many warps run.
-int64_t launch(const Stream& stream, void (*kernel)(Job), const Job& job) {
+int64_t launch(const Stream& stream, void (*kernel)(CeilingParams), const CeilingParams& params) {
   const int blocks = kBlocksPerProcessor * stream.device().processors;
-  stream.launch(kernel, {dim3(blocks), kThreads}, job);
+  stream.launch(kernel, {dim3(blocks), kThreads}, params);
   return blocks * kThreads / kLanes;
 }
 

@@ -23,7 +23,7 @@ constexpr int kClusterRows = 4;
 constexpr int kPairWords = kHeads * kWidth / 2 / kLanes;
 constexpr int kQueryWords = kPairWords + kHeads / 4;
 
-struct Job {
+struct IndexerParams {
   Scoring problem;
   Plan plan;
   Tensor out;
@@ -167,8 +167,9 @@ class KeyTiles {
 template <bool kHalf>
 class Query {
  public:
-  __device__ Query(const Job& job, int row) : many_heads_(job.problem.heads > kHeads / 2) {
-    const uint4* own = &as<uint4>(job.fragments + int64_t{row} * kQueryWords * kLanes) + lane();
+  __device__ Query(const IndexerParams& params, int row)
+      : many_heads_(params.problem.heads > kHeads / 2) {
+    const uint4* own = &as<uint4>(params.fragments + int64_t{row} * kQueryWords * kLanes) + lane();
 #pragma unroll
     for (int i = 0; i < kQueryWords; i += 4) {
       const uint4 chunk = own[i / 4 * kLanes];
@@ -211,32 +212,34 @@ class Query {
   uint32_t words_[kQueryWords];
 };
 
-__device__ void store_score(const Job& job, int row, int first_key, int end, int key, float score) {
-  const int column = job.packed ? key - first_key : key;
-  if (key >= first_key && key < end && column < job.out.width) job.out.at(row)[column] = score;
+__device__ void store_score(const IndexerParams& params, int row, int first_key, int end, int key,
+                            float score) {
+  const int column = params.packed ? key - first_key : key;
+  if (key >= first_key && key < end && column < params.out.width)
+    params.out.at(row)[column] = score;
 }
 
 // The grid is [kCluster, parts].
 template <int kCluster, bool kHalf>
 __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
-    score_tiles(const __grid_constant__ Job job) {
-  KeyTiles<kCluster> tiles(job.problem);
-  const int member = tiles.rank() * job.block_rows + warp() % job.block_rows;
-  job.plan.for_each_piece(static_cast<int>(blockIdx.y), [&](const Piece& piece) {
+    score_tiles(const __grid_constant__ IndexerParams params) {
+  KeyTiles<kCluster> tiles(params.problem);
+  const int member = tiles.rank() * params.block_rows + warp() % params.block_rows;
+  params.plan.for_each_piece(static_cast<int>(blockIdx.y), [&](const Piece& piece) {
     tiles.start(piece);
     const bool busy = member < piece.span.rows;
     const int row = piece.span.first_row + (busy ? member : 0);
-    const Row own = job.problem.rows.data[row];
-    const Query<kHalf> query(job, row);
+    const Row own = params.problem.rows.data[row];
+    const Query<kHalf> query(params, row);
     for (int index = piece.first_tile; index < piece.end_tile; ++index) {
       const std::byte* tile = tiles.next();
 #pragma unroll 1
-      for (int first = warp() / job.block_rows * 16; busy && first < kTileKeys;
-           first += warps() / job.block_rows * 16) {
+      for (int first = warp() / params.block_rows * 16; busy && first < kTileKeys;
+           first += warps() / params.block_rows * 16) {
         const float score = query.score(tile + first * kRowBytes);
         const int key =
             piece.span.first_key + index * kTileKeys + first + lane() / 4 + lane() % 2 * 8;
-        if (lane() % 4 < 2) store_score(job, row, own.first_key, own.keys, key, score);
+        if (lane() % 4 < 2) store_score(params, row, own.first_key, own.keys, key, score);
       }
     }
   });
@@ -244,10 +247,10 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
 }
 
 // In float32 on the ordinary cores, a key to a thread: for the exact mode, and for other shapes.
-__global__ void score_plainly(const __grid_constant__ Job job) {
-  const Scoring& problem = job.problem;
+__global__ void score_plainly(const __grid_constant__ IndexerParams params) {
+  const Scoring& problem = params.problem;
   const IndexKeys& keys = problem.keys;
-  job.plan.for_each_piece(static_cast<int>(blockIdx.y), [&](const Piece& piece) {
+  params.plan.for_each_piece(static_cast<int>(blockIdx.y), [&](const Piece& piece) {
     const int row = piece.span.first_row;
     const Row own = problem.rows.data[row];
     for (int index = piece.first_tile; index < piece.end_tile; ++index) {
@@ -265,7 +268,7 @@ __global__ void score_plainly(const __grid_constant__ Job job) {
       }
       if (keys.codes.holds(slot) && keys.scales.data != nullptr)
         score *= as<float>(keys.scales.data + keys.scales.offset(slot));
-      store_score(job, row, own.first_key, own.keys, key, score);
+      store_score(params, row, own.first_key, own.keys, key, score);
     }
   });
 }
@@ -282,13 +285,13 @@ int rows_at_once(int rows, int most_keys) {
 void score_keys(const Stream& stream, Scratch scratch, const Scoring& scoring, Tensor out,
                 bool packed) {
   if (scoring.rows.count == 0) return;
-  const Device& device = stream.device();
+  const Card& device = stream.device();
   const IndexKeys& keys = scoring.keys;
   uint32_t* fragments = nullptr;
-  const auto launch = [&](void (*kernel)(Job), int span_rows, int block_rows, Grid grid) {
+  const auto launch = [&](void (*kernel)(IndexerParams), int span_rows, int block_rows, Grid grid) {
     Plan plan{scoring.rows, span_rows, INT32_MAX, kTileKeys, static_cast<int>(grid.blocks.y)};
     plan.make(stream, scratch);
-    stream.launch(kernel, grid, Job{scoring, plan, out, packed, block_rows, fragments});
+    stream.launch(kernel, grid, IndexerParams{scoring, plan, out, packed, block_rows, fragments});
   };
   if (keys.element == Element::kF32 || keys.width > kWidth || scoring.heads > kHeads) {
     return launch(score_plainly, 1, 1, {dim3(1, 16 * device.processors), kTileKeys});

@@ -11,7 +11,7 @@ __device__ float rounded(float value, CacheFormat format) {
 // A lane scores a key, and then sums its columns over the warp's 32 keys.
 __device__ void attend_query(const Attention& problem, int row, int head) {
   const Records& cache = problem.cache;
-  const CacheSpec& spec = cache.spec;
+  const RecordSpec& spec = cache.spec;
   auto* records = shared_array<const std::byte*>();
   float* weights = &as<float>(records + kLanes);
   float* query = weights + kLanes;
@@ -60,7 +60,7 @@ __device__ void attend_query(const Attention& problem, int row, int head) {
 }  // namespace
 
 void attend_plainly(const Stream& stream, const Attention& attention) {
-  const CacheSpec& spec = attention.cache.spec;
+  const RecordSpec& spec = attention.cache.spec;
   const int shared_bytes = 12 * kLanes + 4 * (spec.key_width() + spec.value_width());
   for_each_head(stream, attention.rows.count, attention.heads, kLanes, shared_bytes,
                 [=] __device__(int row, int head) { attend_query(attention, row, head); });

@@ -89,7 +89,7 @@ struct Plan {
 };
 
 // How many blocks the device runs at once, if each thread takes the most registers there are.
-inline int resident_blocks(const Device& device, int threads, int shared_bytes) {
+inline int resident_blocks(const Card& device, int threads, int shared_bytes) {
   constexpr int kReservedBytes = 1024;  // For each block, by the driver.
   const int by_memory = device.shared_per_processor / (shared_bytes + kReservedBytes);
   return device.processors * std::clamp(by_memory, 1, 256 / threads);

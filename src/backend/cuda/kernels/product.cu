@@ -11,7 +11,7 @@ constexpr int kFewRows = 8;
 constexpr int kSomeRows = 32;
 constexpr int kManyRows = 64;
 
-struct Job {
+struct ProductParams {
   Product product;
   int tiles;
   int tile_rows;
@@ -98,31 +98,33 @@ __device__ void add_across_steps(float (&sums)[kRuns][4], int step_warps, float*
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kLanes) multiply_tiles(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kWarps* kLanes)
+    multiply_tiles(const __grid_constant__ ProductParams params) {
   using Operands = typename T::Operands;
-  const RowTile rows = job.tile();
+  const RowTile rows = params.tile();
   if (rows.count == 0) return;
-  const Weights& weights = job.product.weights;
+  const Weights& weights = params.product.weights;
   const int blocks = weights.layout.padded_columns() / kBlockColumns;
-  const int panel_warps = kWarps / job.step_warps;
-  const int first_step = warp() % job.step_warps;
-  const int first_panel = (job.panel_run() * panel_warps + warp() / job.step_warps) * T::kPanels;
+  const int panel_warps = kWarps / params.step_warps;
+  const int first_step = warp() % params.step_warps;
+  const int first_panel =
+      (params.panel_run() * panel_warps + warp() / params.step_warps) * T::kPanels;
   const int panels = weights.layout.panels_per_head() - first_panel;  // That exist, from there on.
-  const std::byte* own_panels = job.panel(rows, panels > 0 ? first_panel : 0);
+  const std::byte* own_panels = params.panel(rows, panels > 0 ? first_panel : 0);
 
   auto* addresses = &as<const std::byte*>(ptx::shared_memory());
-  if (thread() < rows.count) addresses[thread()] = job.input(rows, thread());
+  if (thread() < rows.count) addresses[thread()] = params.input(rows, thread());
   __syncthreads();
   const auto stage = [&](int round) {
     return ptx::shared_memory() +
-           (T::kAddressBytes + round % T::kStages * T::stage_bytes(job.step_warps));
+           (T::kAddressBytes + round % T::kStages * T::stage_bytes(params.step_warps));
   };
   const int weights_at = warp() * T::kPanels * Operands::kMostStepBytes;
   const int inputs_at = T::kWeightBytes + first_step * T::kRows * T::kInputStride;
 
   const int step_bytes = Operands::step_bytes(weights.layout);
   const auto fetch = [&](int round) {
-    const int step = round * job.step_warps + first_step;
+    const int step = round * params.step_warps + first_step;
     const int bytes = min(step_bytes, static_cast<int>(weights.panel_bytes) - step * step_bytes);
 #pragma unroll
     for (int panel = 0; panel < T::kPanels; ++panel) {
@@ -133,7 +135,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) multiply_tiles(const __grid_co
     }
     const int input_bytes = (blocks - step * kStepBlocks) * T::kInputBlockBytes;
     constexpr int kChunks = T::kInputStepBytes / 16;
-    for (int i = warp() / job.step_warps * kLanes + lane(); i < rows.count * kChunks;
+    for (int i = warp() / params.step_warps * kLanes + lane(); i < rows.count * kChunks;
          i += panel_warps * kLanes) {
       const int at = i % kChunks * 16;
       if (at >= input_bytes) continue;
@@ -146,11 +148,12 @@ __global__ void __launch_bounds__(kWarps* kLanes) multiply_tiles(const __grid_co
   // Rows and panels that don't exist are multiplied like the rest, and never stored.
   float sums[T::kPanels][T::kRows / 8][4] = {};
   for (int round = 0; round < T::kStages - 1; ++round) fetch(round);
-  for (int round = 0; round * job.step_warps * kStepBlocks < blocks; ++round) {
+  for (int round = 0; round * params.step_warps * kStepBlocks < blocks; ++round) {
     ptx::wait_for_copies<T::kStages - 2>();
     __syncthreads();
     fetch(round + T::kStages - 1);
-    const int left = panels > 0 ? blocks - (round * job.step_warps + first_step) * kStepBlocks : 0;
+    const int left =
+        panels > 0 ? blocks - (round * params.step_warps + first_step) * kStepBlocks : 0;
 #pragma unroll
     for (int block = 0; block < kStepBlocks; ++block) {
       if (block >= left) break;
@@ -172,39 +175,40 @@ __global__ void __launch_bounds__(kWarps* kLanes) multiply_tiles(const __grid_co
     }
   }
 
-  if (T::kPanels == 1 && job.step_warps > 1)
-    add_across_steps(sums[0], job.step_warps, &as<float>(stage(0)));
+  if (T::kPanels == 1 && params.step_warps > 1)
+    add_across_steps(sums[0], params.step_warps, &as<float>(stage(0)));
 #pragma unroll
   for (int i = 0; i < T::kRows / 4; ++i) {
     const int in_tile = i / 2 * 8 + 2 * (lane() % 4) + i % 2;
     if (first_step != 0 || in_tile >= rows.count) continue;
-    const int row = job.out_row(rows, in_tile);
+    const int row = params.out_row(rows, in_tile);
 #pragma unroll
     for (int j = 0; j < 2 * T::kPanels; ++j) {
-      job.store(row, (first_panel + j / 2) * kPanelRows + lane() / 4 * 2 + j % 2,
-                sums[j / 2][i / 2][j % 2 * 2 + i % 2]);
+      params.store(row, (first_panel + j / 2) * kPanelRows + lane() / 4 * 2 + j % 2,
+                   sums[j / 2][i / 2][j % 2 * 2 + i % 2]);
     }
   }
 }
 
 // In float32 on the ordinary cores, a panel to a block: for f32, f16, and FP8 with tiny blocks.
-__global__ void multiply_plainly(const __grid_constant__ Job job) {
-  const RowTile rows = job.tile();
+__global__ void multiply_plainly(const __grid_constant__ ProductParams params) {
+  const RowTile rows = params.tile();
   if (rows.count == 0) return;
-  const Weights& weights = job.product.weights;
-  const std::byte* panel = job.panel(rows, job.panel_run());
+  const Weights& weights = params.product.weights;
+  const std::byte* panel = params.panel(rows, params.panel_run());
   const int r = thread() % kPanelRows;
   float* exchange = &as<float>(ptx::shared_memory());
   for (int first = 0; first < rows.count; first += kFewRows) {
     const std::byte* inputs[kFewRows];
 #pragma unroll
-    for (int i = 0; i < kFewRows; ++i) inputs[i] = job.input(rows, min(first + i, rows.count - 1));
+    for (int i = 0; i < kFewRows; ++i)
+      inputs[i] = params.input(rows, min(first + i, rows.count - 1));
     float sums[kFewRows] = {};
     for (int c = thread() / kPanelRows; c < weights.layout.columns; c += threads() / kPanelRows) {
       const float weight = weights.value(panel, r, c);
 #pragma unroll
       for (int i = 0; i < kFewRows; ++i)
-        sums[i] = fmaf(weight, read(inputs[i], job.product.inputs.element, c), sums[i]);
+        sums[i] = fmaf(weight, read(inputs[i], params.product.inputs.element, c), sums[i]);
     }
     __syncthreads();
 #pragma unroll
@@ -215,35 +219,39 @@ __global__ void multiply_plainly(const __grid_constant__ Job job) {
       float sum = 0;
       for (int other = r; other < threads(); other += kPanelRows)
         sum += exchange[i * threads() + other];
-      job.store(job.out_row(rows, first + i), job.panel_run() * kPanelRows + r, sum);
+      params.store(params.out_row(rows, first + i), params.panel_run() * kPanelRows + r, sum);
     }
   }
 }
 
 template <typename T>
-void launch(const Stream& stream, Job job, int heads) {
-  const MatrixLayout& layout = job.product.weights.layout;
-  const Device& device = stream.device();
+void launch(const Stream& stream, ProductParams params, int heads) {
+  const MatrixLayout& layout = params.product.weights.layout;
+  const Card& device = stream.device();
   const auto blocks = [&] {
-    return job.tiles * ceil_div(layout.panels_per_head(), kWarps / job.step_warps * T::kPanels);
+    return params.tiles *
+           ceil_div(layout.panels_per_head(), kWarps / params.step_warps * T::kPanels);
   };
-  while (T::kPanels == 1 && job.step_warps < kWarps && blocks() * heads < 4 * device.processors &&
-         job.step_warps * kStepBlocks * kBlockColumns < layout.columns &&
-         T::shared_bytes(2 * job.step_warps) <= device.shared_per_block) {
-    job.step_warps *= 2;
+  while (T::kPanels == 1 && params.step_warps < kWarps &&
+         blocks() * heads < 4 * device.processors &&
+         params.step_warps * kStepBlocks * kBlockColumns < layout.columns &&
+         T::shared_bytes(2 * params.step_warps) <= device.shared_per_block) {
+    params.step_warps *= 2;
   }
   stream.launch(multiply_tiles<T>,
-                {dim3(blocks(), heads), kWarps * kLanes, T::shared_bytes(job.step_warps)}, job);
+                {dim3(blocks(), heads), kWarps * kLanes, T::shared_bytes(params.step_warps)},
+                params);
 }
 
 template <WeightFormat kFormat>
-void launch(const Stream& stream, const Job& job, int heads) {
-  if (job.tile_rows == kFewRows) return launch<Tiling<kFormat, kFewRows>>(stream, job, heads);
-  if (job.tile_rows == kSomeRows) return launch<Tiling<kFormat, kSomeRows>>(stream, job, heads);
-  launch<Tiling<kFormat, kManyRows>>(stream, job, heads);
+void launch(const Stream& stream, const ProductParams& params, int heads) {
+  if (params.tile_rows == kFewRows) return launch<Tiling<kFormat, kFewRows>>(stream, params, heads);
+  if (params.tile_rows == kSomeRows)
+    return launch<Tiling<kFormat, kSomeRows>>(stream, params, heads);
+  launch<Tiling<kFormat, kManyRows>>(stream, params, heads);
 }
 
-Job tiled(const Device& device, const Product& product, int heads) {
+ProductParams tiled(const Card& device, const Product& product, int heads) {
   const Grouping& grouping = product.grouping;
   if (grouping.tiles != nullptr) return {product, grouping.tile_count, grouping.tile_rows};
   const int rows = product.inputs.rows;
@@ -262,17 +270,18 @@ int tile_rows_for(int rows) {
 
 void multiply(const Stream& stream, const Product& product, int heads) {
   using enum WeightFormat;
-  const Job job = tiled(stream.device(), product, heads);
+  const ProductParams params = tiled(stream.device(), product, heads);
   const MatrixLayout& layout = product.weights.layout;
-  if (layout.format == kQ4) return launch<kQ4>(stream, job, heads);
-  if (layout.format == kQ8) return launch<kQ8>(stream, job, heads);
-  if (layout.format == kBf16) return launch<kBf16>(stream, job, heads);
+  if (layout.format == kQ4) return launch<kQ4>(stream, params, heads);
+  if (layout.format == kQ8) return launch<kQ8>(stream, params, heads);
+  if (layout.format == kBf16) return launch<kBf16>(stream, params, heads);
   if (layout.format == kFp8 && layout.scale_group >= kBlockColumns)
-    return launch<kFp8>(stream, job, heads);
+    return launch<kFp8>(stream, params, heads);
   const int threads = threads_for(layout.columns / 2);
   stream.launch(
       multiply_plainly,
-      {dim3(job.tiles * layout.panels_per_head(), heads), threads, threads * kFewRows * 4}, job);
+      {dim3(params.tiles * layout.panels_per_head(), heads), threads, threads * kFewRows * 4},
+      params);
 }
 
 }  // namespace abyssal::cuda

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/kernels/operand.h"
 #include "backend/cuda/runtime.h"
-#include "formats/packed_matrix.h"
+#include "formats/panel_decoder.h"
 
 namespace abyssal::cuda {
 
@@ -14,27 +14,8 @@ struct Weights {
 
   // Of row `r` of a panel.
   __host__ __device__ float value(const std::byte* panel, int r, int column) const {
-    const auto interleaved = [r](int c, int run) {
-      return (int64_t{c / run} * kPanelRows + r) * run + c % run;
-    };
-    const WeightFormat format = layout.format;
-    if (format == WeightFormat::kF32) return read(panel, Element::kF32, interleaved(column, 1));
-    if (format == WeightFormat::kF16) return read(panel, Element::kF16, interleaved(column, 1));
-    if (format == WeightFormat::kBf16) return read(panel, Element::kBf16, interleaved(column, 2));
-    const int group = format == WeightFormat::kFp8 ? layout.scale_group : kBlockColumns;
-    const int64_t index = column / group;
-    const int c = column % group;
-    if (format == WeightFormat::kFp8) {
-      const std::byte* block = panel + index * (kFp8ScaleBytes + kPanelRows * layout.scale_group);
-      return read(block + kFp8ScaleBytes, Element::kFp8, interleaved(c, 1)) *
-             read(block, Element::kF32, r);
-    }
-    const bool q8 = format == WeightFormat::kQ8;
-    const std::byte* block = panel + index * (q8 ? kQ8BlockBytes : kQ4BlockBytes);
-    const auto byte =
-        static_cast<int>(block[kBlockScaleBytes + interleaved(q8 ? c : c / 8 * 4 + c % 4, 4)]);
-    return static_cast<float>(q8 ? byte - 128 : (byte >> (c & 4) & 15) - 8) *
-           read(block, Element::kF16, r);
+    const auto [code, scale] = decode_weight(layout, panel, r, column);
+    return code * scale;
   }
 };
 

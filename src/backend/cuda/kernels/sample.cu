@@ -15,7 +15,7 @@ __device__ T sum_over(const float* logits, int count, const Term& term) {
   return block_reduce(sum, Sum());
 }
 
-__device__ int32_t sample_row(const float* logits, int count, const Draw& draw) {
+__device__ int32_t sample_row(const float* logits, int count, const SamplingParams& draw) {
   uint64_t best = 0;
 #pragma unroll 4
   for (int i = thread(); i < count; i += threads()) {
@@ -35,7 +35,9 @@ __device__ int32_t sample_row(const float* logits, int count, const Draw& draw) 
   uint32_t least_rank = 0;
   uint32_t kept = 0;
   if (draw.top_k > 0 && draw.top_k < count) {
-    const Cut cut = find_cut(count, draw.top_k, [&](int i) { return Item{rank_of(logits[i]), 1}; });
+    const ShardAxis cut = find_cut(count, draw.top_k, [&](int i) {
+      return Item{rank_of(logits[i]), 1};
+    });
     least_rank = cut.rank;
     kept = (draw.top_k - cut.above) * weight(value_of(cut.rank));
   }
@@ -43,7 +45,7 @@ __device__ int32_t sample_row(const float* logits, int count, const Draw& draw) 
       logits, count, [&](float logit) { return rank_of(logit) > least_rank ? weight(logit) : 0; });
   if (draw.top_p < 1) {
     const uint32_t target = max(static_cast<uint32_t>(ceil(double{draw.top_p} * kept)), 1U);
-    const Cut cut = find_cut(count, target, weighed);
+    const ShardAxis cut = find_cut(count, target, weighed);
     const uint32_t each = weight(value_of(cut.rank));
     kept = cut.above + ((target - cut.above - 1) / each + 1) * each;
   }
@@ -54,9 +56,9 @@ __device__ int32_t sample_row(const float* logits, int count, const Draw& draw) 
   }
 
   const auto point = min(static_cast<uint32_t>(draw.point * kept), kept - 1);
-  const Cut cut = find_cut(count, point + 1, weighed);
+  const ShardAxis cut = find_cut(count, point + 1, weighed);
   const uint32_t among_ties = (point - cut.above) / weight(value_of(cut.rank));
-  const Cut token = find_cut(count, among_ties + 1, [&](int i) {
+  const ShardAxis token = find_cut(count, among_ties + 1, [&](int i) {
     return Item{static_cast<uint32_t>(~i), rank_of(logits[i]) == cut.rank ? 1U : 0U};
   });
   return ~static_cast<int32_t>(token.rank);
@@ -64,7 +66,7 @@ __device__ int32_t sample_row(const float* logits, int count, const Draw& draw) 
 
 }  // namespace
 
-void sample(const Stream& stream, Tensor logits, const Draw* draws, int32_t* tokens) {
+void sample(const Stream& stream, Tensor logits, const SamplingParams* draws, int32_t* tokens) {
   for_each_head(stream, logits.rows, 1, threads_to_cut(logits.width), kCutBytes,
                 [=] __device__(int row, int) {
                   const int32_t token = sample_row(logits.at(row), logits.width, draws[row]);

@@ -41,7 +41,7 @@ struct Softmax {
   // Returns the factor that makes results of the weighted sums. One thread `reports`.
   __device__ float finish(const Attention& problem, int row, int head, bool reports) const {
     const float log_sum = total == 0 ? INFINITY : (largest + log2f(total)) / kLog2E;
-    const Statistics& out = problem.statistics;
+    const MaxAndLse& out = problem.max_and_lse;
     const int64_t place = row / out.run * out.run_stride + head * out.head_stride + row % out.run;
     if (reports && out.largest != nullptr) out.largest[place] = largest / kLog2E;
     if (reports && out.log_sum != nullptr) out.log_sum[place] = log_sum;

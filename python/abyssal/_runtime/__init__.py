@@ -1,0 +1,1 @@
+"""`LLM` and what it is made of: options, requests, streams and ranks."""

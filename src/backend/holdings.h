@@ -1,0 +1,42 @@
+// What a device holds in its own memory and layout. Only its maker may be given such a thing.
+#pragma once
+
+#include <memory>
+
+#include "backend/specs.h"
+#include "formats/packed_matrix.h"
+
+namespace abyssal {
+
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual void* data() const = 0;
+};
+
+class Matrix {
+ public:
+  virtual ~Matrix() = default;
+  virtual const MatrixLayout& layout() const = 0;
+};
+
+// Pages of records, for one layer.
+class KvCache {
+ public:
+  explicit KvCache(const RecordSpec& spec) : spec_(spec) {}
+  virtual ~KvCache() = default;
+
+  const RecordSpec& spec() const { return spec_; }
+
+ private:
+  RecordSpec spec_;
+};
+
+// down(silu(gate x) * up x).
+struct Mlp {
+  std::unique_ptr<Matrix> gate;
+  std::unique_ptr<Matrix> up;
+  std::unique_ptr<Matrix> down;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,136 @@
+// What a device computes. This is all that the layers of a model see of it.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "backend/batch.h"
+#include "backend/holdings.h"
+#include "core/tensor.h"
+
+namespace abyssal {
+
+// Each row's chosen experts and their weights, both [rows, experts per token].
+struct Routing {
+  IndexTensor experts;
+  Tensor weights;
+};
+
+struct ExpertWork {
+  Tensor x;  // [rows, hidden]
+  Routing routing;
+  std::span<const Mlp> routed;
+  const Mlp* shared = nullptr;        // If set, every row takes it with weight one.
+  const Buffer* directory = nullptr;  // What Device::list_experts() gave for `routed`.
+  int first_expert = 0;  // The number of routed[0]. Choices outside `routed` add nothing.
+
+  // A chosen expert's index in `routed`, or -1.
+  int index_of(int32_t expert) const {
+    const int index = expert - first_expert;
+    return index >= 0 && index < std::ssize(routed) ? index : -1;
+  }
+};
+
+// A query in two parts, [rows, heads, *], that side by side are as wide as its key. The second part
+// may be empty. Rows are those of the whole batch.
+struct Queries {
+  Tensor first;
+  Tensor second;
+  float scale = 1;  // Multiplies the scores.
+  // If not empty, what select() gave: each row attends only to those positions. Not for
+  // attend_expanded.
+  IndexTensor selection = {};
+  // If not empty, attend() writes here, [rows, heads, 2], each query's largest score and the
+  // logarithm of its softmax's denominator.
+  Tensor max_and_lse = {};
+};
+
+// The operations that a device may lack. It lists those that it has in its Capabilities, an
+// attention kind lists those that it needs, and a model whose needs aren't met is refused at load.
+namespace optional_operation {
+constexpr std::string_view kLayerNorm = "layer_norm";
+constexpr std::string_view kHadamard = "hadamard";
+constexpr std::string_view kAttendExpanded = "attend_expanded";
+constexpr std::string_view kSelect = "select";  // With write_index_keys(), and Queries::selection.
+constexpr std::string_view kSample = "sample";  // Only where that beats a download of the logits.
+}  // namespace optional_operation
+
+// Operations run in the order they are called. They take float32 activations and sum in float32 or
+// int32. A product with q4 or q8 weights first rounds its input to int8, with a scale for each 32
+// values. Inputs and outputs may be the same tensor only where that is said. Those on a KV cache
+// refer to the batch of the last Device::prepare().
+class Operations {
+ public:
+  virtual ~Operations() = default;
+
+  // out[i] = table[tokens[i]], or zeros for a negative token.
+  virtual void embed(const Matrix& table, IndexTensor tokens, Tensor out) = 0;
+  // out[i] = x[rows[i]].
+  virtual void gather_rows(Tensor x, IndexTensor rows, Tensor out) = 0;
+  // sum += factor * x.
+  virtual void add(Tensor x, float factor, Tensor sum) = 0;
+  // gate = silu(gate) * up.
+  virtual void silu_multiply(Tensor gate, Tensor up) = 0;
+  // Each head of each row by itself; `weight` is one row. May work in place.
+  virtual void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) = 0;
+  // Rotates every head in place. A row of `angles` holds its cosines, then its sines.
+  virtual void rope(Tensor x, Tensor angles, RopeLayout layout) = 0;
+  // out[row, head] = weight[head] x[row, head].
+  virtual void linear(Tensor x, const Matrix& weight, Tensor out) = 0;
+  // Ranks experts by score plus `bias` (one row, or empty) and weighs them by score alone. Ties go
+  // to the lowest index. It may overwrite `logits`, which is [rows, experts].
+  virtual void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) = 0;
+
+  // Stores the two parts, [rows, groups, *], of the record of every row of the batch.
+  virtual void write_cache(KvCache& cache, Tensor first, Tensor second) = 0;
+  // Causal attention over the records as they are. `out` is [rows, heads, value width], and may be
+  // `queries.first`. With a q8 cache, here and below, operands may be rounded to 16-bit integers.
+  virtual void attend(const KvCache& cache, SegmentRange segments, const Queries& queries,
+                      Tensor out) = 0;
+
+  // Fused operations.
+
+  virtual void mlp(Tensor x, const Mlp& weights, Tensor out) = 0;
+  // The weighted sum of each row's experts. No other operation may come between the two calls.
+  virtual void begin_experts(const ExpertWork& work) = 0;
+  virtual void finish_experts(const ExpertWork& work, Tensor out) = 0;
+
+  // Optional operations.
+
+  // In place. `weight` and `bias` are one row each.
+  virtual void layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) = 0;
+  // The orthonormal Walsh-Hadamard transform of every head, in place. If the width isn't a power of
+  // two, it applies to runs of the largest one that divides it.
+  virtual void hadamard(Tensor x) = 0;
+  // Causal attention over latent records, where a head's key is [key_up latent | rotary key] and
+  // its value is value_up latent.
+  virtual void attend_expanded(const KvCache& cache, SegmentRange segments, const Queries& queries,
+                               const Matrix& key_up, const Matrix& value_up, Tensor out) = 0;
+
+  // Stores the indexer's key for every row of the batch.
+  virtual void write_index_keys(KvCache& cache, Tensor keys) = 0;
+  // For each row, the `out.width` positions up to its own with the highest scores, in rising order.
+  // Ties go to the lowest positions, and a row that has fewer leaves the rest of `out` alone. A
+  // key's score is the sum over heads of head_weights[row][head] * max(0, queries[row, head] .
+  // key), where q8 keys round the queries as q8 weights do.
+  virtual void select(const KvCache& cache, SegmentRange segments, Tensor queries,
+                      Tensor head_weights, IndexTensor out) = 0;
+  // A token for each row, on the host, or kNotDrawn if one of its logits is not finite.
+  virtual void sample(Tensor logits, std::span<const SamplingParams> draws,
+                      std::span<Token> tokens) = 0;
+};
+
+// Routed experts that are kept and run apart from the device whose tensors they take, as those in
+// RAM are beside a GPU. That device is free to work between begin and finish.
+class ExpertRunner {
+ public:
+  virtual ~ExpertRunner() = default;
+
+  // As in Device and in Operations.
+  virtual std::unique_ptr<Matrix> load(const PackedMatrix& matrix) = 0;
+  virtual void reserve(const Limits& limits) = 0;
+  virtual void begin_experts(const ExpertWork& work) = 0;
+  virtual void finish_experts(const ExpertWork& work, Tensor out) = 0;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,188 @@
+#include <algorithm>
+#include <cmath>
+
+#include "check/cases.h"
+#include "check/scene.h"
+#include "core/error.h"
+#include "formats/names.h"
+
+namespace abyssal::check {
+namespace {
+
+// Scores then have a deviation near 4, so that a few keys take most of the weight.
+constexpr float kPeakedQueries = 12;
+// A score's rounding error grows with its size, and becomes a relative error of its weight.
+constexpr double kPeakedRounding = 5e-5;
+// Queries and keys in 14 bits each move such a score by a deviation of about 4 / (2 * 8191)
+// = 2.4e-4, and the worst row by some four of those. The q8 cache's own rounding is 64 times as
+// coarse.
+constexpr double kIntegerRounding = 1.5e-3;
+// The reference rounds queries, keys and values as the tensor cores' operands are. That leaves the
+// softmax's weights, each of which BF16 moves by up to 2^-8, and FP16 by up to 2^-11.
+double weight_rounding(CacheFormat format) {
+  if (format == CacheFormat::kF32) return kPeakedRounding;
+  return format == CacheFormat::kF16 ? 0x1p-11 : 0x1p-8;
+}
+
+Scene make_scene(Backend& backend, Operands& make, const RecordSpec& spec,
+                 const std::vector<Sequence>& sequences) {
+  return {backend, spec, sequences, [&](KvCache& cache, int rows, bool poison) {
+            const Tensor records = poison ? make.poisoned(rows, spec.groups, spec.width())
+                                          : make.random(rows, spec.groups, spec.width());
+            backend.write_cache(cache, records.columns(0, spec.first_width),
+                                records.columns(spec.first_width, spec.second_width));
+          }};
+}
+
+// Positions spread over each row's prefix. Entries that must not be read are far out of range.
+IndexTensor make_selection(Operands& make, const Batch& batch, int top_k) {
+  std::vector<int32_t> positions(int64_t{batch.rows()} * top_k, INT32_MAX);
+  for (const Segment& segment : batch.segments) {
+    for (int64_t index = 0; index < segment.rows; ++index) {
+      const int64_t visible = segment.cached + index + 1;
+      const int64_t count = std::min<int64_t>(visible, top_k);
+      for (int i = 0; i < count; ++i) {
+        positions[(segment.first_row + index) * top_k + i] =
+            static_cast<int32_t>(i * visible / count);
+      }
+    }
+  }
+  return make.indices(batch.rows(), positions);
+}
+
+Queries make_queries(Operands& make, int rows, int heads, int first_width, int second_width) {
+  const Tensor first = make.random(rows, heads, first_width, kPeakedQueries);
+  const Tensor second =
+      second_width > 0 ? make.random(rows, heads, second_width, kPeakedQueries) : Tensor();
+  return {first, second, 1 / std::sqrt(static_cast<float>(first_width + second_width))};
+}
+
+Case attend(const RecordSpec& spec, int heads, const std::vector<Sequence>& sequences,
+            int top_k = 0, bool gives_max_and_lse = false) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const Scene scene = make_scene(backend, make, spec, sequences);
+    Queries queries = make_queries(make, scene.rows(), heads, spec.first_width,
+                                   spec.key_width() - spec.first_width);
+    if (top_k > 0) queries.selection = make_selection(make, scene.batch(), top_k);
+    const Tensor out =
+        spec.latent() ? queries.first : make.poisoned(scene.rows(), heads, spec.value_width());
+    if (gives_max_and_lse) queries.max_and_lse = make.poisoned(scene.rows(), heads, 2);
+    backend.attend(scene.cache(), scene.segments(), queries, out);
+    return make.outcome(gives_max_and_lse ? queries.max_and_lse : out);
+  };
+}
+
+Case attend_expanded(const RecordSpec& spec, const MatrixLayout& key_layout, int value_width,
+                     const std::vector<Sequence>& sequences) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const Scene scene = make_scene(backend, make, spec, sequences);
+    MatrixLayout value_layout = key_layout;
+    value_layout.rows = value_width;
+    const auto key_up = make.matrix(key_layout);
+    const auto value_up = make.matrix(value_layout);
+    const Queries queries =
+        make_queries(make, scene.rows(), key_layout.heads, key_layout.rows, spec.second_width);
+    const Tensor out = make.poisoned(scene.rows(), key_layout.heads, value_width);
+    backend.attend_expanded(scene.cache(), scene.segments(), queries, *key_up, *value_up, out);
+    return make.outcome(out);
+  };
+}
+
+}  // namespace
+
+void add_attention_operations(std::vector<Operation>& operations) {
+  using enum RecordSpec::Kind;
+  // Decode steps and prompt chunks over very unequal prefixes, ending on and around page
+  // boundaries.
+  const std::vector<Sequence> mixed = {{3, 2},   {0, 1},   {63, 1}, {64, 1},
+                                       {700, 1}, {126, 4}, {0, 70}, {119, 9}};
+  for (const CacheFormat format : {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kF16,
+                                   CacheFormat::kFp8, CacheFormat::kQ8}) {
+    const size_t first = operations.size();
+    const int ragged = format == CacheFormat::kQ8 ? 8 : 0;  // Keeps a q8 cache on the float kernel.
+    operations.push_back(
+        {concat("attend ", name_of(format)),
+         kPeakedRounding,
+         {attend({kLatent, format, 1, 512, 64 - ragged}, 20, {{0, 1}, {300, 1}, {60, 10}}),
+          attend({kLatent, format, 1, 44, 10}, 3, mixed),
+          attend({kLatent, format, 1, 32, 8}, 133, {{0, 1}, {1500, 8}, {5, 9}}),
+          attend({kKeyValue, format, 3, 64, 64 - ragged}, 9, mixed),
+          attend({kKeyValue, format, 2, 18, 18}, 2, {{0, 1}, {10, 300}, {2000, 2}}),
+          attend({kLatent, format, 1, 160, 8}, 3, {{0, 1}, {70, 1}, {2, 12}}),
+          attend({kKeyValue, format, 2, 128, 128 - ragged}, 8, {{0, 1}, {400, 1}, {30, 40}})},
+         false,
+         {5}});
+
+    operations.push_back(
+        {concat("attend sparse ", name_of(format)),
+         kPeakedRounding,
+         {attend({kLatent, format, 1, 512, 64 - ragged}, 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
+          attend({kLatent, format, 1, 44, 10}, 3, mixed, 65)}});
+    operations.back().needs = optional_operation::kSelect;
+
+    std::vector<Case> expanded = {
+        attend_expanded({kLatent, format, 1, 512, 64 - ragged}, {WeightFormat::kQ8, 2, 192, 512},
+                        256, {{0, 1}, {50, 20}}),
+        attend_expanded({kLatent, format, 1, 32, 8}, {WeightFormat::kF32, 1, 16, 32}, 16,
+                        {{0, 1}, {9, 600}}),
+        attend_expanded({kLatent, format, 1, 64, 64 - ragged}, {WeightFormat::kFp8, 3, 128, 64},
+                        128, {{0, 1}, {200, 20}})};
+    for (const WeightFormat weights :
+         {WeightFormat::kQ4, WeightFormat::kFp8, WeightFormat::kBf16}) {
+      expanded.push_back(
+          attend_expanded({kLatent, format, 1, 44, 10}, {weights, 3, 21, 44}, 27, mixed));
+    }
+    operations.push_back(
+        {concat("attend_expanded ", name_of(format)), kPeakedRounding, std::move(expanded)});
+    operations.back().needs = optional_operation::kAttendExpanded;
+    for (Operation& operation : std::span(operations).subspan(first)) {
+      operation.attention_tolerance = weight_rounding(format);
+      if (format == CacheFormat::kBf16 || format == CacheFormat::kFp8)
+        operation.quick_gpu_cases = {0};
+    }
+    // A sum in another order can round an expanded key's element the other way. One step of it,
+    // times a peaked query's, moves a score by up to three times the weights' rounding.
+    if (format != CacheFormat::kF32)
+      operations.back().attention_tolerance = 4 * weight_rounding(format);
+  }
+
+  // Over many keys, so that no score is near zero, where a relative error would say nothing.
+  const std::vector<Sequence> deep = {{0, 1}, {300, 2}, {60, 10}};
+  operations.push_back({"attend with statistics",
+                        kPeakedRounding,
+                        {attend({kLatent, CacheFormat::kF32, 1, 44, 10}, 3, deep, 0, true),
+                         attend({kLatent, CacheFormat::kBf16, 1, 160, 8}, 5, deep, 50, true),
+                         attend({kKeyValue, CacheFormat::kBf16, 2, 64, 64}, 6, deep, 0, true)}});
+  operations.back().attention_tolerance = weight_rounding(CacheFormat::kBf16);
+  operations.back().needs = optional_operation::kSelect;
+
+  // With widths that are multiples of 32, a q8 cache is attended to in integers.
+  const auto q8 = [](RecordSpec::Kind record, int groups, int first_width, int second_width) {
+    return RecordSpec{record, CacheFormat::kQ8, groups, first_width, second_width};
+  };
+  operations.push_back(
+      {"attend in integers",
+       kIntegerRounding,
+       {attend(q8(kLatent, 1, 64, 32), 3, {{0, 1}, {70, 1}, {2, 12}}),
+        attend_expanded(q8(kLatent, 1, 32, 32), {WeightFormat::kQ8, 1, 32, 32}, 32,
+                        {{0, 1}, {60, 9}}),
+        attend(q8(kLatent, 1, 512, 64), 20, {{0, 1}, {300, 1}, {60, 10}}),
+        attend(q8(kLatent, 1, 32, 32), 133, {{0, 1}, {1500, 8}, {5, 9}}),
+        attend(q8(kKeyValue, 3, 64, 64), 9, mixed),
+        attend(q8(kKeyValue, 2, 32, 96), 2, {{0, 1}, {10, 300}, {2000, 2}}),
+        attend(q8(kLatent, 1, 512, 64), 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
+        attend(q8(kLatent, 1, 96, 32), 3, mixed, 65),
+        attend_expanded(q8(kLatent, 1, 512, 64), {WeightFormat::kQ8, 2, 192, 512}, 256,
+                        {{0, 1}, {50, 20}}),
+        attend_expanded(q8(kLatent, 1, 32, 32), {WeightFormat::kF32, 1, 32, 32}, 32,
+                        {{0, 1}, {9, 600}}),
+        attend_expanded(q8(kLatent, 1, 44, 32), {WeightFormat::kQ4, 3, 64, 44}, 32, mixed)},
+       false,
+       {0, 1}});
+  operations.back().attention_tolerance = 4 * weight_rounding(CacheFormat::kQ8);
+  operations.back().needs = optional_operation::kAttendExpanded;
+}
+
+}  // namespace abyssal::check

@@ -1,0 +1,144 @@
+#include "check/cases.h"
+#include "core/error.h"
+#include "core/random.h"
+#include "formats/names.h"
+
+namespace abyssal::check {
+namespace {
+
+// An activation that differs in its last bit can round to the next int8 code on its way into a
+// second product. That moves one of n inputs by about 1/40 of their size, and the result by 1/(40
+// sqrt n). The next BF16 number is nearer than that.
+constexpr double kRequantized = 4e-3;
+
+// The most that rounding to BF16 moves a result. An MLP does that to gate, up and down, and may
+// then round its hidden values the other way.
+constexpr double kBf16Result = 0x1p-8;
+constexpr double kBf16Results = 4 * kBf16Result;
+
+Case linear(const MatrixLayout& layout, int rows, float limit = 1) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const auto weight = make.matrix(layout);
+    const Tensor out = make.poisoned(rows, layout.heads, layout.rows);
+    backend.linear(make.random(rows, layout.heads, layout.columns, limit), *weight, out);
+    return make.outcome(out);
+  };
+}
+
+Mlp make_mlp(Operands& make, WeightFormat format, int hidden, int width) {
+  return {make.matrix({format, 1, width, hidden}), make.matrix({format, 1, width, hidden}),
+          make.matrix({format, 1, hidden, width})};
+}
+
+Case mlp(WeightFormat format, int rows, int hidden, int width) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const Mlp weights = make_mlp(make, format, hidden, width);
+    const Tensor out = make.poisoned(rows, 1, hidden);
+    backend.mlp(make.random(rows, 1, hidden), weights, out);
+    return make.outcome(out);
+  };
+}
+
+// Expert 0 takes every row, the last takes none, and the others share the rest. With
+// `first_expert`, some of those chosen are another rank's.
+Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int rows,
+             int first_expert = 0) {
+  return [=](Backend& backend) {
+    constexpr int kHidden = 72;
+    constexpr int kExperts = 8;
+    Operands make(backend);
+    std::vector<Mlp> routed(kExperts);
+    for (Mlp& expert : routed) expert = make_mlp(make, format, kHidden, 160);
+    const Mlp shared = make_mlp(make, shared_format.value_or(format), kHidden, 200);
+    std::vector<int32_t> chosen;
+    for (int row = 0; row < rows; ++row) {
+      const auto draw = static_cast<int32_t>(random_bits(0, row) % 9);
+      chosen.insert(chosen.end(), {4 + draw / 3, 0, 1 + draw % 3});
+    }
+    std::vector<float> weights(chosen.size());
+    fill_random(1, 1, weights.data(), std::ssize(weights));
+
+    const std::unique_ptr<Buffer> directory = backend.list_experts(routed);
+    const ExpertWork work{make.random(rows, 1, kHidden),
+                          {make.indices(rows, chosen), make.contiguous(rows, weights)},
+                          routed,
+                          shared_format ? &shared : nullptr,
+                          directory.get(),
+                          first_expert};
+    const Tensor out = make.poisoned(rows, 1, kHidden);
+    backend.begin_experts(work);
+    backend.finish_experts(work, out);
+    return make.outcome(out);
+  };
+}
+
+// Only their unpacking is new, so experts and MLPs need no cases of their own.
+void add_gguf_operation(WeightFormat format, std::vector<Operation>& operations) {
+  std::vector<Case> products;
+  for (int rows = 1; rows <= 20; ++rows) products.push_back(linear({format, 1, 24, 64}, rows));
+  for (const int rows : {1, 3, 37}) {
+    products.push_back(linear({format, 1, 75, 1376, kMaxBlockGroup}, rows));
+    products.push_back(linear({format, 3, 40, 192, rows == 1 ? kBlockColumns : 64}, rows));
+  }
+  operations.push_back(
+      {concat("linear ", name_of(format)), kRounding, std::move(products), false, {0, 3, 6}});
+  operations.back().weights = format;
+}
+
+}  // namespace
+
+void add_product_operations(std::vector<Operation>& operations) {
+  using enum WeightFormat;
+  for (const FormatTraits& each : kFormats) {
+    if (!is_rounded_to(each.format)) add_gguf_operation(each.format, operations);
+  }
+  for (const WeightFormat format : {kQ4, kQ8, kFp8, kBf16, kF16, kF32}) {
+    std::vector<Case> products;
+    // The number of rows picks the path.
+    for (int rows = 1; rows <= 130; ++rows) products.push_back(linear({format, 1, 24, 64}, rows));
+    products.push_back(linear({format, 1, 24, 330}, 17));  // More than one chunk of columns.
+    for (const int rows : {1, 2, 7, 70}) {
+      products.push_back(linear({format, 1, 203, 1376}, rows));
+      products.push_back(linear({format, 1, 1100, 45}, rows));
+      products.push_back(linear({format, 5, 40, 192, format == kFp8 ? 64 : kMaxScaleGroup}, rows));
+      products.push_back(linear({format, 1, 32, 256}, rows, 1e6));  // Sums far past FP16's range.
+      if (format == kFp8) products.push_back(linear({format, 2, 20, 37, rows == 2 ? 1 : 8}, rows));
+    }
+    operations.push_back({concat("linear ", name_of(format)),
+                          kRounding,
+                          std::move(products),
+                          false,
+                          {0, 1, 2, 3, 19, 130}});
+    const bool narrow = format != kF16 && format != kF32;
+    if (narrow) operations.back().whole_bf16_tolerance = kBf16Result;
+    // Enough heads to fill a large GPU with its widest tiles.
+    operations.back().quick_gpu_cases = {operations.back().cases.size()};
+    operations.back().cases.push_back(linear({format, 100, 20, 32}, 40));
+
+    const double tolerance = is_integer(format) ? kRequantized : kRounding;
+    const double bf16_tolerance = format == kFp8 || format == kBf16 ? kRequantized : tolerance;
+    operations.push_back(
+        {concat("mlp ", name_of(format)),
+         tolerance,
+         {mlp(format, 1, 96, 1376), mlp(format, 5, 50, 177), mlp(format, 140, 64, 160)},
+         false,
+         format == kQ4 ? std::vector<size_t>{1} : std::vector<size_t>{},
+         bf16_tolerance});
+    if (narrow) operations.back().whole_bf16_tolerance = kBf16Results;
+    operations.push_back(
+        {concat("experts ", name_of(format)),
+         tolerance,
+         {experts(format, format, 1), experts(format, kBf16, 9), experts(format, {}, 3),
+          experts(format, format, 135), experts(format, {}, 9, 5), experts(format, format, 9, -5),
+          experts(format, {}, 2, 8)},
+         false,
+         {},
+         kRequantized});
+    operations.back().whole_bf16_tolerance = kBf16Results;  // One shared expert is BF16.
+    if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
+  }
+}
+
+}  // namespace abyssal::check

@@ -1,0 +1,7 @@
+#include "abyssal/info.h"
+
+namespace abyssal {
+
+std::string version() { return ABYSSAL_VERSION; }
+
+}  // namespace abyssal

@@ -1,0 +1,164 @@
+#include "engine/engine_core.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "core/stopwatch.h"
+
+namespace abyssal {
+
+EngineCore::EngineCore(ModelRunner& runner, bool tunes_drafts)
+    : runner_(runner),
+      scheduler_({runner.pages(), runner.info().prefill_chunk, runner.info().max_sequences,
+                  runner.info().prefix_cache, runner.drafter() != nullptr}) {
+  if (tunes_drafts) tuner_.emplace();
+}
+
+RequestId EngineCore::submit(Request request) {
+  generations_.try_emplace(next_id_, request, runner_.info());
+  scheduler_.add(next_id_, std::move(request.prompt), request.prompt_logprobs.has_value(),
+                 std::move(request.cache_salt));
+  return next_id_++;
+}
+
+void EngineCore::cancel(RequestId id) {
+  if (generations_.erase(id) > 0) scheduler_.remove(id);
+  std::erase_if(undelivered_, [&](const Event& event) { return event.request == id; });
+}
+
+std::vector<Event> EngineCore::step() {
+  if (idle() || !undelivered_.empty()) return std::exchange(undelivered_, {});
+  const Scheduler::Step step = scheduler_.schedule();
+  if (step.requests.empty()) return {};  // Paused requests hold what the others need.
+  try {
+    return carry_out(step);
+  } catch (const std::exception& error) {
+    // The scheduler counts their rows as cached, which they may not be.
+    for (const RequestId id : step.requests) {
+      cancel(id);
+      undelivered_.push_back({id, {}, {}, FinishReason::kError, error.what()});
+    }
+    throw;
+  }
+}
+
+std::vector<Event> EngineCore::carry_out(const Scheduler::Step& step) {
+  EventsBySegment by_segment;
+  const double seconds = seconds_taken([&] { by_segment = sample(step); });
+
+  for (const std::vector<Event>& own : by_segment) {
+    if (own.empty()) continue;
+    if (const Event& last = own.back(); last.token) {
+      scheduler_.append(last.request, *last.token, static_cast<int>(own.size()) - 1);
+    } else {
+      cancel(last.request);  // At once, so that nothing it wrote in this step is published.
+    }
+  }
+  if (runner_.drafter() != nullptr) {
+    if (tuner_) inform_tuner(step, by_segment, seconds);
+    drafting_seconds_ = seconds_taken([&] { draft(step, by_segment); });
+    if (!step.only_decodes) drafting_seconds_ = 0;
+  }
+  // Finished sequences have stayed until now, so that their last pages can be reused too.
+  scheduler_.publish();
+
+  std::vector<Event> events;
+  for (std::vector<Event>& own : by_segment) {
+    if (!own.empty() && own.back().finish_reason != FinishReason::kNone) cancel(own.back().request);
+    std::ranges::move(own, std::back_inserter(events));
+  }
+  return events;
+}
+
+// The events of each segment: one for every draft that stands, and one more unless those end it.
+EngineCore::EventsBySegment EngineCore::sample(const Scheduler::Step& step) {
+  EventsBySegment by_segment(step.requests.size());
+  // An output row's segment, and how many tokens its logits follow.
+  const auto place_of = [&](int output) {
+    const std::span segments(step.batch.segments);
+    const int row = step.batch.output_rows[output];
+    const auto segment = std::ranges::upper_bound(segments, row, {}, &Segment::first_row) - 1;
+    return std::pair<size_t, size_t>(segment - segments.begin(),
+                                     segment->cached + row - segment->first_row + 1);
+  };
+  const auto draw = [&](int output) {
+    const auto [index, known] = place_of(output);
+    return generations_.at(step.requests[index]).draw_after(known);
+  };
+
+  std::optional<RequestId> done;  // Its remaining rows count for nothing.
+  const auto take = [&](int output, Logits& logits) {
+    const auto [index, known] = place_of(output);
+    const RequestId id = step.requests[index];
+    if (done == id) return;
+
+    const std::span<const Token> tokens = scheduler_.tokens(id);
+    Generation& generation = generations_.at(id);
+    if (known < generation.prompt_size() && generation.score(tokens[known], logits.values()))
+      return;
+
+    std::vector<Event>& events = by_segment[index];
+    Event event = generation.next_event(id, tokens.first(known), logits);
+    if (known == generation.prompt_size()) event.cached_tokens = scheduler_.reused(id);
+    if (known < tokens.size() && event.token) {
+      event.draft = static_cast<int>(events.size()) + 1;
+      event.draft_accepted = event.token == tokens[known];
+    }
+    if (!event.draft_accepted || event.finish_reason != FinishReason::kNone) done = id;
+    events.push_back(std::move(event));
+  };
+  runner_.run(step.batch, {take, draw});
+  return by_segment;
+}
+
+void EngineCore::inform_tuner(const Scheduler::Step& step, const EventsBySegment& by_segment,
+                              double seconds) {
+  for (const std::vector<Event>& own : by_segment) {
+    for (const Event& event : own) {
+      if (event.draft > 0) tuner_->record_verdict(event.draft - 1, event.draft_accepted);
+    }
+  }
+  const auto [fewest, most] = std::ranges::minmax(step.batch.segments, {}, &Segment::rows);
+  if (step.only_decodes && fewest.rows == most.rows && drafting_seconds_ > 0) {
+    tuner_->record_cost(static_cast<int>(step.requests.size()), most.rows - 1,
+                        drafting_seconds_ + seconds);
+  }
+}
+
+void EngineCore::draft(const Scheduler::Step& step, const EventsBySegment& by_segment) {
+  const int count =
+      tuner_ ? tuner_->choose(static_cast<int>(step.requests.size())) : runner_.info().draft_tokens;
+  std::vector<DraftJob> jobs;
+  std::vector<RequestId> ids;
+  for (size_t index = 0; index < step.requests.size(); ++index) {
+    const RequestId id = step.requests[index];
+    if (!generations_.contains(id)) continue;
+    const std::span<const Token> tokens = scheduler_.tokens(id);
+    Segment stood = step.batch.segments[index];
+    int wanted = 0;
+    if (const std::vector<Event>& events = by_segment[index]; !events.empty()) {
+      stood.rows = static_cast<int>(tokens.size()) - 1 - stood.cached;
+      const int useful = generations_.at(id).tokens_left(tokens.size()) - 1;
+      if (events.back().finish_reason == FinishReason::kNone)
+        wanted = scheduler_.make_room_for_drafts(id, std::min(count, useful));
+    }
+    jobs.push_back({stood, tokens.first(stood.length() + 1), wanted});
+    ids.push_back(id);
+  }
+
+  // Only now, since a sequence may have several segments and its last may have taken a page.
+  for (size_t job = 0; job < jobs.size(); ++job) jobs[job].stood.pages = scheduler_.pages(ids[job]);
+  const auto draw = [&](int job) {
+    return generations_.at(ids[job]).draw_after(jobs[job].tokens.size() + jobs[job].drafts.size());
+  };
+  const auto take = [&](int job, Logits& logits) {
+    std::vector<Token> tokens(jobs[job].tokens.begin(), jobs[job].tokens.end());
+    tokens.insert(tokens.end(), jobs[job].drafts.begin(), jobs[job].drafts.end());
+    jobs[job].drafts.push_back(generations_.at(ids[job]).choose_draft(tokens, logits));
+  };
+  runner_.drafter()->follow(jobs, {take, draw});
+  for (size_t job = 0; job < jobs.size(); ++job) scheduler_.add_drafts(ids[job], jobs[job].drafts);
+}
+
+}  // namespace abyssal

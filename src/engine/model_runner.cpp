@@ -1,0 +1,96 @@
+#include "engine/model_runner.h"
+
+#include "core/error.h"
+#include "engine/mtp_drafter.h"
+#include "load/devices.h"
+#include "load/report.h"
+
+namespace abyssal {
+namespace {
+
+Settings settings_for(const Options& options, ModelRunner::Part part) {
+  const ProcessGroup* group = group_of(options);
+  require(group == nullptr || !group->has_model, "these ranks already hold a model");
+  require((seat_of(options).rank > 0) == (part == ModelRunner::Part::kFollow),
+          "rank 0 must make the engine, and the other ranks must follow it");
+  return Settings(options);
+}
+
+}  // namespace
+
+ModelRunner::ModelRunner(const ModelSource& model, const Options& options, const Progress& progress,
+                         Part part) try
+    : ModelRunner(model, settings_for(options, part), progress) {
+} catch (const std::exception& error) {
+  if (ProcessGroup* group = group_of(options); group != nullptr && !group->has_model)
+    group->abandon(error.what());
+}
+
+ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
+                         const Progress& progress, std::unique_ptr<Backend> backend)
+    : ranks_(settings.given.ranks),
+      group_(group_of(settings.given)),
+      device_(backend ? std::move(backend) : make_backend(settings)) {
+  const ModelFiles files(model, settings, ModelFiles::Need::kWeights);
+  const LoadPlan plan = plan_load(files, settings, *device_, group_);
+  require_fit(plan, files, settings);
+  info_ = report(plan, files, settings, *device_);
+  pages_ = plan.capacity.pages;
+
+  communicator_ = group_ != nullptr ? device_->connect(*group_) : std::make_unique<Communicator>();
+  load(plan, files, settings, progress);
+  dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_);
+  if (plan.draft_tokens > 0) drafter_ = std::make_unique<MtpDrafter>(*dispatcher_);
+  // Loading may take one rank minutes more than another, which no step may.
+  if (group_ != nullptr) group_->exchange("");
+  if (device_->capabilities().static_shapes.warm_up) decoder_->warm_up();
+  if (group_ != nullptr) group_->has_model = true;
+}
+
+void ModelRunner::load(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
+                       const Progress& progress) {
+  if (plan.host_expert_layers > 0)
+    host_experts_ = device_->offload_to(make_backend(choose_kernels(settings), settings.threads));
+  if (files.converted) {
+    weights_.emplace(plan.weights, files.converted, settings.threads, progress);
+  } else {
+    weights_.emplace(plan.weights, *files.source, settings.threads, progress);
+  }
+  decoder_.emplace(plan.config, *weights_,
+                   Placement{*device_, host_experts_.get(), communicator_.get()}, plan.cache_format,
+                   plan.capacity);
+  weights_->finish_loading();
+  if (files.converted) files.converted->file().require_unchanged();
+}
+
+ModelRunner::~ModelRunner() {
+  if (group_ != nullptr) group_->has_model = false;
+  const auto attempt = [](const auto& work) {
+    try {
+      work();
+    } catch (const std::exception&) {  // A device or a job that has failed runs nothing more.
+    }
+  };
+  // Work that is still under way may read the weights in RAM.
+  attempt([&] { device_->synchronize(); });
+  attempt([&] { dispatcher_->dismiss(); });
+}
+
+std::string ModelRunner::failure() const {
+  if (group_ != nullptr) return group_->failure().value_or("");
+  return dispatcher_->failure();
+}
+
+void ModelRunner::run(const Batch& batch, const LogitsReader& reader) {
+  dispatcher_->run(PassKind::kModel, batch, reader);
+}
+
+void ModelRunner::write_random_kv(const Batch& batch) {
+  dispatcher_->run(PassKind::kRandomKv, batch);
+}
+
+void follow(const ModelSource& model, const Options& options, const Progress& progress) {
+  ModelRunner(model, options, progress, ModelRunner::Part::kFollow).follow();
+}
+
+}  // namespace abyssal

@@ -1,0 +1,115 @@
+#include "load/model_files.h"
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/gguf/naming.h"
+#include "checkpoint/gguf/side_files.h"
+#include "checkpoint/mismatch.h"
+#include "checkpoint/quantization_scheme.h"
+#include "checkpoint/random_source.h"
+#include "checkpoint/small_file.h"
+#include "core/error.h"
+#include "formats/names.h"
+#include "load/stop_tokens.h"
+#include "model/shapes.h"
+#include "model/weight_table.h"
+#include "weights/converted.h"
+
+namespace abyssal {
+
+namespace fs = std::filesystem;
+
+ModelFiles::ModelFiles(const ModelSource& model, const Settings& settings, Need need) {
+  const int drafts = settings.draft_tokens.value_or(0);
+  if (const auto* shape = std::get_if<Shape>(&model)) {
+    config_text = shape_config(*shape, drafts > 0);
+    config = parse_config(config_text, shape->name, settings.families);
+  } else {
+    read_configs(std::get<fs::path>(model), settings, need);
+  }
+  require(!settings.yarn_beta_fast || archive != nullptr,
+          "yarn_beta_fast is only for GGUF files: other models have it in config.json");
+  require(drafts == 0 || config.draft_layer, "draft_tokens is ", drafts,
+          ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
+
+  if (folder && is_present(*folder / kConvertedFile)) {
+    converted = std::make_shared<Safetensors>(*folder / kConvertedFile);
+  } else if (folder && need == Need::kWeights) {
+    source = std::make_unique<Checkpoint>(*folder, config.storage);
+  } else if (!source) {
+    source = std::make_unique<RandomSource>(config.storage, config.layers());
+  }
+  if (config.draft_layer && settings.draft_tokens != 0) {
+    plan_with_draft_layer(settings);
+  } else {
+    plan_without_draft_layer(settings,
+                             config.draft_layer ? DraftLayerUse::kOff : DraftLayerUse::kNone);
+  }
+  if (converted) {
+    require(!settings.weights || name_of(*settings.weights) == weights.label,
+            converted->file().name(), " was converted to ", weights.label, " weights; for ",
+            settings.given.weights, ", use the original model");
+  }
+  if (folder && need == Need::kWeights) {
+    if (const std::optional<Token> eos = tokenizer_eos(*folder); eos && *eos < config.vocab_size)
+      config.stop_tokens.insert(*eos);
+  }
+}
+
+WeightPlan ModelFiles::plan(const ModelConfig& whole, std::optional<WeightFormat> wanted) const {
+  return converted ? read_converted_plan(*converted, weight_table(whole))
+                   : plan_weights(weight_table(whole), *source, wanted);
+}
+
+void ModelFiles::plan_without_draft_layer(const Settings& settings, DraftLayerUse reason) {
+  draft_layer = reason;
+  config.draft_layer = false;
+  weights = plan(config, settings.weights);
+}
+
+// Many configs declare one that their files lack: transformers drops it when it saves a model.
+void ModelFiles::plan_with_draft_layer(const Settings& settings) {
+  try {
+    weights = plan(config, settings.weights);
+  } catch (const TensorMismatch& error) {
+    plan_without_draft_layer(settings,
+                             DraftLayerUse::kAbsent);  // Throws if the fault lies elsewhere.
+    require(!settings.draft_tokens, "drafting needs the draft layer, but ", error.what());
+  } catch (const Error& error) {
+    plan_without_draft_layer(settings, DraftLayerUse::kAbsent);
+    fail(error.what(), ". Only the draft layer needs that, and draft_tokens=0 does without it");
+  }
+}
+
+void ModelFiles::read_gguf(const fs::path& first_shard, const Settings& settings, Need need) {
+  auto file = std::make_unique<gguf::Source>(first_shard);
+  archive = &file->archive();
+  config_text = gguf::config_file(*file, need == Need::kWeights, settings.yarn_beta_fast);
+  source = std::move(file);
+  const std::string origin = "the config that " + archive->name() + " amounts to";
+  config = parse_config(config_text, origin, settings.families);
+  apply_generation_config(gguf::generation_config_file(*archive), origin, config);
+}
+
+void ModelFiles::read_configs(const fs::path& path, const Settings& settings, Need need) {
+  require(is_present(path), "there is no file or folder ", quote(path.string()));
+  if (const auto first_shard = gguf::locate(path)) return read_gguf(*first_shard, settings, need);
+  std::error_code ignored;
+  const bool is_folder = is_directory(path, ignored);
+  folder = is_folder ? path : path.has_parent_path() ? path.parent_path() : ".";
+  require(!is_present(*folder / kPartialFile) || is_present(*folder / kConvertedFile),
+          quote(folder->string()), " holds an unfinished conversion (", kPartialFile,
+          "): run the same convert again to resume it");
+
+  // Any JSON file may be the config, unless it lies beside one that has the usual name.
+  const fs::path usual = *folder / "config.json";
+  const File file(!is_folder && path.extension() == ".json" && !is_present(usual) ? path : usual);
+  config_text = read_small_file(file);
+  config = parse_config(config_text, file.name(), settings.families);
+  refuse_marked_folder(*folder);
+  if (const fs::path generation = *folder / "generation_config.json"; is_present(generation)) {
+    const File defaults(generation);
+    apply_generation_config(read_small_file(defaults), defaults.name(), config);
+  }
+}
+
+}  // namespace abyssal

@@ -1,0 +1,36 @@
+// Decides where each weight lives and how long the context is, before any weight is read. `info`,
+// the fit check and the loader all read this one plan.
+#pragma once
+
+#include "abyssal/info.h"
+#include "load/model_files.h"
+#include "model/decoder.h"
+
+namespace abyssal {
+
+// What takes more memory than there is.
+enum class Shortfall : uint8_t { kHostExperts, kKvCache, kDeviceExperts, kWeights };
+
+struct LoadPlan {
+  ModelConfig config;  // This rank's shard of the model.
+  WeightPlan weights;  // Each with its residence.
+  CacheFormat cache_format = CacheFormat::kF32;
+  int host_expert_layers = 0;  // The first so many with experts leave them in RAM, beside a GPU.
+  int draft_tokens = 0;
+  DraftLayerUse draft_layer = DraftLayerUse::kNone;
+  int max_context = 0;
+  Capacity capacity;
+  MemoryPlan memory;
+  std::optional<Shortfall> shortfall;
+};
+
+// Throws if the device lacks a weight format or an operation that the model needs. A draft layer
+// that wasn't asked for is left out if there is no room for it beside the whole context.
+// The ranks of a group all get the context and the drafting that the poorest can afford.
+LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Device& device,
+                   ProcessGroup* group = nullptr);
+
+// BF16 is what these models were trained to hold. Those published with more bits keep them.
+CacheFormat choose_cache_format(const Settings& settings, const WeightPlan& weights);
+
+}  // namespace abyssal

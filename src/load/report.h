@@ -1,0 +1,17 @@
+// What users are told of a load plan.
+#pragma once
+
+#include "load/plan.h"
+
+namespace abyssal {
+
+ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
+                 const Device& device);
+
+// If the plan has a shortfall, throws an error that names an option with which it wouldn't.
+void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& settings);
+
+// How much of a weight one token's decode step multiplies with.
+double share_read(const WeightSpec& spec, const ModelConfig& config);
+
+}  // namespace abyssal

@@ -1,0 +1,77 @@
+#include "load/settings.h"
+
+#include <cstdlib>
+
+#include "backend/cuda/gpu.h"
+#include "core/error.h"
+#include "core/system.h"
+#include "formats/names.h"
+#include "parallel/process_group.h"
+
+namespace abyssal {
+
+Settings::Settings(const Options& options) : Settings(options, seat_of(options)) {}
+
+std::optional<int> Settings::bounded(const char* name, std::optional<int> value, int least,
+                                     int most) {
+  require(!value || (*value >= least && *value <= most), name, " must be from ", least, " to ",
+          most, ", not ", value.value_or(0));
+  return value;
+}
+
+int Settings::choice(const char* name, const std::string& value,
+                     std::initializer_list<const char*> allowed) {
+  std::string listed;
+  for (int index = 0; const char* each : allowed) {
+    if (value == each) return index;
+    ++index;
+    listed += concat(index == 1 ? "" : index == std::ssize(allowed) ? " or " : ", ", each);
+  }
+  fail(name, " must be ", listed, ", not ", quote(value));
+}
+
+std::optional<int> Settings::parse_gpu() const {
+  constexpr int kMaxGpus = 64;
+  const std::string& device = given.device;
+  if (device == "cpu" || given.plugin) return {};
+  require(!device.starts_with("torch:"), "device ", quote(device),
+          " is in the Python package, and not in the C++ library");
+  if (device == "cuda") return seat.local_rank > 0 ? seat.local_rank % cuda::count_devices() : 0;
+  for (int ordinal = 0; ordinal < kMaxGpus; ++ordinal) {
+    if (device == concat("cuda:", ordinal)) return ordinal;
+  }
+  fail("device must be cpu, cuda, one of several GPUs such as cuda:1, or torch:NAME, not ",
+       quote(device));
+}
+
+std::string Settings::forced_isa() const {
+  const char* variable = std::getenv("ABYSSAL_ISA");
+  return given.isa.empty() && variable != nullptr ? variable : given.isa;
+}
+
+int Settings::parse_threads() const {
+  constexpr int kMaxThreads = 1024;
+  const int wanted =
+      given.threads ? *given.threads : available_cores("/", seat.core_sharers, seat.local_ranks);
+  return *bounded("threads", wanted, 1, kMaxThreads);
+}
+
+// FP16 is kept where it is published, but narrowing to it could overflow.
+std::optional<WeightFormat> Settings::parse_weights() const {
+  choice("weights", given.weights, {"auto", "f32", "bf16", "fp8", "q8", "q4"});
+  return weight_format_named(given.weights);
+}
+
+std::optional<CacheFormat> Settings::parse_cache() const {
+  choice("cache", given.cache, {"auto", "f32", "bf16", "fp8", "q8"});
+  return cache_format_named(given.cache);
+}
+
+std::optional<double> Settings::parse_beta_fast() const {
+  const std::optional<double> value = given.yarn_beta_fast;
+  require(!value || (*value > 0 && *value <= 1e6),
+          "yarn_beta_fast must be above 0 and at most 1000000, not ", value.value_or(0));
+  return value;
+}
+
+}  // namespace abyssal

@@ -1,0 +1,81 @@
+// The user's Options, checked and parsed once. All that loads or runs a model reads these.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+
+#include "abyssal/ranks.h"
+#include "formats/traits.h"
+#include "model/config.h"
+
+namespace abyssal {
+
+constexpr int kMaxDrafts = 3;
+
+// The ranks of a job must have the same value, or may each have their own.
+enum class Across : uint8_t { kSame, kOwn };
+
+// The options that are plain values, for the Python bindings and for the ranks' agreement.
+template <typename Visit>
+void for_each_option(const Visit& visit) {
+  using enum Across;
+  visit("weights", &Options::weights, kOwn);  // What they amount to is compared.
+  visit("device", &Options::device, kOwn);    // And so are the kernels.
+  visit("isa", &Options::isa, kOwn);
+  visit("threads", &Options::threads, kOwn);
+  visit("experts", &Options::experts, kOwn);
+  visit("yarn_beta_fast", &Options::yarn_beta_fast, kOwn);  // It enters the config.
+  visit("cache", &Options::cache, kSame);
+  visit("prefill_chunk", &Options::prefill_chunk, kSame);
+  visit("max_context", &Options::max_context, kSame);
+  visit("max_sequences", &Options::max_sequences, kSame);
+  visit("draft_tokens", &Options::draft_tokens, kSame);
+  visit("prefix_cache", &Options::prefix_cache, kSame);
+  visit("graphs", &Options::graphs, kSame);
+  visit("expert_split", &Options::expert_split, kSame);
+}
+
+// Where a value is optional, unset leaves it to the load plan.
+class Settings {
+ public:
+  enum class Experts : uint8_t { kAuto, kCpu, kGpu };
+
+  // Both throw an error that names the option.
+  explicit Settings(const Options& options = {});
+  Settings(Options options, const Seat& seat) : given(std::move(options)), seat(seat) {}
+
+  Options given;  // For messages, and for the switches, which need no parsing.
+  Seat seat;
+  std::span<const Family> families = published_families();
+
+  std::optional<int> gpu = parse_gpu();  // Its number. Unset: the CPU, or `given.plugin`.
+  std::string isa = forced_isa();        // Empty: the best.
+  int threads = parse_threads();
+  std::optional<WeightFormat> weights = parse_weights();
+  std::optional<CacheFormat> cache = parse_cache();
+  Experts experts = Experts(choice("experts", given.experts, {"auto", "cpu", "gpu"}));
+  Shard shard{seat.rank, seat.ranks,
+              choice("expert_split", given.expert_split, {"width", "expert"}) == 1};
+  int prefill_chunk = bounded("prefill_chunk", given.prefill_chunk, 1, kMaxContext).value_or(512);
+  int max_sequences = bounded("max_sequences", given.max_sequences, 1, 4096).value_or(16);
+  std::optional<int> max_context = bounded("max_context", given.max_context, 1, kMaxContext);
+  std::optional<int> draft_tokens = bounded("draft_tokens", given.draft_tokens, 0, kMaxDrafts);
+  std::optional<double> yarn_beta_fast = parse_beta_fast();
+
+ private:
+  static std::optional<int> bounded(const char* name, std::optional<int> value, int least,
+                                    int most);
+  // The value's index.
+  static int choice(const char* name, const std::string& value,
+                    std::initializer_list<const char*> allowed);
+
+  std::optional<int> parse_gpu() const;
+  std::string forced_isa() const;
+  int parse_threads() const;
+  std::optional<WeightFormat> parse_weights() const;
+  std::optional<CacheFormat> parse_cache() const;
+  std::optional<double> parse_beta_fast() const;
+};
+
+}  // namespace abyssal

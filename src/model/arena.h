@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+
+#include "core/numbers.h"
+#include "core/tensor.h"
+
+namespace abyssal {
+
+// Lays the tensors of a forward pass end to end. With null memory it only counts their bytes, so
+// the load plan's figure comes from the code that makes them.
+class Arena {
+ public:
+  Arena(int rows, void* memory) : rows_(rows), memory_(static_cast<std::byte*>(memory)) {}
+
+  int rows() const { return rows_; }  // Of the largest batch.
+  int64_t bytes() const { return bytes_; }
+
+  template <typename T = float>
+  View<T> place(int rows, int width) {
+    void* data = memory_ != nullptr ? memory_ + bytes_ : nullptr;
+    bytes_ += round_up(int64_t{rows} * width * int64_t{sizeof(T)}, 256);
+    return View<T>::contiguous(static_cast<T*>(data), rows, width);
+  }
+  template <typename T = float>
+  View<T> per_row(int width) {
+    return place<T>(rows_, width);
+  }
+
+ private:
+  int rows_;
+  std::byte* memory_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,45 @@
+// The table of model families, and the only place outside model/attention that names a kind of it.
+#include "model/attention/gqa.h"
+#include "model/attention/mla/mla.h"
+
+namespace abyssal {
+
+// The defaults are transformers'.
+const std::vector<Family>& published_families() {
+  constexpr bool kMoe = true;
+  constexpr bool kDense = false;
+  constexpr std::string_view kMla = R"({"kv_lora_rank": 512, "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "index_head_dim": 128})";
+  constexpr std::string_view kV3 = R"({"max_position_embeddings": 4096, "first_k_dense_replace": 3,
+    "n_routed_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1, "n_group": 8,
+    "topk_group": 4, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": true,
+    "routed_scaling_factor": 2.5})";
+
+  // clang-format off
+  static const std::vector<Family> families = {
+    {"deepseek_v2", read_mla, kMoe, {kMla, R"({"max_position_embeddings": 2048,
+      "n_routed_experts": 64, "n_shared_experts": 2, "scoring_func": "softmax",
+      "topk_method": "greedy"})"}},
+    {"deepseek_v3", read_mla, kMoe, {kMla, kV3}},
+    {"deepseek_v32", read_sparse_mla, kMoe, {kMla, kV3, R"({"max_position_embeddings": 163840,
+      "index_n_heads": 64})"}},
+    {"glm_moe_dsa", read_sparse_mla, kMoe, {kMla, kV3, R"({"max_position_embeddings": 202752,
+      "rms_norm_eps": 1e-5, "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256,
+      "n_group": 1, "topk_group": 1, "index_n_heads": 32, "indexer_rope_interleave": true})"}},
+    {"kimi_k2", read_mla, kMoe, {kMla, kV3}},
+    {"glm4_moe_lite", read_mla, kMoe, {kMla, R"({"max_position_embeddings": 202752,
+      "rms_norm_eps": 1e-5, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256,
+      "first_k_dense_replace": 1, "n_routed_experts": 64, "num_experts_per_tok": 4,
+      "n_shared_experts": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc",
+      "norm_topk_prob": true, "routed_scaling_factor": 1.8})"}},
+    {"youtu", read_mla, kDense, {kMla, R"({"max_position_embeddings": 131072,
+      "tie_word_embeddings": true})"}},
+    {"llama", read_gqa, kDense, {R"({"max_position_embeddings": 2048})"}},
+    {"qwen2", read_qwen2_gqa, kDense, {R"({"max_position_embeddings": 32768})"}},
+    {"qwen3", read_qwen3_gqa, kDense, {R"({"max_position_embeddings": 32768, "head_dim": 128})"}},
+  };
+  // clang-format on
+  return families;
+}
+
+}  // namespace abyssal

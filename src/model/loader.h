@@ -1,0 +1,77 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "backend/device.h"
+#include "model/block.h"
+#include "weights/weight_store.h"
+
+namespace abyssal {
+
+// Who holds a model. All must outlive it.
+struct Placement {
+  Device& device;
+  // Runs the routed experts that the load plan leaves in RAM. Null: the device itself does.
+  ExpertRunner* host_experts = nullptr;
+  Communicator* communicator = nullptr;  // Null: no other rank holds anything.
+};
+
+// Hands the weights under one prefix of the table to whoever is to hold them.
+class Loader {
+ public:
+  Loader(const WeightStore& store, const Placement& placement, std::string prefix = "")
+      : store_(store), placement_(placement), prefix_(std::move(prefix)) {}
+
+  Device& device() const { return placement_.device; }
+  Loader within(const std::string& name) const {
+    return {store_, placement_, prefix_ + name + "."};
+  }
+
+  std::unique_ptr<Matrix> matrix(const std::string& name) const {
+    return device().load(packed(name));
+  }
+  std::unique_ptr<Matrix> precise_matrix(const std::string& name) const {
+    return device().load_precise(packed(name));
+  }
+
+  Projections projections(const std::string& name) const {
+    Projections loaded;
+    for (int part = 0; store_.has(prefix_ + part_name(name, part)); ++part)
+      loaded.matrices.push_back(matrix(part_name(name, part)));
+    if (loaded.matrices.empty()) loaded.matrices.push_back(matrix(name));
+    return loaded;
+  }
+
+  Owned<float> vector(const std::string& name) const {
+    const std::span<const float> values = store_.vector(prefix_ + name);
+    Owned<float> owned(device(), 1, static_cast<int>(values.size()));
+    device().upload(std::as_bytes(values), owned.view().data);
+    return owned;
+  }
+
+  Owned<float> vector_if(bool present, const std::string& name) const {
+    return present ? vector(name) : Owned<float>();
+  }
+
+  // Of the routed expert under this prefix. Null: the device.
+  ExpertRunner* expert_runner() const {
+    return store_.is_in_ram(prefix_ + "gate") ? placement_.host_experts : nullptr;
+  }
+
+  Mlp mlp(ExpertRunner* runner = nullptr) const {
+    const auto load = [&](const char* name) {
+      return runner != nullptr ? runner->load(packed(name)) : matrix(name);
+    };
+    return {load("gate"), load("up"), load("down")};
+  }
+
+ private:
+  PackedMatrix packed(const std::string& name) const { return store_.matrix(prefix_ + name); }
+
+  const WeightStore& store_;
+  Placement placement_;
+  std::string prefix_;
+};
+
+}  // namespace abyssal

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "core/thread_pool.h"
+#include "weights/weight_plan.h"
+
+namespace abyssal {
+
+// Reads a weight a few rows at a time and writes it to `out` as planned. A weight that is already
+// in the planned format keeps its codes and scales.
+void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool,
+                 std::byte* out);
+
+}  // namespace abyssal
