@@ -1,5 +1,5 @@
 // The engine's attention and indexer kernels, behind the interfaces of FlashMLA, DeepGEMM and
-// Ascend's lightning indexer. docs/operators.md gives the shapes and layouts.
+// Ascend's lightning indexer. docs/reference/operators.md gives the shapes and layouts.
 #pragma once
 
 #include <cstdint>

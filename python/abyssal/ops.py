@@ -1,9 +1,9 @@
 """The engine's attention and indexer kernels, on PyTorch's CPU and CUDA tensors.
 
 The names, signatures and layouts are those of FlashMLA, DeepGEMM and Ascend's lightning indexer, so
-a caller changes only the import. docs/operators.md gives the shapes. Caches are read where they
-lie, by `torch.get_num_threads()` threads or on the current stream. A wrong argument raises an
-`abyssal.Error` naming it.
+a caller changes only the import. docs/reference/operators.md gives the shapes. Caches are read
+where they lie, by `torch.get_num_threads()` threads or on the current stream. A wrong argument
+raises an `abyssal.Error` naming it.
 """
 
 from __future__ import annotations

@@ -206,8 +206,8 @@ def test_weights_stay_compact(monkeypatch, weights, bits):
     sizes = []
     load = backend.Backend.load
 
-    def measured(self, packed, layout, precise):
-        held = load(self, packed, layout, precise)
+    def measured(self, codes, scales, layout, precise):
+        held = load(self, codes, scales, layout, precise)
         if layout[:4] == (weights, 1, 256, 128):
             sizes.append(held.codes.nbytes + (0 if held.scales is None else held.scales.nbytes))
         return held
