@@ -15,7 +15,7 @@ endif()
 
 # From the system, or from the Python environment's copy, which pip installs for a build of the package. The fallback is
 # that very wheel.
-find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include)
+find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include NO_CACHE)
 if(NOT NLOHMANN_JSON_INCLUDE_DIR)
   FetchContent_Declare(nlohmann_json DOWNLOAD_NAME nlohmann_json.zip
     URL https://files.pythonhosted.org/packages/51/69/a42fddc89a6de959b65b27a15d69de85e88d2f99884e00b1b02c12dce301/nlohmann_json-3.12.0-py3-none-any.whl

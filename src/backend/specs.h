@@ -49,9 +49,9 @@ struct RouterSpec {
   float scale = 1;
 };
 
-// One token's draw. Top-k, then top-p, then min-p each keep the likeliest tokens, with ties going
-// to the lowest ids. `point` says how far through their weight, from the likeliest on, the token
-// lies.
+// How a device samples one token, with its random number. Top-k, then top-p, then min-p each keep
+// the likeliest tokens, with ties going to the lowest ids. `point` says how far through their
+// weight, from the likeliest on, the token lies.
 struct SamplingParams {
   float temperature = 0;  // 0: the likeliest.
   int top_k = 0;          // 0: all.

@@ -13,8 +13,8 @@ static_assert(1 + kMaxDrafts <= kMaxDecodeRows, "drafts must not change a bit of
 
 // One segment of the step that has just run.
 struct DraftJob {
-  Segment stood;  // Its rows, less those of rejected drafts. The pages have room for `wanted`.
-  std::span<const Token> tokens;  // All that are known, which is one more than stood.length().
+  Segment accepted;  // Its rows, less those of rejected drafts. The pages have room for `wanted`.
+  std::span<const Token> tokens;  // All that are known, which is one more than accepted.length().
   int wanted = 0;
   std::vector<Token> drafts = {};
 };
@@ -27,7 +27,7 @@ class Drafter {
 
   // Follows every step, those inside a prompt too, and offers logits for each draft `wanted`.
   // The reader is given a job's index, and must append the draft that it picks to that job.
-  virtual void follow(std::span<DraftJob> jobs, const LogitsReader& reader) = 0;
+  virtual void propose(std::span<DraftJob> jobs, const LogitsReader& reader) = 0;
 };
 
 }  // namespace abyssal

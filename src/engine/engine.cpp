@@ -131,7 +131,7 @@ std::vector<float> Engine::draft_logits(std::span<const Token> tokens, const Pro
       all.insert(all.end(), logits.begin(), logits.end());
       job.drafts.push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));
     };
-    impl_->runner.drafter()->follow({&job, 1}, {take});
+    impl_->runner.drafter()->propose({&job, 1}, {take});
     if (progress) progress(chunk.length(), std::ssize(read));
   });
   return all;

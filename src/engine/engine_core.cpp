@@ -45,7 +45,7 @@ std::vector<Event> EngineCore::step() {
 
 std::vector<Event> EngineCore::carry_out(const Scheduler::Step& step) {
   EventsBySegment by_segment;
-  const double seconds = seconds_taken([&] { by_segment = sample(step); });
+  const double seconds = seconds_taken([&] { by_segment = run_and_sample(step); });
 
   for (const std::vector<Event>& own : by_segment) {
     if (own.empty()) continue;
@@ -72,7 +72,7 @@ std::vector<Event> EngineCore::carry_out(const Scheduler::Step& step) {
 }
 
 // The events of each segment: one for every draft that stands, and one more unless those end it.
-EngineCore::EventsBySegment EngineCore::sample(const Scheduler::Step& step) {
+EngineCore::EventsBySegment EngineCore::run_and_sample(const Scheduler::Step& step) {
   EventsBySegment by_segment(step.requests.size());
   // An output row's segment, and how many tokens its logits follow.
   const auto place_of = [&](int output) {
@@ -135,20 +135,21 @@ void EngineCore::draft(const Scheduler::Step& step, const EventsBySegment& by_se
     const RequestId id = step.requests[index];
     if (!generations_.contains(id)) continue;
     const std::span<const Token> tokens = scheduler_.tokens(id);
-    Segment stood = step.batch.segments[index];
+    Segment accepted = step.batch.segments[index];
     int wanted = 0;
     if (const std::vector<Event>& events = by_segment[index]; !events.empty()) {
-      stood.rows = static_cast<int>(tokens.size()) - 1 - stood.cached;
+      accepted.rows = static_cast<int>(tokens.size()) - 1 - accepted.cached;
       const int useful = generations_.at(id).tokens_left(tokens.size()) - 1;
       if (events.back().finish_reason == FinishReason::kNone)
         wanted = scheduler_.make_room_for_drafts(id, std::min(count, useful));
     }
-    jobs.push_back({stood, tokens.first(stood.length() + 1), wanted});
+    jobs.push_back({accepted, tokens.first(accepted.length() + 1), wanted});
     ids.push_back(id);
   }
 
   // Only now, since a sequence may have several segments and its last may have taken a page.
-  for (size_t job = 0; job < jobs.size(); ++job) jobs[job].stood.pages = scheduler_.pages(ids[job]);
+  for (size_t job = 0; job < jobs.size(); ++job)
+    jobs[job].accepted.pages = scheduler_.pages(ids[job]);
   const auto draw = [&](int job) {
     return generations_.at(ids[job]).draw_after(jobs[job].tokens.size() + jobs[job].drafts.size());
   };
@@ -157,7 +158,7 @@ void EngineCore::draft(const Scheduler::Step& step, const EventsBySegment& by_se
     tokens.insert(tokens.end(), jobs[job].drafts.begin(), jobs[job].drafts.end());
     jobs[job].drafts.push_back(generations_.at(ids[job]).choose_draft(tokens, logits));
   };
-  runner_.drafter()->follow(jobs, {take, draw});
+  runner_.drafter()->propose(jobs, {take, draw});
   for (size_t job = 0; job < jobs.size(); ++job) scheduler_.add_drafts(ids[job], jobs[job].drafts);
 }
 

@@ -36,7 +36,7 @@ class EngineCore {
   using EventsBySegment = std::vector<std::vector<Event>>;
 
   std::vector<Event> carry_out(const Scheduler::Step& step);
-  EventsBySegment sample(const Scheduler::Step& step);
+  EventsBySegment run_and_sample(const Scheduler::Step& step);
   void inform_tuner(const Scheduler::Step& step, const EventsBySegment& by_segment, double seconds);
   void draft(const Scheduler::Step& step, const EventsBySegment& by_segment);
 

@@ -33,6 +33,7 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
       device_(backend ? std::move(backend) : make_backend(settings)) {
   const ModelFiles files(model, settings, ModelFiles::Need::kWeights);
   const LoadPlan plan = plan_load(files, settings, *device_, group_);
+  require_pageable(plan);
   require_fit(plan, files, settings);
   info_ = report(plan, files, settings, *device_);
   pages_ = plan.capacity.pages;

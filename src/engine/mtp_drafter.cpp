@@ -8,22 +8,23 @@ void MtpDrafter::write_kv(std::span<const DraftJob> jobs) {
   Batch batch;
   std::vector<int32_t> state_rows;
   for (const DraftJob& job : jobs) {
-    const Segment& stood = job.stood;
-    const int rows = job.wanted > 0 ? stood.rows - 1 : stood.rows;  // Drafting caches the last.
+    const Segment& accepted = job.accepted;
+    const int rows =
+        job.wanted > 0 ? accepted.rows - 1 : accepted.rows;  // Drafting caches the last.
     if (rows == 0) continue;
-    batch.append(job.tokens.subspan(stood.cached + 1, rows), stood.cached, stood.pages);
-    for (int i = 0; i < rows; ++i) state_rows.push_back(stood.first_row + i);
+    batch.append(job.tokens.subspan(accepted.cached + 1, rows), accepted.cached, accepted.pages);
+    for (int i = 0; i < rows; ++i) state_rows.push_back(accepted.first_row + i);
   }
   if (batch.rows() == 0) return;
   dispatcher_.run(PassKind::kDraftKv, batch, {}, state_rows);
 }
 
-void MtpDrafter::follow(std::span<DraftJob> jobs, const LogitsReader& reader) {
+void MtpDrafter::propose(std::span<DraftJob> jobs, const LogitsReader& reader) {
   write_kv(jobs);
 
   std::vector<int32_t> state_row_of(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i)
-    state_row_of[i] = jobs[i].stood.first_row + jobs[i].stood.rows - 1;
+    state_row_of[i] = jobs[i].accepted.first_row + jobs[i].accepted.rows - 1;
   for (int place = 0;; ++place) {
     Batch batch;
     std::vector<int32_t> state_rows;
@@ -34,7 +35,7 @@ void MtpDrafter::follow(std::span<DraftJob> jobs, const LogitsReader& reader) {
       state_rows.push_back(std::exchange(state_row_of[i], batch.rows()));
       job_of.push_back(static_cast<int>(i));
       const Token latest = place == 0 ? job.tokens.back() : job.drafts.back();
-      batch.append({&latest, 1}, job.stood.length() - 1 + place, job.stood.pages);
+      batch.append({&latest, 1}, job.accepted.length() - 1 + place, job.accepted.pages);
     }
     if (batch.rows() == 0) return;
     const auto take = [&](int row, Logits& logits) { reader.take(job_of[row], logits); };

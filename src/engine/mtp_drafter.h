@@ -13,7 +13,7 @@ class MtpDrafter final : public Drafter {
  public:
   explicit MtpDrafter(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
 
-  void follow(std::span<DraftJob> jobs, const LogitsReader& reader) override;
+  void propose(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 
  private:
   void write_kv(std::span<const DraftJob> jobs);

@@ -37,10 +37,13 @@ std::string weights_digest(const ModelFiles& files) {
   return concat(std::hex, digest);
 }
 
-std::string as_typed(const std::string& value) { return value; }
+template <typename T>
+std::string as_typed(const T& value) {
+  return concat(value);
+}
 std::string as_typed(bool value) { return value ? "on" : "off"; }
 template <typename T>
-std::string as_typed(std::optional<T> value) {
+std::string as_typed(const std::optional<T>& value) {
   return value ? concat(*value) : "auto";
 }
 

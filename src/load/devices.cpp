@@ -83,9 +83,11 @@ std::unique_ptr<Backend> make_unchecked_backend(const Settings& settings) {
 
 std::unique_ptr<Backend> make_backend(const Settings& settings) {
   const Options& given = settings.given;
-  if (settings.gpu) require_sound_gpu(*settings.gpu);
-  if (given.plugin && !given.plugin->trusted())
+  if (settings.gpu) {
+    require_sound_gpu(*settings.gpu);
+  } else if (!settings.is_on_cpu() && !(given.plugin && given.plugin->trusted())) {
     require_sound(*make_unchecked_backend(settings), given.device);
+  }
   return make_unchecked_backend(settings);
 }
 

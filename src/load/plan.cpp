@@ -200,13 +200,24 @@ CacheFormat choose_cache_format(const Settings& settings, const WeightPlan& weig
   return settings.cache.value_or(is_wide ? CacheFormat::kF32 : CacheFormat::kBf16);
 }
 
+void require_pageable(const LoadPlan& plan) {
+  for (int layer = 0; layer < plan.config.all_layers(); ++layer) {
+    for (const CacheSpec& spec : plan.config.attention->caches(layer, plan.cache_format)) {
+      require(spec.ratio == 1 && spec.window == 0, "layer ", layer,
+              " has a compressed or sliding-window KV cache, which the page pool can't hold");
+    }
+  }
+}
+
 LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Device& device,
                    ProcessGroup* group) {
   if (group != nullptr) require_agreement(*group, files, settings, device.capabilities());
   const auto least = [&](int own) { return group != nullptr ? least_of_all(*group, own) : own; };
 
   std::optional<Planner> planner(std::in_place, files, settings, device, true);
-  if (files.config.draft_layer && !settings.draft_tokens && least(planner->is_roomy() ? 1 : 0) == 0)
+  // Every rank takes part, also one whose files lack the draft layer.
+  const bool all_draft = least(files.config.draft_layer && planner->is_roomy() ? 1 : 0) == 1;
+  if (files.config.draft_layer && !settings.draft_tokens && !all_draft)
     planner.emplace(files, settings, device, false);
   planner->set_context(least(planner->plan().max_context));
   return planner->take();

@@ -30,6 +30,9 @@ struct LoadPlan {
 LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Device& device,
                    ProcessGroup* group = nullptr);
 
+// Throws if a KV cache has a ratio or a window.
+void require_pageable(const LoadPlan& plan);
+
 // BF16 is what these models were trained to hold. Those published with more bits keep them.
 CacheFormat choose_cache_format(const Settings& settings, const WeightPlan& weights);
 

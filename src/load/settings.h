@@ -45,6 +45,8 @@ class Settings {
   explicit Settings(const Options& options = {});
   Settings(Options options, const Seat& seat) : given(std::move(options)), seat(seat) {}
 
+  bool is_on_cpu() const { return given.device == "cpu" && !given.plugin; }
+
   Options given;  // For messages, and for the switches, which need no parsing.
   Seat seat;
   std::span<const Family> families = published_families();

@@ -76,7 +76,13 @@ class IdFinder final : public nlohmann::json_sax<Json> {
 Json read_object_if_present(const std::filesystem::path& path) {
   if (!is_present(path)) return Json::object();
   const File file(path);
-  return parse_json_object(read_small_file(file), file.name());
+  std::string text = read_small_file(file);
+  // Python writes these numbers, which JSON lacks, for such as `model_max_length`.
+  for (const std::string_view word : {"Infinity", "NaN"}) {
+    for (size_t at = 0; (at = text.find(word, at)) != std::string::npos;)
+      text.replace(at, word.size(), word.size(), '1');
+  }
+  return parse_json_object(text, file.name());
 }
 
 // A token is its text, or an object that has it.

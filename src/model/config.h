@@ -65,7 +65,7 @@ struct ModelConfig {
 // What a `model_type` stands for.
 struct Family {
   std::string_view model_type;
-  // `model` has what comes before `attention`.
+  // The fields of `model` above `attention` are already filled in, but for its experts.
   std::shared_ptr<const AttentionKind> (*read_attention)(const Fields& fields,
                                                          const ModelConfig& model);
   bool has_experts;

@@ -1,6 +1,5 @@
 #include "model/layer.h"
 
-#include "core/error.h"
 #include "model/moe.h"
 
 namespace abyssal {
@@ -22,8 +21,6 @@ Layer::Layer(const ModelConfig& config, int index, const Loader& weights,
       mlp_norm_(weights.vector("mlp_norm")) {
   std::vector<KvCache*> caches;
   for (const CacheSpec& spec : config.attention->caches(index, paging.format)) {
-    require(spec.ratio == 1 && spec.window == 0, "layer ", index,
-            " has a compressed or sliding-window KV cache, which the page pool can't hold");
     caches_.push_back(weights.device().make_cache(spec.record, paging.pages));
     caches.push_back(caches_.back().get());
   }

@@ -78,7 +78,6 @@ WeightPlan shard_weights(WeightPlan plan, const ModelConfig& whole, const Shard&
       layout.columns = columns.count;
       keep_values(layout, columns.first);
     }
-    weight.offset = own.bytes;
     own.bytes += weight.bytes();
     own.weights.push_back(std::move(weight));
   }

@@ -51,6 +51,8 @@ void Workspace::prepare(const Batch& batch, std::optional<int> variant) {
 int Workspace::pad() const {
   const Batch& batch = *batch_;
   if (!buckets_.empty()) return bucket(batch.rows());
+  // Padding would count in a profile. But the ranks must all pad alike, and only one is profiled.
+  if (instrument_ != nullptr && config_.shard.ranks == 1) return 0;
   const auto decodes = [](const Segment& segment) { return segment.rows <= kMaxDecodeRows; };
   const bool regular = batch.output_rows.empty() || std::ssize(batch.output_rows) == batch.rows();
   return regular && std::ranges::all_of(batch.segments, decodes) ? device_.pad() : 0;

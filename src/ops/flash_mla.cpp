@@ -1,4 +1,4 @@
-// FlashMLA's operators, which on a CPU call Backend::attend on a view of the caller's cache.
+// FlashMLA's operators, which on a CPU call Operations::attend on a view of the caller's cache.
 #include <cmath>
 
 #include "backend/host/host_cache.h"

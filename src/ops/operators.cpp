@@ -13,6 +13,7 @@ Operators::Impl::Impl(const Options& options) {
     require_sound_gpu(*settings.gpu);
     gpu = make_gpu(*settings.gpu);
   } else {
+    require(settings.is_on_cpu(), "the operators don't run on ", options.device);
     backend = make_backend(choose_kernels(settings), settings.threads);
   }
 }

@@ -29,7 +29,7 @@ void try_rate(ThreadPool& pool, double& best, const Work& work) {
 Ceilings measure_ceilings(const Options& options) {
   const Settings settings(options);
   if (settings.gpu) return cuda::measure_ceilings(*settings.gpu);
-  require(!options.plugin, "the ceilings of ", options.device, " can't be measured");
+  require(settings.is_on_cpu(), "the ceilings of ", options.device, " can't be measured");
   const cpu::KernelTable* kernels = choose_kernels(settings);
   require(kernels != nullptr, "ceilings need vector kernels, and the scalar reference is in use");
   const int threads = settings.threads;

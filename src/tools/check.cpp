@@ -9,7 +9,7 @@ std::vector<CheckResult> check_device(const Options& options, const Progress& pr
   const Settings settings(options);
   std::vector<std::unique_ptr<Backend>> owned;
   std::vector<Backend*> backends;
-  if (options.plugin || settings.gpu) {
+  if (!settings.is_on_cpu()) {
     owned.push_back(make_unchecked_backend(settings));
   } else {
     for (const cpu::KernelTable* kernels : allowed_kernels(settings))

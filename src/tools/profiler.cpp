@@ -177,11 +177,11 @@ class Profiler::Timed final : public Instrument {
 
   // These times include waiting for slower ranks.
   void all_reduce(Tensor x) override {
-    measure_rows("sum over ranks", x, [&] { communicator_.all_reduce(x); });
+    measure_rows("all_reduce", x, [&] { communicator_.all_reduce(x); });
   }
 
   void gather(Tensor x, std::span<const int> cuts) override {
-    measure_rows("collect logits", x, [&] { communicator_.gather(x, cuts); });
+    measure_rows("gather logits", x, [&] { communicator_.gather(x, cuts); });
   }
 
  private:

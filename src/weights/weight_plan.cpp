@@ -82,7 +82,6 @@ void WeightPlan::widen(WeightFormat format) {
   bytes = 0;
   for (PlannedWeight& weight : weights) {
     if (weight.layout.format == format) weight.layout.format = WeightFormat::kF32;
-    weight.offset = bytes;
     bytes += weight.bytes();
   }
 }

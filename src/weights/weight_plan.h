@@ -31,7 +31,7 @@ enum class Residence : uint8_t {
 struct PlannedWeight {
   WeightSpec spec;
   MatrixLayout layout;  // A vector has no columns, and is plain floats.
-  int64_t offset = 0;   // If they are laid end to end, as `convert` does.
+  int64_t offset = 0;   // In the whole plan's weights, end to end, as `convert` writes them.
   ShardSlice shard;
   Residence residence = Residence::kHost;
 

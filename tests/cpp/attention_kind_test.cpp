@@ -192,6 +192,7 @@ class Model {
 
   Vector expected_logits() const {
     std::vector<Vector> stream;
+    stream.reserve(kTokens);
     const std::vector<float> table = tensor("model.embed_tokens.weight", kVocab, kHidden);
     for (const int64_t token : tokens_)
       stream.emplace_back(&table[token * kHidden], &table[token * kHidden] + kHidden);

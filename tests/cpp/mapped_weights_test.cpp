@@ -82,7 +82,7 @@ TEST(MappedFiles, AReaderLearnsHowMuchAnotherKeepsMapped) {
   EXPECT_EQ(file.mapped_by_another(), 0);
 }
 
-TEST(CheckedFiles, ARankChecksThePiecesOfItsPortionAndNoOthers) {
+TEST(CheckedFiles, ARankChecksThePiecesOfItsShardAndNoOthers) {
   const TinyCheckpoint model(R"({"vocab_size": 4096})");
   const auto cut_head = [&](int rank) {
     const ModelFiles files(model.path(), Settings(), ModelFiles::Need::kWeights);

@@ -21,7 +21,7 @@ std::optional<Token> eos_by(const std::string& config) {
 TEST(StopTokens, TheTokenizersIsFoundInEveryLayout) {
   EXPECT_EQ(eos_by(R"({"eos_token": "<end>"})"), 4);
   EXPECT_EQ(eos_by("\xEF\xBB\xBF{\"eos_token\": {\"content\": \"<s>\"}}\r\n"), 3);
-  EXPECT_EQ(eos_by(R"({"eos_token": "id"})"), 6);
+  EXPECT_EQ(eos_by(R"({"eos_token": "id", "a": [Infinity, -Infinity, NaN]})"), 6);
   EXPECT_EQ(eos_by(R"({"eos_token": "<x>", "added_tokens_decoder": {"9": {"content": "<x>"}}})"),
             9);
   EXPECT_EQ(eos_by(R"({"eos_token": "a", "added_tokens_decoder": {"9": {"content": "a"}}})"), 5);

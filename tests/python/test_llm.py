@@ -188,7 +188,7 @@ def test_ctrl_c_between_any_two_calls_harms_nothing_else(llm):
 
         def interrupt(frame, event, _, chosen=chosen, instants=instants):
             is_ours = frame.f_code.co_filename.endswith(
-                ("engine.py", "lock.py", "router.py", "stream.py")
+                ("engine.py", "lock.py", "delivery.py", "stream.py")
             )
             if is_ours and event in ("call", "c_return") and next(instants) == chosen:
                 raise KeyboardInterrupt

@@ -2,9 +2,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, Unpack, get_type_hints
 
 from abyssal import _arguments
 from abyssal._chat.composer import Conversation
@@ -42,10 +43,19 @@ def _with_parameters_of(
     def decorate(
         load: Callable[[LLM, Arguments], None],
     ) -> Callable[Concatenate[LLM, _Parameters], None]:
-        @functools.wraps(Arguments.__init__, assigned=("__name__",))
+        Arguments.__init__.__qualname__ = load.__qualname__  # For a TypeError's message.
+
+        @functools.wraps(Arguments.__init__, assigned=("__name__", "__qualname__"))
         def construct(self: LLM, /, *given: _Parameters.args, **named: _Parameters.kwargs) -> None:
             load(self, table(*given, **named))
 
+        signature, types = inspect.signature(construct), get_type_hints(Arguments)
+        construct.__signature__ = signature.replace(  # type: ignore[attr-defined]
+            parameters=[
+                each.replace(annotation=types.get(name, each.empty))
+                for name, each in signature.parameters.items()
+            ]
+        )
         lines = (f"    {name}: {about.help}" for name, about in ABOUT.items())
         construct.__doc__ = "\n".join(("Args:", *lines))
         return construct

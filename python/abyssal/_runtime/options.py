@@ -21,7 +21,7 @@ CACHE_FORMATS = ("f32", "bf16", "fp8", "q8")
 @dataclass(frozen=True)
 class About:
     help: str
-    check: Callable[[str, object], object] | None = None
+    check: Callable[[str, object], object] | None
     """Gives the value for the C++ field of the same name. None: there is no such field."""
 
 
@@ -41,7 +41,9 @@ def _draft_count(name: str, value: object) -> int | None:
 class Arguments:
     model: Annotated[
         str | os.PathLike[str],
-        About("A folder, a file in one, a GGUF file, a hub name, or demo for the bundled model."),
+        About(
+            "A folder, a file in one, a GGUF file, a hub name, or demo for the bundled model.", None
+        ),
     ] = DEMO_FOLDER
     weights: Annotated[str, About("auto (as published), f32, bf16, fp8, q8 or q4.", text)] = "auto"
     cache: Annotated[str, About("The KV cache: auto, f32, bf16, fp8 or q8.", text)] = "auto"
@@ -80,23 +82,27 @@ class Arguments:
         About(
             "mpi runs one model over all the processes that mpirun started, and torch over "
             "torchrun's. Only on rank 0 does LLM() return. The others work for it until it lets go "
-            "of the model, and then raise SystemExit."
+            "of the model, and then raise SystemExit.",
+            None,
         ),
     ] = None
     expert_split: Annotated[
         str, About("Among ranks: width (tensor parallel) or expert (expert parallel).", text)
     ] = "width"
     rank_timeout: Annotated[
-        float, About("Seconds for which a rank may be silent, or hold up a step.")
+        float, About("Seconds for which a rank may be silent, or hold up a step.", None)
     ] = 60.0
     row_buckets: Annotated[
-        Sequence[int] | None, About("The rows to which a PyTorch device pads a step, as 1,8,512.")
+        Sequence[int] | None,
+        About("The rows to which a PyTorch device pads a step, as 1,8,512.", None),
     ] = None
     page_buckets: Annotated[
-        Sequence[int] | None, About("The same for the pages of KV cache that decode rows read.")
+        Sequence[int] | None,
+        About("The same for the pages of KV cache that decode rows read.", None),
     ] = None
     warm_up: Annotated[
-        bool | None, About("Run all those shapes at the start. By default, unless on CPU or CUDA.")
+        bool | None,
+        About("Run all those shapes at the start. By default, unless on CPU or CUDA.", None),
     ] = None
     yarn_beta_fast: Annotated[
         float | None,

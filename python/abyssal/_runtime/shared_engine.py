@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 from abyssal import _core
 from abyssal._errors import Error
 from abyssal._runtime import torch_options
+from abyssal._runtime.delivery import EventDelivery
 from abyssal._runtime.fair_lock import FairLock
-from abyssal._runtime.router import EventRouter
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,7 +36,7 @@ class SharedEngine:
         self._handles: weakref.WeakValueDictionary[int, RequestHandle] = (
             weakref.WeakValueDictionary()
         )
-        self._router = EventRouter(engine, self._handles)
+        self._events = EventDelivery(engine, self._handles)
         self._constrained: weakref.WeakSet[RequestHandle] = weakref.WeakSet()
         self._cancelled: deque[int] = deque()
 
@@ -77,7 +77,7 @@ class SharedEngine:
             while self._cancelled:
                 self._engine.cancel(self._cancelled[0])
                 self._cancelled.popleft()
-            self._router.route()  # What an interrupted step left.
+            self._events.deliver()  # What an interrupted step left.
             return work()
 
         return self._lock.run(tidy_and_work)
@@ -89,8 +89,8 @@ class SharedEngine:
         if handle.closed or self._engine.idle:
             raise Error("the request was cancelled")
         with self._uninterrupted():
-            self._router.step()
-        served = self._router.route()
+            self._events.step()
+        served = self._events.deliver()
         unread = [each for each in served if each.may_pause and len(each.inbox) >= _UNREAD_TOKENS]
         if unread and not handle.inbox and self._engine.occupancy.waiting > 0:
             self._engine.pause(unread[-1].id)

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from abyssal import _core
 from abyssal._chat.constraint import Constraint
-from abyssal._runtime.router import EventRouter
+from abyssal._runtime.delivery import EventDelivery
 from abyssal._server.errors import ApiError
 from abyssal._server.log import logger
 
@@ -75,7 +75,7 @@ class EngineThread:
         self._censor = censor
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._sequences: dict[int, _Sequence] = {}
-        self._router = EventRouter(engine, self._sequences)
+        self._events = EventDelivery(engine, self._sequences)
         self._clients: set[Ticket] = set()
         self._masks = ThreadPoolExecutor(1, "masks")
         self._mail: dict[Ticket, list[Mail]] = {}
@@ -151,12 +151,12 @@ class EngineThread:
 
     def _step(self) -> None:
         started = time.monotonic()
-        self._router.step()
+        self._events.step()
         now = time.monotonic()
         self.occupancy = self._engine.occupancy  # Before a client that has its reply can ask.
         is_due = now + (now - started) > self._delivered + _DELIVERY_SECONDS  # After one more.
         latest: dict[int, int | None] = {}
-        for sequence in self._router.route():
+        for sequence in self._events.deliver():
             event = sequence.inbox.popleft()
             latest[sequence.id] = event.token
             self._mail.setdefault(sequence.ticket, []).append((sequence.index, event))

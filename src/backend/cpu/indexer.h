@@ -5,8 +5,8 @@
 
 namespace abyssal::cpu {
 
-// Backend::select. Rows are scored a few at a time, which bounds the scratch by the context alone,
-// and each page of keys is read once for all of them.
+// Operations::select. Rows are scored a few at a time, which bounds the scratch by the context
+// alone, and each page of keys is read once for all of them.
 class Indexer {
  public:
   Indexer(const Workers& workers, Inputs& inputs) : workers_(workers), inputs_(inputs) {}

@@ -24,9 +24,9 @@ std::unique_ptr<Backend> make_backend(int ordinal, bool graphs) {
   return std::make_unique<CudaBackend>(ordinal, graphs);
 }
 
-CudaBackend::CudaBackend(int ordinal, bool graphs) : device_(ordinal), uses_graphs_(graphs) {
+CudaBackend::CudaBackend(int ordinal, bool graphs) : card_(ordinal), uses_graphs_(graphs) {
   using namespace optional_operation;
-  declare({.name = concat("cuda sm", device_.capability),
+  declare({.name = concat("cuda sm", card_.capability),
            .multiplies = is_rounded_to,
            .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample},
            .rounding = {.products = true, .attention = true},
@@ -36,12 +36,12 @@ CudaBackend::CudaBackend(int ordinal, bool graphs) : device_(ordinal), uses_grap
 // What is held back goes to the last slab, to graphs, to kernels as they are first loaded, and to
 // the driver's rounding of each block.
 std::optional<int64_t> CudaBackend::own_memory() const {
-  const int64_t free = device_.free_bytes();
+  const int64_t free = card_.free_bytes();
   return std::max<int64_t>(free - free / 128 - 2 * kSlabBytes, 0);
 }
 
 std::unique_ptr<Buffer> CudaBackend::allocate(int64_t bytes) {
-  auto buffer = std::make_unique<DeviceBuffer>(allocate_on(device_, bytes));
+  auto buffer = std::make_unique<DeviceBuffer>(allocate_on(card_, bytes));
   stream_.zero(buffer->data(), bytes);
   return buffer;
 }
@@ -59,10 +59,10 @@ void CudaBackend::download(const void* device, std::span<std::byte> host) {
 // The driver rounds all but small blocks up to 2 MiB, which would waste a fifth of a small expert.
 // Experts come in long runs of one size, so a slab that is a multiple of it is used to its end.
 Memory CudaBackend::place_weights(int64_t bytes) {
-  if (bytes < kSlabBytes / 512 || bytes > kSlabBytes / 8) return allocate_on(device_, bytes);
+  if (bytes < kSlabBytes / 512 || bytes > kSlabBytes / 8) return allocate_on(card_, bytes);
   const int64_t size = round_up(bytes, Scratch::kAlignment);
   if (slab_left_ < size) {
-    slab_ = allocate_on(device_, kSlabBytes / size * size);
+    slab_ = allocate_on(card_, kSlabBytes / size * size);
     slab_left_ = kSlabBytes / size * size;
   }
   slab_left_ -= size;
@@ -84,7 +84,7 @@ std::unique_ptr<Buffer> CudaBackend::list_experts(std::span<const Mlp> experts) 
 }
 
 std::unique_ptr<KvCache> CudaBackend::make_cache(const RecordSpec& spec, int pages) {
-  const Memory memory = allocate_on(device_, record_bytes(spec) * kPageTokens * pages);
+  const Memory memory = allocate_on(card_, record_bytes(spec) * kPageTokens * pages);
   if (is_index(spec))
     return std::make_unique<DeviceCache<IndexKeys>>(spec, IndexKeys::own(spec, pages, memory.get()),
                                                     memory);
@@ -101,7 +101,7 @@ int64_t CudaBackend::record_bytes(const RecordSpec& spec) const {
 int64_t CudaBackend::scratch_bytes(const Limits& limits) const {
   return std::max({4 * int64_t{limits.rows} * limits.input_width + Scratch::kSlack,
                    mlp_scratch_bytes(limits),
-                   attention_scratch_bytes(device_, limits.rows) + expansion_scratch_bytes(limits),
+                   attention_scratch_bytes(card_, limits.rows) + expansion_scratch_bytes(limits),
                    limits.indexed ? selection_scratch_bytes(limits.rows, limits.context) : 0});
 }
 
@@ -109,7 +109,7 @@ void CudaBackend::reserve(const Limits& limits) {
   graphs_.clear();
   scratch_ = {};
   limits_ = limits;
-  scratch_ = allocate_on(device_, scratch_bytes(limits));
+  scratch_ = allocate_on(card_, scratch_bytes(limits));
   batch_.reserve(limits.rows);
 }
 

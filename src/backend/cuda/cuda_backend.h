@@ -62,8 +62,8 @@ class CudaBackend : public Backend {
   Attention attention_of(const KvCache& cache, SegmentRange range, const Queries& queries,
                          Tensor out) const;
 
-  Card device_;
-  Stream stream_{device_};
+  Card card_;
+  Stream stream_{card_};
   bool uses_graphs_;
   bool offloads_ = false;
   Limits limits_;

@@ -16,7 +16,7 @@ class DeviceBatch {
   void reserve(int rows);
   // Returns whether the buffers had to move, which outdates every graph.
   bool upload(const Batch& batch);
-  // Backend::pad.
+  // Device::pad.
   int pad();
 
   const Batch& host() const { return *batch_; }

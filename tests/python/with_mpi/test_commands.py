@@ -50,7 +50,7 @@ def test_bench_counts_the_collectives():
     [whole], [half] = (commands.json_of(*flags, "--ranks", count) for count in (1, 2))
     calls = {each["operation"]: each["calls"] for each in half["profile"]}
     layers = commands.json_of("info", "demo")["architecture"]["layers"]
-    assert (calls["sum over ranks"], calls["collect logits"]) == (5 * (2 * layers + 1), 5)
+    assert (calls["all_reduce"], calls["gather logits"]) == (5 * (2 * layers + 1), 5)
     assert half["weights_read_per_token"] < whole["weights_read_per_token"]
 
 
@@ -80,6 +80,16 @@ def test_ranks_with_other_kernels_refuse_to_start():
 def generate_with_each(*folders):
     flags = ("--token-ids", "5,6", "-n", 2, "-t", 1)
     return jobs.mpirun_each(*(command_line("generate", folder, *flags) for folder in folders))
+
+
+def test_no_rank_drafts_if_one_lacks_the_draft_layer(checkpoint, tmp_path):
+    partial = checkpoints.build("deepseek-v3")
+    del partial.tensors[f"model.layers.{partial.config['num_hidden_layers']}.enorm.weight"]
+    whole, lacking = checkpoint("deepseek-v3"), partial.write(tmp_path)
+    expected = jobs.run(generate_with_each(whole, whole)).stdout
+    for folders in ((whole, lacking), (lacking, whole)):
+        process = jobs.run(generate_with_each(*folders))
+        assert (process.returncode, process.stdout) == (0, expected), process.stderr
 
 
 def test_ranks_with_other_models_refuse_to_start(checkpoint, tmp_path):

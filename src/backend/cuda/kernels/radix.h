@@ -20,14 +20,14 @@ struct Item {
   uint32_t weight;
 };
 
-struct ShardAxis {
+struct Cut {
   uint32_t rank = 0;
   uint32_t above = 0;  // The weight of all higher ranks, which is less than the target.
 };
 
 constexpr int kDigitBits = 11;
 constexpr int kDigits = 1 << kDigitBits;
-constexpr int kCutBytes = kDigits * 4 + sizeof(ShardAxis);  // Of shared_array().
+constexpr int kCutBytes = kDigits * 4 + sizeof(Cut);  // Of shared_array().
 
 // Enough threads for a pass over that many items. They divide the digits.
 inline int threads_to_cut(int count) { return count > 8192 ? 1024 : count > 512 ? 256 : 64; }
@@ -35,12 +35,12 @@ inline int threads_to_cut(int count) { return count > 8192 ? 1024 : count > 512 
 // For the whole block. The target is from 1 to the total weight, which must fit in 32 bits. Each of
 // three passes settles more digits by a histogram of all the items, so nothing can overflow.
 template <typename ItemAt>
-__device__ ShardAxis find_cut(int count, uint32_t target, const ItemAt& item_at) {
+__device__ Cut find_cut(int count, uint32_t target, const ItemAt& item_at) {
   auto* histogram = shared_array<uint32_t>();
-  ShardAxis& found = as<ShardAxis>(histogram + kDigits);
+  Cut& found = as<Cut>(histogram + kDigits);
   const int own_digits = kDigits / threads();
   const int own_top = kDigits - 1 - thread() * own_digits;
-  ShardAxis cut;
+  Cut cut;
   uint32_t settled = 0;
   for (int pass = 0; pass < 3; ++pass) {
     const int shift = max(32 - (pass + 1) * kDigitBits, 0);

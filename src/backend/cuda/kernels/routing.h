@@ -8,7 +8,7 @@ namespace abyssal::cuda {
 
 constexpr int32_t kNoExpert = -1;
 
-// Backend::route. If `live_rows` is set, rows from that many on are padding and get kNoExpert.
+// Operations::route. If `live_rows` is set, rows from that many on are padding and get kNoExpert.
 void route(const Stream& stream, Tensor logits, Tensor bias, const RouterSpec& spec,
            const int32_t* live_rows, IndexTensor chosen, Tensor weights);
 

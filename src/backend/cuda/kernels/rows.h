@@ -1,4 +1,4 @@
-// The light operations of Backend, with the same contracts.
+// The light operations of operations.h, with the same contracts.
 #pragma once
 
 #include <cmath>

@@ -35,9 +35,7 @@ __device__ int32_t sample_row(const float* logits, int count, const SamplingPara
   uint32_t least_rank = 0;
   uint32_t kept = 0;
   if (draw.top_k > 0 && draw.top_k < count) {
-    const ShardAxis cut = find_cut(count, draw.top_k, [&](int i) {
-      return Item{rank_of(logits[i]), 1};
-    });
+    const Cut cut = find_cut(count, draw.top_k, [&](int i) { return Item{rank_of(logits[i]), 1}; });
     least_rank = cut.rank;
     kept = (draw.top_k - cut.above) * weight(value_of(cut.rank));
   }
@@ -45,7 +43,7 @@ __device__ int32_t sample_row(const float* logits, int count, const SamplingPara
       logits, count, [&](float logit) { return rank_of(logit) > least_rank ? weight(logit) : 0; });
   if (draw.top_p < 1) {
     const uint32_t target = max(static_cast<uint32_t>(ceil(double{draw.top_p} * kept)), 1U);
-    const ShardAxis cut = find_cut(count, target, weighed);
+    const Cut cut = find_cut(count, target, weighed);
     const uint32_t each = weight(value_of(cut.rank));
     kept = cut.above + ((target - cut.above - 1) / each + 1) * each;
   }
@@ -56,9 +54,9 @@ __device__ int32_t sample_row(const float* logits, int count, const SamplingPara
   }
 
   const auto point = min(static_cast<uint32_t>(draw.point * kept), kept - 1);
-  const ShardAxis cut = find_cut(count, point + 1, weighed);
+  const Cut cut = find_cut(count, point + 1, weighed);
   const uint32_t among_ties = (point - cut.above) / weight(value_of(cut.rank));
-  const ShardAxis token = find_cut(count, among_ties + 1, [&](int i) {
+  const Cut token = find_cut(count, among_ties + 1, [&](int i) {
     return Item{static_cast<uint32_t>(~i), rank_of(logits[i]) == cut.rank ? 1U : 0U};
   });
   return ~static_cast<int32_t>(token.rank);

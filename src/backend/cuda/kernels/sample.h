@@ -6,7 +6,7 @@
 
 namespace abyssal::cuda {
 
-// Backend::sample, with `draws` and `tokens` on the device.
+// Operations::sample, with `draws` and `tokens` on the device.
 void sample(const Stream& stream, Tensor logits, const SamplingParams* draws, int32_t* tokens);
 
 }  // namespace abyssal::cuda

@@ -6,7 +6,7 @@ namespace {
 
 // Each warp takes a run of the scores, counts those that it will write, and then writes them.
 __device__ void write_best(const float* scores, int count, int wanted, int32_t* out) {
-  const ShardAxis cut = find_cut(count, wanted, [&](int i) { return Item{rank_of(scores[i]), 1}; });
+  const Cut cut = find_cut(count, wanted, [&](int i) { return Item{rank_of(scores[i]), 1}; });
   const int run = round_up(ceil_div(count, warps()), kLanes);
   const int begin = warp() * run;
   const int end = min(begin + run, count);
