@@ -27,7 +27,7 @@ class Ranks;
 
 struct Options {
   std::string weights = "auto";  ///< auto (as published), f32, bf16, fp8, q8 or q4.
-  std::string cache = "auto";    ///< auto, f32, bf16, fp8 or q8.
+  std::string cache = "auto";    ///< The KV cache: auto, f32, bf16, fp8 or q8.
   std::string device = "cpu";    ///< cpu, cuda, or one of several GPUs such as cuda:1.
   /// scalar, avx2, avx-vnni, avx512, avx512-vnni, avx512-vbmi, amx, neon, dotprod or i8mm. Empty:
   /// ABYSSAL_ISA, or else the best of those that this CPU has. Used only when named: kleidiai, and
@@ -35,12 +35,13 @@ struct Options {
   std::string isa;
   std::optional<int> threads;        ///< Unset: the physical cores that this process may use.
   std::optional<int> prefill_chunk;  ///< Prompt tokens in one step. Unset: 512.
-  /// Tokens of cache, which running requests share. Unset: the model's limit, or what memory
+  /// Tokens of KV cache, which running requests share. Unset: the model's limit, or what memory
   /// allows.
   std::optional<int> max_context;
   std::optional<int> max_sequences;  ///< Requests that run at once; more wait. Unset: 16.
-  /// Tokens that the model's draft layer guesses ahead in each step, from 0 to 3. No output depends
-  /// on it. Unset: as many as prove fastest, if there is a draft layer and memory for it.
+  /// Speculative decoding: tokens that the model's draft (MTP) layer guesses in each step, from 0
+  /// to 3. No output depends on it. Unset: as many as prove fastest, if there is a draft layer and
+  /// memory for it.
   std::optional<int> draft_tokens = {};
   /// Let requests that start with the same tokens share cache, also after they end. A repeat gives
   /// the same bits while its prompt is still cached, but what others leave may change rounding.
@@ -49,11 +50,11 @@ struct Options {
   /// leave room for 32768 tokens of cache, or for `max_context`.
   std::string experts = "auto";
   bool graphs = true;  ///< Let a GPU replay decode steps, which saves launching their kernels.
-  /// Processes that each hold a shard of the model. See ranks.h. With device "cuda", those on one
-  /// machine take its GPUs in turn.
+  /// Tensor parallelism: processes that each hold a shard of the model. See ranks.h. With device
+  /// "cuda", those on one machine take its GPUs in turn.
   std::shared_ptr<Ranks> ranks = {};
   /// What each rank holds of the routed experts: a slice of the "width" of all, which loads the
-  /// ranks evenly, or some of them whole, by "expert".
+  /// ranks evenly, or some of them whole, by "expert" (expert parallelism).
   std::string expert_split = "width";
   /// YaRN's beta_fast for a GGUF file, whatever that says. Only a Kimi file that gives neither the
   /// value nor its own version needs it: 1 for K2, and 32 from K2.5 on.

@@ -13,8 +13,8 @@
 
 namespace abyssal {
 
-// Who holds each page of the cache, and which prefix a full page stands for. A page number covers
-// every layer's records, the indexer's keys and the draft layer's entries alike.
+// Who holds each page of the KV cache, and which prefix a full page stands for. A page number
+// covers every layer's records, the indexer's keys and the draft layer's entries alike.
 //
 // A page that nobody holds keeps its prefix until the pool has no blank page left, and then the one
 // that was released longest ago goes first. Whoever holds a page holds those before it, and
