@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+import checkpoints
+import engines
 import texts
 from abyssal import Error
 from abyssal._text.detokenizer import Detokenizer
@@ -185,6 +187,8 @@ def test_kimi_takes_special_ids_from_its_published_config(tmp_path, published_da
     tokens = tokenizer.encode_prompt("<|im_user|>a<|tool_call_begin|><|reserved_token_163589|>")
     assert tokens == [163587, ord("a"), 163597, 163589]
     assert tokenizer.decode(tokens[:3]) == "a<|tool_call_begin|>"
+    model = checkpoints.build("llama", vocab_size=163840, hidden_size=24, eos_token_id=None)
+    assert engines.bare(model.write(tmp_path)).info.stop_token_ids == [163585]
 
 
 @pytest.mark.parametrize(
