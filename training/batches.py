@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tokenizers
 import torch
 
-from abyssal._text import v32_format
+from abyssal._text import tags
 from tasks import Conversation, Tasks
 from vocabulary import render
 
@@ -32,7 +32,7 @@ def draw_batch(
 ) -> Batch:
     """About `size` tokens. A share `jumps` of the sequences skip positions between sentences."""
     tasks, chance = Tasks(seed), random.Random(seed)
-    breaks = {tokenizer.token_to_id(v32_format.USER), tokenizer.token_to_id(".Ġ")}
+    breaks = {tokenizer.token_to_id(tags.USER), tokenizer.token_to_id(".Ġ")}
     tokens: list[int] = []
     positions: list[int] = []
     targets: list[int] = []
@@ -59,8 +59,8 @@ def _encode(
 ) -> tuple[list[int], list[int]]:
     """The tokens, and the same with IGNORED for all but the replies that are to be learned."""
     ids = tokenizer.encode(render(conversation)).ids
-    user, eos = (tokenizer.token_to_id(tag) for tag in (v32_format.USER, v32_format.EOS))
-    openings = {tokenizer.token_to_id(tag) for tag in (v32_format.THINK, v32_format.END_THINK)}
+    user, eos = (tokenizer.token_to_id(tag) for tag in (tags.USER, tags.EOS))
+    openings = {tokenizer.token_to_id(tag) for tag in (tags.THINK, tags.END_THINK)}
     start = [at for at, token in enumerate(ids) if token == user][-conversation.lessons]
     wanted, replying = [IGNORED] * start, False
     for token in ids[start:]:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import network as net
-from abyssal._text import v32_format
+from abyssal._text import tags
 from vocabulary import build_tokenizer
 
 LATENT_WIDTH = 512
@@ -140,8 +140,8 @@ def export(state_file: Path, folder: Path) -> None:
         "config.json": make_config(tokenizer.get_vocab_size()),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": v32_format.BOS,
-            "eos_token": v32_format.EOS,
+            "bos_token": tags.BOS,
+            "eos_token": tags.EOS,
             "add_bos_token": True,
             "chat_template_kwargs": {"thinking": True},
         },

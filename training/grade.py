@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import abyssal
-from abyssal._text import v32_format
+from abyssal._text import tags, v32_format
 from tasks import Conversation, Tasks
 
 FORMATS = (("auto", "auto"), ("q4", "q8"))
@@ -57,7 +57,7 @@ def grade(llm: abyssal.LLM, exam: list[Conversation]) -> Grade:
                 llm.apply_chat_template(conversation.messages[:at], template_args=arguments)
             )
             written = v32_format.render(conversation.messages[: at + 1])
-            answers.append(_after_reasoning(written).removesuffix(v32_format.EOS))
+            answers.append(_after_reasoning(written).removesuffix(tags.EOS))
 
     replies = llm.generate(prompts, _LONGEST_REPLY)
     failed = {
@@ -73,7 +73,7 @@ def grade(llm: abyssal.LLM, exam: list[Conversation]) -> Grade:
 
 
 def _after_reasoning(text: str) -> str:
-    return text.rpartition(v32_format.END_THINK)[2]
+    return text.rpartition(tags.END_THINK)[2]
 
 
 def main() -> None:

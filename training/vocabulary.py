@@ -8,16 +8,16 @@ from collections import Counter
 import tokenizers
 from tokenizers import AddedToken, Regex, pre_tokenizers
 
-from abyssal._text import v32_format
+from abyssal._text import tags, v32_format
 from tasks import Conversation, Tasks
 from wording import CITIES
 
-_SPECIAL = (v32_format.BOS, v32_format.EOS, v32_format.USER, v32_format.ASSISTANT)
+_SPECIAL = (tags.BOS, tags.EOS, tags.USER, tags.ASSISTANT)
 # Boilerplate that would otherwise be most of every prompt with tools.
 _PHRASES = (
-    v32_format.THINK,
-    v32_format.END_THINK,
-    v32_format.MARKUP,
+    tags.THINK,
+    tags.END_THINK,
+    tags.MARKUP,
     v32_format.TOOLS_PASSAGE,
     '{"name": "',
     '", "description": "',

@@ -14,9 +14,9 @@ from abyssal._chat.history import Message
 from abyssal._chat.reply import ReplyFormat
 from abyssal._chat.tools import Offer
 from abyssal._errors import Error
+from abyssal._text.tags import END_THINK, THINK
 from abyssal._text.template import ChatTemplate
 from abyssal._text.tokenizer import Tokenizer
-from abyssal._text.v32_format import END_THINK, THINK
 
 _MAX_OTHER_ROLES = 16
 

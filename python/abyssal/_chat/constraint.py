@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from abyssal._text.tags import END_THINK, THINK
 from abyssal._text.tokenizer import Tokenizer
-from abyssal._text.v32_format import END_THINK, THINK
 
 if TYPE_CHECKING:
     from abyssal._chat.guide import Guide

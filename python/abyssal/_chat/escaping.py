@@ -11,8 +11,8 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from abyssal._text.tags import END_THINK, THINK
 from abyssal._text.tokenizer import Tokenizer
-from abyssal._text.v32_format import END_THINK, THINK
 
 # DeepSeek's and Kimi's role and tool tags are added tokens that are not flagged as special.
 _TAG = re.compile(r"<\S+>|｜\S+｜")

@@ -19,8 +19,8 @@ from abyssal._chat.syntax import Syntax
 from abyssal._chat.tagged_calls import DSML
 from abyssal._chat.tools import Tool
 from abyssal._errors import Error
+from abyssal._text.tags import END_THINK, THINK
 from abyssal._text.tokenizer import Tokenizer
-from abyssal._text.v32_format import END_THINK, THINK
 
 _LONGEST_TOKEN = 256  # In bytes. llguidance panics on far longer ones, so they are ruled out.
 _MAX_MESSAGE = 300

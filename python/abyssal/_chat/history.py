@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from abyssal._arguments import wrong
 from abyssal._chat.dialect import Dialect
 from abyssal._chat.json_calls import KIMI, JsonCalls
+from abyssal._text.results import in_call_order
 
 Message: TypeAlias = dict[str, Any]
 
@@ -117,14 +118,7 @@ def _arguments(sent: object, dialect: Dialect) -> object:
 
 
 def _results(results: list[Message], ids: list[tuple[object, object]]) -> list[Message]:
-    # Most syntaxes tie a result to its call only by place, and clients send them as they finish.
-    places = {str(sent_id): place for place, (sent_id, _) in enumerate(ids)}
-    keys = [str(result.get("tool_call_id")) for result in results]
-    is_matched = len(places) == len(ids) and all(key in places for key in keys)
-    order = [places[key] for key in keys] if is_matched else list(range(len(results)))
-    gaps = set(range(max(order, default=0))).difference(order)
-    order, results = order + list(gaps), results + [{"role": "tool", "content": ""}] * len(gaps)
     return [
-        result | {"tool_call_id": ids[place][1]} if place < len(ids) else result
-        for place, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])
+        {**result, "tool_call_id": ids[place][1]} if place < len(ids) else dict(result)
+        for place, result in in_call_order(results, [sent_id for sent_id, _ in ids])
     ]

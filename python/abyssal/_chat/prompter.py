@@ -16,9 +16,9 @@ from abyssal._chat.length import check_length, refuse_early
 from abyssal._chat.reply import ReplyFormat
 from abyssal._errors import Error
 from abyssal._models.files import Folder
+from abyssal._text.tags import END_THINK, THINK
 from abyssal._text.template import ChatTemplate, checked_messages, load_chat_template
 from abyssal._text.tokenizer import Tokenizer, load_tokenizer, no_tokenizer
-from abyssal._text.v32_format import END_THINK, THINK
 
 if TYPE_CHECKING:
     from abyssal._chat.guide import Guide, GuideCompiler

@@ -12,7 +12,7 @@ from abyssal._chat.scanner import Reading, Scanner, Trimmed
 from abyssal._chat.syntax import LONGEST_HEAD, Syntax, Written
 from abyssal._chat.tagged_calls import GLM
 from abyssal._chat.tools import Offer
-from abyssal._text.v32_format import END_THINK, THINK
+from abyssal._text.tags import END_THINK, THINK
 
 
 class Delta(NamedTuple):

@@ -23,7 +23,7 @@ from abyssal._chat.grammar import Grammar, literal
 from abyssal._chat.json_calls import call_of, json_body
 from abyssal._chat.syntax import GAP, NAME, Written, after_closing, after_space
 from abyssal._chat.tools import Tool
-from abyssal._text.v32_format import MARKUP
+from abyssal._text.tags import MARKUP
 
 _ANY_KEY = '/[^"<>\\n]{1,256}/'
 

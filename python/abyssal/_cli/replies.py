@@ -8,7 +8,7 @@ from abyssal._cli.output import print_stream
 from abyssal._models.loading import DEMO_FOLDER, DEMO_NAME
 from abyssal._runtime import process_group
 from abyssal._runtime.llm import LLM
-from abyssal._text.v32_format import THINK
+from abyssal._text.tags import THINK
 
 _DEMO_NOTICE = (
     "This is a tiny demonstration model. For a real one, name it: "

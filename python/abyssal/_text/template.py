@@ -10,6 +10,7 @@ from abyssal._models.files import File, Folder, read_json_object, read_model_tex
 from abyssal._sandbox.pool import Pool, SandboxError
 from abyssal._text import v32_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
+from abyssal._text.tags import BOS
 
 # Appended to an open message, to find its end in the prompt.
 _END_MARK = "ABYSSAL_END_OF_OPEN_MESSAGE"
@@ -117,7 +118,7 @@ def _is_v32(folder: Folder) -> bool:
     # With another vocabulary, as in a model of random weights, the tags would mean nothing.
     return (
         read_json_object(folder / "config.json").get("model_type") == "deepseek_v32"
-        and read_tokenizer_config(folder).named.get("bos_token") == v32_format.BOS
+        and read_tokenizer_config(folder).named.get("bos_token") == BOS
     )
 
 
