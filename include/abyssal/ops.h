@@ -38,6 +38,10 @@ struct DecodeOptions {
   std::optional<Array> indices = {};
   std::optional<Array> attn_sink = {};
   std::optional<Array> topk_length = {};
+  /// DeepSeek V4's second cache, whose listed slots join the same softmax. Only on a CPU.
+  std::optional<Array> extra_k_cache = {};
+  std::optional<Array> extra_indices_in_kvcache = {};
+  std::optional<Array> extra_topk_length = {};
 };
 
 struct DecodeResult {

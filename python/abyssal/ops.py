@@ -15,7 +15,6 @@ from torch import Tensor
 
 from abyssal import _core
 from abyssal._arguments import flag, integer, number, optional, text, wrong
-from abyssal._errors import Error
 from abyssal._torch.operator_call import Call, holds_off_exit
 
 __all__ = [
@@ -58,22 +57,17 @@ def flash_mla_with_kvcache(
     is_fp8_kvcache: bool = False,
     indices: Tensor | None = None,
     attn_sink: Tensor | None = None,
-    extra_k_cache: None = None,
-    extra_indices_in_kvcache: None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
-    extra_topk_length: None = None,
+    extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """MLA over a paged cache: all of each sequence, or with `indices` the slots that it lists.
 
+    DeepSeek V4 lists more slots in `extra_k_cache`, which share the softmax. That needs a CPU.
+
     Returns out [batch, s_q, h_q, 512], and lse [batch, h_q, s_q] as a natural logarithm.
     """
-    for name, extra in (
-        ("extra_k_cache", extra_k_cache),
-        ("extra_indices_in_kvcache", extra_indices_in_kvcache),
-        ("extra_topk_length", extra_topk_length),
-    ):
-        if extra is not None:
-            raise Error(f"{name} must be None: DeepSeek V4's second cache is not supported")
     call = Call("q", q)
     out, lse = call.run(
         _core.Operators.flash_mla_with_kvcache,
@@ -88,6 +82,9 @@ def flash_mla_with_kvcache(
         optional(call.array, "indices", indices),
         optional(call.array, "attn_sink", attn_sink),
         optional(call.array, "topk_length", topk_length),
+        optional(call.cache, "extra_k_cache", extra_k_cache),
+        optional(call.array, "extra_indices_in_kvcache", extra_indices_in_kvcache),
+        optional(call.array, "extra_topk_length", extra_topk_length),
     )
     return out, lse
 

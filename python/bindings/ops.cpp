@@ -67,10 +67,11 @@ std::vector<Array> decode(Operators& operators, const Array& q, const Array& k_c
                           const MaybeArray& block_table, const MaybeArray& cache_seqlens,
                           int head_dim_v, std::optional<float> scale, bool causal, bool fp8,
                           const MaybeArray& indices, const MaybeArray& sink,
-                          const MaybeArray& lengths) {
-  const auto [out, lse] =
-      operators.flash_mla_with_kvcache(q, k_cache, block_table, cache_seqlens, head_dim_v, {},
-                                       {scale, causal, fp8, indices, sink, lengths});
+                          const MaybeArray& lengths, const MaybeArray& extra_cache,
+                          const MaybeArray& extra_indices, const MaybeArray& extra_lengths) {
+  const auto [out, lse] = operators.flash_mla_with_kvcache(
+      q, k_cache, block_table, cache_seqlens, head_dim_v, {},
+      {scale, causal, fp8, indices, sink, lengths, extra_cache, extra_indices, extra_lengths});
   return {out, lse};
 }
 

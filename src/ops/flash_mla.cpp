@@ -1,34 +1,25 @@
-// FlashMLA's operators, which on a CPU call Operations::attend on a view of the caller's cache.
+// FlashMLA's operators: their arguments, and the keys that those give to each query.
 #include <cmath>
 
-#include "backend/host/host_cache.h"
 #include "ops/argument.h"
+#include "ops/attending.h"
 #include "ops/operators.h"
+#include "ops/v4_records.h"
 
 namespace abyssal::ops {
 namespace {
 
 using enum DType;
 
-constexpr int kValueWidth = 512;
 constexpr int kKeyWidth = 576;
 constexpr int kFp8RowBytes = 656;
-constexpr int kQueriesAtOnce = 4096;  // Bounds the scratch for their float32 form.
+constexpr int kGatheredPerThread = 1024;  // V4's records: 1 MiB, about a core's L2.
 
-// What one row of queries attends to: the first `count` positions in the pages, or of its
-// selection.
-struct Keys {
-  std::span<const PageId> pages;
-  int count = 0;
-};
-
-using KeysOf = std::function<Keys(int sequence, int index, int32_t* selection)>;
-
-struct Problem {
-  const MlaCall& call;
-  KeysOf keys_of;
-  // Takes a query's largest score and its log-sum-exp.
-  std::function<void(int64_t row, int head, float largest, float log_sum)> report;
+// The slots of a cache that each query attends to.
+struct SlotList {
+  Argument cache;
+  Argument indices;                 // [batch, s_q, topk]
+  std::optional<Argument> lengths;  // [batch]
 };
 
 void check_queries(const Argument& q, const char* value_name, int value_width) {
@@ -47,11 +38,31 @@ RecordSpec spec_of(const Argument& records, int width) {
   return {RecordSpec::Kind::kLatent, format, records.size(2), kValueWidth, width - kValueWidth};
 }
 
-HostCache view_cache(const MlaCall& call) {
-  const Argument& records = call.records;
-  return {call.spec,
-          {records.at(), records.size(1), records.byte_stride(0), records.byte_stride(2),
-           records.byte_stride(1)}};
+std::function<HostCache()> in_place(const MlaCall& call) {
+  return [&call] {
+    const Argument& records = call.records;
+    return HostCache(call.spec, RecordGrid{records.at(), records.size(1), records.byte_stride(0),
+                                           records.byte_stride(2), records.byte_stride(1)});
+  };
+}
+
+Argument cache_of(const Array& k_cache, const Argument& q, const DecodeOptions& options) {
+  if (!options.is_fp8_kvcache) {
+    require(element_bytes(k_cache.dtype) > 1, "an 8-bit k_cache needs is_fp8_kvcache");
+    return Argument("k_cache", k_cache, {q.dtype()}, {"pages", "page size", "h_kv", q.size(3)})
+        .with_dense_rows();
+  }
+  const int bytes = q.size(3) == kKeyWidth ? kFp8RowBytes : kV4TokenBytes;
+  require(k_cache.shape.empty() || k_cache.shape.back() == bytes, "with is_fp8_kvcache and q ",
+          q.size(3), " wide, k_cache must have ", bytes, " bytes for each token");
+  if (bytes == kFp8RowBytes) {
+    return Argument("k_cache", k_cache, {kUInt8, kInt8, kFloat8E4M3},
+                    {"pages", "page size", 1, bytes})
+        .with_dense_rows();
+  }
+  require(options.indices.has_value(), "a k_cache of ", bytes,
+          " bytes for each token needs indices");
+  return v4_cache_of("k_cache", k_cache);
 }
 
 std::optional<Argument> sink_of(const std::optional<Array>& sink, int heads) {
@@ -59,77 +70,10 @@ std::optional<Argument> sink_of(const std::optional<Array>& sink, int heads) {
   return Argument("attn_sink", *sink, {kFloat32}, {heads});
 }
 
-std::optional<Argument> topk_length_of(const std::optional<Array>& lengths, int count) {
+std::optional<Argument> topk_length_of(const char* name, const std::optional<Array>& lengths,
+                                       int count) {
   if (!lengths) return std::nullopt;
-  return Argument("topk_length", *lengths, {kInt32}, {count});
-}
-
-// Rows that see one key more than the row before join its segment. Rows that see none are in none.
-void add_row(Batch& batch, int row, const Keys& keys, bool may_join) {
-  if (keys.count == 0) return;
-  if (may_join && !batch.segments.empty()) {
-    Segment& last = batch.segments.back();
-    if (last.pages.data() == keys.pages.data() && last.first_row + last.rows == row &&
-        last.length() + 1 == keys.count) {
-      last.rows += 1;
-      last.pages = keys.pages;
-      return;
-    }
-  }
-  batch.segments.push_back({row, 1, keys.count - 1, keys.pages});
-}
-
-void attend_rows(Operators::Impl& state, const Problem& problem, int first, int rows,
-                 std::byte* out) {
-  const MlaCall& call = problem.call;
-  const Argument& q = call.q;
-  const int heads = q.size(2);
-  const Tensor queries = state.queries.view<float>(rows, heads * q.size(3)).split_heads(heads);
-  const Tensor max_and_lse = state.per_head.view<float>(rows, heads * 2).split_heads(heads);
-  const IndexTensor selection =
-      state.per_key.view<int32_t>(rows, call.sparse ? call.table.size(2) : 0);
-  ThreadPool& pool = state.backend->pool();
-
-  Batch batch;
-  std::vector<bool> empty(rows);
-  for (int i = 0; i < rows; ++i) {
-    const Keys keys =
-        problem.keys_of((first + i) / q.size(1), (first + i) % q.size(1), selection.at(i));
-    state.reserve(keys.count);
-    add_row(batch, i, keys, !call.sparse);
-    empty[i] = keys.count == 0;
-  }
-  pool.run_rows(rows * heads, q.size(3), [&](int i) {
-    const int row = first + i / heads;
-    q.widen(q.at(row / q.size(1), row % q.size(1), i % heads), queries.at(i / heads, i % heads));
-  });
-
-  const Tensor values = queries.columns(0, kValueWidth);
-  const Tensor rotary = queries.columns(kValueWidth, q.size(3) - kValueWidth);
-  state.backend->prepare(batch);
-  state.backend->attend(view_cache(call), {0, static_cast<int>(batch.segments.size())},
-                        {values, rotary, call.scale, selection, max_and_lse}, values);
-
-  pool.run_rows(rows * heads, kValueWidth, [&](int i) {
-    const int row = i / heads;
-    const int head = i % heads;
-    if (empty[row]) return problem.report(first + row, head, -INFINITY, INFINITY);
-    const float log_sum = max_and_lse.at(row, head)[1];
-    problem.report(first + row, head, max_and_lse.at(row, head)[0], log_sum);
-    const float sink = call.sink ? load<float>(call.sink->at(head)) : -INFINITY;
-    narrow({values.at(row, head), kValueWidth}, 1 / (1 + std::exp(sink - log_sum)), q.dtype(),
-           out + (int64_t{first} * heads + i) * kValueWidth * 2);
-  });
-}
-
-void attend(Operators::Impl& state, const Problem& problem, const Array& out) {
-  const Argument& q = problem.call.q;
-  const int rows = q.size(0) * q.size(1);
-  const int step = std::clamp(kQueriesAtOnce / q.size(2), 1, 64);
-  for (int first = 0; first < rows; first += step) {
-    attend_rows(state, problem, first, std::min(step, rows - first),
-                static_cast<std::byte*>(out.data));
-  }
+  return Argument(name, *lengths, {kInt32}, {count});
 }
 
 MlaCall dense_call(const Argument& q, const Argument& records, float scale,
@@ -158,12 +102,32 @@ MlaCall sparse_call(const Argument& q, const Argument& records, float scale, con
           scale,
           true,
           indices,
-          topk_length_of(options.topk_length, q.size(0)),
+          topk_length_of("topk_length", options.topk_length, q.size(0)),
           false,
           sink_of(options.attn_sink, q.size(2))};
 }
 
-KeysOf read_pages(const MlaCall& call) {
+std::optional<SlotList> extra_list(const MlaCall& call, bool v4, const DecodeOptions& options) {
+  if (!options.extra_k_cache) {
+    require(!options.extra_indices_in_kvcache, "extra_indices_in_kvcache needs extra_k_cache");
+    require(!options.extra_topk_length, "extra_topk_length needs extra_k_cache");
+    return std::nullopt;
+  }
+  require(v4, "extra_k_cache goes only with DeepSeek V4's form: indices, is_fp8_kvcache and q ",
+          kValueWidth, " wide");
+  require(options.extra_indices_in_kvcache.has_value(),
+          "extra_k_cache needs extra_indices_in_kvcache");
+  const Argument cache = v4_cache_of("extra_k_cache", *options.extra_k_cache);
+  checked_product(cache.name(), cache.size(0), cache.size(1));
+  const Argument indices("extra_indices_in_kvcache", *options.extra_indices_in_kvcache, {kInt32},
+                         {call.q.size(0), call.q.size(1), "extra topk"});
+  require(indices.size(2) <= kMaxKeys - call.table.size(2), "indices and ", indices.name(),
+          " together must be at most ", kMaxKeys, " wide");
+  return SlotList{cache, indices,
+                  topk_length_of("extra_topk_length", options.extra_topk_length, call.q.size(0))};
+}
+
+KeySource read_pages(const MlaCall& call) {
   const PageTables tables(call.table, call.records.size(0), call.records.size(1));
   std::vector<Keys> sequences(call.q.size(0));
   for (int i = 0; i < call.q.size(0); ++i) {
@@ -172,29 +136,59 @@ KeysOf read_pages(const MlaCall& call) {
     sequences[i] = {tables.of(i, length), length};
   }
   const int last = call.causal ? call.q.size(1) - 1 : 0;
-  return [sequences = std::move(sequences), last](int sequence, int index, int32_t*) {
+  auto keys_of = [sequences = std::move(sequences), last](int sequence, int index, int32_t*) {
     const Keys& all = sequences[sequence];
     return Keys{all.pages, std::max(all.count - std::max(last - index, 0), 0)};
   };
+  return {std::move(keys_of), in_place(call)};
 }
 
-int entries_used(const MlaCall& call, int index) {
-  const int topk = call.table.size(2);
-  return call.lengths ? call.lengths->bounded(0, topk, "the width of indices", index) : topk;
+int entries_used(const Argument& indices, const std::optional<Argument>& lengths, int index) {
+  const int topk = indices.size(2);
+  return lengths ? lengths->bounded(0, topk, "the width of its indices", index) : topk;
 }
 
-KeysOf read_slots(const MlaCall& call, std::span<const PageId> pages) {
-  return [&call, pages](int sequence, int index, int32_t* selection) {
-    const int slots = call.records.size(0) * call.records.size(1);
+template <typename Take>
+void for_each_slot(const SlotList& list, int sequence, int index, const Take& take) {
+  const int slots = list.cache.size(0) * list.cache.size(1);
+  for (int i = 0, used = entries_used(list.indices, list.lengths, sequence); i < used; ++i) {
+    const int32_t slot = list.indices.integer(sequence, index, i);
+    require(slot >= -1 && slot < slots, list.indices.name(), "[", sequence, ", ", index, ", ", i,
+            "] is ", slot, ", but must be -1 or one of ", list.cache.name(), "'s ", slots,
+            " slots");
+    if (slot >= 0) take(slot);
+  }
+}
+
+KeySource read_slots(Operators::Impl& state, const MlaCall& call) {
+  const SlotList list{call.records, call.table, call.lengths};
+  const std::span<const PageId> pages = state.pages_in_order(call.records.size(0));
+  const auto keys_of = [list, pages](int sequence, int index, int32_t* selection) {
     Keys keys{pages};
-    for (int i = 0, used = entries_used(call, sequence); i < used; ++i) {
-      const int32_t slot = call.table.integer(sequence, index, i);
-      require(slot >= -1 && slot < slots, "indices[", sequence, ", ", index, ", ", i, "] is ", slot,
-              ", but must be -1 or one of k_cache's ", slots, " slots");
-      if (slot >= 0) selection[keys.count++] = slot;
+    for_each_slot(list, sequence, index, [&](int slot) { selection[keys.count++] = slot; });
+    return keys;
+  };
+  return {keys_of, in_place(call), call.table.size(2)};
+}
+
+// One softmax spans both of V4's caches, so a row's records are gathered into one.
+KeySource gather_slots(Operators::Impl& state, const MlaCall& call,
+                       const std::optional<SlotList>& extra) {
+  std::vector<SlotList> lists{{call.records, call.table, call.lengths}};
+  if (extra) lists.push_back(*extra);
+  const auto records = std::make_shared<V4Records>();
+  const auto keys_of = [lists, records, pages = state.pages_in_order(1)](int sequence, int index,
+                                                                         int32_t* selection) {
+    Keys keys{pages};
+    for (const SlotList& list : lists) {
+      for_each_slot(list, sequence, index,
+                    [&](int slot) { selection[keys.count++] = records->add(list.cache, slot); });
     }
     return keys;
   };
+  const int width = call.table.size(2) + (extra ? extra->indices.size(2) : 0);
+  return {keys_of, [records, &state] { return records->gather(state); }, width,
+          kGatheredPerThread * state.backend->pool().size() / std::max(width, 1)};
 }
 
 }  // namespace
@@ -209,21 +203,18 @@ DecodeResult Operators::flash_mla_with_kvcache(const Array& q, const Array& k_ca
   const int rows = queries.size(1);
   const int heads = queries.size(2);
   const int width = queries.size(3);
-  const bool fp8 = options.is_fp8_kvcache;
-  require(!fp8 || width == kKeyWidth, "q must be ", kKeyWidth, " wide with is_fp8_kvcache");
-  require(fp8 || element_bytes(k_cache.dtype) > 1, "an 8-bit k_cache needs is_fp8_kvcache");
-  const Argument records =
-      fp8 ? Argument("k_cache", k_cache, {kUInt8, kInt8, kFloat8E4M3},
-                     {"pages", "page size", 1, kFp8RowBytes})
-          : Argument("k_cache", k_cache, {q.dtype}, {"pages", "page size", "h_kv", width});
+  const bool v4 = options.is_fp8_kvcache && width == kValueWidth;
+  const Argument records = cache_of(k_cache, queries, options);
   require(records.size(2) > 0 && heads % records.size(2) == 0, "k_cache has ", records.size(2),
           " heads, which doesn't divide the ", heads, " of q");
 
   const float scale = options.softmax_scale.value_or(1 / std::sqrt(static_cast<float>(width)));
-  const MlaCall call = options.indices ? sparse_call(queries, records.with_dense_rows(), scale,
-                                                     *options.indices, options)
-                                       : dense_call(queries, records.with_dense_rows(), scale,
-                                                    block_table, cache_seqlens, options);
+  const MlaCall call =
+      options.indices ? sparse_call(queries, records, scale, *options.indices, options)
+                      : dense_call(queries, records, scale, block_table, cache_seqlens, options);
+  const std::optional<SlotList> extra = extra_list(call, v4, options);
+  require(!v4 || !impl_->gpu, "DeepSeek V4's ", extra ? "k_cache and extra_k_cache" : "k_cache",
+          ", of ", kV4TokenBytes, " bytes for each token, can be read only on a CPU, not on cuda");
   DecodeResult result{impl_->make_result(q.dtype, {queries.size(0), rows, heads, kValueWidth}),
                       impl_->make_result(kFloat32, {queries.size(0), heads, rows})};
   if (impl_->gpu) {
@@ -233,9 +224,10 @@ DecodeResult Operators::flash_mla_with_kvcache(const Array& q, const Array& k_ca
   const auto report = [&](int64_t row, int head, float, float log_sum) {
     static_cast<float*>(result.lse.data)[(row / rows * heads + head) * rows + row % rows] = log_sum;
   };
-  const KeysOf keys_of =
-      call.sparse ? read_slots(call, impl_->pages_in_order(records.size(0))) : read_pages(call);
-  attend(*impl_, {call, keys_of, report}, result.out);
+  const KeySource source = v4            ? gather_slots(*impl_, call, extra)
+                           : call.sparse ? read_slots(*impl_, call)
+                                         : read_pages(call);
+  attend(*impl_, call, source, report, result.out);
   return result;
 }
 
@@ -257,7 +249,7 @@ SparseResult Operators::flash_mla_sparse_fwd(const Array& q, const Array& kv, co
                      sm_scale,
                      true,
                      listed,
-                     topk_length_of(topk_length, rows),
+                     topk_length_of("topk_length", topk_length, rows),
                      false,
                      sink_of(attn_sink, heads)};
   SparseResult result{impl_->make_result(q.dtype, {rows, heads, kValueWidth}),
@@ -271,7 +263,7 @@ SparseResult Operators::flash_mla_sparse_fwd(const Array& q, const Array& kv, co
   const std::span<const PageId> pages = impl_->pages_in_order(1);
   const auto keys_of = [&](int, int row, int32_t* selection) {
     Keys keys{pages};
-    for (int i = 0, used = entries_used(call, row); i < used; ++i) {
+    for (int i = 0, used = entries_used(listed, call.lengths, row); i < used; ++i) {
       const int32_t position = listed.integer(row, 0, i);
       if (position >= 0 && position < records.size(1)) selection[keys.count++] = position;
     }
@@ -281,7 +273,7 @@ SparseResult Operators::flash_mla_sparse_fwd(const Array& q, const Array& kv, co
     static_cast<float*>(result.max_logits.data)[row * heads + head] = largest;
     static_cast<float*>(result.lse.data)[row * heads + head] = log_sum;
   };
-  attend(*impl_, {call, keys_of, report}, result.out);
+  attend(*impl_, call, {keys_of, in_place(call), listed.size(2)}, report, result.out);
   return result;
 }
 

@@ -42,6 +42,7 @@ struct Operators::Impl {
   Scratch queries;
   Scratch per_head;  // Attention's statistics, or the indexer's head weights.
   Scratch per_key;   // Attention's selection, or the indexer's scores.
+  Scratch gathered;  // The selected records of V4's caches.
 
  private:
   int reserved_keys_ = 0;

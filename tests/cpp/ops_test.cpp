@@ -69,6 +69,30 @@ TEST_F(Ops, SparseAttentionSkipsHoles) {
   EXPECT_FLOAT_EQ(read<float>(result.lse, 0, 1)[0], std::log(std::exp(1.0F) + std::exp(2.0F)));
 }
 
+TEST_F(Ops, V4sTwoCachesAndItsSinkShareOneSoftmax) {
+  // One page, whose codes are all 1 and whose BF16 values are 0.
+  const auto cache = [&](const std::vector<uint8_t>& scales) {
+    std::vector<uint8_t> page;
+    for (size_t token = 0; token < scales.size(); ++token) {
+      page.insert(page.end(), 448, to_fp8(1));
+      page.insert(page.end(), 128, 0);
+    }
+    for (const uint8_t scale : scales) page.insert(page.end(), 8, scale);
+    return array(kUInt8, {1, std::ssize(scales), 1, 584}, page);
+  };
+  const auto [out, lse] = operators.flash_mla_with_kvcache(
+      rows_of(kBFloat16, {1, 1, 1, 512}, {0}), cache({0xFF, 128}), {}, {}, 512, {},
+      {.is_fp8_kvcache = true,
+       .indices = integers({1, 1, 2}, {-1, 1}),
+       .attn_sink = array<float>(kFloat32, {1}, {std::log(2.0F)}),
+       .extra_k_cache = cache({0xFF, 0xFF, 130}),
+       .extra_indices_in_kvcache = integers({1, 1, 2}, {2, 0}),
+       .extra_topk_length = integers({1}, {1})});
+  EXPECT_EQ(from_bf16(read<uint16_t>(out, 0, 448).back()), (2 + 8) / 4.0);
+  EXPECT_EQ(from_bf16(read<uint16_t>(out, 0, 449).back()), 0);
+  EXPECT_FLOAT_EQ(read<float>(lse, 0, 1)[0], std::log(2.0F));
+}
+
 TEST_F(Ops, LogitsAreWeightedRectifiedProducts) {
   const Array logits = operators.fp8_mqa_logits(
       rows_of(kFloat8E4M3, {1, 2, 32}, {1, -1}),

@@ -81,6 +81,21 @@ def fp8_rows(records):
     return torch.cat([part.view(torch.uint8) for part in parts], -1), values
 
 
+def v4_pages(records):
+    """[pages, size, 512] as V4's padded pages of 584 bytes a token, and the values they hold."""
+    pages, size, _ = records.shape
+    codes, scales = to_fp8(records[..., :448].unflatten(-1, (7, 64)), power_of_two=True)
+    rotary = records[..., 448:].bfloat16().contiguous()
+    memory = torch.full((pages, math.ceil(size * 584 / 576) * 576), 0xFF, dtype=torch.uint8)
+    tokens = memory[:, : size * 576].unflatten(1, (size, 576))
+    tokens[..., :448] = codes.flatten(-2).view(torch.uint8)
+    tokens[..., 448:] = rotary.view(torch.uint8)
+    exponents = memory[:, size * 576 : size * 584].unflatten(1, (size, 8))
+    exponents[..., :7] = (scales[..., 0].log2() + 127).nan_to_num(0xFF).round()
+    values = torch.cat([(codes.float() * scales).flatten(-2), rotary], -1)
+    return memory[:, : size * 584].unflatten(1, (size, 1, 584)), values.view(-1, 1, 512)
+
+
 def fused_pages(cache):
     """[pages, size, d] as DeepGEMM's pages of all codes and then all scales."""
     codes, scales = to_fp8(cache)

@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracles import assert_close, attend, fp8_rows, ints, paged, stacked
+from oracles import assert_close, attend, fp8_rows, ints, paged, stacked, v4_pages
 
 import engines
 from abyssal import _core, ops
@@ -130,6 +131,159 @@ def test_sparse_decode(isa, size, h_q, s_q, page_size, topk, extras):
     assert_decoded(
         actual, q, keys_of, 0.05, absolute_bound(1e-3, size, isa), sink if extras else None
     )
+
+
+def v4_selection(size, s_q, page_size, topk, lengths):
+    """A cache with NaN in each unused slot, indices, lengths, and the keys of a query.
+
+    Of four sequences, the second's first query lists no slot.
+    """
+    pages = math.ceil(700 / page_size)
+    indices = torch.randint(pages * page_size, (4, s_q, topk), dtype=torch.int32)
+    indices[torch.rand(indices.shape) < 0.3] = -1
+    indices[1, 0] = -1
+    counted = torch.arange(topk) < ints(lengths or [topk] * 4).view(4, 1, 1)
+    valid = counted & (indices >= 0)
+    used = indices[valid].unique()
+    records = torch.full((pages * page_size, 512), math.nan)
+    # Each 64 columns have a size of their own, so that a scale from the wrong place shows.
+    gains = torch.randint(-3, 1, (len(used), 8)).exp2().repeat_interleave(64, 1)
+    records[used] = random(size, len(used), 512) * gains
+    cache, values = v4_pages(records.view(pages, page_size, 512))
+    indices[..., ::2].masked_fill_(~counted[..., ::2], 2**31 - 1)
+    return (
+        cache,
+        indices,
+        lengths and ints(lengths),
+        lambda b, i: values[indices[b, i, valid[b, i]]],
+    )
+
+
+@pytest.mark.usefixtures("float_isa")
+@SIZES
+@pytest.mark.parametrize(
+    ("h_q", "s_q", "dtype", "with_sink", "first", "second"),  # (page size, topk, lengths)
+    [
+        (64, 1, torch.bfloat16, True, (256, 128, [128, 5, 0, 77]), None),
+        (64, 2, torch.bfloat16, True, (256, 128, None), (64, 512, None)),
+        (128, 1, torch.bfloat16, True, (64, 128, [128, 9, 0, 1]), (2, 1024, [1024, 3, 70, 0])),
+        (5, 3, torch.float16, False, (61, 77, [0, 77, 30, 2]), (69, 50, None)),
+        (3, 20, torch.bfloat16, True, (1, 7, None), (53, 9, [9, 0, 4, 1])),
+    ],
+)
+def test_v4_sparse_decode(size, h_q, s_q, dtype, with_sink, first, second):
+    q = random(size, 4, s_q, h_q, 512, dtype=dtype)
+    sink = torch.cat([torch.tensor([math.inf, -math.inf]), 4 * torch.randn(h_q - 2)])
+    keywords = {"is_fp8_kvcache": True, "attn_sink": sink if with_sink else None}
+    cache, indices, lengths, keys_of = v4_selection(size, s_q, *first)
+    sources = [keys_of]
+    if second:
+        extra_cache, extra_indices, extra_lengths, extra_keys_of = v4_selection(size, s_q, *second)
+        sources.append(extra_keys_of)
+        keywords |= {
+            "extra_k_cache": extra_cache.view(torch.float8_e4m3fn),
+            "extra_indices_in_kvcache": extra_indices,
+            "extra_topk_length": extra_lengths,
+        }
+    actual = decode(q, cache, indices=indices, topk_length=lengths, **keywords)
+
+    def all_keys_of(b, i):
+        return torch.cat([source(b, i) for source in sources])
+
+    assert_decoded(actual, q, all_keys_of, 512**-0.5, 1e-3, keywords["attn_sink"])
+
+
+def test_v4_codes_and_scales_are_read_exactly():
+    """A query with one key returns it. Token s has every code that is a number, under scale s."""
+    scales = torch.arange(10, 247)
+    codes = (torch.arange(448) % 256).to(torch.uint8)
+    codes[(codes & 0x7F) == 0x7F] = 0
+    cache = torch.zeros(len(scales), 1, 1, 584, dtype=torch.uint8)
+    cache[..., :448], cache[..., 576:583] = codes, scales.view(-1, 1, 1, 1)
+    q = torch.zeros(len(scales), 1, 1, 512, dtype=torch.bfloat16)
+    indices = torch.arange(len(scales), dtype=torch.int32).view(-1, 1, 1)
+    out, _ = decode(q, cache, is_fp8_kvcache=True, indices=indices)
+    expected = codes.view(torch.float8_e4m3fn).double() * (scales[:, None] - 127).double().exp2()
+    assert torch.equal(out[:, 0, 0, :448].double(), expected)
+
+
+def v4_arguments():
+    """Two sequences. Each has a page of either cache."""
+    return {
+        "q": random(1, 2, 1, 4, 512),
+        "k_cache": v4_pages(random(1, 2, 64, 512))[0],
+        "is_fp8_kvcache": True,
+        "indices": torch.arange(128, dtype=torch.int32).view(2, 1, 64),
+        "extra_k_cache": v4_pages(random(1, 2, 2, 512))[0],
+        "extra_indices_in_kvcache": ints([[[0, 1]], [[2, 3]]]),
+    }
+
+
+@pytest.mark.parametrize(("byte", "value"), [(0, 0x7F), (576 + 447, 0xFF), (2 * 576 + 14, 0xFF)])
+def test_a_v4_nan_code_or_scale_spoils_the_queries_that_see_it_and_no_other(byte, value):
+    arguments = v4_arguments()
+    before = decode(**arguments)
+    arguments["extra_k_cache"][0].view(-1)[byte] = value
+    for clean, spoilt in zip(before, decode(**arguments), strict=True):
+        assert clean.isfinite().all()
+        assert spoilt[0].isnan().all()
+        assert torch.equal(spoilt[1], clean[1])
+
+
+def test_v4_threads_and_batch_mates_change_no_bit():
+    cache, indices, _, _ = v4_selection(1, 2, 64, 600, None)
+    q, before = random(1, 4, 2, 40, 512), torch.get_num_threads()
+
+    def last_sequence(threads, first):
+        torch.set_num_threads(threads)
+        results = decode(q[first:], cache, is_fp8_kvcache=True, indices=indices[first:])
+        return torch.cat([part[-1].flatten() for part in results])
+
+    alone, *others = last_sequence(1, 3), last_sequence(1, 0), last_sequence(3, 0)
+    torch.set_num_threads(before)
+    assert all(torch.equal(alone, other) for other in others)
+
+
+def test_v4_takes_an_empty_second_cache_on_a_cpu_and_is_refused_on_a_gpu(isa):
+    both = v4_arguments()
+    first = {name: value for name, value in both.items() if not name.startswith("extra")}
+    both["extra_k_cache"] = both["extra_k_cache"][:0]
+    both["extra_indices_in_kvcache"] = both["extra_indices_in_kvcache"][..., :0]
+    if isa == "cuda":
+        assert "V4's k_cache," in engines.refusal(decode, **first)
+        assert "V4's k_cache and extra_k_cache," in engines.refusal(decode, **both)
+    else:
+        assert torch.equal(decode(**both)[0], decode(**first)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("k_cache", lambda _: torch.zeros(2, 64, 1, 656, dtype=torch.uint8)),
+        ("k_cache", lambda _: torch.zeros(2, 64, 1, 592, dtype=torch.uint8)[..., :584]),
+        ("is_fp8_kvcache", lambda _: False),
+        ("indices", lambda _: None),
+        ("indices", lambda indices: indices + 1),
+        ("extra_k_cache", lambda _: None),
+        ("extra_k_cache", lambda cache: cache.bfloat16()),
+        ("extra_k_cache", lambda cache: cache[..., :576]),
+        ("extra_k_cache", lambda cache: cache[:, :1].expand_as(cache)),
+        ("extra_k_cache", lambda cache: cache[..., :1].expand_as(cache)),
+        ("extra_k_cache", lambda cache: cache[:1].expand(2**30, -1, -1, -1)),
+        ("extra_indices_in_kvcache", lambda _: None),
+        ("extra_indices_in_kvcache", lambda indices: indices[:1]),
+        ("extra_indices_in_kvcache", lambda indices: indices + 1),
+        ("extra_indices_in_kvcache", lambda indices: indices - 2),
+        ("extra_indices_in_kvcache", lambda indices: indices[..., :1].expand(-1, -1, 2**30)),
+        ("extra_topk_length", lambda _: ints([2])),
+        ("extra_topk_length", lambda _: ints([2, 3])),
+        ("extra_topk_length", lambda _: ints([-1, 2])),
+    ],
+)
+def test_a_wrong_v4_argument_is_named(name, spoil):
+    arguments = v4_arguments()
+    arguments[name] = spoil(arguments.get(name))
+    assert re.search(rf"\b{name}\b", engines.refusal(decode, **arguments))
 
 
 @SIZES
@@ -293,6 +447,9 @@ def test_a_wrong_dense_argument_is_named(name, spoil):
         ("topk_length", ints([3])),
         ("attn_sink", torch.zeros(5)),
         ("causal", True),
+        ("extra_k_cache", torch.zeros(2, 64, 1, 656, dtype=torch.uint8)),
+        ("extra_indices_in_kvcache", ints([[[0]]])),
+        ("extra_topk_length", ints([1])),
     ],
 )
 def test_a_wrong_sparse_argument_is_named(name, value):
