@@ -62,12 +62,14 @@ def write(folder, template, special=False, reply=()):
     """A model whose tokenizer has the template's tags.
 
     It is random, unless it has a `reply`: tokens that all differ, which it writes after any prompt.
+    After a prompt that ends in one of them, it goes on from there.
     """
     model = checkpoints.build("deepseek-v3", vocab_size=VOCAB_SIZE, max_position_embeddings=4096)
     tokenizer = texts.write_tokenizer(folder, adds_bos=False, chat_template=template)
     tags = sorted(set(TAG.findall(template)) - {texts.BOS, texts.EOS})
     tokenizer.add_tokens([AddedToken(tag, normalized=False, special=special) for tag in tags])
-    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in reply if each not in tags])
+    words = [each for each in reply if each not in (*tags, texts.EOS)]
+    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in words])
     tokenizer.save(str(folder / "tokenizer.json"))
     if reply:
         _script(model, [*map(tokenizer.token_to_id, reply), texts.EOS_ID])

@@ -6,7 +6,7 @@ import pytest
 
 from abyssal._chat.json_calls import KIMI, QWEN, R1, V31
 from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
-from abyssal._chat.tagged_calls import DSML, GLM
+from abyssal._chat.tagged_calls import DSML_V4, DSML_V32, GLM
 from abyssal._chat.tools import make_offer
 
 
@@ -36,7 +36,7 @@ def kimi(calls):
     return "<|tool_calls_section_begin|>" + "".join(written) + "<|tool_calls_section_end|>"
 
 
-def dsml(calls):
+def dsml(calls, block="function_calls"):
     def parameter(key, value):
         is_string = to_json(isinstance(value, str))
         opening = f'<｜DSML｜parameter name="{key}" string="{is_string}">'
@@ -48,7 +48,11 @@ def dsml(calls):
         + "\n</｜DSML｜invoke>\n"
         for name, arguments in calls
     )
-    return "\n\n<｜DSML｜function_calls>\n" + "".join(written) + "</｜DSML｜function_calls>"
+    return f"\n\n<｜DSML｜{block}>\n" + "".join(written) + f"</｜DSML｜{block}>"
+
+
+def dsml_v4(calls):
+    return dsml(calls, "tool_calls")
 
 
 def glm(calls):
@@ -77,8 +81,16 @@ def bare(value):
 
 SYNTAXES = pytest.mark.parametrize(
     ("syntax", "write"),
-    [(R1, r1), (V31, v31), (KIMI, kimi), (DSML, dsml), (GLM, glm), (QWEN, qwen)],
-    ids=["r1", "v3.1", "kimi", "dsml", "glm", "qwen"],
+    [
+        (R1, r1),
+        (V31, v31),
+        (KIMI, kimi),
+        (DSML_V32, dsml),
+        (DSML_V4, dsml_v4),
+        (GLM, glm),
+        (QWEN, qwen),
+    ],
+    ids=["r1", "v3.1", "kimi", "v3.2", "v4", "glm", "qwen"],
 )
 PROPERTIES = {
     "text": {"type": "string"},

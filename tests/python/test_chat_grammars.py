@@ -10,10 +10,10 @@ from abyssal._chat.guide import Guide, GuideCompiler
 from abyssal._chat.json_calls import V31
 from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
 from abyssal._chat.schemas import MAX_PROPERTIES
-from abyssal._chat.tagged_calls import DSML, GLM
+from abyssal._chat.tagged_calls import DSML_V4, DSML_V32, GLM
 from abyssal._chat.tools import make_offer
 from abyssal._text.tokenizer import load_tokenizer
-from replies import SYNTAXES, calls_of, dsml, glm, v31
+from replies import SYNTAXES, calls_of, dsml, dsml_v4, glm, parse, v31
 from servers import CITY
 
 
@@ -85,7 +85,7 @@ def test_a_free_reply_may_end_in_its_reasoning_and_is_held_after_it(tokenizer, s
 
 
 TAGGED = pytest.mark.parametrize(
-    ("syntax", "write"), [(DSML, dsml), (GLM, glm)], ids=["dsml", "glm"]
+    ("syntax", "write"), [(DSML_V32, dsml), (GLM, glm)], ids=["dsml", "glm"]
 )
 INTEGER = {"type": "integer"}
 POINT = {"type": "object", "properties": {"xy": INTEGER}, "required": ["xy"]}
@@ -189,8 +189,25 @@ def test_the_schemas_of_a_request_share_one_limit(tokenizer, syntax, write):
     assert "2000000 characters" in refusal
 
 
-@pytest.mark.parametrize(("syntax", "write"), [(V31, v31), (DSML, dsml)], ids=["v3.1", "dsml"])
+@pytest.mark.parametrize(("syntax", "write"), [(V31, v31), (DSML_V32, dsml)], ids=["v3.1", "dsml"])
 def test_an_object_may_have_the_most_properties_all_optional(tokenizer, syntax, write):
     keys = [f"p{at}" for at in range(MAX_PROPERTIES)]
     guide = guide_for(tokenizer, syntax, {"properties": dict.fromkeys(keys, INTEGER)})
     assert admits(tokenizer, guide, write([("f0", {keys[1]: 1, keys[-1]: 2})]))
+
+
+@pytest.mark.parametrize("schema", [None, {"properties": {}}, {"properties": {"a": INTEGER}}])
+def test_a_call_without_arguments_may_have_a_blank_line(tokenizer, schema):
+    guide, blank = guide_for(tokenizer, DSML_V4, schema), dsml_v4([("f0", {})])
+    for text in (blank, blank.replace('">\n\n', '">\n')):
+        assert admits(tokenizer, guide, text)
+        assert not admits(tokenizer, guide_for(tokenizer, DSML_V4, CITY), text)
+        assert calls_of(parse(text, DSML_V4, tools=[{"name": "f0"}])) == [("f0", {})]
+
+
+def test_the_other_versions_block_is_read_but_never_forced(tokenizer):
+    calls = [("f0", {"city": "Oslo"})] * 2
+    for syntax, text in [(DSML_V4, dsml(calls)), (DSML_V32, dsml_v4(calls))]:
+        assert not admits(tokenizer, guide_for(tokenizer, syntax, CITY), text)
+        message = parse(text, syntax, tools=[{"name": "f0", "parameters": CITY}])
+        assert (calls_of(message), message["content"]) == (calls, None)

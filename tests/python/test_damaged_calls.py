@@ -7,7 +7,7 @@ import re
 import pytest
 
 from abyssal._chat.json_calls import KIMI, QWEN, R1, V31
-from abyssal._chat.tagged_calls import DSML, GLM
+from abyssal._chat.tagged_calls import DSML_V32, GLM
 from replies import SYNTAXES, calls_of, dsml, glm, kimi, parse, qwen, r1, v31
 
 
@@ -156,12 +156,12 @@ INVOKE = '<｜DSML｜invoke name="weather">\n{"city": "Oslo"}\n</｜DSML｜invok
         (GLM, glm(OSLO * 2).replace("</tool_call><", "<"), OSLO * 2),
         (GLM, glm(OSLO).replace("><", ">\n<"), OSLO),
         (GLM, '<tool_call>weather{"city": "Oslo"}</tool_call>', OSLO),
-        (DSML, INVOKE, OSLO),
-        (DSML, '<｜DSML｜invoke name="now"/>\n' + INVOKE, [("now", {}), *OSLO]),
-        (DSML, dsml(THREE_DAYS).replace(' string="false"', ""), THREE_DAYS),
-        (DSML, dsml(OSLO).replace("</｜DSML｜invoke>", ""), OSLO),
+        (DSML_V32, INVOKE, OSLO),
+        (DSML_V32, '<｜DSML｜invoke name="now"/>\n' + INVOKE, [("now", {}), *OSLO]),
+        (DSML_V32, dsml(THREE_DAYS).replace(' string="false"', ""), THREE_DAYS),
+        (DSML_V32, dsml(OSLO).replace("</｜DSML｜invoke>", ""), OSLO),
         (
-            DSML,
+            DSML_V32,
             dsml([("edit", {"path": "a", "text": None})]),
             [("edit", {"path": "a", "text": None})],
         ),
@@ -195,10 +195,10 @@ def test_what_is_certain_is_repaired(syntax, text, calls):
         (V31, v31(THREE_DAYS).replace('", "days', '"}, "days')),
         (V31, v31([("edit", {"path": "a", "lines": 0})]).replace("0", "[" * 5000 + "]" * 5000)),
         (QWEN, '<tool_call>{"name": "now", "type": "CET"}</tool_call>'),
-        (DSML, dsml([("weather", {"city": None})])),
-        (DSML, '<｜DSML｜invoke name="now">\n'),
+        (DSML_V32, dsml([("weather", {"city": None})])),
+        (DSML_V32, '<｜DSML｜invoke name="now">\n'),
         (GLM, glm([("weather", {"city": "a</arg_value></tool_call> b"})])),
-        (DSML, dsml([("edit", {"path": "a", "lines": [1, 2]})]).replace("]", "")),
+        (DSML_V32, dsml([("edit", {"path": "a", "lines": [1, 2]})]).replace("]", "")),
     ],
     ids=lambda value: str(value)[-40:] if isinstance(value, str) else "",
 )

@@ -30,6 +30,7 @@ class Conversation:
     """Refuse a schema with keywords that cannot be enforced."""
     thinking: bool | None = None
     reasoning_effort: str | None = None
+    """Unless a switch says otherwise, "none" turns thinking off, and any other turns it on."""
     reasoning_budget: int | None = None
     """In tokens, with the closing tag."""
     kept_turns: int | None = 1
@@ -57,7 +58,8 @@ class Composer:
         messages = self._messages(checked, conversation)
         if not conversation.parse_special_tokens:
             joined = map(history.with_joined_parts, messages)
-            messages = list(map(self._escaper.escape_message, joined))
+            plain = (turns.without_result_tags(message, self._habits) for message in joined)
+            messages = list(map(self._escaper.escape_message, plain))
             variables = self._escaper.escape(variables)
         messages = self._arranged(messages, variables, conversation)
 
@@ -79,12 +81,15 @@ class Composer:
             raise _arguments.wrong("template_args", "a dict", given)
         variables = dict(given)
         # Each family knows only one of the switches.
-        switches = [conversation.thinking, *map(given.get, THINKING_SWITCHES)]
+        effort = conversation.reasoning_effort
+        implied = None if effort is None else effort != "none"
+        switches = [conversation.thinking, *map(given.get, THINKING_SWITCHES), implied]
         if isinstance(switch := next((each for each in switches if each is not None), None), bool):
             variables |= dict.fromkeys(THINKING_SWITCHES, switch)
-        if conversation.reasoning_effort is not None:
-            effort = self._habits.nearest_effort(conversation.reasoning_effort)
-            variables.setdefault("reasoning_effort", effort)
+        if effort is not None and effort != "none":
+            variables.setdefault("reasoning_effort", self._habits.nearest_effort(effort))
+        if conversation.json_schema is not None and self._habits.shows_schema:
+            variables.setdefault("response_format", conversation.json_schema)
         if conversation.offer.may_call:
             if self._dialect is None:
                 raise Error("the model's chat template has no tool calls of a known syntax")
@@ -94,7 +99,7 @@ class Composer:
 
     def _messages(self, checked: list[Message], conversation: Conversation) -> list[Message]:
         """Each in the form that the template takes."""
-        messages = list(map(history.in_usual_terms, checked))
+        messages = [history.in_usual_terms(message, self._habits) for message in checked]
         roles = {message["role"] for message in messages} - {"system", "user", "assistant"}
         has_calls = any(message.get("tool_calls") is not None for message in messages)
         if (has_calls or "tool" in roles) and self._dialect is not None:
@@ -134,7 +139,8 @@ class Composer:
         """A span that is rendered alone keeps its reasoning, as it did when it was the last."""
         is_open = conversation.continue_final_message
         spans = turns.reasoning_spans(messages, conversation.kept_turns, self._habits)
-        if len(spans) == 1:
+        has_tools = variables.get("tools") or any(each.get("tools") for each in messages)
+        if len(spans) == 1 or (has_tools and self._habits.keeps_reasoning_with_tools):
             return self._template.render(messages, is_open, variables)
         later: dict[str, Any] = variables | ({"tools": []} if variables.get("tools") else {})
         texts = [self._past_span(span, later) for span in spans[1:-1]]

@@ -15,7 +15,7 @@ from abyssal._text.tags import END_THINK, THINK
 from abyssal._text.tokenizer import Tokenizer
 
 # DeepSeek's and Kimi's role and tool tags are added tokens that are not flagged as special.
-_TAG = re.compile(r"<\S+>|｜\S+｜")
+_TAG = re.compile(r"<\S+[>:｜]|｜\S+｜")
 _LONGEST_PREFIX = 64
 # A reply that comes back whole may lack the opening tag. In prose, the closing one is set apart.
 _THOUGHT = re.compile(

@@ -16,7 +16,7 @@ from abyssal._chat.conformance import NonconformingReplyError, check_reply
 from abyssal._chat.grammar import ANY_TEXT, Grammar, literal
 from abyssal._chat.reply import Delta, ReplyFormat
 from abyssal._chat.syntax import Syntax
-from abyssal._chat.tagged_calls import DSML
+from abyssal._chat.tagged_calls import Dsml
 from abyssal._chat.tools import Tool
 from abyssal._errors import Error
 from abyssal._text.tags import END_THINK, THINK
@@ -155,7 +155,7 @@ class GuideCompiler:
             if is_free:
                 answers += [ANY_TEXT, f"{grammar.through(syntax.trigger)} {calls}"]
             else:
-                lead = literal("\n\n") if syntax is DSML else _NEWLINES
+                lead = literal("\n\n") if isinstance(syntax, Dsml) else _NEWLINES
                 answers.append(f"{lead} {literal(syntax.trigger)} {calls}")
 
         reasoning = ""

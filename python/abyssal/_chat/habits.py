@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from abyssal._errors import Error
 from abyssal._text.template import ChatTemplate
+from abyssal._text.v4_format import RESULT
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")
 _ON = dict.fromkeys(THINKING_SWITCHES, True)
@@ -14,6 +15,7 @@ _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _PROBE = "ProbingText"
 _QUESTION = {"role": "user", "content": "Probing question"}
 _ANSWER = {"role": "assistant", "content": "Probing answer"}
+_RESULT = {"role": "tool", "tool_call_id": "0", "content": "Probing result"}
 
 
 class Habits:
@@ -37,23 +39,53 @@ class Habits:
         return first["content"] in before and later["content"] in after
 
     @functools.cached_property
+    def keeps_system_after_reply(self) -> bool:
+        """In its place, where a user speaks next."""
+        prompt = self._render(
+            [_QUESTION, _ANSWER, {"role": "system", "content": _PROBE}, _QUESTION]
+        )
+        return _PROBE in prompt.partition(_ANSWER["content"])[2]
+
+    @functools.cached_property
     def replies_after_reply(self) -> bool:
         """It opens a turn for an assistant who follows another."""
         closed = self._render([_QUESTION, _ANSWER], add_generation_prompt=False)
         return self._render([_QUESTION, _ANSWER]) != closed or not closed
 
     @functools.cached_property
-    def forgets_reasoning_at(self) -> Literal["question", "answer"] | None:
-        """Where a turn's reasoning goes: when a user next speaks, or as soon as it is answered."""
+    def forgets_reasoning_at(self) -> Literal["question", "result", "answer"] | None:
+        """Where a turn's reasoning goes.
+
+        That is when a user next speaks, when a user or a tool does, or as soon as it is answered.
+        """
         answer = _ANSWER | {"reasoning_content": _PROBE}
-        if _PROBE in self._render([_QUESTION, answer], **_ON):
-            return (
-                None
-                if _PROBE in self._render([_QUESTION, answer, _QUESTION], **_ON)
-                else "question"
-            )
         calling = answer | {"tool_calls": [_call("f")]}
-        return "answer" if _PROBE in self._render([_QUESTION, calling], **_ON) else None
+        if _PROBE not in self._render([_QUESTION, answer], **_ON):
+            return "answer" if _PROBE in self._render([_QUESTION, calling], **_ON) else None
+        if _PROBE in self._render([_QUESTION, answer, _QUESTION], **_ON):
+            return None
+        looping = self._render([_QUESTION, calling, _RESULT], **_ON)
+        return "result" if looping and _PROBE not in looping else "question"
+
+    @functools.cached_property
+    def keeps_reasoning_with_tools(self) -> bool:
+        """That of every turn, if it is given any."""
+        answer = _ANSWER | {"reasoning_content": _PROBE}
+        return _PROBE in self._render([_QUESTION, answer, _QUESTION], tools=[_tool("f")], **_ON)
+
+    @functools.cached_property
+    def has_results_in_user_turns(self) -> bool:
+        """Only V4's tags, which are not tokens, then tell a result from what a user says."""
+        calling = _ANSWER | {"tool_calls": [_call("f")]}
+        return RESULT + _RESULT["content"] in self._render([_QUESTION, calling, _RESULT])
+
+    @functools.cached_property
+    def shows_schema(self) -> bool:
+        return _PROBE in self._render([_QUESTION], response_format={"title": _PROBE})
+
+    @functools.cached_property
+    def shows_developers_tools(self) -> bool:
+        return _PROBE in self._render([_QUESTION | {"role": "developer", "tools": [_tool(_PROBE)]}])
 
     @functools.cached_property
     def end_of_answer(self) -> str:
@@ -108,3 +140,7 @@ class Habits:
 
 def _call(name: str) -> dict[str, Any]:
     return {"id": "0", "type": "function", "function": {"name": name, "arguments": {}}}
+
+
+def _tool(name: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "description": "", "parameters": {}}}

@@ -8,17 +8,20 @@ from typing import Any, TypeAlias
 
 from abyssal._arguments import wrong
 from abyssal._chat.dialect import Dialect
+from abyssal._chat.habits import Habits
 from abyssal._chat.json_calls import KIMI, JsonCalls
 from abyssal._text.results import in_call_order
 
 Message: TypeAlias = dict[str, Any]
 
 
-def in_usual_terms(message: Message) -> Message:
+def in_usual_terms(message: Message, habits: Habits) -> Message:
     """Clients have two names for the reasoning and for the system's role, and templates one."""
     if message.get("reasoning_content") is None and message.get("reasoning") is not None:
         message = message | {"reasoning_content": message["reasoning"]}
-    return message | {"role": "system"} if message["role"] == "developer" else message
+    if message["role"] != "developer" or (message.get("tools") and habits.shows_developers_tools):
+        return message
+    return message | {"role": "system"}
 
 
 def with_speaker(message: Message) -> Message:

@@ -1,4 +1,4 @@
-"""The syntaxes that write each argument in tags of its own: V3.2's DSML, and GLM's.
+"""The syntaxes that write each argument in tags of its own: DeepSeek's DSML, and GLM's.
 
 A string stands unescaped between its tags, and any other value as JSON.
 """
@@ -23,6 +23,8 @@ from abyssal._chat.grammar import Grammar, literal
 from abyssal._chat.json_calls import call_of, json_body
 from abyssal._chat.syntax import GAP, NAME, Written, after_closing, after_space
 from abyssal._chat.tools import Tool
+from abyssal._text import v4_format, v32_format
+from abyssal._text.dsml import Elements
 from abyssal._text.tags import MARKUP
 
 _ANY_KEY = '/[^"<>\\n]{1,256}/'
@@ -45,18 +47,23 @@ class _Tagged(abc.ABC):
 
     def read(self, written: Written, head: re.Match[str]) -> tuple[Call | None, int]:
         text, offer = written.text, written.offer
+        closing = self._closing_of(text)
         at = after_space(text, head.end())
         if head[0].endswith("/>"):
             call, end = settle(head["name"], [], offer), at
         elif text.startswith("{", at):
-            body, end = json_body(written, at, self._END, self.head, self._CLOSING)
+            body, end = json_body(written, at, self._END, self.head, closing)
             call = call_of(head["name"], *body, offer) if body else None
         else:
             call, end = self._read_arguments(written, head["name"], at)
-        return call, after_closing(text, end, self._CLOSING) if call else end
+        return call, after_closing(text, end, closing) if call else end
 
     def casts_doubt(self, text: str) -> bool:
         return self._VALUE_END in text
+
+    def _closing_of(self, text: str) -> str:
+        """The tag that closes the group of calls with which `text` starts."""
+        return self._CLOSING
 
     def _read_arguments(self, written: Written, name: str, at: int) -> tuple[Call | None, int]:
         text, arguments = written.text, []
@@ -68,7 +75,7 @@ class _Tagged(abc.ABC):
         if text.startswith(self._END, at):
             return settle(name, arguments, written.offer), at + len(self._END)
         # The tag may be missing where the model has gone on to something else, or has stopped.
-        is_closed = self._CLOSING and text.startswith(self._CLOSING, at)
+        is_closed = (closing := self._closing_of(text)) and text.startswith(closing, at)
         has_stopped = arguments and at == len(text) and not written.is_cut
         if is_closed or has_stopped or self.head.match(text, at):
             return settle(name, arguments, written.offer), at
@@ -101,18 +108,29 @@ class Dsml(_Tagged):
     trigger = f"<{MARKUP}"
     markers = (MARKUP,)
     openers = (trigger,)
-    head = re.compile(rf'(?:<{MARKUP}\w{{1,32}}>{GAP})?<{MARKUP}invoke name="{NAME}"{GAP}/?>')
-
-    _BEGIN, _END = f'<{MARKUP}invoke name="', f"</{MARKUP}invoke>"
-    _KEY, _VALUE_END = f'<{MARKUP}parameter name="', f"</{MARKUP}parameter>"
-    _CLOSING = f"</{MARKUP}function_calls>"
-    _ARGUMENT = re.compile(rf'{_KEY}(?P<key>[^"<>\n]*)"(?: string="(?P<string>true|false)")? ?>')
-    _VALUE_START = rf'{MARKUP}parameter name="[^<>]{{0,300}}>|" string="(?:true|false)">'
     _AFTER_VALUE = re.compile(rf"\n|\s*(?:</?{MARKUP}|\Z)")
+    _BLOCK = re.compile(rf"<({MARKUP}(?:function|tool)_calls)>")
+
+    def __init__(self, elements: Elements) -> None:
+        calls, invoke, parameter = elements.calls, elements.invoke, elements.parameter
+        self.head = re.compile(rf'(?:<{MARKUP}\w{{1,32}}>{GAP})?<{invoke} name="{NAME}"{GAP}/?>')
+        self._OPENING, self._CLOSING = f"<{calls}>", f"</{calls}>"
+        self._BEGIN, self._END = f'<{invoke} name="', f"</{invoke}>"
+        self._KEY, self._VALUE_END = f'<{parameter} name="', f"</{parameter}>"
+        self._ARGUMENT = re.compile(
+            rf'{self._KEY}(?P<key>[^"<>\n]*)"(?: string="(?P<string>true|false)")? ?>'
+        )
+        self._VALUE_START = rf'{parameter} name="[^<>]{{0,300}}>|" string="(?:true|false)">'
+        super().__init__()
 
     def example(self, name: str, key: str, value: str) -> str:
         argument = f'{self._KEY}{key}" string="true">{value}{self._VALUE_END}'
-        return f'{self._BEGIN}{name}">{argument}{self._END}'
+        return f'{self._OPENING}{self._BEGIN}{name}">{argument}{self._END}'
+
+    def _closing_of(self, text: str) -> str:
+        """A model may fall back on the block of another version."""
+        block = self._BLOCK.match(text)
+        return f"</{block[1]}>" if block else self._CLOSING
 
     def _readings(self, opening: re.Match[str], value: str) -> Readings:
         if opening["string"] == "true":
@@ -126,11 +144,15 @@ class Dsml(_Tagged):
     def rule(self, grammar: Grammar, tools: Sequence[Tool], repeats: bool) -> str:
         def call_rule(tool: Tool) -> str:
             head = literal(f'{self._BEGIN}{tool.name}">\n')
-            arguments = _arguments_rule(grammar, tool, self._argument_rule) or literal("\n") + "?"
+            arguments = _arguments_rule(grammar, tool, self._argument_rule)
+            if not _needs_arguments(tool):  # One of DeepSeek's encoders then leaves a blank line.
+                blank = literal("\n")
+                arguments = f"({arguments} | {blank})" if arguments else f"{blank}?"
             return f"{head} {arguments} " + literal(self._END + "\n")
 
         calls = grammar.either(map(call_rule, tools)) + ("+" if repeats else "")
-        return " ".join([literal("function_calls>\n"), calls, literal(self._CLOSING)])
+        opening = literal(self._OPENING.removeprefix(self.trigger) + "\n")
+        return " ".join([opening, calls, literal(self._CLOSING)])
 
     def _argument_rule(self, value: "_Value") -> str:
         forms = {"true": value.as_text(self._VALUE_END), "false": value.as_json(self._VALUE_END)}
@@ -178,7 +200,7 @@ class Glm(_Tagged):
         return f"{key} ({' | '.join(filter(None, [text, value.as_json(self._VALUE_END)]))})"
 
 
-DSML, GLM = Dsml(), Glm()
+DSML_V32, DSML_V4, GLM = Dsml(v32_format.ELEMENTS), Dsml(v4_format.ELEMENTS), Glm()
 
 
 class _Value:
@@ -236,6 +258,10 @@ def _arguments_rule(grammar: Grammar, tool: Tool, write: Callable[[_Value], str]
     if others is not False:
         rules.append(grammar.rule(write(_Value(grammar, tool, named, others))) + "*")
     return " ".join(rules)
+
+
+def _needs_arguments(tool: Tool) -> bool:
+    return bool(schemas.required_of(schemas.flattened(tool.parameters or {}, tool.strict)))
 
 
 def _strings_of(schema: object, root: schemas.Schema) -> list[list[object] | None]:

@@ -1,9 +1,11 @@
 """Arranges messages so that a template shows each in its place, and a prompt grows at its end."""
 
 import itertools
+from collections.abc import Iterable
 
 from abyssal._chat.habits import Habits
 from abyssal._chat.history import Message, with_joined_parts
+from abyssal._text.v4_format import END_RESULT, RESULT
 
 _NOTE_TAG = "<system-message>"
 
@@ -28,23 +30,32 @@ def with_notes_in_place(messages: list[Message], habits: Habits) -> list[Message
     elif not any(_is_system(message) for message in messages[1:]) or habits.keeps_later_system:
         return messages
     placed = [{"role": "system", "content": _text_of(messages[:count])}] if count else []
-    pending = ""
+    pending: list[Message] = []
     for is_system, run in itertools.groupby(messages[count:], _is_system):
         if is_system:
-            note = "\n\n".join(_as_note(message) for message in run)
             if placed and placed[-1]["role"] != "assistant":
-                placed[-1] = _joined(placed[-1], after=note)
+                placed[-1] = _joined(placed[-1], after=_as_notes(run))
             else:
-                pending = note
+                pending = list(run)
             continue
         first, *others = run
         if pending and first["role"] == "assistant":
-            placed.append({"role": "user", "content": pending})
+            placed.append({"role": "user", "content": _as_notes(pending)})
+        elif pending and placed and first["role"] == "user" and habits.keeps_system_after_reply:
+            placed += pending
         elif pending:
-            first = _joined(first, before=pending)
+            first = _joined(first, before=_as_notes(pending))
         placed += [first, *others]
-        pending = ""
-    return [*placed, {"role": "user", "content": pending}] if pending else placed
+        pending = []
+    return [*placed, {"role": "user", "content": _as_notes(pending)}] if pending else placed
+
+
+def without_result_tags(message: Message, habits: Habits) -> Message:
+    """So that a user cannot forge a tool's result, nor a tool end its own and speak as the user."""
+    for tag in (RESULT, END_RESULT):
+        if _has_typed(message, tag) and habits.has_results_in_user_turns:
+            message = _respelled(message, tag)
+    return message
 
 
 def with_turns_opened(messages: list[Message], habits: Habits, wants_reply: bool) -> list[Message]:
@@ -98,17 +109,21 @@ def _leading_system_count(messages: list[Message]) -> int:
 
 def _without_note_tag(message: Message, habits: Habits) -> Message:
     """It is not a token, so only another spelling keeps a user or a tool from forging a note."""
+    is_forged = _has_typed(message, _NOTE_TAG) and not habits.keeps_later_system
+    return _respelled(message, _NOTE_TAG) if is_forged else message
+
+
+def _has_typed(message: Message, tag: str) -> bool:
     content = message.get("content")
-    is_forged = (
-        message["role"] in ("user", "tool") and isinstance(content, str) and _NOTE_TAG in content
-    )
-    if not is_forged or habits.keeps_later_system:
-        return message
-    return message | {"content": message["content"].replace(_NOTE_TAG, "&lt;" + _NOTE_TAG[1:])}
+    return message["role"] in ("user", "tool") and isinstance(content, str) and tag in content
 
 
-def _as_note(message: Message) -> str:
-    return f"{_NOTE_TAG}\n{_text_of([message])}\n</{_NOTE_TAG[1:]}"
+def _respelled(message: Message, tag: str) -> Message:
+    return message | {"content": message["content"].replace(tag, "&lt;" + tag[1:])}
+
+
+def _as_notes(messages: Iterable[Message]) -> str:
+    return "\n\n".join(f"{_NOTE_TAG}\n{_text_of([each])}\n</{_NOTE_TAG[1:]}" for each in messages)
 
 
 def _text_of(messages: list[Message]) -> str:

@@ -96,6 +96,9 @@ class SamplingFlags:
 @dataclass(frozen=True)
 class TemplateFlags:
     system: Annotated[str | None, Option(help="A system message.")] = None
+    reasoning_effort: Annotated[
+        str | None, Option(metavar="LEVEL", help="Such as low, high or max. none is no reasoning.")
+    ] = None
     template_args: Annotated[
         str | None, Option(metavar="JSON", help='For the chat template: {"thinking": true}.')
     ] = None
@@ -105,7 +108,9 @@ class TemplateFlags:
 
     def prompt(self, llm: LLM, turns: list[dict[str, Any]]) -> Prompt:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        conversation = Conversation(system + turns, template_args=self._arguments())
+        conversation = Conversation(
+            system + turns, reasoning_effort=self.reasoning_effort, template_args=self._arguments()
+        )
         return prompter_of(llm).render(conversation, prompter_of(llm).longest_prompt)
 
     def _arguments(self) -> dict[str, object]:

@@ -38,7 +38,9 @@ def generate(
     if (prompt is None) == (token_ids is None):
         raise UsageError("give either --prompt or --token-ids")
     if needs_template and (raw or prompt is None):
-        raise UsageError("--system and --template-args don't go with --raw or --token-ids")
+        raise UsageError(
+            "--system, --reasoning-effort and --template-args don't go with --raw or --token-ids"
+        )
     if logprobs is not None and not json:
         raise UsageError("--logprobs goes with --json")
     ids = [] if token_ids is None else flags.parse_integers("--token-ids", token_ids)

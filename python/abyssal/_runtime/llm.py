@@ -149,6 +149,7 @@ class LLM:
         tool_choice: str | Mapping[str, object] | None = None,
         json_schema: Mapping[str, object] | None = None,
         thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
         parse_special_tokens: bool = False,
@@ -167,7 +168,7 @@ class LLM:
             make_offer(tools, tool_choice, parallel=True),
             json_schema,
             template_args=template_args,
-            **_switches(thinking, continue_final_message, parse_special_tokens),
+            **_switches(thinking, reasoning_effort, continue_final_message, parse_special_tokens),
         )
         prompt = self._prompter.prepare(conversation, self._prompter.longest_prompt)
         if prompt.guide is not None:
@@ -181,6 +182,7 @@ class LLM:
         *,
         tools: Tools | None = None,
         thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
         parse_special_tokens: bool = False,
@@ -191,6 +193,8 @@ class LLM:
             messages: Such as `[{"role": "user", "content": "Hello"}]`.
             tools: Functions that the model may call, in OpenAI's shape.
             thinking: Turns reasoning on or off. By default the template decides.
+            reasoning_effort: Such as "low", "high" or "max", for the models that have levels.
+                Without `thinking`, it turns reasoning on, and "none" turns it off.
             continue_final_message: Leave the last message open, instead of starting a new one.
             template_args: More variables for the template.
             parse_special_tokens: Whether the text of a special token in a message becomes that
@@ -200,7 +204,7 @@ class LLM:
             messages,
             make_offer(tools, None, parallel=True),
             template_args=template_args,
-            **_switches(thinking, continue_final_message, parse_special_tokens),
+            **_switches(thinking, reasoning_effort, continue_final_message, parse_special_tokens),
         )
         return self._prompter.render(conversation).tokens
 
@@ -251,9 +255,10 @@ def prompter_of(llm: LLM) -> Prompter:
     return llm._prompter
 
 
-def _switches(thinking: object, is_open: object, parses: object) -> dict[str, Any]:
+def _switches(thinking: object, effort: object, is_open: object, parses: object) -> dict[str, Any]:
     return {
         "thinking": _arguments.optional(_arguments.flag, "thinking", thinking),
+        "reasoning_effort": _arguments.optional(_arguments.text, "reasoning_effort", effort),
         "continue_final_message": _arguments.flag("continue_final_message", is_open),
         "parse_special_tokens": _arguments.flag("parse_special_tokens", parses),
     }

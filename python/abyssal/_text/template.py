@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from abyssal._arguments import flag, items, optional, text, wrong
+from abyssal._arguments import items, optional, text, wrong
 from abyssal._errors import Error
 from abyssal._models.files import File, Folder, read_json_object, read_model_text
 from abyssal._sandbox.pool import Pool, SandboxError
-from abyssal._text import v32_format
+from abyssal._text.built_in import built_in_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
-from abyssal._text.tags import BOS
 
+_JINJA_FILE = "chat_template.jinja"
 # Appended to an open message, to find its end in the prompt.
 _END_MARK = "ABYSSAL_END_OF_OPEN_MESSAGE"
 
@@ -77,49 +77,27 @@ class _Jinja:
             raise Error(f"{self._path}: the chat template failed: {error}") from error
 
 
-class _V32:
-    def __init__(self, path: File) -> None:
-        self._defaults = read_json_object(path).get("chat_template_kwargs") or {}
-        if not isinstance(self._defaults, dict):
-            raise Error(f"{path}: chat_template_kwargs must be an object")
-
-    def __call__(self, variables: dict[str, Any]) -> str:
-        if (mode := variables.get("thinking_mode")) is not None:  # DeepSeek's own name for it.
-            if not isinstance(mode, str) or mode not in ("thinking", "chat"):
-                raise wrong("thinking_mode", '"thinking" or "chat"', mode)
-            variables["thinking"] = mode == "thinking"
-        switches = (
-            flag(name, given[name])
-            for given in (variables, self._defaults)
-            for name in ("thinking", "enable_thinking")
-            if given.get(name) is not None
-        )
-        opens = flag("add_generation_prompt", variables["add_generation_prompt"])
-        messages, tools = variables["messages"], variables["tools"]
-        return v32_format.render(messages, tools, next(switches, False), opens)
-
-
 def load_chat_template(folder: Folder) -> ChatTemplate | None:
-    for name in ("chat_template.jinja", CONFIG_FILE, "chat_template.json"):
+    path, sources = _find_sources(folder)
+    source = sources.get("default", "")
+    # Only a template in a file of its own is sure to be somebody's choice.
+    if path != folder / _JINJA_FILE and (write := built_in_format(folder, source)):
+        return ChatTemplate(folder, write)
+    if path is None:
+        return None
+    return ChatTemplate(path, _Jinja(path, sources, read_tokenizer_config(folder).named), source)
+
+
+def _find_sources(folder: Folder) -> tuple[File | None, dict[str, str]]:
+    for name in (_JINJA_FILE, CONFIG_FILE, "chat_template.json"):
         path = folder / name
         if not path.exists():
             continue
         is_json = name.endswith(".json")
         entry = read_json_object(path).get("chat_template") if is_json else read_model_text(path)
         if entry:
-            tokens, sources = read_tokenizer_config(folder).named, _by_name(path, entry)
-            return ChatTemplate(path, _Jinja(path, sources, tokens), sources["default"])
-    if _is_v32(folder):
-        return ChatTemplate(folder, _V32(folder / CONFIG_FILE))
-    return None
-
-
-def _is_v32(folder: Folder) -> bool:
-    # With another vocabulary, as in a model of random weights, the tags would mean nothing.
-    return (
-        read_json_object(folder / "config.json").get("model_type") == "deepseek_v32"
-        and read_tokenizer_config(folder).named.get("bos_token") == BOS
-    )
+            return path, _by_name(path, entry)
+    return None, {}
 
 
 def _by_name(path: File, entry: object) -> dict[str, str]:

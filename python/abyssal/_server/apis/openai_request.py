@@ -143,7 +143,7 @@ class ConversationBody(Fields):
             self._schema(),
             strict_schema=named is not None and named.strict,
             thinking=self._thinks(effort),
-            reasoning_effort=None if effort == "none" else effort,
+            reasoning_effort=effort,
             reasoning_budget=None if budget is None or budget < 0 else budget,
             kept_turns=None if thinking and not thinking.clear_thinking else 1,
             continue_final_message=self.continue_final_message or is_prefix,
