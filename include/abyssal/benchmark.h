@@ -52,7 +52,8 @@ struct OperationProfile {
 /// the cache with random records.
 class Benchmark {
  public:
-  /// `options.max_context` must cover batch * (depth + tokens), each sequence rounded up to 64.
+  /// `options.max_context` must cover batch * (depth + tokens), each sequence rounded up to a page:
+  /// 64 tokens, or DeepSeek V4's 256.
   explicit Benchmark(const ModelSource& model, const Options& options = {},
                      const Progress& progress = {});
   Benchmark(Benchmark&&) noexcept;

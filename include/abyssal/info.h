@@ -11,7 +11,7 @@ namespace abyssal {
 
 struct Architecture {
   std::string model_type;
-  std::string attention;  ///< "mla" or "gqa".
+  std::string attention;  ///< "mla", "gqa", or "csa" for DeepSeek V4's compressed attention.
   int layers = 0;
   int moe_layers = 0;
   int hidden_size = 0;
@@ -29,9 +29,9 @@ struct Architecture {
 /// about rank 0, whose shard is the largest.
 struct MemoryPlan {
   int64_t weights = 0;
-  int64_t cache_per_token = 0;
-  int64_t cache = 0;    ///< At `ModelInfo::max_context`.
-  int64_t scratch = 0;  ///< Activations and kernel work space.
+  int64_t cache_per_token = 0;  ///< What a sequence keeps for good, so without sliding windows.
+  int64_t cache = 0;            ///< At `ModelInfo::max_context`, with those.
+  int64_t scratch = 0;          ///< Activations and kernel work space.
   int64_t total = 0;
   int64_t available = 0;  ///< What the machine and its container allowed when the plan was made.
   int64_t weights_read_per_token = 0;  ///< By one decode step of one sequence.
@@ -60,7 +60,8 @@ struct ModelInfo {
   int cpu_expert_layers = 0;  ///< The first so many MoE layers leave their routed experts in RAM.
   int ranks = 1;
   /// "used", "none" if the config has none, or why it is left out: "off" with `draft_tokens` 0,
-  /// "absent" if the files lack it in a form that runs, or "no_room" beside the whole context.
+  /// "absent" if the files lack it in a form that runs, "no_room" beside the whole context, or
+  /// "dspark" if the model has that drafter instead, which is not supported.
   std::string draft_layer;
   bool fits = true;  ///< In the memory that is available. If not, loading would refuse it.
 };

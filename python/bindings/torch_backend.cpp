@@ -113,7 +113,9 @@ class TorchBackend final : public Backend {
     call("gather_rows", x, rows.first_rows(out.rows), out);
   }
   void add(Tensor x, float factor, Tensor sum) override { call("add", x, factor, sum); }
-  void silu_multiply(Tensor gate, Tensor up) override { call("silu_multiply", gate, up); }
+  void silu_multiply(Tensor gate, Tensor up, float /*limit*/) override {
+    call("silu_multiply", gate, up);
+  }
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override {
     call("rms_norm", x, weight, epsilon, out);
   }

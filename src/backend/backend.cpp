@@ -40,7 +40,7 @@ void Backend::mlp(Tensor x, const Mlp& weights, Tensor out) {
   const Owned<float> up(*this, x.rows, weights.up->layout().rows);
   linear(x, *weights.gate, gate.view());
   linear(x, *weights.up, up.view());
-  silu_multiply(gate.view(), up.view());
+  silu_multiply(gate.view(), up.view(), weights.limit);
   linear(gate.view(), *weights.down, out);
 }
 

@@ -33,6 +33,20 @@ class Backend : public Device, public Operations {
   void select(const KvCache&, SegmentRange, Tensor, Tensor, IndexTensor) override {
     lack("select");
   }
+  void compress(KvCache&, Tensor, Tensor, Tensor) override { lack("compress"); }
+  void attend_windowed(const KvCache&, const KvCache*, SegmentRange, const Queries&,
+                       Tensor) override {
+    lack("attend_windowed");
+  }
+  void weigh_streams(Tensor, const StreamWeights&, const StreamSpec&, Tensor) override {
+    lack("weigh_streams");
+  }
+  void read_streams(Tensor, Tensor, Tensor) override { lack("read_streams"); }
+  void write_streams(Tensor, Tensor, Tensor) override { lack("write_streams"); }
+  void route_by_token(Tensor, IndexTensor, IndexTensor, const RouterSpec&,
+                      const Routing&) override {
+    lack("route_by_token");
+  }
 
  protected:
   void declare(Capabilities capabilities) { capabilities_ = std::move(capabilities); }

@@ -5,22 +5,21 @@
 #include <vector>
 
 #include "abyssal/request.h"
+#include "backend/specs.h"
 
 namespace abyssal {
 
 using PageId = int32_t;
-constexpr int kPageTokens = 64;
-
-// A segment this short is a decode step, perhaps with drafts. On a CPU each of its rows gets the
-// very bits that it would get alone.
-constexpr int kMaxDecodeRows = 8;
+constexpr PageId kNoPage = -1;
 
 // Consecutive tokens of one sequence, in consecutive rows of a batch.
 struct Segment {
   int first_row = 0;
   int rows = 0;
   int cached = 0;                 // Tokens before these, so also the position of the first row.
-  std::span<const PageId> pages;  // Position p lies in pages[p / kPageTokens].
+  std::span<const PageId> pages;  // Position p lies in pages[p / RecordSpec::page_tokens].
+  // The same for caches with a window. Only those of its rows and their windows are valid.
+  std::span<const PageId> sliding_pages = {};
 
   int length() const { return cached + rows; }
 };
@@ -33,8 +32,9 @@ struct Batch {
 
   int rows() const { return static_cast<int>(tokens.size()); }
 
-  void append(std::span<const Token> chunk, int cached, std::span<const PageId> pages) {
-    segments.push_back({rows(), static_cast<int>(chunk.size()), cached, pages});
+  void append(std::span<const Token> chunk, int cached, std::span<const PageId> pages,
+              std::span<const PageId> sliding_pages = {}) {
+    segments.push_back({rows(), static_cast<int>(chunk.size()), cached, pages, sliding_pages});
     tokens.insert(tokens.end(), chunk.begin(), chunk.end());
   }
 };

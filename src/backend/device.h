@@ -41,7 +41,7 @@ class Device {
 
   // The free bytes of a device with memory of its own. It copies what it loads.
   virtual std::optional<int64_t> own_memory() const { return {}; }
-  // Of one token's records, in all groups.
+  // Of one record in all groups. A page has spec.page_records() of them.
   virtual int64_t record_bytes(const RecordSpec& spec) const = 0;
   virtual int64_t scratch_bytes(const Limits& limits) const = 0;
 

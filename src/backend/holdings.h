@@ -1,6 +1,7 @@
 // What a device holds in its own memory and layout. Only its maker may be given such a thing.
 #pragma once
 
+#include <cmath>
 #include <memory>
 
 #include "backend/specs.h"
@@ -32,11 +33,12 @@ class KvCache {
   RecordSpec spec_;
 };
 
-// down(silu(gate x) * up x).
+// down(silu(min(gate x, limit)) * clamp(up x, -limit, limit)).
 struct Mlp {
   std::unique_ptr<Matrix> gate;
   std::unique_ptr<Matrix> up;
   std::unique_ptr<Matrix> down;
+  float limit = INFINITY;
 };
 
 }  // namespace abyssal

@@ -43,6 +43,15 @@ struct Queries {
   // If not empty, attend() writes here, [rows, heads, 2], each query's largest score and the
   // logarithm of its softmax's denominator.
   Tensor max_and_lse = {};
+  // For attend_windowed: one row, with each head's score for a further key whose value is zero.
+  Tensor sinks = {};
+};
+
+// What a branch's mix is made from. See StreamSpec.
+struct StreamWeights {
+  Tensor projection;  // [mix width, streams * hidden]
+  Tensor scale;       // One row, with a number for each part of the mix.
+  Tensor base;        // One row, as wide as the mix.
 };
 
 // The operations that a device may lack. It lists those that it has in its Capabilities, an
@@ -53,6 +62,11 @@ constexpr std::string_view kHadamard = "hadamard";
 constexpr std::string_view kAttendExpanded = "attend_expanded";
 constexpr std::string_view kSelect = "select";  // With write_index_keys(), and Queries::selection.
 constexpr std::string_view kSample = "sample";  // Only where that beats a download of the logits.
+// With attend_windowed(), and all caches that have a ratio, a window or pages of their own size.
+constexpr std::string_view kCompress = "compress";
+constexpr std::string_view kStreams = "weigh_streams";  // With read_streams() and write_streams().
+constexpr std::string_view kRouteByToken = "route_by_token";   // With Scoring::kSqrtSoftplus.
+constexpr std::string_view kClampedSwiglu = "clamped_swiglu";  // A finite Mlp::limit.
 }  // namespace optional_operation
 
 // Operations run in the order they are called. They take float32 activations and sum in float32 or
@@ -69,8 +83,8 @@ class Operations {
   virtual void gather_rows(Tensor x, IndexTensor rows, Tensor out) = 0;
   // sum += factor * x.
   virtual void add(Tensor x, float factor, Tensor sum) = 0;
-  // gate = silu(gate) * up.
-  virtual void silu_multiply(Tensor gate, Tensor up) = 0;
+  // gate = silu(min(gate, limit)) * clamp(up, -limit, limit). A NaN stays one.
+  virtual void silu_multiply(Tensor gate, Tensor up, float limit) = 0;
   // Each head of each row by itself; `weight` is one row. May work in place.
   virtual void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) = 0;
   // Rotates every head in place. A row of `angles` holds its cosines, then its sines.
@@ -81,7 +95,7 @@ class Operations {
   // to the lowest index. It may overwrite `logits`, which is [rows, experts].
   virtual void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) = 0;
 
-  // Stores the two parts, [rows, groups, *], of the record of every row of the batch.
+  // Stores the two parts, [rows, groups, *], of the record of every row of the batch that has one.
   virtual void write_cache(KvCache& cache, Tensor first, Tensor second) = 0;
   // Causal attention over the records as they are. `out` is [rows, heads, value width], and may be
   // `queries.first`. With a q8 cache, here and below, operands may be rounded to 16-bit integers.
@@ -107,14 +121,41 @@ class Operations {
   virtual void attend_expanded(const KvCache& cache, SegmentRange segments, const Queries& queries,
                                const Matrix& key_up, const Matrix& value_up, Tensor out) = 0;
 
-  // Stores the indexer's key for every row of the batch.
+  // Stores the indexer's key for every row of the batch that has one.
   virtual void write_index_keys(KvCache& cache, Tensor keys) = 0;
-  // For each row, the `out.width` positions up to its own with the highest scores, in rising order.
+  // For each row, the `out.width` keys that it can see with the highest scores, in rising order.
   // Ties go to the lowest positions, and a row that has fewer leaves the rest of `out` alone. A
   // key's score is the sum over heads of head_weights[row][head] * max(0, queries[row, head] .
   // key), where q8 keys round the queries as q8 weights do.
   virtual void select(const KvCache& cache, SegmentRange segments, Tensor queries,
                       Tensor head_weights, IndexTensor out) = 0;
+
+  // Pools every m = bias.rows tokens into the row of `out` of the last of them, and zeroes the
+  // other rows. A row of `inputs` is [values | gates], and each channel of the result is the
+  // values' average under softmax(gates + bias[position % m]). If these are twice as wide as `out`,
+  // groups overlap: their second halves are pooled with the first halves of the group before. It
+  // reads earlier tokens' inputs from `cache`, and leaves there what later ones will need.
+  virtual void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) = 0;
+  // As attend(), with one softmax over the records in a row's window, those of `entries` that it
+  // sees or has selected, and its sink. `entries` may be null, and has the window's kind of record.
+  virtual void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange segments,
+                               const Queries& queries, Tensor out) = 0;
+
+  // In these three, `streams` is [rows, n, hidden], with no gaps within a row.
+  //
+  // With z = scale * (projection . rms_norm(the whole row)) + base, the mix's parts are
+  // sigmoid(z) + epsilon, 2 sigmoid(z), and Sinkhorn's of the softmax of each row of z.
+  virtual void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+                             Tensor mix) = 0;
+  // out = the sum over i of read[i] * streams[i].
+  virtual void read_streams(Tensor streams, Tensor mix, Tensor out) = 0;
+  // streams[j] = write[j] * branch + the sum over i of carry[i][j] * streams[i].
+  virtual void write_streams(Tensor branch, Tensor mix, Tensor streams) = 0;
+
+  // As route(), but row i takes the experts table[tokens[i]].
+  virtual void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens,
+                              const RouterSpec& spec, const Routing& out) = 0;
+
   // A token for each row, on the host, or kNotDrawn if one of its logits is not finite.
   virtual void sample(Tensor logits, std::span<const SamplingParams> draws,
                       std::span<Token> tokens) = 0;

@@ -9,6 +9,12 @@
 
 namespace abyssal {
 
+constexpr int kPageTokens = 64;  // A model with compressed caches has a multiple of this.
+
+// A segment this short is a decode step, perhaps with drafts. On a CPU each of its rows gets the
+// very bits that it would get alone.
+constexpr int kMaxDecodeRows = 8;
+
 // What a KV cache keeps of a token: `groups` records, each of two parts. Each record serves an
 // equal share of the query heads.
 struct RecordSpec {
@@ -16,6 +22,8 @@ struct RecordSpec {
     kLatent,    // [latent | rotary key]. The whole is the key, and the latent is also the value.
     kKeyValue,  // [key | value].
     kIndexKey,  // [key], for the indexer. It is kept in f32, q8, or otherwise fp8.
+    kShared,    // [content | rotary part]. The whole is both key and value.
+    kCompressorInput,  // [values | gates], in f32, for Operations::compress.
   };
 
   Kind kind = Kind::kLatent;
@@ -23,14 +31,26 @@ struct RecordSpec {
   int groups = 1;
   int first_width = 0;
   int second_width = 0;
+  int ratio = 1;   // Tokens to a record. The last of them writes it, and is the first to see it.
+  int window = 0;  // If not 0, a token reads only the latest so many, from its sliding pages.
+  int page_tokens = kPageTokens;  // The same for all caches of a model.
 
   constexpr bool latent() const { return kind == Kind::kLatent; }
   constexpr int width() const { return first_width + second_width; }
-  constexpr int key_width() const { return latent() ? width() : first_width; }
-  constexpr int value_offset() const { return latent() ? 0 : first_width; }
-  constexpr int value_width() const { return latent() ? first_width : second_width; }
+  constexpr int key_width() const { return kind == Kind::kKeyValue ? first_width : width(); }
+  constexpr int value_offset() const { return kind == Kind::kKeyValue ? first_width : 0; }
+  constexpr int value_width() const { return latent() ? first_width : width() - value_offset(); }
+
+  constexpr int records_in(int tokens) const { return tokens / ratio; }
+  // Compressor inputs are large, so a page keeps only its latest, in a ring. That has room for
+  // drafts, which must not overwrite what is needed if they are rejected.
+  constexpr int page_records() const {
+    return kind == Kind::kCompressorInput ? std::min(page_tokens, window + kMaxDecodeRows)
+                                          : records_in(page_tokens);
+  }
 };
 
+constexpr int kMaxPooledInputs = 128;  // Of one compressed record.
 constexpr int kMaxIndexHeads = 128;
 
 enum class RopeLayout : uint8_t {
@@ -39,7 +59,7 @@ enum class RopeLayout : uint8_t {
 };
 
 struct RouterSpec {
-  enum class Scoring : uint8_t { kSoftmax, kSigmoid };
+  enum class Scoring : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 
   Scoring scoring = Scoring::kSoftmax;
   int groups = 1;
@@ -47,6 +67,23 @@ struct RouterSpec {
   int keys_per_group_score = 1;  // A group ranks by the sum of its best one or two keys.
   bool normalize = false;        // Make the chosen scores sum to one, before scaling.
   float scale = 1;
+};
+
+constexpr int kMaxStreams = 8;
+
+// Manifold-constrained hyper-connections: a residual of several streams, which each branch reads
+// and writes with weights of its own, the "mix". A row of that is
+//
+//   [n weights to read with | n to write with | n x n that carry stream i into stream j]
+//
+// or, for what only reads, the first n alone.
+struct StreamSpec {
+  int streams = 1;     // n. With 1, the residual is a plain sum.
+  int iterations = 0;  // Of Sinkhorn's, which makes the n x n doubly stochastic.
+  float epsilon = 0;
+  float norm_epsilon = 0;
+
+  constexpr int mix_width() const { return streams * (2 + streams); }
 };
 
 // How a device samples one token, with its random number. Top-k, then top-p, then min-p each keep
@@ -93,7 +130,9 @@ struct Limits {
   int record_width = 0;
   int expanded_width = 0;  // An expanded key and its value together; 0 without MLA.
   bool indexed = false;
-  int stream_width = 0;  // The residual stream, padded to 32.
+  int stream_width = 0;  // One residual stream, padded to 32.
+  int mix_width = 0;     // 0 without hyper-connections.
+  int window = 0;        // The widest of any cache.
 
   // For a product whose input has that many heads of that width.
   constexpr void allow_input(int heads, int width) {

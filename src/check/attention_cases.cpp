@@ -35,11 +35,11 @@ Scene make_scene(Backend& backend, Operands& make, const RecordSpec& spec,
 }
 
 // Positions spread over each row's prefix. Entries that must not be read are far out of range.
-IndexTensor make_selection(Operands& make, const Batch& batch, int top_k) {
+IndexTensor make_selection(Operands& make, const Batch& batch, int top_k, int ratio = 1) {
   std::vector<int32_t> positions(int64_t{batch.rows()} * top_k, INT32_MAX);
   for (const Segment& segment : batch.segments) {
     for (int64_t index = 0; index < segment.rows; ++index) {
-      const int64_t visible = segment.cached + index + 1;
+      const int64_t visible = (segment.cached + index + 1) / ratio;
       const int64_t count = std::min<int64_t>(visible, top_k);
       for (int i = 0; i < count; ++i) {
         positions[(segment.first_row + index) * top_k + i] =
@@ -71,6 +71,60 @@ Case attend(const RecordSpec& spec, int heads, const std::vector<Sequence>& sequ
     backend.attend(scene.cache(), scene.segments(), queries, out);
     return make.outcome(gives_max_and_lse ? queries.max_and_lse : out);
   };
+}
+
+struct Windowed {
+  int content;
+  int rotary;
+  int heads;
+  int window;
+  int ratio = 0;  // 0: no entries.
+  int top_k = 0;
+};
+
+Case attend_windowed(CacheFormat format, const Windowed& shape,
+                     const std::vector<Sequence>& sequences) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const auto scene_of = [&](int ratio, int window) {
+      return make_scene(backend, make,
+                        {RecordSpec::Kind::kShared, format, 1, shape.content, shape.rotary, ratio,
+                         window, 4 * kPageTokens},
+                        sequences);
+    };
+    const std::optional<Scene> entries =
+        shape.ratio > 0 ? std::optional(scene_of(shape.ratio, 0)) : std::nullopt;
+    const Scene scene = scene_of(1, shape.window);
+    Queries queries =
+        make_queries(make, scene.rows(), shape.heads, shape.content + shape.rotary, 0);
+    queries.sinks = make.random(1, 1, shape.heads, kPeakedQueries);
+    if (shape.top_k > 0)
+      queries.selection = make_selection(make, scene.batch(), shape.top_k, shape.ratio);
+    backend.attend_windowed(scene.cache(), entries ? &entries->cache() : nullptr, scene.segments(),
+                            queries, queries.first);
+    return make.outcome(queries.first);
+  };
+}
+
+// Windows that are short, full, and across pages, with no entry, the first, and many.
+void add_windowed_operations(std::vector<Operation>& operations) {
+  const std::vector<Sequence> mixed = {{3, 2},   {0, 1},    {126, 4}, {254, 3},
+                                       {900, 1}, {250, 20}, {0, 12}};
+  for (const CacheFormat format :
+       {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kFp8, CacheFormat::kQ8}) {
+    const bool integers = format == CacheFormat::kQ8;
+    operations.push_back(
+        {concat("attend_windowed ", name_of(format)),
+         integers ? kIntegerRounding : kPeakedRounding,
+         {attend_windowed(format, {448, 64, 40, 128, 4, 70}, {{0, 1}, {400, 1}, {280, 9}}),
+          attend_windowed(format, {32, 32, 3, 128, 128}, mixed),
+          attend_windowed(format, {36, 10, 5, 20, 4}, mixed),
+          attend_windowed(format, {22, 8, 2, 128}, mixed),
+          attend_windowed(format, {32, 32, 3, 9, 4, 5}, {{0, 1}, {70, 1}, {2, 12}})}});
+    operations.back().attention_tolerance = (integers ? 4 : 1) * weight_rounding(format);
+    operations.back().needs = optional_operation::kCompress;
+    if (format == CacheFormat::kBf16) operations.back().quick_cases = {4};
+  }
 }
 
 Case attend_expanded(const RecordSpec& spec, const MatrixLayout& key_layout, int value_width,
@@ -183,6 +237,8 @@ void add_attention_operations(std::vector<Operation>& operations) {
        {0, 1}});
   operations.back().attention_tolerance = 4 * weight_rounding(CacheFormat::kQ8);
   operations.back().needs = optional_operation::kAttendExpanded;
+
+  add_windowed_operations(operations);
 }
 
 }  // namespace abyssal::check

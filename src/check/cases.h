@@ -16,6 +16,8 @@ void add_row_operations(std::vector<Operation>& operations);
 void add_product_operations(std::vector<Operation>& operations);
 void add_attention_operations(std::vector<Operation>& operations);
 void add_indexer_operations(std::vector<Operation>& operations);
+void add_compressor_operations(std::vector<Operation>& operations);
+void add_stream_operations(std::vector<Operation>& operations);
 void add_sampling_operations(std::vector<Operation>& operations);
 
 // Makes the same seeded operands on any back end, and keeps them alive. Tensors are strided, with

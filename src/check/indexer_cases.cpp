@@ -24,18 +24,19 @@ std::vector<float> whole_numbers(uint64_t seed, int64_t rows, int width, float l
 }
 
 Case select(CacheFormat format, int heads, int width, int top_k,
-            const std::vector<Sequence>& sequences) {
+            const std::vector<Sequence>& sequences, int ratio = 1) {
   return [=](Backend& backend) {
     Operands make(backend);
     uint64_t seed = 0;
     const float key_anchor = format == CacheFormat::kFp8 ? kFp8Max : 127;
-    const Scene scene(backend, {RecordSpec::Kind::kIndexKey, format, 1, width, 0}, sequences,
-                      [&](KvCache& cache, int rows, bool poison) {
-                        backend.write_index_keys(
-                            cache, poison ? make.poisoned(rows, 1, width)
-                                          : make.contiguous(rows, whole_numbers(++seed, rows, width,
-                                                                                7, key_anchor)));
-                      });
+    const Scene scene(
+        backend, {RecordSpec::Kind::kIndexKey, format, 1, width, 0, ratio, 0, ratio * kPageTokens},
+        sequences, [&](KvCache& cache, int rows, bool poison) {
+          backend.write_index_keys(
+              cache,
+              poison ? make.poisoned(rows, 1, width)
+                     : make.contiguous(rows, whole_numbers(++seed, rows, width, 7, key_anchor)));
+        });
     const int rows = scene.rows();
     const float query_anchor = format == CacheFormat::kQ8 ? 127 : 0;
     const Tensor queries =
@@ -65,6 +66,15 @@ void add_indexer_operations(std::vector<Operation>& operations) {
          {3}});
     operations.back().quick_gpu_cases = {4};
     operations.back().needs = optional_operation::kSelect;
+    if (format == CacheFormat::kFp8) continue;
+
+    // Rows that see no key, as many as are kept, and one more.
+    operations.push_back(
+        {concat("select entries ", name_of(format)),
+         0,
+         {select(format, 64, 128, 40, {{50, 1}, {700, 1}, {254, 3}, {158, 8}, {0, 5}}, 4),
+          select(format, 3, 32, 9, {{0, 1}, {2, 70}, {1021, 4}}, 4)}});
+    operations.back().needs = optional_operation::kCompress;
   }
 }
 

@@ -26,15 +26,15 @@ Case linear(const MatrixLayout& layout, int rows, float limit = 1) {
   };
 }
 
-Mlp make_mlp(Operands& make, WeightFormat format, int hidden, int width) {
+Mlp make_mlp(Operands& make, WeightFormat format, int hidden, int width, float limit) {
   return {make.matrix({format, 1, width, hidden}), make.matrix({format, 1, width, hidden}),
-          make.matrix({format, 1, hidden, width})};
+          make.matrix({format, 1, hidden, width}), limit};
 }
 
-Case mlp(WeightFormat format, int rows, int hidden, int width) {
+Case mlp(WeightFormat format, int rows, int hidden, int width, float limit = INFINITY) {
   return [=](Backend& backend) {
     Operands make(backend);
-    const Mlp weights = make_mlp(make, format, hidden, width);
+    const Mlp weights = make_mlp(make, format, hidden, width, limit);
     const Tensor out = make.poisoned(rows, 1, hidden);
     backend.mlp(make.random(rows, 1, hidden), weights, out);
     return make.outcome(out);
@@ -44,14 +44,14 @@ Case mlp(WeightFormat format, int rows, int hidden, int width) {
 // Expert 0 takes every row, the last takes none, and the others share the rest. With
 // `first_expert`, some of those chosen are another rank's.
 Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int rows,
-             int first_expert = 0) {
+             int first_expert = 0, float limit = INFINITY) {
   return [=](Backend& backend) {
     constexpr int kHidden = 72;
     constexpr int kExperts = 8;
     Operands make(backend);
     std::vector<Mlp> routed(kExperts);
-    for (Mlp& expert : routed) expert = make_mlp(make, format, kHidden, 160);
-    const Mlp shared = make_mlp(make, shared_format.value_or(format), kHidden, 200);
+    for (Mlp& expert : routed) expert = make_mlp(make, format, kHidden, 160, limit);
+    const Mlp shared = make_mlp(make, shared_format.value_or(format), kHidden, 200, limit);
     std::vector<int32_t> chosen;
     for (int row = 0; row < rows; ++row) {
       const auto draw = static_cast<int32_t>(random_bits(0, row) % 9);
@@ -139,6 +139,13 @@ void add_product_operations(std::vector<Operation>& operations) {
     operations.back().whole_bf16_tolerance = kBf16Results;  // One shared expert is BF16.
     if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
   }
+
+  constexpr float kLimit = 0.5;  // Four in ten products pass it.
+  operations.push_back({"clamped experts",
+                        kRounding,
+                        {mlp(kF32, 5, 50, 177, kLimit), experts(kF32, kF32, 1, 0, kLimit),
+                         experts(kF32, kF32, 135, 0, kLimit)}});
+  operations.back().needs = optional_operation::kClampedSwiglu;
 }
 
 }  // namespace abyssal::check

@@ -41,7 +41,13 @@ Outcome add(Backend& backend, Operands& make, const Size& size) {
 
 Outcome silu_multiply(Backend& backend, Operands& make, const Size& size) {
   const Tensor gate = make.random(size.rows, 1, size.width, size.width > 100 ? 200 : 4);
-  backend.silu_multiply(gate, make.random(size.rows, 1, size.width));
+  backend.silu_multiply(gate, make.random(size.rows, 1, size.width), INFINITY);
+  return make.outcome(gate);
+}
+
+Outcome clamped_swiglu(Backend& backend, Operands& make, const Size& size) {
+  const Tensor gate = make.random(size.rows, 1, size.width, 6);
+  backend.silu_multiply(gate, make.random(size.rows, 1, size.width, 6), 2);
   return make.outcome(gate);
 }
 
@@ -72,16 +78,28 @@ Outcome rope(Backend& backend, Operands& make, const Size& size) {
   return make.outcome(x);
 }
 
+enum class Choice : uint8_t { kByScore, kBiased, kByToken };
+
 // Each row of the outcome has the chosen experts' weights in those experts' places.
-Outcome route(Backend& backend, const RouterSpec& spec, bool biased) {
+Outcome route(Backend& backend, const RouterSpec& spec, Choice choice, float spread = 3) {
   constexpr int kRows = 19;
   constexpr int kExperts = 64;
   constexpr int kChosen = 6;
   Operands make(backend);
   const Routing routing{make.indices(kRows, std::vector<int32_t>(size_t{kRows} * kChosen)),
                         make.contiguous(kRows, std::vector<float>(size_t{kRows} * kChosen, NAN))};
-  const Tensor logits = make.random(kRows, 1, kExperts, 3);
-  backend.route(logits, biased ? make.random(1, 1, kExperts) : Tensor(), spec, routing);
+  const Tensor logits = make.random(kRows, 1, kExperts, spread);
+  if (choice == Choice::kByToken) {
+    std::vector<int32_t> table(size_t{30} * kChosen);
+    std::vector<int32_t> tokens(kRows);
+    for (int i = 0; i < std::ssize(table); ++i) table[i] = i * 11 % kExperts;
+    for (int i = 0; i < kRows; ++i) tokens[i] = 29 - i * 7 % 30;
+    backend.route_by_token(logits, make.indices(30, table), make.indices(kRows, tokens), spec,
+                           routing);
+  } else {
+    const Tensor bias = choice == Choice::kBiased ? make.random(1, 1, kExperts) : Tensor();
+    backend.route(logits, bias, spec, routing);
+  }
   const std::vector<int32_t> experts = download(backend, routing.experts);
   const std::vector<float> weights = download(backend, routing.weights);
   Outcome outcome{std::vector<float>(size_t{kRows} * kExperts), kExperts};
@@ -107,6 +125,8 @@ void add_row_operations(std::vector<Operation>& operations) {
   add_sizes("gather_rows", gather_rows);
   add_sizes("add", add);
   add_sizes("silu_multiply", silu_multiply, false);
+  add_sizes("clamped_swiglu", clamped_swiglu, false);
+  operations.back().needs = optional_operation::kClampedSwiglu;
   add_sizes("rms_norm", rms_norm, false);
   add_sizes("layer_norm", layer_norm);
   operations.back().needs = optional_operation::kLayerNorm;
@@ -117,15 +137,26 @@ void add_row_operations(std::vector<Operation>& operations) {
   using enum RouterSpec::Scoring;
   operations.push_back({"route",
                         kRounding,
-                        {[](Backend& backend) { return route(backend, {}, false); },
+                        {[](Backend& backend) { return route(backend, {}, Choice::kByScore); },
                          [](Backend& backend) {
-                           return route(backend, {kSoftmax, 8, 3, 1, false, 16}, false);
+                           return route(backend, {kSoftmax, 8, 3, 1, false, 16}, Choice::kByScore);
                          },
                          [](Backend& backend) {
-                           return route(backend, {kSigmoid, 8, 4, 2, true, 2.5}, true);
+                           return route(backend, {kSigmoid, 8, 4, 2, true, 2.5}, Choice::kBiased);
                          }},
                         true});
   operations.back().quick_gpu_cases = {1, 2};
+
+  // The widest logits overflow and underflow a careless softplus.
+  Operation& v4 = operations.emplace_back(Operation{"route_by_token", kRounding, {}, true, {0, 2}});
+  v4.needs = optional_operation::kRouteByToken;
+  for (const Choice choice : {Choice::kBiased, Choice::kByToken}) {
+    for (const float spread : {3.0F, 200.0F}) {
+      v4.cases.emplace_back([=](Backend& backend) {
+        return route(backend, {kSqrtSoftplus, 1, 1, 2, true, 1.5}, choice, spread);
+      });
+    }
+  }
 }
 
 }  // namespace abyssal::check

@@ -20,23 +20,28 @@ class Scene {
   template <typename Write>
   Scene(Backend& backend, const RecordSpec& spec, const std::vector<Sequence>& sequences,
         const Write& write) {
+    const int page_tokens = spec.page_tokens;
     int pages = 0;
-    for (const auto [cached, rows] : sequences) pages += ceil_div(cached + rows, kPageTokens);
+    for (const auto [cached, rows] : sequences) pages += ceil_div(cached + rows, page_tokens);
     cache_ = backend.make_cache(spec, pages);
-    for (const auto [cached, rows] : sequences) {
-      std::vector<PageId>& table = tables_.emplace_back(ceil_div(cached + rows, kPageTokens));
-      std::ranges::generate(table, [&] { return --pages; });
-      for (int first = 0; first < cached + rows; first += kPageTokens) {
+    for (int taken = 0; const auto [cached, rows] : sequences) {
+      std::vector<PageId>& table = tables_.emplace_back(ceil_div(cached + rows, page_tokens));
+      std::vector<PageId>& sliding = tables_.emplace_back(table.size());
+      for (size_t i = 0; i < table.size(); ++i, ++taken) {
+        table[i] = pages - 1 - taken;
+        sliding[i] = (taken + 1) % pages;
+      }
+      for (int first = 0; first < cached + rows; first += page_tokens) {
         for (const bool poison : {true, false}) {
           Batch page;
-          page.append(std::vector<Token>(poison ? kPageTokens
-                                                : std::min(kPageTokens, cached + rows - first)),
-                      first, table);
+          page.append(std::vector<Token>(poison ? page_tokens
+                                                : std::min(page_tokens, cached + rows - first)),
+                      first, table, sliding);
           backend.prepare(page);
           write(*cache_, page.rows(), poison);
         }
       }
-      batch_.append(std::vector<Token>(rows), cached, table);
+      batch_.append(std::vector<Token>(rows), cached, table, sliding);
     }
     backend.prepare(batch_);
   }

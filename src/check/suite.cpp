@@ -14,6 +14,8 @@ std::vector<Operation> operations() {
   add_product_operations(all);
   add_attention_operations(all);
   add_indexer_operations(all);
+  add_compressor_operations(all);
+  add_stream_operations(all);
   add_sampling_operations(all);
   return all;
 }
@@ -28,7 +30,9 @@ void reserve(Backend& backend) {
                    .record_width = 576,
                    .expanded_width = 512,
                    .indexed = true,
-                   .stream_width = 128});
+                   .stream_width = 128,
+                   .mix_width = StreamSpec{kMaxStreams}.mix_width(),
+                   .window = 128});
 }
 
 double distance(const Outcome& expected, const Outcome& actual) {

@@ -17,6 +17,7 @@ struct StorageConfig {
   int fp8_block_columns = 0;
   std::string fp8_scale_ending = "_scale_inv";  // Under either name, a scale multiplies.
   int int4_group = 0;                           // 0: no INT4.
+  bool fp4_experts = false;
   std::string tensor_prefix;
 };
 

@@ -1,6 +1,7 @@
 // One weight as the model wants it, and where a checkpoint keeps it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -9,11 +10,12 @@ namespace abyssal {
 
 // Decides a weight's lowest precision and where it may live.
 enum class Role : uint8_t {
-  kVector,  // Norm weights and biases.
+  kVector,  // Norm weights, biases and small tables: plain float32, by rows.
   kEmbedding,
   kAttention,
   kPerHead,  // A small matrix for each head, such as MLA's W_UK and W_UV.
   kIndexer,
+  kCompressor,
   kRouter,
   kMlp,  // Dense layers and shared experts.
   kRoutedExpert,
@@ -36,6 +38,7 @@ struct Part {
   int rows = 0;
   int columns = 0;  // 0: a vector of `rows` values.
   ShardAxis row_axis = ShardAxis::kNone;
+  int index_bound = 0;  // If not 0, it is a table of whole numbers from 0 to below this.
 };
 
 // Head h is the source rows from h * stride + offset on.
@@ -58,6 +61,7 @@ struct WeightSpec {
   bool copy = false;          // Repeats another weight's values in another order.
   bool prefill_only = false;  // A decode step doesn't read it.
   bool reads_norm = false;    // It takes the output of the norm before its block.
+  bool keeps_fp4 = false;     // It was trained in FP4, so q4, q8 and FP8 could only lose.
   ShardAxis column_axis = ShardAxis::kNone;
   int expert = 0;  // The number of a routed one.
 
@@ -65,7 +69,7 @@ struct WeightSpec {
   // weights/balance.h.
   std::vector<Part> balanced;
 
-  int64_t elements() const { return int64_t{heads} * rows * (role == Role::kVector ? 1 : columns); }
+  int64_t elements() const { return int64_t{heads} * rows * std::max(columns, 1); }
 };
 
 }  // namespace abyssal

@@ -8,7 +8,7 @@ namespace abyssal {
 namespace {
 
 // A message is the kind of pass and then lists, each led by its length: the tokens, the output
-// rows, the state rows and, after its rows and cached tokens, each segment's pages.
+// rows, the state rows and, after its rows and cached tokens, each segment's two tables of pages.
 
 void append_list(std::vector<int32_t>& message, std::span<const int32_t> list) {
   message.push_back(static_cast<int32_t>(list.size()));
@@ -95,7 +95,9 @@ void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& read
   append_list(message_, state_rows);
   for (const Segment& segment : batch.segments) {
     message_.insert(message_.end(), {segment.rows, segment.cached});
-    append_list(message_, segment.pages.first(ceil_div(segment.length(), kPageTokens)));
+    const size_t used = ceil_div(segment.length(), page_tokens_);
+    for (const auto table : {segment.pages, segment.sliding_pages})
+      append_list(message_, table.first(std::min(used, table.size())));
   }
 
   // The others go on to the end of the pass, whatever the reader thinks of its logits.
@@ -126,7 +128,8 @@ void Dispatcher::follow() {
       while (!read.empty()) {
         const int rows = read.number();
         const int cached = read.number();
-        batch.append(tokens.subspan(batch.rows(), rows), cached, read.list());
+        const std::span<const PageId> pages = read.list();
+        batch.append(tokens.subspan(batch.rows(), rows), cached, pages, read.list());
       }
       carry_out(kind, batch, {}, state_rows);
     }

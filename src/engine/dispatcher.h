@@ -11,12 +11,13 @@ class Dispatcher {
  public:
   // `group` may be null.
   Dispatcher(Decoder& decoder, WeightStore& weights, Device& device, Communicator& communicator,
-             ProcessGroup* group)
+             ProcessGroup* group, const Paging& paging)
       : decoder_(decoder),
         weights_(weights),
         device_(device),
         communicator_(communicator),
-        group_(group) {}
+        group_(group),
+        page_tokens_(paging.page_tokens) {}
 
   // The reader is given indices into the batch's output rows; for kDraft, into all its rows.
   // `state_rows` is for the draft layer. If this throws, what the reader was given is void.
@@ -42,6 +43,7 @@ class Dispatcher {
   Device& device_;
   Communicator& communicator_;
   ProcessGroup* group_;
+  int page_tokens_;
   std::vector<int32_t> message_;
   std::string device_failure_;  // Written once, before the flag.
   std::atomic<bool> device_has_failed_ = false;

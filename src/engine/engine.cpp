@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/system.h"
 #include "engine/engine_core.h"
+#include "engine/fixed_pages.h"
 
 namespace abyssal {
 namespace {
@@ -37,13 +38,13 @@ struct Engine::Impl {
   template <typename Body>
   void for_each_chunk(std::span<const Token> tokens, int spare, const Body& body) {
     core.release_cache();
-    std::vector<PageId> pages(ceil_div(tokens.size() + spare, kPageTokens));
-    std::iota(pages.begin(), pages.end(), 0);
+    const int length = static_cast<int>(tokens.size()) + spare;
+    const FixedPages pages(runner.capacity(), ceil_div(length, runner.paging().page_tokens));
     const size_t chunk = runner.info().prefill_chunk;
     for (size_t done = 0; done < tokens.size(); done += chunk) {
       Batch batch;
-      batch.append(tokens.subspan(done, std::min(chunk, tokens.size() - done)),
-                   static_cast<int>(done), pages);
+      pages.append_to(batch, tokens.subspan(done, std::min(chunk, tokens.size() - done)),
+                      static_cast<int>(done));
       body(batch);
     }
   }

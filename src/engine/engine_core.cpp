@@ -10,8 +10,9 @@ namespace abyssal {
 
 EngineCore::EngineCore(ModelRunner& runner, bool tunes_drafts)
     : runner_(runner),
-      scheduler_({runner.pages(), runner.info().prefill_chunk, runner.info().max_sequences,
-                  runner.info().prefix_cache, runner.drafter() != nullptr}) {
+      scheduler_({runner.capacity().pages, runner.info().prefill_chunk, runner.info().max_sequences,
+                  runner.info().prefix_cache, runner.drafter() != nullptr, runner.paging(),
+                  runner.capacity().sliding_pages}) {
   if (tunes_drafts) tuner_.emplace();
 }
 
@@ -148,8 +149,10 @@ void EngineCore::draft(const Scheduler::Step& step, const EventsBySegment& by_se
   }
 
   // Only now, since a sequence may have several segments and its last may have taken a page.
-  for (size_t job = 0; job < jobs.size(); ++job)
+  for (size_t job = 0; job < jobs.size(); ++job) {
     jobs[job].accepted.pages = scheduler_.pages(ids[job]);
+    jobs[job].accepted.sliding_pages = scheduler_.sliding_pages(ids[job]);
+  }
   const auto draw = [&](int job) {
     return generations_.at(ids[job]).draw_after(jobs[job].tokens.size() + jobs[job].drafts.size());
   };

@@ -33,14 +33,14 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
       device_(backend ? std::move(backend) : make_backend(settings)) {
   const ModelFiles files(model, settings, ModelFiles::Need::kWeights);
   const LoadPlan plan = plan_load(files, settings, *device_, group_);
-  require_pageable(plan);
   require_fit(plan, files, settings);
   info_ = report(plan, files, settings, *device_);
-  pages_ = plan.capacity.pages;
+  paging_ = plan.paging;
+  capacity_ = plan.capacity;
 
   communicator_ = group_ != nullptr ? device_->connect(*group_) : std::make_unique<Communicator>();
   load(plan, files, settings, progress);
-  dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_);
+  dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_, paging_);
   if (plan.draft_tokens > 0) drafter_ = std::make_unique<MtpDrafter>(*dispatcher_);
   // Loading may take one rank minutes more than another, which no step may.
   if (group_ != nullptr) group_->exchange("");

@@ -22,7 +22,8 @@ class ModelRunner {
   ~ModelRunner();
 
   const ModelInfo& info() const { return info_; }
-  int pages() const { return pages_; }
+  const Paging& paging() const { return paging_; }
+  const Capacity& capacity() const { return capacity_; }
   std::string failure() const;                         // As Engine's.
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
 
@@ -51,7 +52,8 @@ class ModelRunner {
   std::optional<Dispatcher> dispatcher_;
   std::unique_ptr<Drafter> drafter_;
   ModelInfo info_;
-  int pages_ = 0;
+  Paging paging_;
+  Capacity capacity_;
 };
 
 }  // namespace abyssal

@@ -12,7 +12,8 @@ void MtpDrafter::write_kv(std::span<const DraftJob> jobs) {
     const int rows =
         job.wanted > 0 ? accepted.rows - 1 : accepted.rows;  // Drafting caches the last.
     if (rows == 0) continue;
-    batch.append(job.tokens.subspan(accepted.cached + 1, rows), accepted.cached, accepted.pages);
+    batch.append(job.tokens.subspan(accepted.cached + 1, rows), accepted.cached, accepted.pages,
+                 accepted.sliding_pages);
     for (int i = 0; i < rows; ++i) state_rows.push_back(accepted.first_row + i);
   }
   if (batch.rows() == 0) return;
@@ -35,7 +36,8 @@ void MtpDrafter::propose(std::span<DraftJob> jobs, const LogitsReader& reader) {
       state_rows.push_back(std::exchange(state_row_of[i], batch.rows()));
       job_of.push_back(static_cast<int>(i));
       const Token latest = place == 0 ? job.tokens.back() : job.drafts.back();
-      batch.append({&latest, 1}, job.accepted.length() - 1 + place, job.accepted.pages);
+      batch.append({&latest, 1}, job.accepted.length() - 1 + place, job.accepted.pages,
+                   job.accepted.sliding_pages);
     }
     if (batch.rows() == 0) return;
     const auto take = [&](int row, Logits& logits) { reader.take(job_of[row], logits); };

@@ -9,24 +9,40 @@ PagePool::Key PagePool::key_of(std::span<const Token> tokens, std::span<const Pa
                                size_t index, std::string_view salt) const {
   Key key{index == 0 ? kNoPage : pages[index - 1]};
   if (index == 0) key.salt = salt;
-  std::ranges::copy(tokens.subspan(index * kPageTokens, kPageTokens + lookahead_),
-                    key.tokens.begin());
+  const std::span own =
+      tokens.subspan(index * paging_.page_tokens, paging_.page_tokens + lookahead_);
+  key.tokens.assign(own.begin(), own.end());
   return key;
 }
 
-PagePool::PagePool(int pages, bool has_draft_layer)
-    : lookahead_(has_draft_layer ? 1 : 0), pages_(pages), blank_(pages) {
+PagePool::PagePool(int pages, bool has_draft_layer, const Paging& paging, int sliding_pages)
+    : lookahead_(has_draft_layer ? 1 : 0),
+      paging_(paging),
+      sliding_(sliding_pages, pages),
+      pages_(pages),
+      blank_(pages) {
   std::iota(blank_.rbegin(), blank_.rend(), 0);
 }
 
 std::vector<PageId> PagePool::match(std::span<const Token> tokens, std::string_view salt) const {
   std::vector<PageId> found;
-  while ((found.size() + 1) * kPageTokens < tokens.size()) {
+  while ((found.size() + 1) * paging_.page_tokens < tokens.size()) {
     const auto entry = index_.find(key_of(tokens, found, found.size(), salt));
     if (entry == index_.end()) break;
     found.push_back(entry->second);
   }
   return found;
+}
+
+size_t PagePool::resumable(std::span<const PageId> matched) const {
+  const auto has_window = [&](size_t count) {
+    const std::span window =
+        matched.first(count).last(std::min<size_t>(count, paging_.window_pages));
+    return std::ranges::all_of(window, [&](PageId page) { return sliding_.has(page); });
+  };
+  size_t count = matched.size();
+  while (!has_window(count)) --count;
+  return count;
 }
 
 void PagePool::hold(PageId published) {
@@ -57,6 +73,7 @@ PageId PagePool::publish(PageId page, const Key& key) {
     pages_[page].entry = entry;
   } else {
     hold(entry->second);
+    sliding_.hand_over(page, entry->second);
     release(page);
   }
   return entry->second;
@@ -70,6 +87,7 @@ void PagePool::evict_oldest() {
   Page& page = pages_[idle_.front()];
   index_.erase(page.entry.value());
   page.entry.reset();
+  sliding_.drop(idle_.front());
   blank_.push_back(idle_.front());
   idle_.pop_front();
 }

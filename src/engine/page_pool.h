@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <list>
 #include <map>
 #include <optional>
@@ -9,7 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/batch.h"
+#include "engine/sliding_pool.h"
+#include "model/paging.h"
 
 namespace abyssal {
 
@@ -21,11 +21,9 @@ namespace abyssal {
 // releases from the end, so a page never outlives its forerunner.
 class PagePool {
  public:
-  static constexpr PageId kNoPage = -1;
-
   struct Key {
     PageId before = kNoPage;
-    std::array<Token, kPageTokens + 1> tokens{};
+    std::vector<Token> tokens = {};
     std::string salt = {};  // Only a first page has it, since the others lead back to one.
 
     bool operator<(const Key& other) const {
@@ -36,7 +34,7 @@ class PagePool {
 
   // A key holds its page's tokens. With a draft layer it also holds the next, which that layer's
   // last entry depends on.
-  PagePool(int pages, bool has_draft_layer);
+  PagePool(int pages, bool has_draft_layer, const Paging& paging = {}, int sliding_pages = 0);
   PagePool(PagePool&&) = delete;
 
   // Of page `index` of a sequence whose earlier pages have all been published.
@@ -44,7 +42,7 @@ class PagePool {
              std::string_view salt = {}) const;
   // How many pages have a whole key in so many tokens.
   int keyed_pages(int64_t tokens) const {
-    return static_cast<int>((tokens - lookahead_) / kPageTokens);
+    return static_cast<int>((tokens - lookahead_) / paging_.page_tokens);
   }
 
   int size() const { return static_cast<int>(pages_.size()); }
@@ -52,15 +50,19 @@ class PagePool {
   int idle() const { return static_cast<int>(idle_.size()); }  // Available, and with a prefix.
   bool is_held(PageId page) const { return pages_[page].holders > 0; }
 
+  SlidingPool& sliding() { return sliding_; }
+
   // The longest run of published pages that `tokens` start with, short of the last token, whose
   // logits are wanted. It takes none of them.
   std::vector<PageId> match(std::span<const Token> tokens, std::string_view salt = {}) const;
+  // How many of those can be reused: a sequence goes on only from a page whose window is there too.
+  size_t resumable(std::span<const PageId> matched) const;
   void hold(PageId published);
   // A page to write to. One must be available.
   PageId take();
   void release(PageId page);
   // Offers a full page to others. Returns the page that the caller now holds, which is an earlier
-  // one if that has the same key.
+  // one if that has the same key. So it is with the sliding page.
   PageId publish(PageId page, const Key& key);
   // Blanks every page that nobody holds.
   void forget();
@@ -77,6 +79,8 @@ class PagePool {
   void evict_oldest();
 
   int lookahead_;
+  Paging paging_;
+  SlidingPool sliding_;
   std::vector<Page> pages_;
   Index index_;
   std::vector<PageId> blank_;  // A stack, so that pages already in memory are used again.

@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/numbers.h"
@@ -30,11 +31,14 @@ void Scheduler::append(RequestId id, Token token, int accepted) {
 int Scheduler::make_room_for_drafts(RequestId id, int wanted) {
   Sequence& sequence = sequences_.at(id);
   const auto room = [&] {
-    return static_cast<int>(std::ssize(sequence.pages) * kPageTokens - std::ssize(sequence.tokens));
+    return static_cast<int>(std::ssize(sequence.pages) * page_tokens() -
+                            std::ssize(sequence.tokens));
   };
   if (wanted > 0 && room() < wanted && pool_.available() > 0)
     sequence.pages.push_back(pool_.take());
-  return std::clamp(room(), 0, wanted);
+  const int granted = std::clamp(room(), 0, wanted);
+  if (granted > 0) extend_window(sequence, static_cast<int>(sequence.tokens.size()) + granted);
+  return granted;
 }
 
 void Scheduler::add_drafts(RequestId id, std::span<const Token> drafts) {
@@ -86,15 +90,17 @@ bool Scheduler::empty() const {
 }
 
 Occupancy Scheduler::occupancy() const {
+  const int units = page_tokens() / kPageTokens;
   return {.running = static_cast<int>(running_.size()),
           .waiting = static_cast<int>(waiting_.size()),
-          .pages = pool_.size(),
-          .used_pages = pool_.size() - pool_.available(),
-          .cached_pages = pool_.idle(),
+          .pages = pool_.size() * units,
+          .used_pages = (pool_.size() - pool_.available()) * units,
+          .cached_pages = pool_.idle() * units,
           .preemptions = preemptions_};
 }
 
 Scheduler::Step Scheduler::schedule() {
+  for (const auto& [rank, sequence] : running_) slide_window(*sequence);
   Step step;
   std::vector<Sequence*> prompts;
   for (Sequence* sequence : claim_pages()) {
@@ -124,8 +130,10 @@ void Scheduler::publish() {
   if (!settings_.reuses_prefixes) return;
   for (const auto& [rank, sequence] : running_) {
     std::vector<PageId>& pages = sequence->pages;
-    for (size_t& i = sequence->published; std::cmp_less(i, sequence->cached / kPageTokens); ++i)
+    for (size_t& i = sequence->published; std::cmp_less(i, sequence->cached / page_tokens()); ++i) {
       pages[i] = pool_.publish(pages[i], pool_.key_of(sequence->tokens, pages, i, sequence->salt));
+      if (i < sequence->sliding.size()) sequence->sliding[i] = pool_.sliding().page_of(pages[i]);
+    }
   }
 }
 
@@ -153,7 +161,8 @@ std::vector<Scheduler::Sequence*> Scheduler::claim_pages() {
 
   std::vector<Sequence*> ready;
   for (const auto& [rank, sequence] : running_) {
-    if (sequence->pages.size() * kPageTokens >= sequence->tokens.size()) ready.push_back(sequence);
+    if (sequence->pages.size() * page_tokens() >= sequence->tokens.size())
+      ready.push_back(sequence);
   }
   return ready;
 }
@@ -166,21 +175,30 @@ bool Scheduler::gains_by_waiting(const Sequence& sequence) const {
            if (other->decodes() || other->salt != sequence.salt) return false;
            const auto common = std::ranges::mismatch(own, other->tokens).in1 - own.begin();
            const auto pages =
-               std::min<int64_t>(pool_.keyed_pages(common), (std::ssize(own) - 1) / kPageTokens);
-           return other->cached < pages * kPageTokens;
+               std::min<int64_t>(pool_.keyed_pages(common), (std::ssize(own) - 1) / page_tokens());
+           return other->cached < pages * page_tokens();
          });
 }
 
 // Takes pages for all the sequence's tokens, unless that would preempt another.
 bool Scheduler::start(Sequence& sequence) {
   std::vector<PageId> found = pool_.match(sequence.reusable(), sequence.salt);
+  const size_t matched = found.size();
+  found.resize(pool_.resumable(found));
   const auto shared = std::ranges::count_if(found, [&](PageId id) { return pool_.is_held(id); });
-  if (ceil_div(std::ssize(sequence.tokens), kPageTokens) > shared + pool_.available()) return false;
+  if (ceil_div(std::ssize(sequence.tokens), page_tokens()) > shared + pool_.available())
+    return false;
   for (const PageId page : found) pool_.hold(page);
   sequence.published = found.size();
-  sequence.cached = static_cast<int>(found.size()) * kPageTokens;
+  sequence.cached = static_cast<int>(found.size()) * page_tokens();
   sequence.reused = std::min(sequence.reused, sequence.cached);
+  sequence.forks = {matched, found.size(), static_cast<size_t>(tail_of(sequence) / page_tokens())};
   sequence.pages = std::move(found);
+  if (const size_t window = settings_.paging.window_pages; window > 0) {
+    sequence.slid = sequence.published - std::min(sequence.published, window);
+    sequence.sliding.assign(sequence.slid, kNoPage);
+    extend_window(sequence, sequence.cached);
+  }
   running_.insert(waiting_.extract(sequence.rank()));
   grow(sequence);
   return true;
@@ -195,7 +213,7 @@ bool Scheduler::displace_for(const Sequence& sequence) {
 
 // Takes the pages that it lacks, from later sequences if need be. The last may go without.
 void Scheduler::grow(Sequence& sequence) {
-  while (sequence.pages.size() * kPageTokens < sequence.tokens.size()) {
+  while (sequence.pages.size() * page_tokens() < sequence.tokens.size()) {
     if (pool_.available() > 0) {
       sequence.pages.push_back(pool_.take());
       continue;
@@ -210,10 +228,43 @@ void Scheduler::grow(Sequence& sequence) {
 void Scheduler::preempt(Sequence& sequence) {
   running_.erase(sequence.rank());
   if (!sequence.is_paused) waiting_[sequence.rank()] = &sequence;
+  release_sliding(sequence, sequence.sliding.size(), true);
+  sequence.sliding.clear();
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
   sequence.cached = 0;
   sequence.published = 0;
   drop_drafts(sequence);
+}
+
+// Holds the sliding pages of its first so many tokens, from where it has come.
+void Scheduler::extend_window(Sequence& sequence, int tokens) {
+  std::vector<PageId>& sliding = sequence.sliding;
+  while (settings_.paging.window_pages > 0 && std::ssize(sliding) * page_tokens() < tokens)
+    sliding.push_back(pool_.sliding().hold(sequence.pages[sliding.size()]));
+}
+
+// It keeps the window of its last page boundary, from which its next turn would go on.
+void Scheduler::slide_window(Sequence& sequence) {
+  const int first = sequence.cached / page_tokens() - settings_.paging.window_pages;
+  release_sliding(sequence, std::clamp<int64_t>(first, 0, std::ssize(sequence.sliding)), false);
+}
+
+// Apart from the forks, a page is worth the largest power of two that divides its place. So those
+// that survive are evenly spread, and no prefix is far from one.
+void Scheduler::release_sliding(Sequence& sequence, size_t end, bool is_last) {
+  constexpr int kForkWorth = 256;
+  constexpr size_t kMostPlainWorth = 64;
+  const size_t window = settings_.paging.window_pages;
+  for (size_t& i = sequence.slid; i < end; ++i) {
+    const bool at_fork = is_last || std::ranges::any_of(sequence.forks, [&](size_t fork) {
+                           return i < fork && fork <= i + window;
+                         });
+    const int plain = 1 << std::countr_zero((i / window + 1) | kMostPlainWorth);
+    pool_.sliding().release(sequence.pages[i], i >= sequence.published ? 0
+                                               : at_fork               ? kForkWorth
+                                                                       : plain);
+    sequence.sliding[i] = kNoPage;
+  }
 }
 
 void Scheduler::drop_drafts(Sequence& sequence) {
@@ -223,7 +274,7 @@ void Scheduler::drop_drafts(Sequence& sequence) {
 // Where a repeat of the prompt would stop reusing and start to compute. The first run begins a
 // segment there too, so that both give the same bits.
 int Scheduler::tail_of(const Sequence& sequence) const {
-  return settings_.reuses_prefixes ? (sequence.prompt_size - 1) / kPageTokens * kPageTokens : 0;
+  return settings_.reuses_prefixes ? (sequence.prompt_size - 1) / page_tokens() * page_tokens() : 0;
 }
 
 int Scheduler::next_chunk(const Sequence& sequence) const {
@@ -233,14 +284,15 @@ int Scheduler::next_chunk(const Sequence& sequence) const {
   return before_tail > 0 && !ends_prompt ? std::min(rows, before_tail) : rows;
 }
 
-void Scheduler::add_rows(Sequence& sequence, int rows, Step& step) const {
+void Scheduler::add_rows(Sequence& sequence, int rows, Step& step) {
+  extend_window(sequence, sequence.cached + rows);
   for (const int end = sequence.cached + rows; sequence.cached < end;) {
     int stop = sequence.cached + kMaxDecodeRows;
     if (sequence.cached < sequence.prompt_size) stop = sequence.prompt_size;
     if (sequence.cached < tail_of(sequence)) stop = tail_of(sequence);
     const int count = std::min(stop, end) - sequence.cached;
     step.batch.append(std::span(sequence.tokens).subspan(sequence.cached, count), sequence.cached,
-                      sequence.pages);
+                      sequence.pages, sequence.sliding);
     step.requests.push_back(sequence.id);
     sequence.cached += count;
 

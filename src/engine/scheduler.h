@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <span>
 #include <string>
@@ -17,6 +18,8 @@ namespace abyssal {
 // rows. Chunks count from the end of the reused prefix, and are never cut to suit batch mates. When
 // pages run out, the youngest sequence gives its own up and is recomputed later: its prompt in
 // chunks, and what it had generated in segments short enough to count as decode steps.
+//
+// Sliding pages are claimed step by step, and there are always enough of them.
 class Scheduler {
  public:
   struct Settings {
@@ -25,6 +28,8 @@ class Scheduler {
     int max_sequences = 0;
     bool reuses_prefixes = false;
     bool has_draft_layer = true;
+    Paging paging = {};
+    int sliding_pages = 0;  // As many as sliding_pages_for() says, or one for every page.
   };
 
   struct Step {
@@ -34,7 +39,8 @@ class Scheduler {
   };
 
   explicit Scheduler(const Settings& settings)
-      : settings_(settings), pool_(settings.pages, settings.has_draft_layer) {}
+      : settings_(settings),
+        pool_(settings.pages, settings.has_draft_layer, settings.paging, settings.sliding_pages) {}
 
   // Ids rise with arrival. A sequence must never outgrow the whole pool. One that `scores_prompt`
   // gets an output row for every token, once each. If prefixes are reused, any other gets one at
@@ -59,6 +65,7 @@ class Scheduler {
   // With the drafts.
   std::span<const Token> tokens(RequestId id) { return sequences_.at(id).tokens; }
   std::span<const PageId> pages(RequestId id) { return sequences_.at(id).pages; }
+  std::span<const PageId> sliding_pages(RequestId id) { return sequences_.at(id).sliding; }
   // The tokens of its prompt that it never had to compute.
   int reused(RequestId id) { return sequences_.at(id).reused; }
 
@@ -90,6 +97,12 @@ class Scheduler {
     int cached = 0;
     size_t published = 0;  // Pages.
     std::vector<PageId> pages = {};
+    std::vector<PageId> sliding =
+        {};  // As far as its rows have come. It holds those from `slid` on.
+    size_t slid = 0;
+    // Counts of pages at which later prompts are likely to part from it: where it parted from
+    // others, where it could resume, and where its prompt ends.
+    std::array<size_t, 3> forks = {};
 
     Rank rank() const { return {priority, id}; }
     int pending() const { return static_cast<int>(tokens.size()) - cached; }
@@ -100,6 +113,7 @@ class Scheduler {
 
   using Queue = std::map<Rank, Sequence*>;
 
+  int page_tokens() const { return settings_.paging.page_tokens; }
   Sequence* find(RequestId id);
   std::vector<Sequence*> claim_pages();
   bool gains_by_waiting(const Sequence& sequence) const;
@@ -107,10 +121,13 @@ class Scheduler {
   bool displace_for(const Sequence& sequence);
   void grow(Sequence& sequence);
   void preempt(Sequence& sequence);
+  void extend_window(Sequence& sequence, int tokens);
+  void slide_window(Sequence& sequence);
+  void release_sliding(Sequence& sequence, size_t end, bool is_last);
   static void drop_drafts(Sequence& sequence);
   int tail_of(const Sequence& sequence) const;
   int next_chunk(const Sequence& sequence) const;
-  void add_rows(Sequence& sequence, int rows, Step& step) const;
+  void add_rows(Sequence& sequence, int rows, Step& step);
 
   Settings settings_;
   PagePool pool_;

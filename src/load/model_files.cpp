@@ -28,6 +28,8 @@ ModelFiles::ModelFiles(const ModelSource& model, const Settings& settings, Need 
   }
   require(!settings.yarn_beta_fast || archive != nullptr,
           "yarn_beta_fast is only for GGUF files: other models have it in config.json");
+  require(drafts == 0 || !config.has_dspark, "draft_tokens is ", drafts,
+          ", but this model's drafter is DSpark, which is not supported: leave draft_tokens out");
   require(drafts == 0 || config.draft_layer, "draft_tokens is ", drafts,
           ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
 
@@ -41,8 +43,10 @@ ModelFiles::ModelFiles(const ModelSource& model, const Settings& settings, Need 
   if (config.draft_layer && settings.draft_tokens != 0) {
     plan_with_draft_layer(settings);
   } else {
-    plan_without_draft_layer(settings,
-                             config.draft_layer ? DraftLayerUse::kOff : DraftLayerUse::kNone);
+    using enum DraftLayerUse;
+    plan_without_draft_layer(settings, config.draft_layer  ? kOff
+                                       : config.has_dspark ? kDspark
+                                                           : kNone);
   }
   if (converted) {
     require(!settings.weights || name_of(*settings.weights) == weights.label,

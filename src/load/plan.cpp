@@ -15,6 +15,8 @@ namespace {
 constexpr int kLeastAutomaticContext = 2048;
 // On a GPU, up to this much context comes before experts, and more comes after all of them.
 constexpr int kContextBeforeExperts = 32768;
+// The prefix cache keeps its windows in the sliding pages that running sequences leave free.
+constexpr int kLeastCachedSequences = 16;
 
 class Planner {
  public:
@@ -37,20 +39,18 @@ class Planner {
   }
 
   void set_context(int context) {
-    const int pages = ceil_div(context, kPageTokens);
-    const int tokens = pages * kPageTokens;
+    const int pages = ceil_div(context, plan_.paging.page_tokens);
+    const int tokens = pages * plan_.paging.page_tokens;
     const int decode_rows = settings_.max_sequences * (1 + plan_.draft_tokens);
     const int rows = std::min(settings_.prefill_chunk + decode_rows, tokens);
+    const int sequences =
+        std::max(settings_.max_sequences, settings_.given.prefix_cache ? kLeastCachedSequences : 0);
+    const int sliding = sliding_pages_for(plan_.paging, sequences, settings_.prefill_chunk);
     plan_.max_context = context;
-    plan_.capacity = {rows, pages};
+    plan_.capacity = {rows, pages, std::min(sliding, pages)};
 
     MemoryPlan& memory = plan_.memory;
-    memory.cache = 0;
-    for (const auto& [cache, bytes] : record_bytes_) {
-      const int64_t windows = int64_t{settings_.max_sequences} * cache.window;
-      const int64_t kept = windows > 0 ? std::min<int64_t>(windows, tokens) : tokens;
-      memory.cache += bytes * ceil_div(kept, cache.ratio);
-    }
+    memory.cache = page_bytes_ * pages + sliding_page_bytes_ * plan_.capacity.sliding_pages;
     memory.scratch = activation_bytes(plan_.config, rows) +
                      device_.scratch_bytes(limits_of(plan_.config, rows, tokens));
     memory.total = memory.weights + memory.cache + memory.scratch;
@@ -69,22 +69,23 @@ class Planner {
     if (!device_.capabilities().multiplies(WeightFormat::kQ8T))
       plan_.weights.widen(WeightFormat::kQ8T);
 
-    for (const std::string_view operation : whole.attention->needs()) {
+    for (const std::string_view operation : operations_needed(whole)) {
       require(device_.capabilities().has(operation), "device ", settings_.given.device,
               " has no operation ", quote(operation), ", which a ", whole.model_type,
-              " model needs");
+              " model needs", settings_.is_on_cpu() ? "" : ": use device=cpu");
     }
   }
 
   void plan_caches() {
     plan_.cache_format = choose_cache_format(settings_, plan_.weights);
     for (int layer = 0; layer < plan_.config.all_layers(); ++layer) {
-      for (const CacheSpec& cache : plan_.config.attention->caches(layer, plan_.cache_format)) {
-        const int64_t bytes = device_.record_bytes(cache.record);
-        record_bytes_.emplace_back(cache, bytes);
-        if (cache.window == 0) plan_.memory.cache_per_token += ceil_div(bytes, cache.ratio);
+      for (const RecordSpec& cache : plan_.config.attention->caches(layer, plan_.cache_format)) {
+        (cache.window > 0 ? sliding_page_bytes_ : page_bytes_) +=
+            device_.record_bytes(cache) * cache.page_records();
       }
     }
+    plan_.paging = paging_of(plan_.config);
+    plan_.memory.cache_per_token = ceil_div(page_bytes_, plan_.paging.page_tokens);
   }
 
   void place_weights() {
@@ -125,7 +126,8 @@ class Planner {
   void shrink_context_to_fit() {
     set_context(settings_.max_context.value_or(plan_.config.max_positions));
     while (!settings_.max_context && !fits_easily() && plan_.max_context > kLeastAutomaticContext) {
-      const int shorter = plan_.max_context * 7 / 8 / kPageTokens * kPageTokens;
+      const int page = plan_.paging.page_tokens;
+      const int shorter = plan_.max_context * 7 / 8 / page * page;
       set_context(std::max(shorter, kLeastAutomaticContext));
     }
   }
@@ -189,7 +191,8 @@ class Planner {
   const Settings& settings_;
   const Device& device_;
   std::optional<int64_t> own_memory_;
-  std::vector<std::pair<CacheSpec, int64_t>> record_bytes_;  // Of every layer's caches.
+  int64_t page_bytes_ = 0;  // These two are of every layer's caches.
+  int64_t sliding_page_bytes_ = 0;
   LoadPlan plan_;
 };
 
@@ -198,15 +201,6 @@ class Planner {
 CacheFormat choose_cache_format(const Settings& settings, const WeightPlan& weights) {
   const bool is_wide = weights.label == "f32" || weights.label == "f16";
   return settings.cache.value_or(is_wide ? CacheFormat::kF32 : CacheFormat::kBf16);
-}
-
-void require_pageable(const LoadPlan& plan) {
-  for (int layer = 0; layer < plan.config.all_layers(); ++layer) {
-    for (const CacheSpec& spec : plan.config.attention->caches(layer, plan.cache_format)) {
-      require(spec.ratio == 1 && spec.window == 0, "layer ", layer,
-              " has a compressed or sliding-window KV cache, which the page pool can't hold");
-    }
-  }
 }
 
 LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Device& device,

@@ -19,6 +19,7 @@ struct LoadPlan {
   int draft_tokens = 0;
   DraftLayerUse draft_layer = DraftLayerUse::kNone;
   int max_context = 0;
+  Paging paging;
   Capacity capacity;
   MemoryPlan memory;
   std::optional<Shortfall> shortfall;
@@ -29,9 +30,6 @@ struct LoadPlan {
 // The ranks of a group all get the context and the drafting that the poorest can afford.
 LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Device& device,
                    ProcessGroup* group = nullptr);
-
-// Throws if a KV cache has a ratio or a window.
-void require_pageable(const LoadPlan& plan);
 
 // BF16 is what these models were trained to hold. Those published with more bits keep them.
 CacheFormat choose_cache_format(const Settings& settings, const WeightPlan& weights);

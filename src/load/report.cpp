@@ -34,7 +34,7 @@ Architecture architecture_of(const ModelFiles& files) {
 }
 
 const char* word_for(DraftLayerUse use) {
-  constexpr const char* kWords[] = {"used", "none", "off", "absent", "no_room"};
+  constexpr const char* kWords[] = {"used", "none", "off", "absent", "no_room", "dspark"};
   return kWords[static_cast<int>(use)];
 }
 
@@ -74,7 +74,7 @@ ModelInfo describe_with(const ModelSource& model, const Settings& settings) {
 }  // namespace
 
 double share_read(const WeightSpec& spec, const ModelConfig& config) {
-  if (spec.draft || spec.prefill_only) return 0;
+  if (spec.draft || spec.prefill_only || spec.parts[0].index_bound > 0) return 0;
   if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
   if (spec.role == Role::kRoutedExpert)
     return 1.0 * config.moe.experts_per_token / config.moe.experts;

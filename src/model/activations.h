@@ -16,9 +16,13 @@ struct Activations {
 
   IndexTensor tokens;  // Counted from this rank's first, and -1 for another rank's.
   IndexTensor output_rows;
+  IndexTensor token_ids;         // As they are, for routing. These are of all rows,
+  IndexTensor output_token_ids;  // and these of the output rows.
+  IndexTensor each_row;          // 0, 1, 2 and so on, with which gather_rows copies.
 
-  Tensor stream;  // The residual stream.
-  Tensor kept;    // The states of its output rows.
+  Tensor stream;  // The residual stream, or with hyper-connections several side by side.
+  Tensor kept;    // Its output rows.
+  Tensor mix;
   Tensor normed;
   Tensor branch;  // What attention or an MLP adds to the stream.
 
@@ -28,13 +32,16 @@ struct Activations {
 
   Tensor states;  // Of every row, for the draft layer.
   IndexTensor state_rows;
-  Tensor joined;  // [embedding | state].
+  Tensor joined;  // [embedding | state], or with hyper-connections the state alone.
 
   Tensor logits;
 };
 
 // Of these and of attention's, for batches of that many rows.
 int64_t activation_bytes(const ModelConfig& config, int rows);
+
+// The optional operations that a device must have.
+std::vector<std::string_view> operations_needed(const ModelConfig& config);
 
 // What a device must be ready for.
 Limits limits_of(const ModelConfig& config, int rows, int context);

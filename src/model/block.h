@@ -13,6 +13,7 @@ struct Pass {
   Communicator& communicator;
   const Activations& activations;
   SegmentRange segments;  // All of them.
+  IndexTensor tokens;     // Of the rows, if the model routes by token id.
 };
 
 // Attention or an MLP: from the normed stream to this rank's term of what is added to it.

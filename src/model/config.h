@@ -1,6 +1,7 @@
 // A checkpoint's config.json and generation_config.json, checked and with every default filled in.
 #pragma once
 
+#include <cmath>
 #include <memory>
 #include <set>
 #include <span>
@@ -37,20 +38,34 @@ struct MoeConfig {
   int shared_width = 0;  // All shared experts are stored as one MLP.
   RouterSpec router;
   bool router_bias = false;
+  int hashed_layers = 0;  // The first so many choose by token id, from a table, and have no bias.
+  float swiglu_limit = INFINITY;
+};
+
+// What a family's checkpoints call the tensors outside attention.
+struct TensorNames {
+  std::string_view embedding, layers, norm, head;
+  std::string_view attention_norm, attention, mlp_norm, mlp;
+  std::string_view router_bias, gate, up, down;
+  std::string_view draft_layer;  // Empty: it is numbered as one more of `layers`.
+  std::string_view draft_norm;
 };
 
 struct ModelConfig {
   std::string model_type;
   int vocab_size = 0;
   int hidden_size = 0;
-  int dense_width = 0;
+  int dense_width = 0;  // 0: every layer has experts.
   int max_positions = 0;
   float norm_epsilon = 0;
   bool tied_head = false;
   std::vector<bool> layer_is_moe;
   bool draft_layer = false;  // For multi-token prediction (MTP). Its number is layers().
+  bool has_dspark = false;   // In place of that. It is a drafter that we don't run.
   std::shared_ptr<const AttentionKind> attention;
   MoeConfig moe;
+  StreamSpec residual;
+  const TensorNames* names = nullptr;
   StorageConfig storage;
   std::set<Token> stop_tokens;
   Sampling sampling;
@@ -60,17 +75,23 @@ struct ModelConfig {
   int all_layers() const { return layers() + (draft_layer ? 1 : 0); }
   int moe_layers() const { return static_cast<int>(std::ranges::count(layer_is_moe, true)); }
   bool is_moe(int layer) const { return layer == layers() || layer_is_moe[layer]; }
+  bool has_streams() const { return residual.streams > 1; }
+  int stream_width() const { return residual.streams * hidden_size; }
 };
+
+const TensorNames& usual_tensor_names();  // Those of transformers.
 
 // What a `model_type` stands for.
 struct Family {
   std::string_view model_type;
-  // The fields of `model` above `attention` are already filled in, but for its experts.
+  // The fields of `model` above `attention` are already filled in, but for its MLPs.
   std::shared_ptr<const AttentionKind> (*read_attention)(const Fields& fields,
                                                          const ModelConfig& model);
-  bool has_experts;
+  // Whatever else its layers have, such as experts. Null: a dense MLP and a plain residual.
+  void (*read_layers)(const Fields& fields, ModelConfig& model);
   // JSON objects with what an absent key means, which differs by family. Later ones count.
   std::vector<std::string_view> defaults;
+  const TensorNames* names = &usual_tensor_names();
 };
 
 const std::vector<Family>& published_families();

@@ -11,34 +11,34 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
     : workspace_(config, placement, capacity.rows), host_logits_(config.vocab_size) {
   for (Shard each{0, config.shard.ranks}; each.rank < each.ranks; ++each.rank)
     vocabulary_cuts_.push_back(each.of_width(config.vocab_size).end());
-  const Limits limits =
-      limits_of(config, workspace_.activations().stream.rows, capacity.pages * kPageTokens);
+  const Limits limits = limits_of(config, workspace_.activations().stream.rows,
+                                  capacity.pages * paging_of(config).page_tokens);
   placement.device.reserve(limits);
   if (placement.host_experts != nullptr) placement.host_experts->reserve(limits);
 
-  const PagedCaches paging{cache_format, capacity.pages};
   const Loader top(weights, placement);
   embedding_ = top.matrix("embedding");
   for (int index = 0; index < config.layers(); ++index) {
     layers_.emplace_back(config, index, top.within("layers." + std::to_string(index)),
-                         workspace_.attention(), paging);
+                         workspace_.attention(), cache_format, capacity);
   }
-  norm_ = top.vector("norm");
+  last_ = make_residual(config, top, "");
   if (!config.tied_head) head_ = top.matrix("head");
   if (config.draft_layer) {
-    draft_layer_ =
-        std::make_unique<DraftLayer>(workspace_, *embedding_, top.within("draft"), paging);
+    draft_layer_ = std::make_unique<DraftLayer>(workspace_, *embedding_, top.within("draft"),
+                                                cache_format, capacity);
   }
 }
 
 Tensor Decoder::forward() {
-  const Tensor kept = workspace_.activations().kept;
-  workspace_.run(PassKind::kModel, [&] { run_layers(kept.first_rows(workspace_.output_rows())); });
-  return kept.first_rows(static_cast<int>(workspace_.batch().output_rows.size()));
+  workspace_.run(PassKind::kModel, [&] { run_layers(); });
+  return workspace_.activations()
+      .kept.first_rows(static_cast<int>(workspace_.batch().output_rows.size()))
+      .columns(0, workspace_.config().hidden_size);
 }
 
-void Decoder::run_layers(Tensor kept) {
-  const Pass pass = workspace_.pass();
+void Decoder::run_layers() {
+  Pass pass = workspace_.pass();
   Operations& ops = pass.ops;
   const Activations& activations = pass.activations;
   const Tensor stream = activations.stream.first_rows(workspace_.rows());
@@ -48,17 +48,19 @@ void Decoder::run_layers(Tensor kept) {
     if (&layer != &layers_.back()) layer.add_mlp(pass, stream);
   }
 
-  const auto finish = [&](Tensor rows, Tensor states) {
-    layers_.back().add_mlp(pass, rows);
-    ops.rms_norm(rows, norm_.view(), workspace_.config().norm_epsilon, states);
-  };
+  const Tensor kept = activations.kept.first_rows(workspace_.output_rows());
+  const Tensor outputs = kept.columns(0, workspace_.config().hidden_size);
   if (draft_layer_) {
-    finish(stream, activations.states.first_rows(stream.rows));
-    if (kept.rows > 0) ops.gather_rows(activations.states, activations.output_rows, kept);
+    layers_.back().add_mlp(pass, stream);
+    draft_layer_->keep_states(*last_, stream);
+    if (kept.rows > 0)
+      ops.gather_rows(draft_layer_->head_inputs(), activations.output_rows, outputs);
   } else if (kept.rows > 0) {
     // The last MLP then feeds no cache, so it matters only to rows that need logits.
     ops.gather_rows(activations.stream, activations.output_rows, kept);
-    finish(kept, kept);
+    pass.tokens = activations.output_token_ids;
+    layers_.back().add_mlp(pass, kept);
+    last_->read(pass, kept, outputs);
   }
 }
 
@@ -113,7 +115,7 @@ void Decoder::warm_up() {
     std::vector<int32_t> counting(rows);
     std::iota(counting.begin(), counting.end(), 0);
     Batch batch;
-    batch.append(std::vector<Token>(rows), 0, counting);
+    batch.append(std::vector<Token>(rows), 0, counting, counting);
     batch.output_rows = counting;
     for (const int variant : workspace_.attention().variants(rows)) {
       workspace_.prepare(batch, variant);
@@ -128,10 +130,15 @@ void Decoder::warm_up() {
 
 void Decoder::write_random_kv() {
   const Batch& batch = workspace_.batch();
+  // Compressor inputs matter only to the one record that is still open.
+  const auto is_attended = [](const KvCache& cache) {
+    return cache.spec().kind != RecordSpec::Kind::kCompressorInput;
+  };
   int widest = 0;
   for (const Layer& layer : layers_) {
     for (const auto& cache : layer.caches())
-      widest = std::max(widest, cache->spec().groups * cache->spec().width());
+      if (is_attended(*cache))
+        widest = std::max(widest, cache->spec().groups * cache->spec().width());
   }
   const Owned<float> random(workspace_.device(), batch.rows(), widest);
   std::vector<float> values(int64_t{batch.rows()} * widest);
@@ -141,6 +148,7 @@ void Decoder::write_random_kv() {
   Operations& ops = workspace_.pass().ops;
   for (const Layer& layer : layers_) {
     for (const auto& cache : layer.caches()) {
+      if (!is_attended(*cache)) continue;
       const RecordSpec& spec = cache->spec();
       const Tensor records =
           random.view().columns(0, spec.groups * spec.width()).split_heads(spec.groups);

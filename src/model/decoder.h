@@ -7,11 +7,6 @@
 
 namespace abyssal {
 
-struct Capacity {
-  int rows = 0;  // In one batch.
-  int pages = 0;
-};
-
 // The whole model, from tokens to logits. The weights must outlive it.
 class Decoder {
  public:
@@ -39,7 +34,7 @@ class Decoder {
   void write_random_kv();
 
  private:
-  void run_layers(Tensor kept);
+  void run_layers();
   std::array<std::optional<Token>, kLogitRows> sample_on_device(Tensor logits, int first,
                                                                 const LogitsReader& reader);
 
@@ -47,7 +42,7 @@ class Decoder {
   std::vector<int> vocabulary_cuts_ = {0};
   std::unique_ptr<Matrix> embedding_;
   std::vector<Layer> layers_;
-  Owned<float> norm_;
+  std::unique_ptr<Residual> last_;  // What the output head reads through.
   std::unique_ptr<Matrix> head_;
   std::unique_ptr<DraftLayer> draft_layer_;
   std::vector<float> host_logits_;

@@ -5,49 +5,48 @@
 namespace abyssal {
 namespace {
 
-void add_branch(const Pass& pass, Block& block, Tensor x, Tensor stream) {
+Tensor branch_input(const Pass& pass, const Residual& residual, Tensor stream) {
+  const Tensor x = pass.activations.normed.first_rows(stream.rows);
+  residual.read(pass, stream, x);
+  return x;
+}
+
+void add_branch(const Pass& pass, const Residual& residual, Block& block, Tensor stream) {
   const Tensor branch = pass.activations.branch.first_rows(stream.rows);
-  block.forward(pass, x, branch);
+  block.forward(pass, branch_input(pass, residual, stream), branch);
   pass.communicator.all_reduce(branch);
-  pass.ops.add(branch, 1, stream);
+  residual.write(pass, branch, stream);
 }
 
 }  // namespace
 
 Layer::Layer(const ModelConfig& config, int index, const Loader& weights,
-             const AttentionWorkspace& workspace, const PagedCaches& paging)
-    : norm_epsilon_(config.norm_epsilon),
-      attention_norm_(weights.vector("attention_norm")),
-      mlp_norm_(weights.vector("mlp_norm")) {
+             const AttentionWorkspace& workspace, CacheFormat format, const Capacity& capacity)
+    : around_attention_(make_residual(config, weights, "attention_")),
+      around_mlp_(make_residual(config, weights, "mlp_")) {
   std::vector<KvCache*> caches;
-  for (const CacheSpec& spec : config.attention->caches(index, paging.format)) {
-    caches_.push_back(weights.device().make_cache(spec.record, paging.pages));
+  for (const RecordSpec& spec : config.attention->caches(index, format)) {
+    caches_.push_back(weights.device().make_cache(spec, capacity.pages_of(spec)));
     caches.push_back(caches_.back().get());
   }
   attention_ = workspace.make_block(index, weights.within("attention"), caches);
   if (config.is_moe(index)) {
-    mlp_ = std::make_unique<MixtureOfExperts>(config, weights.within("mlp"));
+    mlp_ = std::make_unique<MixtureOfExperts>(config, index, weights.within("mlp"));
   } else {
     mlp_ = std::make_unique<DenseMlp>(weights.within("mlp"));
   }
 }
 
-Tensor Layer::normed(const Pass& pass, Tensor stream, const Owned<float>& norm) const {
-  const Tensor out = pass.activations.normed.first_rows(stream.rows);
-  pass.ops.rms_norm(stream, norm.view(), norm_epsilon_, out);
-  return out;
-}
-
 void Layer::add_attention(const Pass& pass, Tensor stream) const {
-  add_branch(pass, *attention_, normed(pass, stream, attention_norm_), stream);
+  add_branch(pass, *around_attention_, *attention_, stream);
 }
 
 void Layer::add_mlp(const Pass& pass, Tensor stream) const {
-  add_branch(pass, *mlp_, normed(pass, stream, mlp_norm_), stream);
+  add_branch(pass, *around_mlp_, *mlp_, stream);
 }
 
 void Layer::write_kv(const Pass& pass, Tensor stream) const {
-  attention_->write_kv(pass, normed(pass, stream, attention_norm_));
+  attention_->write_kv(pass, branch_input(pass, *around_attention_, stream));
 }
 
 }  // namespace abyssal

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backend/device.h"
+#include "core/error.h"
 #include "model/block.h"
 #include "weights/weight_store.h"
 
@@ -43,11 +44,24 @@ class Loader {
     return loaded;
   }
 
+  // Or a table.
   Owned<float> vector(const std::string& name) const {
-    const std::span<const float> values = store_.vector(prefix_ + name);
-    Owned<float> owned(device(), 1, static_cast<int>(values.size()));
-    device().upload(std::as_bytes(values), owned.view().data);
-    return owned;
+    const View<const float> values = store_.floats(prefix_ + name);
+    return uploaded<float>(values, {values.data, values.at(values.rows)});
+  }
+
+  // A table of whole numbers. The file is checked here, since a converted one is read nowhere else.
+  Owned<int32_t> indices(const std::string& name, int bound) const {
+    const View<const float> values = store_.floats(prefix_ + name);
+    std::vector<int32_t> whole;
+    for (const float value : std::span(values.data, values.at(values.rows))) {
+      if (!(value >= 0 && value < static_cast<float>(bound) && value == std::floor(value))) {
+        fail("row ", std::ssize(whole) / values.width, " of the table ", quote(prefix_ + name),
+             " holds ", value, ", but must hold whole numbers from 0 to ", bound - 1);
+      }
+      whole.push_back(static_cast<int32_t>(value));
+    }
+    return uploaded<int32_t>(values, whole);
   }
 
   Owned<float> vector_if(bool present, const std::string& name) const {
@@ -59,14 +73,21 @@ class Loader {
     return store_.is_in_ram(prefix_ + "gate") ? placement_.host_experts : nullptr;
   }
 
-  Mlp mlp(ExpertRunner* runner = nullptr) const {
+  Mlp mlp(float limit, ExpertRunner* runner = nullptr) const {
     const auto load = [&](const char* name) {
       return runner != nullptr ? runner->load(packed(name)) : matrix(name);
     };
-    return {load("gate"), load("up"), load("down")};
+    return {load("gate"), load("up"), load("down"), limit};
   }
 
  private:
+  template <typename T>
+  Owned<T> uploaded(View<const float> shape, std::span<const T> values) const {
+    Owned<T> owned(device(), shape.rows, shape.width);
+    device().upload(std::as_bytes(values), owned.view().data);
+    return owned;
+  }
+
   PackedMatrix packed(const std::string& name) const { return store_.matrix(prefix_ + name); }
 
   const WeightStore& store_;

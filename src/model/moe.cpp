@@ -2,19 +2,24 @@
 
 namespace abyssal {
 
-MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, const Loader& weights)
+MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const Loader& weights)
     : router_spec_(config.moe.router),
       held_(config.shard.of_experts(config.moe.experts)),
-      router_(weights.precise_matrix("router")),
-      router_bias_(weights.vector_if(config.moe.router_bias, "router_bias")) {
+      router_(weights.precise_matrix("router")) {
+  const MoeConfig& moe = config.moe;
+  if (layer < moe.hashed_layers) {
+    token_experts_ = weights.indices("token_experts", moe.experts);
+  } else {
+    router_bias_ = weights.vector_if(moe.router_bias, "router_bias");
+  }
   const auto expert = [&](int number) {
     return weights.within("experts." + std::to_string(number));
   };
   runner_ = expert(held_.first).expert_runner();
   for (int number = held_.first; number < held_.end(); ++number)
-    routed_.push_back(expert(number).mlp(runner_));
+    routed_.push_back(expert(number).mlp(moe.swiglu_limit, runner_));
   if (runner_ == nullptr) directory_ = weights.device().list_experts(routed_);
-  if (config.moe.shared_width > 0) shared_ = weights.within("shared").mlp();
+  if (moe.shared_width > 0) shared_ = weights.within("shared").mlp(moe.swiglu_limit);
 }
 
 void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
@@ -24,7 +29,11 @@ void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
   const Routing routing{activations.routing.experts.first_rows(x.rows),
                         activations.routing.weights.first_rows(x.rows)};
   ops.linear(x, *router_, logits);
-  ops.route(logits, router_bias_.view(), router_spec_, routing);
+  if (const IndexTensor table = token_experts_.view(); table.width > 0) {
+    ops.route_by_token(logits, table, pass.tokens.first_rows(x.rows), router_spec_, routing);
+  } else {
+    ops.route(logits, router_bias_.view(), router_spec_, routing);
+  }
 
   ExpertWork work{x, routing, routed_, nullptr, directory_.get(), held_.first};
   if (runner_ == nullptr) {  // The shared expert joins the routed ones' task list.

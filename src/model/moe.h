@@ -8,7 +8,7 @@ namespace abyssal {
 
 class DenseMlp final : public Block {
  public:
-  explicit DenseMlp(const Loader& weights) : mlp_(weights.mlp()) {}
+  explicit DenseMlp(const Loader& weights) : mlp_(weights.mlp(INFINITY)) {}
 
   void forward(const Pass& pass, Tensor x, Tensor out) override { pass.ops.mlp(x, mlp_, out); }
 
@@ -18,7 +18,7 @@ class DenseMlp final : public Block {
 
 class MixtureOfExperts final : public Block {
  public:
-  MixtureOfExperts(const ModelConfig& config, const Loader& weights);
+  MixtureOfExperts(const ModelConfig& config, int layer, const Loader& weights);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
 
@@ -28,6 +28,7 @@ class MixtureOfExperts final : public Block {
   ExpertRunner* runner_ = nullptr;  // Null: the routed experts are on the device.
   std::unique_ptr<Matrix> router_;
   Owned<float> router_bias_;
+  Owned<int32_t> token_experts_;  // [vocabulary, experts per token], if it routes by token id.
   std::vector<Mlp> routed_;
   std::unique_ptr<Buffer> directory_;
   std::optional<Mlp> shared_;

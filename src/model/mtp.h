@@ -11,7 +11,7 @@ namespace abyssal {
 class DraftLayer {
  public:
   DraftLayer(Workspace& workspace, const Matrix& embedding, const Loader& weights,
-             const PagedCaches& paging);
+             CacheFormat format, const Capacity& capacity);
 
   // Row i holds the token after its position, and takes its state from row state_rows[i] of the
   // last forward pass, be that the model's or this layer's.
@@ -19,19 +19,27 @@ class DraftLayer {
                std::optional<int> variant = {});
   // Only fills the caches. No layer follows this one, so that takes neither attention nor experts.
   void write_kv();
-  // Also returns the state of every row.
+  // Also returns what the output head takes, for every row.
   Tensor forward();
+
+  // Ends a pass, the model's or this layer's, and keeps each row's state for the next. V3's is what
+  // `last` makes of the stream for the output head. V4's is the streams themselves.
+  void keep_states(const Residual& last, Tensor stream) const;
+  Tensor head_inputs() const;  // Of that pass, for every row.
 
  private:
   Tensor join();
+  void join_whole(Tensor stream) const;
+  void join_each_stream(Tensor stream) const;
 
   Workspace& workspace_;
   const Matrix& embedding_;
   Owned<float> embedding_norm_;
   Owned<float> state_norm_;
   std::unique_ptr<Matrix> join_;
+  std::unique_ptr<Matrix> embedding_join_;  // Null: `join_` takes the embedding too.
   Layer layer_;
-  Owned<float> norm_;
+  std::unique_ptr<Residual> last_;
 };
 
 }  // namespace abyssal

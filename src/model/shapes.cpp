@@ -34,6 +34,13 @@ constexpr std::array kShapes = {
                        "mscale": 0.707, "mscale_all_dim": 0.707}})"},
     NamedShape{"deepseek-v3", kV3},
     NamedShape{"deepseek-v3.2", kV3, R"({"model_type": "deepseek_v32"})"},
+    NamedShape{"deepseek-v4-flash", R"({"model_type": "deepseek_v4", "num_hidden_layers": 43,
+      "hidden_size": 4096, "num_attention_heads": 64, "moe_intermediate_size": 2048,
+      "vocab_size": 129280, "expert_dtype": "fp4",
+      "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4,
+        128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4],
+      "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+      "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})"},
     NamedShape{"glm-4.7-flash", R"({"model_type": "glm4_moe_lite", "num_hidden_layers": 47,
       "first_k_dense_replace": 1, "hidden_size": 2048, "num_attention_heads": 20,
       "intermediate_size": 10240, "moe_intermediate_size": 1536, "vocab_size": 154880,
@@ -62,8 +69,16 @@ std::string shape_config(const Shape& shape, bool draft_layer) {
     require(*shape.layers >= 1 && *shape.layers <= most, "layers must be from 1 to ", most, " for ",
             shape.name, ", not ", *shape.layers);
     config["num_hidden_layers"] = *shape.layers;
-    config["first_k_dense_replace"] =
-        std::clamp<int>(*shape.layers - 1, 1, config["first_k_dense_replace"]);
+    if (config.contains("compress_ratios")) {
+      // Three layers are then one of each kind.
+      nlohmann::json& ratios = config["compress_ratios"];
+      if (*shape.layers < most) ratios.erase(0);
+      ratios.erase(ratios.begin() + *shape.layers, ratios.end());
+      config["num_hash_layers"] = std::clamp(*shape.layers / 3, 1, 3);
+    } else {
+      config["first_k_dense_replace"] =
+          std::clamp<int>(*shape.layers - 1, 1, config["first_k_dense_replace"]);
+    }
   }
   return config.dump(2);
 }

@@ -55,6 +55,9 @@ class WeightScope {
     add(name, Role::kVector, {{tensor, size}});
   }
 
+  // A matrix that stays plain float32, and that every rank holds whole.
+  void table(const std::string& name, const Part& part) const { add(name, Role::kVector, {part}); }
+
   // `rows` rows of each head of one tensor.
   WeightSpec& per_head(const std::string& name, const Part& part, int rows,
                        const HeadSlice& slice) const {

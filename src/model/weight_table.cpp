@@ -2,53 +2,91 @@
 
 #include <span>
 
+#include "core/error.h"
 #include "model/attention/kind.h"
 
 namespace abyssal {
 namespace {
 
-void add_mlp(const WeightScope& scope, Role role, int hidden, int width, int expert = 0) {
-  const ShardAxis axis = role == Role::kRoutedExpert ? ShardAxis::kExpertWidth : ShardAxis::kWidth;
-  scope.add_input("gate", role, {{"gate_proj.weight", width, hidden, axis}}).expert = expert;
-  scope.add_input("up", role, {{"up_proj.weight", width, hidden, axis}}).expert = expert;
-  scope.add("down", role, {{"down_proj.weight", hidden, width}}, axis).expert = expert;
+std::string weight_of(std::string_view module) { return std::string(module) + ".weight"; }
+
+void add_mlp(const WeightScope& scope, const ModelConfig& config, Role role, int width,
+             int expert = 0) {
+  const TensorNames& names = *config.names;
+  const int hidden = config.hidden_size;
+  const bool routed = role == Role::kRoutedExpert;
+  const ShardAxis axis = routed ? ShardAxis::kExpertWidth : ShardAxis::kWidth;
+  const auto mark = [&](WeightSpec& spec) {
+    spec.expert = expert;
+    spec.keeps_fp4 = routed && config.storage.fp4_experts;
+  };
+  mark(scope.add_input("gate", role, {{weight_of(names.gate), width, hidden, axis}}));
+  mark(scope.add_input("up", role, {{weight_of(names.up), width, hidden, axis}}));
+  mark(scope.add("down", role, {{weight_of(names.down), hidden, width}}, axis));
 }
 
-void add_moe(const WeightScope& scope, const MoeConfig& moe, int hidden) {
-  scope.add("router", Role::kRouter, {{"gate.weight", moe.experts, hidden}});
-  if (moe.router_bias) scope.vector("router_bias", "gate.e_score_correction_bias", moe.experts);
+void add_moe(const WeightScope& scope, const ModelConfig& config, int layer) {
+  const MoeConfig& moe = config.moe;
+  scope.add("router", Role::kRouter, {{"gate.weight", moe.experts, config.hidden_size}});
+  if (layer < moe.hashed_layers) {
+    scope.table("token_experts", {"gate.tid2eid", config.vocab_size, moe.experts_per_token,
+                                  ShardAxis::kNone, moe.experts});
+  } else if (moe.router_bias) {
+    scope.vector("router_bias", std::string(config.names->router_bias), moe.experts);
+  }
   if (moe.shared_width > 0)
-    add_mlp(scope.within("shared", "shared_experts"), Role::kMlp, hidden, moe.shared_width);
+    add_mlp(scope.within("shared", "shared_experts"), config, Role::kMlp, moe.shared_width);
   for (int expert = 0; expert < moe.experts; ++expert) {
     const std::string name = "experts." + std::to_string(expert);
-    add_mlp(scope.within(name, name), Role::kRoutedExpert, hidden, moe.expert_width, expert);
+    add_mlp(scope.within(name, name), config, Role::kRoutedExpert, moe.expert_width, expert);
   }
 }
 
+// The hyper-connections of a branch, or with an empty name those that the output head reads.
+void add_streams(const WeightScope& scope, const ModelConfig& config, const std::string& name,
+                 const std::string& on_disk) {
+  if (!config.has_streams()) return;
+  const int width = name.empty() ? config.residual.streams : config.residual.mix_width();
+  scope.table(name + "mix", {on_disk + "_fn", width, config.stream_width()});
+  scope.vector(name + "mix_scale", on_disk + "_scale", name.empty() ? 1 : 3);
+  scope.vector(name + "mix_base", on_disk + "_base", width);
+}
+
 void add_layer(const WeightScope& layer, const ModelConfig& config, int index) {
+  const TensorNames& names = *config.names;
   const int hidden = config.hidden_size;
-  layer.normed("attention_norm", "input_layernorm.weight", hidden, [&] {
-    config.attention->add_weights(layer.within("attention", "self_attn"), index);
+  add_streams(layer, config, "attention_", "hc_attn");
+  layer.normed("attention_norm", weight_of(names.attention_norm), hidden, [&] {
+    config.attention->add_weights(layer.within("attention", std::string(names.attention)), index);
   });
-  const WeightScope mlp = layer.within("mlp", "mlp");
-  const std::string mlp_norm = "post_attention_layernorm.weight";
+  add_streams(layer, config, "mlp_", "hc_ffn");
+  const WeightScope mlp = layer.within("mlp", std::string(names.mlp));
   if (config.is_moe(index)) {
-    layer.vector("mlp_norm", mlp_norm, hidden);
-    add_moe(mlp, config.moe, hidden);
+    layer.vector("mlp_norm", weight_of(names.mlp_norm), hidden);
+    add_moe(mlp, config, index);
   } else {
-    layer.normed("mlp_norm", mlp_norm, hidden,
-                 [&] { add_mlp(mlp, Role::kMlp, hidden, config.dense_width); });
+    layer.normed("mlp_norm", weight_of(names.mlp_norm), hidden,
+                 [&] { add_mlp(mlp, config, Role::kMlp, config.dense_width); });
   }
 }
 
 // Some checkpoints repeat the embedding and the head here. The model's own are used.
 void add_draft_layer(const WeightScope& layer, const ModelConfig& config) {
   const int hidden = config.hidden_size;
+  const auto add_join = [&](const char* name, const char* tensor, int columns) {
+    layer.add(name, Role::kDraftJoin, {{tensor, hidden, columns}}, ShardAxis::kWidth);
+  };
   layer.vector("embedding_norm", "enorm.weight", hidden);
   layer.vector("state_norm", "hnorm.weight", hidden);
-  layer.add("join", Role::kDraftJoin, {{"eh_proj.weight", hidden, 2 * hidden}}, ShardAxis::kWidth);
+  if (config.has_streams()) {
+    add_join("join", "h_proj.weight", hidden);
+    add_join("embedding_join", "e_proj.weight", hidden);
+  } else {
+    add_join("join", "eh_proj.weight", 2 * hidden);
+  }
   add_layer(layer, config, config.layers());
-  layer.vector("norm", "shared_head.norm.weight", hidden);
+  add_streams(layer, config, "", "hc_head");
+  layer.vector("norm", weight_of(config.names->draft_norm), hidden);
 }
 
 }  // namespace
@@ -56,20 +94,22 @@ void add_draft_layer(const WeightScope& layer, const ModelConfig& config) {
 std::vector<WeightSpec> weight_table(const ModelConfig& config) {
   std::vector<WeightSpec> table;
   const WeightScope top(table);
-  const int hidden = config.hidden_size;
-  top.add("embedding", Role::kEmbedding,
-          {{"model.embed_tokens.weight", config.vocab_size, hidden, ShardAxis::kWidth}});
-  for (int index = 0; index < config.layers(); ++index) {
-    const std::string name = "layers." + std::to_string(index);
-    add_layer(top.within(name, "model." + name).in_layer(index), config, index);
-  }
-  top.vector("norm", "model.norm.weight", hidden);
-  if (!config.tied_head)
-    top.add("head", Role::kHead,
-            {{"lm_head.weight", config.vocab_size, hidden, ShardAxis::kWidth}});
+  const TensorNames& names = *config.names;
+  const auto by_token = [&](std::string_view module) {
+    return Part{weight_of(module), config.vocab_size, config.hidden_size, ShardAxis::kWidth};
+  };
+  const auto numbered = [&](int layer) { return concat(names.layers, '.', layer); };
+
+  top.add("embedding", Role::kEmbedding, {by_token(names.embedding)});
+  for (int index = 0; index < config.layers(); ++index)
+    add_layer(top.within(concat("layers.", index), numbered(index)).in_layer(index), config, index);
+  add_streams(top, config, "", "hc_head");
+  top.vector("norm", weight_of(names.norm), config.hidden_size);
+  if (!config.tied_head) top.add("head", Role::kHead, {by_token(names.head)});
   if (config.draft_layer) {
     const size_t first = table.size();
-    const std::string on_disk = "model.layers." + std::to_string(config.layers());
+    const std::string on_disk =
+        names.draft_layer.empty() ? numbered(config.layers()) : std::string(names.draft_layer);
     add_draft_layer(top.within("draft", on_disk).in_layer(config.layers()), config);
     for (WeightSpec& spec : std::span(table).subspan(first)) spec.draft = true;
   }

@@ -1,6 +1,7 @@
 #include "model/workspace.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/error.h"
 
@@ -17,6 +18,11 @@ Workspace::Workspace(ModelConfig config, const Placement& placement, int rows)
       arena_(most_rows_, memory_->data()),
       activations_(config_, arena_),
       attention_(config_.attention->make_workspace(arena_)) {
+  if (activations_.each_row.width > 0) {
+    std::vector<int32_t> counting(most_rows_);
+    std::iota(counting.begin(), counting.end(), 0);
+    upload(device_, counting, activations_.each_row);
+  }
   if (buckets_.empty()) return;
   std::erase_if(buckets_, [&](int size) { return size >= most_rows_; });
   buckets_.push_back(most_rows_);
@@ -37,14 +43,22 @@ void Workspace::prepare(const Batch& batch, std::optional<int> variant) {
           " rows is over the capacity");
   batch_ = &batch;
   const Range held = config_.shard.of_width(config_.vocab_size);
-  own_tokens_.clear();
+  staged_tokens_.clear();
   for (const Token token : batch.tokens)
-    own_tokens_.push_back(held.contains(token) ? token - held.first : -1);
-  upload_padded(own_tokens_, activations_.tokens);
+    staged_tokens_.push_back(held.contains(token) ? token - held.first : -1);
+  upload_padded(staged_tokens_, activations_.tokens);
   upload_padded(batch.output_rows, activations_.output_rows);
+  if (activations_.token_ids.width > 0) upload_token_ids();
   device_.prepare(batch);
   padded_rows_ = pad();
   attention_->prepare(device_, {batch, padded_rows_, variant});
+}
+
+void Workspace::upload_token_ids() {
+  upload_padded(batch_->tokens, activations_.token_ids);
+  staged_tokens_.clear();
+  for (const int32_t row : batch_->output_rows) staged_tokens_.push_back(batch_->tokens[row]);
+  upload_padded(staged_tokens_, activations_.output_token_ids);
 }
 
 // Static shapes pad every batch. Otherwise only decode steps are, for a device that replays them.
@@ -70,14 +84,19 @@ int Workspace::output_rows() const {
 
 void Workspace::embed(const Matrix& table, Tensor out) const {
   const Pass through = pass();
-  through.ops.embed(table, activations_.tokens, out);
-  through.communicator.all_reduce(out);
+  const int hidden = config_.hidden_size;
+  const Tensor rows = out.width == hidden ? out : activations_.normed.first_rows(out.rows);
+  through.ops.embed(table, activations_.tokens, rows);
+  through.communicator.all_reduce(rows);
+  for (int first = 0; out.width > hidden && first < out.width; first += hidden)
+    through.ops.gather_rows(rows, activations_.each_row, out.columns(first, hidden));
 }
 
 Pass Workspace::pass() const {
   const SegmentRange segments{0, static_cast<int>(batch_->segments.size())};
-  if (instrument_ != nullptr) return {*instrument_, *instrument_, activations_, segments};
-  return {device_.operations(), communicator_, activations_, segments};
+  if (instrument_ != nullptr)
+    return {*instrument_, *instrument_, activations_, segments, activations_.token_ids};
+  return {device_.operations(), communicator_, activations_, segments, activations_.token_ids};
 }
 
 }  // namespace abyssal

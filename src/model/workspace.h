@@ -37,7 +37,8 @@ class Workspace {
   const AttentionWorkspace& attention() const { return *attention_; }
   const Batch& batch() const { return *batch_; }
   Pass pass() const;
-  // The batch's rows of a table that the ranks share out by tokens. `out` must be contiguous.
+  // The batch's rows of a table that the ranks share out by tokens. `out` must be contiguous,
+  // and if it is as wide as several streams, each of them gets the row.
   void embed(const Matrix& table, Tensor out) const;
 
   // Both count any padding. Its tokens and indices are left from earlier batches, so are in range.
@@ -54,6 +55,7 @@ class Workspace {
   }
 
  private:
+  void upload_token_ids();
   int pad() const;
   int graph_key(PassKind kind) const;
 
@@ -71,7 +73,7 @@ class Workspace {
 
   const Batch* batch_ = nullptr;
   int padded_rows_ = 0;  // 0: the batch runs as it is.
-  std::vector<Token> own_tokens_;
+  std::vector<Token> staged_tokens_;
   std::vector<int32_t> padded_indices_;
 };
 

@@ -21,9 +21,9 @@ class Rig {
   Rig(const ModelConfig& config, Backend& backend, CacheFormat format, int tokens)
       : attention_(*config.attention), backend_(backend), pages_(ceil_div(tokens, kPageTokens)) {
     const auto pages = static_cast<int>(pages_.size());
-    const std::vector<CacheSpec> caches = attention_.caches(0, format);
-    const RecordSpec& spec = caches.at(0).record;
-    const RecordSpec& index_spec = caches.at(1).record;
+    const std::vector<RecordSpec> caches = attention_.caches(0, format);
+    const RecordSpec& spec = caches.at(0);
+    const RecordSpec& index_spec = caches.at(1);
     const int64_t bytes = tokens * (backend.record_bytes(spec) + backend.record_bytes(index_spec));
     require(bytes <= backend.own_memory().value_or(available_memory()), "the cache would take ",
             format_bytes(bytes), ", which is more memory than is available");
@@ -125,7 +125,7 @@ std::vector<AttentionTiming> time_attention(const ModelSource& model,
   const Settings settings(options);
   const ModelFiles files(model, settings, ModelFiles::Need::kConfig);
   require(files.config.attention->sparsity().top_k > 0, "a ", files.config.model_type,
-          " model has no sparse attention to time");
+          " model has no sparse attention over single tokens to time: use --profile");
   require(repeats >= 1, "repeats must be at least 1, not ", repeats);
   int tokens = kMaxDecodeRows;
   for (const int depth : depths) {

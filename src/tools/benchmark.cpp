@@ -1,10 +1,9 @@
 #include "abyssal/benchmark.h"
 
-#include <numeric>
-
 #include "core/error.h"
 #include "core/random.h"
 #include "core/stopwatch.h"
+#include "engine/fixed_pages.h"
 #include "engine/model_runner.h"
 #include "tools/profiler.h"
 
@@ -35,10 +34,11 @@ struct Benchmark::Impl {
 
   // Calls body(batch) with positions [begin, end) of one sequence, a chunk at a time.
   template <typename Body>
-  void for_each_chunk(std::span<const PageId> pages, int begin, int end, const Body& body) {
+  void for_each_chunk(const FixedPages& pages, int begin, int end, const Body& body) {
     while (begin < end) {
       Batch batch;
-      batch.append(random_tokens(std::min(runner.info().prefill_chunk, end - begin)), begin, pages);
+      pages.append_to(batch, random_tokens(std::min(runner.info().prefill_chunk, end - begin)),
+                      begin);
       begin += batch.rows();
       if (begin == end) batch.output_rows = {batch.rows() - 1};
       body(batch);
@@ -66,16 +66,15 @@ double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler
           "a workload needs at least 1 token, and a depth of 0 or more");
   require(workload.batch >= 1 && workload.batch <= info.max_sequences,
           "batch must be from 1 to max_sequences (", info.max_sequences, "), not ", workload.batch);
-  const int64_t pages_each = ceil_div(int64_t{workload.depth} + workload.tokens, kPageTokens);
-  const int64_t context = workload.batch * pages_each * kPageTokens;
+  const int page = runner.paging().page_tokens;
+  const int64_t pages_each = ceil_div(int64_t{workload.depth} + workload.tokens, page);
+  const int64_t context = workload.batch * pages_each * page;
   require(context <= info.max_context, "the workload needs a max_context of ", context, ", not ",
           info.max_context);
 
-  std::vector<PageId> pages(workload.batch * pages_each);
-  std::iota(pages.begin(), pages.end(), 0);
-  std::vector<std::span<const PageId>> sequences(workload.batch);
+  std::vector<FixedPages> sequences;
   for (int i = 0; i < workload.batch; ++i) {
-    sequences[i] = std::span(pages).subspan(i * pages_each, pages_each);
+    sequences.emplace_back(runner.capacity(), static_cast<int>(pages_each), i, workload.batch);
     for_each_chunk(sequences[i], 0, workload.depth,
                    [&](const Batch& batch) { runner.write_random_kv(batch); });
   }
@@ -86,14 +85,14 @@ double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler
     profiler != nullptr ? profiler->run(batch, reader) : runner.run(batch, reader);
   };
   const auto prefill = [&] {
-    for (const auto sequence : sequences) for_each_chunk(sequence, workload.depth, end, run);
+    for (const FixedPages& sequence : sequences) for_each_chunk(sequence, workload.depth, end, run);
   };
   const auto decode = [&] {
     for (int position = workload.depth; position < end; ++position) {
       Batch batch;
-      for (const auto sequence : sequences) {
+      for (const FixedPages& sequence : sequences) {
         batch.output_rows.push_back(batch.rows());
-        batch.append(random_tokens(1), position, sequence);
+        sequence.append_to(batch, random_tokens(1), position);
       }
       run(batch);
     }

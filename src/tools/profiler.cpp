@@ -58,8 +58,8 @@ class Profiler::Timed final : public Instrument {
     measure_rows("add", sum, [&] { ops_.add(x, factor, sum); });
   }
 
-  void silu_multiply(Tensor gate, Tensor up) override {
-    measure_rows("silu_multiply", gate, [&] { ops_.silu_multiply(gate, up); });
+  void silu_multiply(Tensor gate, Tensor up, float limit) override {
+    measure_rows("silu_multiply", gate, [&] { ops_.silu_multiply(gate, up, limit); });
   }
 
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override {
@@ -80,6 +80,34 @@ class Profiler::Timed final : public Instrument {
 
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override {
     measure_rows("route", logits, [&] { ops_.route(logits, bias, spec, out); });
+  }
+
+  void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
+                      const Routing& out) override {
+    measure_rows("route", logits, [&] { ops_.route_by_token(logits, table, tokens, spec, out); });
+  }
+
+  void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+                     Tensor mix) override {
+    measure([&] { ops_.weigh_streams(streams, weights, spec, mix); },
+            [&] {
+              const int64_t width = weights.projection.width;
+              return Work{"weigh_streams",
+                          4 * width * (mix.width + mix.rows),
+                          {{WeightFormat::kF32, width * mix.width * mix.rows}}};
+            });
+  }
+
+  void read_streams(Tensor streams, Tensor mix, Tensor out) override {
+    measure_rows("read_streams", streams, [&] { ops_.read_streams(streams, mix, out); });
+  }
+
+  void write_streams(Tensor branch, Tensor mix, Tensor streams) override {
+    measure_rows("write_streams", streams, [&] { ops_.write_streams(branch, mix, streams); });
+  }
+
+  void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override {
+    measure_rows("compress", inputs, [&] { ops_.compress(cache, inputs, bias, out); });
   }
 
   void write_cache(KvCache& cache, Tensor first, Tensor second) override {
@@ -110,6 +138,22 @@ class Profiler::Timed final : public Instrument {
               Work work = keys_read(top_k > 0 ? "attend, sparse" : "attend", cache, range, top_k);
               work.multiply_adds[WeightFormat::kF32] =
                   work.pairs * out.heads * (cache.spec().key_width() + out.width);
+              return work;
+            });
+  }
+
+  void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
+                       const Queries& queries, Tensor out) override {
+    measure([&] { ops_.attend_windowed(window, entries, range, queries, out); },
+            [&] {
+              Work work = keys_read("attend, window", window, range, window.spec().window);
+              if (entries != nullptr) {
+                const Work more = keys_read("", *entries, range, queries.selection.width);
+                work.name += concat(" and ", entries->spec().ratio, ":1");
+                work.bytes += more.bytes;
+                work.pairs += more.pairs;
+              }
+              work.multiply_adds[WeightFormat::kF32] = work.pairs * out.heads * 2 * out.width;
               return work;
             });
   }
@@ -217,10 +261,13 @@ class Profiler::Timed final : public Instrument {
     const int64_t record_bytes = device_.record_bytes(cache.spec());
     for (const Segment& segment : std::span(batch_->segments).subspan(range.first, range.count)) {
       int64_t pairs = 0;
-      for (int keys = segment.cached + 1; keys <= segment.length(); ++keys)
+      for (int tokens = segment.cached + 1; tokens <= segment.length(); ++tokens) {
+        const int keys = cache.spec().records_in(tokens);
         pairs += most_keys > 0 ? std::min(keys, most_keys) : keys;
+      }
       work.pairs += pairs;
-      work.bytes += record_bytes * std::min<int64_t>(pairs, segment.length());
+      work.bytes +=
+          record_bytes * std::min<int64_t>(pairs, cache.spec().records_in(segment.length()));
     }
     return work;
   }

@@ -110,9 +110,10 @@ void cut_weight(const PlannedWeight& weight, const CheckedFile& file, ThreadPool
                 std::byte* out) {
   const std::vector<int> rows = source_rows(weight);
   if (weight.spec.role == Role::kVector) {
-    std::vector<float> values(weight.shard.whole.rows);
-    file.read(weight.shard.whole_offset, std::as_writable_bytes(std::span(values)));
-    for (int64_t i = 0; const int row : rows) store(out, i++, values[row]);
+    const int64_t row_bytes = std::max(weight.spec.columns, 1) * int64_t{sizeof(float)};
+    std::vector<std::byte> whole(weight.shard.whole.rows * row_bytes);
+    file.read(weight.shard.whole_offset, whole);
+    for (const int row : rows) out = std::copy_n(&whole[row * row_bytes], row_bytes, out);
     return;
   }
   const MatrixLayout& layout = weight.layout;

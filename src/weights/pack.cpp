@@ -161,6 +161,21 @@ class PanelPacker {
   std::vector<float> panel_scales_;
 };
 
+void copy_floats(const PlannedWeight& weight, const Readers& readers,
+                 std::span<const float> divisors, std::byte* out) {
+  std::memset(out, 0, weight.bytes());
+  auto* const values = reinterpret_cast<float*>(out);
+  for (size_t i = 0, first = 0; i < readers.size(); ++i) {
+    const Range rows = weight.shard.rows[i];
+    const int64_t count = int64_t{rows.count} * std::max(weight.spec.columns, 1);
+    std::vector<float> scales(has_scales(readers[i]->encoding().format) ? count : 0);
+    readers[i]->read(rows.first, rows.count, values + first, scales.data());
+    std::transform(scales.begin(), scales.end(), values + first, values + first, std::multiplies());
+    first += count;
+  }
+  for (size_t i = 0; i < divisors.size(); ++i) values[i] /= divisors[i];
+}
+
 void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, std::byte* out) {
   const WeightSpec& spec = weight.spec;
   Readers readers;
@@ -169,16 +184,7 @@ void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, s
   const std::vector<float> factors =
       spec.balanced.empty() ? std::vector<float>() : balancing_factors(spec.balanced, source, pool);
 
-  if (spec.role == Role::kVector) {
-    std::memset(out, 0, weight.bytes());
-    const std::vector<Range>& rows = weight.shard.rows;
-    auto* values = reinterpret_cast<float*>(out);
-    for (size_t i = 0, first = 0; i < readers.size(); first += rows[i++].count) {
-      readers[i]->read(rows[i].first, rows[i].count, values + first, nullptr);
-    }
-    for (size_t i = 0; i < factors.size(); ++i) values[i] /= factors[i];
-    return;
-  }
+  if (spec.role == Role::kVector) return copy_floats(weight, readers, factors, out);
 
   const MatrixLayout& layout = weight.layout;
   std::fill(out + layout.bytes(), out + weight.bytes(), std::byte{0});

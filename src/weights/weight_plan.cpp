@@ -33,19 +33,21 @@ bool mixes_integers(const WeightSpec& spec, WeightSource& source) {
 }
 
 // The weights that every token leans on and that cost little keep more bits than were asked for.
-WeightFormat choose_format(Role role, WeightFormat published, WeightFormat wanted) {
+WeightFormat choose_format(const WeightSpec& spec, WeightFormat published, WeightFormat wanted) {
+  const Role role = spec.role;
   if (wanted == WeightFormat::kF32) return wanted;
   if (role == Role::kRouter) return is_rounded_to(published) ? published : WeightFormat::kF32;
-  if (published == WeightFormat::kQ4 && has_scales(wanted)) return published;
-  if (wanted == WeightFormat::kFp8 && (role == Role::kEmbedding || role == Role::kHead ||
-                                       role == Role::kIndexer || role == Role::kDraftJoin)) {
+  const bool is_narrow =
+      published == WeightFormat::kQ4 || (published == WeightFormat::kMxfp4 && spec.keeps_fp4);
+  if (is_narrow && has_scales(wanted)) return published;
+  const bool is_delicate = role == Role::kEmbedding || role == Role::kIndexer ||
+                           role == Role::kCompressor || role == Role::kDraftJoin;
+  if (wanted == WeightFormat::kFp8 && (is_delicate || role == Role::kHead)) {
     return published == WeightFormat::kF32 || !is_rounded_to(published) ? WeightFormat::kBf16
                                                                         : published;
   }
-  if (wanted == WeightFormat::kQ4 && (role == Role::kEmbedding || role == Role::kPerHead ||
-                                      role == Role::kIndexer || role == Role::kDraftJoin)) {
+  if (wanted == WeightFormat::kQ4 && (is_delicate || role == Role::kPerHead))
     return WeightFormat::kQ8;
-  }
   return wanted;
 }
 
@@ -116,7 +118,7 @@ WeightPlan plan_weights(std::vector<WeightSpec> table, WeightSource& source,
   for (WeightSpec& spec : with_parts_apart(std::move(table), is_apart)) {
     const Encoding published = published_encoding(spec, source);
     WeightFormat format =
-        wanted ? choose_format(spec.role, published.format, *wanted) : published.format;
+        wanted ? choose_format(spec, published.format, *wanted) : published.format;
     if (spec.role == Role::kVector) format = WeightFormat::kF32;
     const int scale_group = format == WeightFormat::kFp8 ? scale_group_for(spec, published)
                             : has_block_groups(format)   ? published.block_columns

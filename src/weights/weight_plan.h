@@ -30,7 +30,7 @@ enum class Residence : uint8_t {
 
 struct PlannedWeight {
   WeightSpec spec;
-  MatrixLayout layout;  // A vector has no columns, and is plain floats.
+  MatrixLayout layout;  // A vector has no columns. It and a table are plain floats.
   int64_t offset = 0;   // In the whole plan's weights, end to end, as `convert` writes them.
   ShardSlice shard;
   Residence residence = Residence::kHost;

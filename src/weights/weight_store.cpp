@@ -120,9 +120,11 @@ PackedMatrix WeightStore::matrix(const std::string& name) const {
   return {weight.layout, loading_->latest.data()};
 }
 
-std::span<const float> WeightStore::vector(const std::string& name) const {
-  const PackedMatrix weight = matrix(name);
-  return {reinterpret_cast<const float*>(weight.data), static_cast<size_t>(weight.layout.rows)};
+View<const float> WeightStore::floats(const std::string& name) const {
+  const auto [layout, data] = matrix(name);
+  const auto* values = reinterpret_cast<const float*>(data);
+  return layout.columns == 0 ? View<const float>::contiguous(values, 1, layout.rows)
+                             : View<const float>::contiguous(values, layout.rows, layout.columns);
 }
 
 }  // namespace abyssal

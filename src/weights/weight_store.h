@@ -1,11 +1,11 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <unordered_map>
 
 #include "abyssal/options.h"
 #include "core/memory.h"
+#include "core/tensor.h"
 #include "core/thread_pool.h"
 #include "weights/weight_plan.h"
 
@@ -31,7 +31,7 @@ class WeightStore {
   bool is_in_ram(const std::string& name) const { return weights_.contains(name); }
   bool has(const std::string& name) const;
   PackedMatrix matrix(const std::string& name) const;
-  std::span<const float> vector(const std::string& name) const;
+  View<const float> floats(const std::string& name) const;  // A vector is one row.
 
   void finish_loading();
 

@@ -33,12 +33,14 @@ add_executable(abyssal_tests
   sampler_test.cpp
   scheduler_property_test.cpp
   scheduler_test.cpp
+  sliding_pages_test.cpp
   stop_tokens_test.cpp
   system_test.cpp
   thread_pool_test.cpp
   threads_test.cpp
   tiny_engine.cpp
   top_k_test.cpp
+  v4_engine_test.cpp
 )
 abyssal_merge_sources(abyssal_tests APART "allocation_counter|operations_test")
 target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)

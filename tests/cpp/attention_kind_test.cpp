@@ -100,10 +100,11 @@ class Kind final : public AttentionKind {
     scope.add("output", Role::kAttention, {{"o", config_.hidden, heads() * width}},
               ShardAxis::kHeads);
   }
-  std::vector<CacheSpec> caches(int layer, CacheFormat format) const override {
+  std::vector<RecordSpec> caches(int layer, CacheFormat format) const override {
     const int width = Config::width(layer);
-    const RecordSpec record{RecordSpec::Kind::kKeyValue, format, 1, width, width};
-    return {layer == 0 ? CacheSpec{record, 1, config_.window} : CacheSpec{record, config_.ratio}};
+    RecordSpec record{RecordSpec::Kind::kKeyValue, format, 1, width, width};
+    (layer == 0 ? record.window : record.ratio) = layer == 0 ? config_.window : config_.ratio;
+    return {record};
   }
   std::unique_ptr<AttentionWorkspace> make_workspace(Arena& arena) const override {
     return std::make_unique<Scratch>(config_, arena);
@@ -265,7 +266,8 @@ class Model {
     return product(prefix + "o", kHidden, attended);
   }
 
-  std::vector<Family> families_ = {{"toy", read, false, {R"({"max_position_embeddings": 4096})"}}};
+  std::vector<Family> families_ = {
+      {"toy", read, nullptr, {R"({"max_position_embeddings": 4096})"}}};
   std::string text_;
   ModelConfig config_;
   mutable RandomSource source_{config_.storage, config_.layers()};
@@ -334,8 +336,8 @@ TEST(AttentionKind, EachLayersCacheIsCountedWithItsRatioAndWindow) {
   const Model model(R"(, "ratio": 4, "window": 128)");
   const MemoryPlan memory = model.describe().memory;
   EXPECT_EQ(memory.cache_per_token, bytes(16) / 4);
-  EXPECT_EQ(memory.cache, bytes(8) * 2 * 128 + bytes(16) * 1024 / 4);
-  EXPECT_TRUE(fails_with("sliding-window KV cache", [&] { model.engine_logprobs(); }));
+  // Each of two sequences may hold two pages of window, and two more that it writes.
+  EXPECT_EQ(memory.cache, bytes(8) * 2 * 4 * kPageTokens + bytes(16) * 1024 / 4);
 }
 
 TEST(AttentionKind, OneThatNeedsAnOperationThatTheDeviceLacksIsRefused) {

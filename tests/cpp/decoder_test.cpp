@@ -13,12 +13,13 @@
 namespace abyssal {
 namespace {
 
-constexpr Capacity kCapacity{128, 8};
+constexpr Capacity kCapacity{128, 8, 8};
 
 class TinyModel {
  public:
-  explicit TinyModel(WeightFormat format)
-      : weights_(plan_weights(weight_table(config_), source_, format), source_, 1, {}) {
+  explicit TinyModel(WeightFormat format, const char* changes)
+      : config_(parse_config(with_changes(kTinyConfig, changes), "tiny")),
+        weights_(plan_weights(weight_table(config_), source_, format), source_, 1, {}) {
     std::iota(pages_.begin(), pages_.end(), 0);
     for (size_t i = 0; i < tokens_.size(); ++i)
       tokens_[i] = static_cast<Token>(i * i % config_.vocab_size);
@@ -30,8 +31,8 @@ class TinyModel {
 
   // Positions [begin, end) of one of two sequences, with logits for the last `outputs` of them.
   void append(Batch& batch, int sequence, int begin, int end, int outputs) const {
-    batch.append(std::span(tokens_).subspan(sequence + begin, end - begin), begin,
-                 std::span(pages_).subspan(sequence * 4L, 4));
+    const std::span pages = std::span(pages_).subspan(sequence * 4L, 4);
+    batch.append(std::span(tokens_).subspan(sequence + begin, end - begin), begin, pages, pages);
     for (int row = batch.rows() - outputs; row < batch.rows(); ++row)
       batch.output_rows.push_back(row);
   }
@@ -48,7 +49,7 @@ class TinyModel {
   }
 
  private:
-  ModelConfig config_ = parse_config(kTinyConfig, "tiny");
+  ModelConfig config_;
   RandomSource source_{config_.storage, config_.layers()};
   WeightStore weights_;
   std::vector<Token> tokens_ = std::vector<Token>(256);
@@ -70,8 +71,10 @@ class ExpertsElsewhere final : public ExpertRunner {
   std::unique_ptr<Backend> host_;
 };
 
-TEST(Decoder, EveryTableAndPlacementGivesTheReferencesLogits) {
-  const TinyModel model(WeightFormat::kF32);
+class Decoders : public testing::TestWithParam<const char*> {};
+
+TEST_P(Decoders, EveryTableAndPlacementGivesTheReferencesLogits) {
+  const TinyModel model(WeightFormat::kF32, GetParam());
   const auto reference = make_backend(nullptr, 1);
   Decoder plain = model.decoder({*reference});
   const check::Outcome expected = model.run(*reference, plain, 0, 100, 20);
@@ -89,9 +92,9 @@ TEST(Decoder, EveryTableAndPlacementGivesTheReferencesLogits) {
   }
 }
 
-TEST(Decoder, DecodeRowsIgnoreEachOtherAndTheirBatchMates) {
+TEST_P(Decoders, DecodeRowsIgnoreEachOtherAndTheirBatchMates) {
   for (const WeightFormat format : {WeightFormat::kQ4, WeightFormat::kFp8}) {
-    const TinyModel model(format);
+    const TinyModel model(format, GetParam());
     for (const cpu::KernelTable* table : cpu::tables_under_test()) {
       const auto backend = make_backend(table, 2);
       Decoder decoder = model.decoder({*backend}, CacheFormat::kQ8);
@@ -109,8 +112,8 @@ TEST(Decoder, DecodeRowsIgnoreEachOtherAndTheirBatchMates) {
   }
 }
 
-TEST(Decoder, ForwardNeverAllocates) {
-  const TinyModel model(WeightFormat::kQ4);
+TEST_P(Decoders, ForwardNeverAllocates) {
+  const TinyModel model(WeightFormat::kQ4, GetParam());
   for (const cpu::KernelTable* table : cpu::supported_tables()) {
     const auto backend = make_backend(table, 2);
     const int64_t at_start = allocation_count();
@@ -128,6 +131,9 @@ TEST(Decoder, ForwardNeverAllocates) {
     EXPECT_EQ(allocation_count(), before);
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(Family, Decoders, testing::Values("{}", kTinyV4Changes),
+                         [](const auto& test) { return test.index == 0 ? "v32" : "v4"; });
 
 }  // namespace
 }  // namespace abyssal

@@ -38,6 +38,17 @@ TEST(Router, ScalesSoftmaxScoresWithoutNormalizing) {
   EXPECT_FLOAT_EQ(choice.weights[1], 0.75);
 }
 
+TEST(Router, SoftplusNeitherOverflowsNorLosesSmallScores) {
+  const RouterSpec spec{kSqrtSoftplus, 1, 1, 2, true, 1.5};
+  const auto weights = [&](float a, float b) { return route(spec, 2, {a, b}).weights; };
+  EXPECT_EQ(weights(400, 100), (std::vector{1.0F, 0.5F}));
+  // Far below zero softplus is exp, and log(1 + that) would be 0.
+  const std::vector<float> small = weights(-30, -30 - std::log(4.0F));
+  EXPECT_NEAR(small[0], 1.0, 1e-5);
+  EXPECT_NEAR(small[1], 0.5, 1e-5);
+  EXPECT_EQ(weights(-200, -200), (std::vector{0.0F, 0.0F}));
+}
+
 TEST(Router, RanksGroupsByTheirBestOrTheirTwoBest) {
   const std::vector<float> logits = logs({9, 1, 8, 7});
   EXPECT_EQ(route({kSoftmax, 2, 1, 1}, 2, logits).experts, (Experts{0, 1}));

@@ -11,7 +11,6 @@
 namespace abyssal {
 namespace {
 
-constexpr int kPages = 9;
 constexpr int kSequences = 4;
 constexpr int kDrafts = 3;
 constexpr int kRequests = 60;
@@ -26,11 +25,14 @@ std::vector<uint64_t> hashes_of(std::span<const Token> tokens, int salt) {
 
 class Traffic {
  public:
-  Traffic(int seed, int chunk, bool reuses_prefixes)
+  // With a window, all is larger, so that the sliding pages are fewer than the lasting ones.
+  Traffic(int seed, int chunk, bool reuses_prefixes, int window = 0)
       : generator_(seed),
         chunk_(chunk),
+        window_(window),
         checks_drafts_(seed % 2 == 0),
-        scheduler_({kPages, chunk, kSequences, reuses_prefixes, checks_drafts_}) {}
+        scheduler_({pages_, chunk, kSequences, reuses_prefixes, checks_drafts_, paging_,
+                    sliding_pages_}) {}
 
   void run() {
     for (int steps = 0; next_id_ < kRequests || !live_.empty(); ++steps) {
@@ -46,10 +48,10 @@ class Traffic {
       ASSERT_NO_FATAL_FAILURE(audit());
     }
     // No page has been lost or doubled if one sequence can still have them all.
-    scheduler_.add(next_id_, std::vector<Token>(size_t{kPages} * kPageTokens));
+    scheduler_.add(next_id_, std::vector<Token>(slots_.size()));
     scheduler_.schedule();
     const std::span<const PageId> pages = scheduler_.pages(next_id_);
-    EXPECT_EQ(std::set(pages.begin(), pages.end()).size(), kPages);
+    EXPECT_EQ(std::set(pages.begin(), pages.end()).size(), pages_);
   }
 
   int64_t preemptions() const { return scheduler_.occupancy().preemptions; }
@@ -71,19 +73,25 @@ class Traffic {
 
   int below(size_t limit) { return static_cast<int>(generator_() % limit); }
   // Nearly all are 0, so that sequences share prefixes and part at any position.
-  Token token() { return below(100) == 0 ? 1 : 0; }
+  Token token() { return below(100L * scale_) == 0 ? 1 : 0; }
 
   RequestId any_live() { return std::next(live_.begin(), below(live_.size()))->first; }
   // Equal tokens under different salts get different hashes, so sharing a page would show.
   static int salt_of(RequestId id) { return id % 4 == 0 ? 1 : 0; }
 
-  Slot& slot(std::span<const PageId> pages, int position) {
-    return slots_.at(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+  static Slot& slot(std::vector<Slot>& slots, std::span<const PageId> pages, int position) {
+    return slots.at(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+  }
+
+  // Calls visit(slot) for each cache that keeps that position.
+  void for_each_slot(RequestId id, int position, const auto& visit) {
+    visit(slot(slots_, scheduler_.pages(id), position));
+    if (window_ > 0) visit(slot(sliding_slots_, scheduler_.sliding_pages(id), position));
   }
 
   void arrive() {
-    std::vector<Token> prompt(below(3) == 0 ? kPageTokens * (1 + below(3)) + below(2)
-                                            : 1 + below(250));
+    std::vector<Token> prompt(below(3) == 0 ? kPageTokens * (1 + below(3L * scale_)) + below(2)
+                                            : 1 + below(250L * scale_));
     std::ranges::generate(prompt, [&] { return token(); });
     const auto size = static_cast<int>(prompt.size());
     const bool scores_prompt = below(5) == 0;
@@ -145,8 +153,11 @@ class Traffic {
     const auto rows = step.batch.tokens.begin() + segment.first_row;
     tokens.insert(tokens.end(), rows, rows + segment.rows);
     const std::vector<uint64_t> hashes = hashes_of(tokens, salt_of(step.requests[index]));
-    for (int position = segment.cached; position < segment.length(); ++position)
-      slot(segment.pages, position) = {hashes[position], 0};
+    for (int position = segment.cached; position < segment.length(); ++position) {
+      slot(slots_, segment.pages, position) = {hashes[position], 0};
+      if (window_ > 0)
+        slot(sliding_slots_, segment.sliding_pages, position) = {hashes[position], 0};
+    }
   }
 
   // Checks what the segment reads and which logits it gives, and then samples and drafts.
@@ -155,11 +166,14 @@ class Traffic {
     const RequestId id = step.requests[index];
     Live& live = live_.at(id);
     std::vector<uint64_t> hashes = hashes_of(scheduler_.tokens(id), salt_of(id));
+    const auto is_right = [&](const Slot& found, int position) {
+      return found.record == hashes[position] && (!checks_drafts_ || position >= segment.cached ||
+                                                  found.draft_entry == hashes[position + 1]);
+    };
     for (int position = 0; position < segment.length(); ++position) {
-      const Slot& found = slot(segment.pages, position);
-      ASSERT_EQ(found.record, hashes[position]);
-      ASSERT_TRUE(!checks_drafts_ || position >= segment.cached ||
-                  found.draft_entry == hashes[position + 1]);
+      ASSERT_TRUE(is_right(slot(slots_, segment.pages, position), position));
+      if (window_ == 0 || position + window_ <= segment.cached) continue;
+      ASSERT_TRUE(is_right(slot(sliding_slots_, segment.sliding_pages, position), position));
     }
 
     int sampled = 0;
@@ -178,13 +192,16 @@ class Traffic {
       const int wanted = std::clamp(live.final_size - size - 1, 0, below(1 + kDrafts));
       std::vector<Token> drafts(scheduler_.make_room_for_drafts(id, wanted));
       std::ranges::generate(drafts, [&] { return token(); });
+      // The draft layer writes ahead.
+      for (int position = size - 1; position < size - 1 + std::ssize(drafts); ++position)
+        for_each_slot(id, position, [](Slot& ahead) { ahead = {}; });
       scheduler_.add_drafts(id, drafts);
       live.next_output = size - 1;
       live.decodes = true;
     }
     const int stood = std::min(segment.length(), static_cast<int>(hashes.size()) - 1);
     for (int position = segment.cached; position < stood; ++position)
-      slot(scheduler_.pages(id), position).draft_entry = hashes[position + 1];
+      for_each_slot(id, position, [&](Slot& own) { own.draft_entry = hashes[position + 1]; });
   }
 
   void audit() {
@@ -199,7 +216,7 @@ class Traffic {
     }
     const Occupancy occupancy = scheduler_.occupancy();
     ASSERT_EQ(occupancy.used_pages, held.size());
-    ASSERT_LE(occupancy.used_pages + occupancy.cached_pages, kPages);
+    ASSERT_LE(occupancy.used_pages + occupancy.cached_pages, pages_);
     ASSERT_EQ(occupancy.running, running);
     ASSERT_EQ(occupancy.waiting, waiting);
     ASSERT_LE(running, kSequences);
@@ -207,11 +224,17 @@ class Traffic {
 
   std::mt19937 generator_;
   int chunk_;
+  int window_;
+  int scale_ = window_ > 0 ? 4 : 1;
+  int pages_ = window_ > 0 ? 26 : 9;
+  Paging paging_{kPageTokens, ceil_div(window_, kPageTokens)};
+  int sliding_pages_ = sliding_pages_for(paging_, kSequences, chunk_);
   bool checks_drafts_;
   Scheduler scheduler_;
   std::map<RequestId, Live> live_;
   std::set<RequestId> paused_;
-  std::vector<Slot> slots_ = std::vector<Slot>(size_t{kPages} * kPageTokens);
+  std::vector<Slot> slots_ = std::vector<Slot>(int64_t{pages_} * kPageTokens);
+  std::vector<Slot> sliding_slots_ = std::vector<Slot>(int64_t{sliding_pages_} * kPageTokens);
   RequestId next_id_ = 0;
   int reused_ = 0;
 };
@@ -221,6 +244,19 @@ TEST(Scheduler, RandomTrafficLosesNoPageAndMixesNothing) {
     for (const bool reuses_prefixes : {false, true, true, true}) {
       SCOPED_TRACE(testing::Message() << "seed " << ++seed);
       Traffic traffic(seed, chunk, reuses_prefixes);
+      ASSERT_NO_FATAL_FAILURE(traffic.run());
+      EXPECT_GT(traffic.preemptions(), 0);
+      EXPECT_EQ(traffic.reused() > 0, reuses_prefixes);
+    }
+  }
+}
+
+TEST(Scheduler, RandomTrafficAlwaysFindsItsWindows) {
+  for (int seed = 0; const int chunk : {30, 64, 200}) {
+    for (const auto& [reuses_prefixes, window] :
+         {std::pair(false, 40), {true, 40}, {true, 64}, {true, 100}}) {
+      SCOPED_TRACE(testing::Message() << "seed " << ++seed);
+      Traffic traffic(seed, chunk, reuses_prefixes, window);
       ASSERT_NO_FATAL_FAILURE(traffic.run());
       EXPECT_GT(traffic.preemptions(), 0);
       EXPECT_EQ(traffic.reused() > 0, reuses_prefixes);

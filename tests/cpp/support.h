@@ -19,6 +19,19 @@ constexpr const char* kTinyConfig = R"({"model_type": "deepseek_v32", "num_hidde
   "topk_group": 1, "num_experts_per_tok": 2, "vocab_size": 101,
   "index_topk": 128, "index_n_heads": 6, "index_head_dim": 24, "index_topk_pattern": "FSF"})";
 
+// What makes a V4 of that: every kind of layer, and an indexer that drops entries from token 68 on.
+constexpr const char* kTinyV4Changes = R"({"model_type": "deepseek_v4", "num_attention_heads": 6,
+  "compress_ratios": [0, 128, 4], "head_dim": 64, "qk_rope_head_dim": 32, "o_groups": 2,
+  "o_lora_rank": 20, "index_topk": 16, "index_head_dim": 40, "n_group": 1, "num_hash_layers": 1,
+  "swiglu_limit": 1})";
+
+// Of two equal keys, the later counts.
+inline std::string with_changes(std::string config, const std::string& changes) {
+  if (changes == "{}") return config;
+  config.back() = ',';
+  return config + changes.substr(1);
+}
+
 class TemporaryFolder {
  public:
   TemporaryFolder() {

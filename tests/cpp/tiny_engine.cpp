@@ -55,11 +55,9 @@ double mean_of(const std::vector<double>& values) {
 }  // namespace
 
 TinyCheckpoint::TinyCheckpoint(const std::string& changes, WeightFormat format, int threads) {
-  // Of two equal keys, the later counts.
-  std::string text = kTinyConfig;
-  text.back() = ',';
-  text += R"("num_nextn_predict_layers": 1, "vocab_size": )" + std::to_string(kTinyVocab);
-  text += (changes == "{}" ? "" : ",") + changes.substr(1);
+  const std::string drafting =
+      R"({"num_nextn_predict_layers": 1, "vocab_size": )" + std::to_string(kTinyVocab) + "}";
+  const std::string text = with_changes(with_changes(kTinyConfig, drafting), changes);
   const ModelConfig config = parse_config(text, "tiny");
   PoisonedSource poisoned(config);
   RandomSource plain(config.storage, config.layers());
@@ -105,8 +103,9 @@ Request request_for(std::vector<Token> prompt, int max_tokens, int seed) {
   return request;
 }
 
-void Transcript::step(Engine& engine) {
-  for (const Event& event : engine.step()) {
+std::vector<Event> Transcript::step(Engine& engine) {
+  std::vector<Event> events = engine.step();
+  for (const Event& event : events) {
     Completion& completion = completions[event.request];
     EXPECT_EQ(completion.finish_reason, FinishReason::kNone) << "an event came after the last";
     completion.finish_reason = event.finish_reason;
@@ -121,6 +120,7 @@ void Transcript::step(Engine& engine) {
                                       event.prompt_logprobs.begin(), event.prompt_logprobs.end());
     if (event.draft_accepted) completion.drafts.push_back({1, 1});
   }
+  return events;
 }
 
 void Transcript::finish(Engine& engine) {

@@ -40,7 +40,7 @@ struct Transcript {
   std::map<RequestId, Completion> completions;
   std::map<RequestId, std::string> errors;
 
-  void step(Engine& engine);
+  std::vector<Event> step(Engine& engine);
   void finish(Engine& engine);
 };
 

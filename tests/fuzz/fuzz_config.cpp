@@ -17,11 +17,11 @@ void run_random_model(const ModelConfig& config, const Options& options,
   const WeightStore weights(plan_weights(weight_table(config), source, format), source, 1, {});
   const auto backend = make_backend(Settings(options));
   Decoder decoder(config, weights, {*backend}, format ? CacheFormat::kQ8 : CacheFormat::kBf16,
-                  {12, 1});
+                  {12, 1, 1});
   const std::vector<PageId> pages = {0};
   Batch batch;
-  batch.append(std::vector<Token>(11), 0, pages);
-  batch.append(std::vector<Token>(1), 11, pages);
+  batch.append(std::vector<Token>(11), 0, pages, pages);
+  batch.append(std::vector<Token>(1), 11, pages, pages);
   batch.output_rows = {10, 11};
   decoder.prepare(batch);
   decoder.logits(decoder.forward());

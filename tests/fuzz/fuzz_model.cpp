@@ -28,7 +28,7 @@ std::string published_file(const ModelConfig& config) {
       end += bytes;
   };
   for (const WeightSpec& spec : weight_table(config)) {
-    for (const auto& [name, rows, columns, cut] : spec.parts) {
+    for (const auto& [name, rows, columns, cut, index_bound] : spec.parts) {
       if (columns == 0) {
         add(name, "F32", {rows});
       } else if (storage.fp8_block_rows > 0) {

@@ -18,7 +18,7 @@ from abyssal._progress import progress_bar
 from abyssal._runtime import process_group
 from abyssal._runtime.options import Arguments
 
-_PAGE_TOKENS = 64
+_PAGE_TOKENS = 256  # The most of any model.
 
 
 class _Workload(NamedTuple):

@@ -37,7 +37,8 @@ bool suits_integers(const IntegerKernels& kernels, const RecordSpec& spec, int k
 }  // namespace
 
 int Attention::slots_for(const Limits& limits) const {
-  const int most_splits = 2 * static_cast<int>(std::sqrt(ceil_div(limits.context, kTileKeys))) + 3;
+  const int tiles = ceil_div(limits.context + limits.window, kTileKeys);
+  const int most_splits = 2 * static_cast<int>(std::sqrt(tiles)) + 3;
   return most_splits + kTasksPerThread * workers_.count();
 }
 
@@ -60,29 +61,28 @@ void Attention::reserve(const Limits& limits) {
   units_.reserve(slots_);
 }
 
-void Attention::attend(const HostCache& cache, std::span<const Segment> segments,
-                       const Queries& queries, Tensor out) {
-  const Call call{cache, queries, out};
+void Attention::attend(const Call& call, std::span<const Segment> segments) {
   attend_decode(call, segments);
   for (const Segment& segment : segments) {
     if (segment.rows > kMaxDecodeRows) attend_prompt(call, segment);
   }
 }
 
-// Starts `softmax` and shows it the keys [begin, end) of those that the set attends to. Selected
-// keys never outnumber the visible ones, so the causal mask lets them all through.
+// Starts `softmax` and shows it the keys [begin, end) of those that the set attends to.
 void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& softmax, int begin,
                      int end, float* scratch) const {
-  const RecordSpec& spec = call.cache.spec();
+  const RecordSpec& spec = call.either().spec();
   const int group = set.first_head / call.heads_per_group();
   const int64_t stride = row_stride(spec.width());
   float* widened = carve(scratch, kTileKeys * stride);
   const int32_t* selected = call.queries.selection.at(set.segment->first_row + set.first_index);
+  const int recent = call.window_keys(set.visible());
   const auto record = [&](int key) {
-    key = std::min(key, end - 1);
-    return call.cache.record(*set.segment, group, call.sparse() ? selected[key] : key);
+    key = std::min(key, end - 1) - recent;
+    if (key < 0) return call.window->record(*set.segment, group, set.visible() + key);
+    return call.cache->record(*set.segment, group, call.sparse() ? selected[key] : key);
   };
-  const RecordLayout& layout = call.cache.layout();
+  const RecordLayout& layout = call.either().layout();
   const auto fetch = [&](const std::byte* upcoming) {
     for (int at = 0; at < layout.bytes; at += 64) __builtin_prefetch(upcoming + at);
   };
@@ -94,7 +94,7 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
   // The integer kernel reads across the records, and fetches only the tile after its own.
   for (int i = 0; integers && i < std::min(kTileKeys, end - begin); ++i)
     fetch(records[kTileKeys + i]);
-  softmax.start(call.queries, scratch);
+  softmax.start(call.queries, call.is_causal_prefix(), scratch);
   if (integers) softmax.pack_queries(workers_.integers(), spec.key_width() - layout.tail);
 
   for (int first = begin; first < end; first += kTileKeys) {
@@ -118,11 +118,10 @@ void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& soft
 
 void Attention::attend_prompt(const Call& call, const Segment& segment) const {
   const int head_shares = ceil_div(call.heads_per_group(), kPromptQueries);
-  // Each sparse row has keys of its own.
   const int rows_per_task =
-      call.sparse() ? 1 : kPromptQueries / ceil_div(call.heads_per_group(), head_shares);
+      call.is_causal_prefix() ? kPromptQueries / ceil_div(call.heads_per_group(), head_shares) : 1;
   const int row_tasks = ceil_div(segment.rows, rows_per_task);
-  const int head_tasks = call.cache.spec().groups * head_shares;
+  const int head_tasks = call.either().spec().groups * head_shares;
   workers_.pool().run(row_tasks * head_tasks, [&](int task, int worker) {
     const int first = (row_tasks - 1 - task / head_tasks) * rows_per_task;  // Late rows see most.
     const int group = task % head_tasks / head_shares;
@@ -134,12 +133,12 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
         workers_.floats(), set, call.out.width,
         carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width)));
     scan(call, set, softmax, 0, call.keys(set.visible()), scratch);
-    softmax.finish({1, 0, 0, call.out.width}, call.out, call.queries.max_and_lse);
+    softmax.finish({1, 0, 0, call.out.width}, call.queries, call.out);
   });
 }
 
 void Attention::attend_decode(const Call& call, std::span<const Segment> segments) {
-  const int groups = call.cache.spec().groups;
+  const int groups = call.either().spec().groups;
   const auto for_each_row = [&](const auto& body) {
     for (const Segment& segment : segments) {
       for (int i = 0; i < segment.rows && segment.rows <= kMaxDecodeRows; ++i) {
@@ -191,8 +190,8 @@ void Attention::run_units(const Call& call) {
     const Share share(lines, shares, task % shares);
     const int end = std::min((share.begin + share.size) * kMergedColumns, call.out.width);
     RunningSoftmax(workers_.floats(), unit.set, call.out.width, slot(unit.first_slot))
-        .finish({unit.slots, slot_floats_, share.begin * kMergedColumns, end}, call.out,
-                call.queries.max_and_lse);
+        .finish({unit.slots, slot_floats_, share.begin * kMergedColumns, end}, call.queries,
+                call.out);
   });
   units_.clear();
 }
@@ -211,7 +210,8 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
     float* scratch = workers_.scratch(worker);
     RunningSoftmax softmax(workers_.floats(), set, out.width,
                            carve(scratch, RunningSoftmax::state_floats(set.size(), out.width)));
-    softmax.start(queries, carve(scratch, RunningSoftmax::query_floats(set.size(), key_width)));
+    softmax.start(queries, true,
+                  carve(scratch, RunningSoftmax::query_floats(set.size(), key_width)));
     const bool integers = suits_integers(workers_.integers(), cache.spec(), key_width, out.width);
     if (integers) softmax.pack_queries(workers_.integers(), key_width);
     const Expander expander(workers_, worker, cache, key_up, value_up, scratch);
@@ -224,7 +224,7 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
         softmax.attend(workers_.floats().attend, tile);
       }
     }
-    softmax.finish({1, 0, 0, out.width}, out);
+    softmax.finish({1, 0, 0, out.width}, queries, out);
   });
 }
 

@@ -12,31 +12,41 @@ namespace abyssal::cpu {
 // Shares attention out over threads, and feeds the kernel one page of records at a time.
 class Attention {
  public:
+  // A row's keys are those of its window, and then those of `cache`. One of the two may be null.
+  struct Call {
+    const HostCache* cache;
+    const HostCache* window;
+    const Queries& queries;
+    Tensor out;
+
+    const HostCache& either() const { return window != nullptr ? *window : *cache; }
+    int heads_per_group() const { return out.heads / either().spec().groups; }
+    bool sparse() const { return queries.selection.width > 0; }
+    // Otherwise each row has keys of its own, and sees them all.
+    bool is_causal_prefix() const { return !sparse() && window == nullptr; }
+
+    // Of a row that has so many tokens up to its own.
+    int window_keys(int tokens) const {
+      return window != nullptr ? std::min(tokens, window->spec().window) : 0;
+    }
+    int keys(int tokens) const {
+      const int visible = cache != nullptr ? cache->spec().records_in(tokens) : 0;
+      return window_keys(tokens) +
+             (sparse() ? std::min(visible, queries.selection.width) : visible);
+    }
+  };
+
   explicit Attention(const Workers& workers) : workers_(workers) {}
 
   int64_t scratch_bytes(const Limits& limits) const;
   static int64_t worker_floats(const Limits& limits);
   void reserve(const Limits& limits);
 
-  void attend(const HostCache& cache, std::span<const Segment> segments, const Queries& queries,
-              Tensor out);
+  void attend(const Call& call, std::span<const Segment> segments);
   void attend_expanded(const HostCache& cache, const Segment& segment, const Queries& queries,
                        const PackedMatrix& key_up, const PackedMatrix& value_up, Tensor out) const;
 
  private:
-  struct Call {
-    const HostCache& cache;
-    const Queries& queries;
-    Tensor out;
-
-    int heads_per_group() const { return out.heads / cache.spec().groups; }
-    bool sparse() const { return queries.selection.width > 0; }
-    // How many keys a row attends to, of the `visible` up to its own.
-    int keys(int visible) const {
-      return sparse() ? std::min(visible, queries.selection.width) : visible;
-    }
-  };
-
   // Heads of one decode row. Its keys are split over tasks, each with a slot for its partial
   // result.
   struct DecodeUnit {

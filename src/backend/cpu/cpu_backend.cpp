@@ -15,7 +15,8 @@ int64_t worker_floats(const Limits& limits) {
 int64_t CpuBackend::scratch_bytes(const Limits& limits) const {
   return HostBackend::scratch_bytes(limits) + workers_.scratch_bytes(worker_floats(limits)) +
          Inputs::scratch_bytes(limits) + Experts::scratch_bytes(limits) +
-         attention_.scratch_bytes(limits) + Indexer::scratch_bytes(limits);
+         attention_.scratch_bytes(limits) + Indexer::scratch_bytes(limits) +
+         StreamMixer::scratch_bytes(limits);
 }
 
 void CpuBackend::reserve(const Limits& limits) {
@@ -25,11 +26,12 @@ void CpuBackend::reserve(const Limits& limits) {
   experts_.reserve(limits);
   attention_.reserve(limits);
   indexer_.reserve(limits);
+  mixer_.reserve(limits);
 }
 
-void CpuBackend::silu_multiply(Tensor gate, Tensor up) {
+void CpuBackend::silu_multiply(Tensor gate, Tensor up, float limit) {
   pool().run_rows(gate.rows, gate.width, [&](int row) {
-    workers_.floats().silu_multiply(gate.at(row), up.at(row), gate.width);
+    workers_.floats().silu_multiply(gate.at(row), up.at(row), gate.width, limit);
   });
 }
 
@@ -62,7 +64,23 @@ void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
 
 void CpuBackend::attend(const KvCache& cache, SegmentRange range, const Queries& queries,
                         Tensor out) {
-  attention_.attend(host(cache), segments(range), queries, out);
+  attention_.attend({&host(cache), nullptr, queries, out}, segments(range));
+}
+
+void CpuBackend::attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
+                                 const Queries& queries, Tensor out) {
+  attention_.attend({entries != nullptr ? &host(*entries) : nullptr, &host(window), queries, out},
+                    segments(range));
+}
+
+void CpuBackend::pool_inputs(std::span<const PooledInput> inputs, std::span<float> out) const {
+  workers_.floats().pool_inputs(inputs.data(), static_cast<int>(inputs.size()),
+                                static_cast<int>(out.size()), out.data());
+}
+
+void CpuBackend::weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+                               Tensor mix) {
+  mixer_.weigh(streams, weights, spec, mix);
 }
 
 void CpuBackend::attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,

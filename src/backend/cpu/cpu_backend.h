@@ -3,6 +3,7 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/experts.h"
 #include "backend/cpu/indexer.h"
+#include "backend/cpu/stream_mixer.h"
 #include "backend/host/host_backend.h"
 
 namespace abyssal::cpu {
@@ -17,7 +18,7 @@ class CpuBackend final : public HostBackend {
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
 
-  void silu_multiply(Tensor gate, Tensor up) override;
+  void silu_multiply(Tensor gate, Tensor up, float limit) override;
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
   void linear(Tensor x, const Matrix& weight, Tensor out) override;
   void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
@@ -27,16 +28,23 @@ class CpuBackend final : public HostBackend {
   void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
   void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
+  void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
+                       const Queries& queries, Tensor out) override;
+  void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+                     Tensor mix) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& work) override;
   void finish_experts(const ExpertWork& work, Tensor out) override;
 
  private:
+  void pool_inputs(std::span<const PooledInput> inputs, std::span<float> out) const override;
+
   Workers workers_;
   Inputs inputs_;
   Experts experts_{workers_, inputs_};
   Attention attention_{workers_};
   Indexer indexer_{workers_, inputs_};
+  StreamMixer mixer_{workers_};
 };
 
 }  // namespace abyssal::cpu

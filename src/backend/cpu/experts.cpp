@@ -114,7 +114,7 @@ void Experts::activate_tile(const ExpertTask& expert, const Tile& tile, int work
                       input_bytes(*expert.mlp->down, tile.first_output());
   for (int i = 0; i < tile.inputs; ++i, hidden += expert.hidden_stride) {
     float* values = gate + i * tile.stride();
-    workers_.floats().silu_multiply(values, up + i * tile.stride(), outputs);
+    workers_.floats().silu_multiply(values, up + i * tile.stride(), outputs, expert.mlp->limit);
     if (takes_int8(*expert.mlp->down)) {
       workers_.integers().quantize(values, outputs, reinterpret_cast<QuantizedBlock*>(hidden));
     } else {

@@ -35,23 +35,24 @@ void Indexer::reserve(const Limits& limits) {
 
 void Indexer::select(const IndexKeys& keys, std::span<const Segment> segments, Tensor queries,
                      Tensor head_weights, IndexTensor out) {
+  const RecordSpec& spec = keys.spec();
   for (const Segment& segment : segments) {
+    const auto visible_to = [&](int index) { return spec.records_in(segment.cached + index + 1); };
     // Rows that see no more than they may keep need no scores.
-    const int unscored = std::clamp(out.width - segment.cached, 0, segment.rows);
-    for (int index = 0; index < unscored; ++index) {
-      int32_t* positions = out.at(segment.first_row + index);
-      std::iota(positions, positions + segment.cached + index + 1, 0);
+    int unscored = 0;
+    for (; unscored < segment.rows && visible_to(unscored) <= out.width; ++unscored) {
+      int32_t* positions = out.at(segment.first_row + unscored);
+      std::iota(positions, positions + visible_to(unscored), 0);
     }
 
     for (int first = unscored; first < segment.rows; first += kRowsAtOnce) {
       const int rows = std::min(kRowsAtOnce, segment.rows - first);
       const int first_row = segment.first_row + first;
       const Tensor scores = Tensor::contiguous(scores_.as<float>(), rows, stride_);
-      score({keys, segment.pages, segment.cached + first + rows},
+      score({keys, segment.pages, visible_to(first + rows - 1)},
             queries.slice_rows(first_row, rows), head_weights.slice_rows(first_row, rows), scores);
       workers_.pool().run(rows, [&](int i, int) {
-        const int visible = segment.cached + first + i + 1;
-        top_k({scores.at(i), scores.at(i) + visible},
+        top_k({scores.at(i), scores.at(i) + visible_to(first + i)},
               {out.at(first_row + i), out.at(first_row + i) + out.width});
       });
     }

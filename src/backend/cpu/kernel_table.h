@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/host/pooling.h"
 #include "backend/host/record_layout.h"
 #include "formats/traits.h"
 
@@ -105,6 +106,20 @@ struct RecordTile : TileExtent {
   const std::byte* const* records = nullptr;  // [2 * kTileKeys], all valid: these, then the next.
 };
 
+// out[row][j] = x[row] . weights[j], and after those comes x[row] . x[row]. A weight's row is as
+// long as the input's, and there are too few of them to fill the panels of a Product.
+struct RowDots {
+  const float* x;
+  int64_t x_stride;
+  int rows;
+  const float* weights;
+  int64_t weight_stride;
+  int outputs;
+  int width;
+  float* out;
+  int64_t out_stride;
+};
+
 // The kernels that depend on the integer dot product instruction.
 struct IntegerKernels {
   // Writes ceil(count / 32) blocks, the last padded with zeros.
@@ -138,7 +153,9 @@ struct FloatKernels {
   // keys.
   void (*add_rectified)(const float* products, const float* weights, int heads, float* out);
   void (*rms_norm)(const float* x, const float* weight, int count, float epsilon, float* out);
-  void (*silu_multiply)(float* gate, const float* up, int count);
+  void (*silu_multiply)(float* gate, const float* up, int count, float limit);
+  void (*pool_inputs)(const PooledInput* inputs, int count, int width, float* out);
+  void (*dot_rows)(const RowDots& dots);
   int64_t (*peak_loop)(int64_t iterations);
   // Returns the bytes read. Successive values of `way` go through the ways of reading.
   int64_t (*read_loop)(const std::byte* memory, int64_t bytes, int way);

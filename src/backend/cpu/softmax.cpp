@@ -32,7 +32,7 @@ QueryBlock RunningSoftmax::block_at(int first_query, float* state) const {
           .sums = state + kStateRows * lanes};
 }
 
-void RunningSoftmax::start(const Queries& queries, float* scratch) {
+void RunningSoftmax::start(const Queries& queries, bool causal, float* scratch) {
   key_width_ = queries.first.width + queries.second.width;
   queries_ = scratch;
 
@@ -46,7 +46,8 @@ void RunningSoftmax::start(const Queries& queries, float* scratch) {
       const float* rows[kMaxBlockLanes];
       for (int lane = 0; lane < block.lanes; ++lane) {
         const int query = std::min(first + lane, set_.size() - 1);  // Spare lanes repeat the last.
-        block.visible[lane] = set_.segment->cached + set_.first_index + query / set_.heads + 1;
+        const int position = set_.segment->cached + set_.first_index + query / set_.heads;
+        block.visible[lane] = causal ? position + 1 : INT32_MAX;
         rows[lane] = row_of(part, query);
       }
       kernels_.rows_to_lanes(rows, block.lanes, part.width, queries.scale, out);
@@ -60,7 +61,8 @@ void RunningSoftmax::pack_queries(const IntegerKernels& kernels, int width) cons
     kernels.pack_queries(block_at(first, state_), width);
 }
 
-void RunningSoftmax::finish(const Parts& parts, Tensor out, Tensor max_and_lse) const {
+void RunningSoftmax::finish(const Parts& parts, const Queries& queries, Tensor out) const {
+  const Tensor max_and_lse = queries.max_and_lse;
   for (int first = 0; first < set_.size(); first += block_lanes()) {
     const auto part = [&](int i) { return block_at(first, state_ + i * parts.state_stride); };
     const int lanes = part(0).lanes;
@@ -90,6 +92,10 @@ void RunningSoftmax::finish(const Parts& parts, Tensor out, Tensor max_and_lse) 
     float factors[kMaxBlockLanes] = {};
     float* rows[kMaxBlockLanes];
     for (int lane = 0; lane < count; ++lane) {
+      if (queries.sinks.width > 0) {  // If this overflows, the result is rightly zero.
+        const int head = set_.first_head + (first + lane) % set_.heads;
+        total[lane] += std::exp(queries.sinks.data[head] - largest[lane]);
+      }
       factors[lane] = 1 / total[lane];
       rows[lane] = row_of(out, first + lane) + parts.first_column;
       if (max_and_lse.width == 0 || parts.first_column > 0) continue;

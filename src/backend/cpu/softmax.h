@@ -29,8 +29,9 @@ class RunningSoftmax {
   RunningSoftmax(const FloatKernels& kernels, const QuerySet& set, int value_width, float* state)
       : kernels_(kernels), set_(set), value_width_(value_width), state_(state) {}
 
-  // `scratch` holds the queries until the last call of attend().
-  void start(const Queries& queries, float* scratch);
+  // `scratch` holds the queries until the last call of attend(). If `causal`, key i is the
+  // sequence's token i, and a query sees none after its own.
+  void start(const Queries& queries, bool causal, float* scratch);
   void pack_queries(const IntegerKernels& kernels, int width) const;
 
   template <typename Tile>
@@ -52,7 +53,7 @@ class RunningSoftmax {
   };
 
   // Overwrites those columns of this state. Threads may finish different columns at once.
-  void finish(const Parts& parts, Tensor out, Tensor max_and_lse = {}) const;
+  void finish(const Parts& parts, const Queries& queries, Tensor out) const;
 
  private:
   float* row_of(Tensor tensor, int query) const {

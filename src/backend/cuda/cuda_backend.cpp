@@ -151,7 +151,9 @@ void CudaBackend::gather_rows(Tensor x, IndexTensor rows, Tensor out) {
 
 void CudaBackend::add(Tensor x, float factor, Tensor sum) { cuda::add(stream_, x, factor, sum); }
 
-void CudaBackend::silu_multiply(Tensor gate, Tensor up) { cuda::silu_multiply(stream_, gate, up); }
+void CudaBackend::silu_multiply(Tensor gate, Tensor up, float /*limit*/) {
+  cuda::silu_multiply(stream_, gate, up);
+}
 
 void CudaBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
   cuda::rms_norm(stream_, x, weight, epsilon, out);

@@ -35,7 +35,7 @@ class CudaBackend : public Backend {
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
   void gather_rows(Tensor x, IndexTensor rows, Tensor out) override;
   void add(Tensor x, float factor, Tensor sum) override;
-  void silu_multiply(Tensor gate, Tensor up) override;
+  void silu_multiply(Tensor gate, Tensor up, float limit) override;
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
   void layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) override;
   void hadamard(Tensor x) override;

@@ -7,6 +7,7 @@
 #include "backend/host/host_cache.h"
 #include "backend/host/host_index_cache.h"
 #include "backend/host/router.h"
+#include "backend/host/streams.h"
 #include "core/memory.h"
 #include "parallel/process_group.h"
 
@@ -27,6 +28,24 @@ int64_t scratch_floats(const Limits& limits) {
                   kBlockColumns);
 }
 
+// The records [begin, end) that a segment's rows write.
+struct NewRecords {
+  NewRecords(const Segment& segment, int ratio)
+      : segment(segment),
+        ratio(ratio),
+        begin(segment.cached / ratio),
+        end(segment.length() / ratio) {}
+
+  int row_of(int position) const {
+    return segment.first_row + (position + 1) * ratio - 1 - segment.cached;
+  }
+
+  const Segment& segment;
+  int ratio;
+  int begin;
+  int end;
+};
+
 // Pair i is (x[i * step], x[i * step + gap]).
 template <int kStep>
 void rotate(float* x, int gap, const float* cosines, const float* sines, int pairs) {
@@ -44,7 +63,8 @@ HostBackend::HostBackend(std::string name, const Rounding& rounding, int threads
   using namespace optional_operation;
   declare({.name = std::move(name),
            .multiplies = [](WeightFormat) { return true; },
-           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect},
+           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress, kStreams,
+                          kRouteByToken, kClampedSwiglu},
            .rounding = rounding});
 }
 
@@ -72,7 +92,7 @@ std::unique_ptr<KvCache> HostBackend::make_cache(const RecordSpec& spec, int pag
 
 int64_t HostBackend::record_bytes(const RecordSpec& spec) const {
   if (spec.kind == RecordSpec::Kind::kIndexKey)
-    return HostIndexCache::page_layout(spec).bytes() / kPageTokens;
+    return HostIndexCache::tile_layout(spec).bytes() / kPageTokens;
   return int64_t{spec.groups} * RecordLayout(spec).bytes;
 }
 
@@ -158,33 +178,93 @@ void HostBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, cons
   });
 }
 
+void HostBackend::route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens,
+                                 const RouterSpec& spec, const Routing& out) {
+  pool_.run(logits.rows, [&](int row, int) {
+    const std::span<const int32_t> experts(table.at(*tokens.at(row)), table.width);
+    std::ranges::copy(experts, out.experts.at(row));
+    weigh_experts(spec, {logits.at(row), logits.at(row) + logits.width}, experts,
+                  out.weights.at(row));
+  });
+}
+
+void HostBackend::read_streams(Tensor streams, Tensor mix, Tensor out) {
+  pool_.run_rows(out.rows, streams.heads * streams.width, [&](int row) {
+    read_stream_row(streams.at(row), streams.heads, streams.width, mix.at(row), out.at(row));
+  });
+}
+
+void HostBackend::write_streams(Tensor branch, Tensor mix, Tensor streams) {
+  pool_.run_rows(branch.rows, streams.heads * streams.width, [&](int row) {
+    write_stream_row(branch.at(row), streams.heads, streams.width, mix.at(row), streams.at(row));
+  });
+}
+
 void HostBackend::write_cache(KvCache& cache, Tensor first, Tensor second) {
   const HostCache& records = host(cache);
   for (const Segment& segment : batch_->segments) {
-    pool_.run(segment.rows, [&](int index, int worker) {
-      const int row = segment.first_row + index;
+    const NewRecords written(segment, cache.spec().ratio);
+    pool_.run(written.end - written.begin, [&](int index, int worker) {
+      const int position = written.begin + index;
+      const int row = written.row_of(position);
       float* values = scratch(worker);
       for (int group = 0; group < first.heads; ++group) {
         std::copy_n(second.at(row, group), second.width,
                     std::copy_n(first.at(row, group), first.width, values));
-        records.layout().encode(values, records.record(segment, group, segment.cached + index));
+        records.layout().encode(values, records.record(segment, group, position));
       }
     });
   }
 }
 
 void HostBackend::write_index_keys(KvCache& cache, Tensor keys) {
-  // Neighbouring tokens share cache lines, so a task takes a whole page.
+  // Neighbouring keys share cache lines, so a task takes a whole tile.
   for (const Segment& segment : batch_->segments) {
-    const int first_page = segment.cached / kPageTokens;
-    pool_.run(ceil_div(segment.length(), kPageTokens) - first_page, [&](int task, int worker) {
-      const int begin = (first_page + task) * kPageTokens;
-      for (int position = std::max(begin, segment.cached);
-           position < std::min(begin + kPageTokens, segment.length()); ++position) {
-        host_index(cache).write(segment, position,
-                                keys.at(segment.first_row + position - segment.cached),
+    const NewRecords written(segment, cache.spec().ratio);
+    const int first_tile = written.begin / kPageTokens;
+    pool_.run(ceil_div(written.end, kPageTokens) - first_tile, [&](int task, int worker) {
+      const int begin = (first_tile + task) * kPageTokens;
+      for (int position = std::max(begin, written.begin);
+           position < std::min(begin + kPageTokens, written.end); ++position) {
+        host_index(cache).write(segment, position, keys.at(written.row_of(position)),
                                 scratch(worker));
       }
+    });
+  }
+}
+
+// Segments go in order, since one may read what the one before it leaves in the cache.
+void HostBackend::compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) {
+  const RecordSpec& spec = cache.spec();
+  const int ratio = bias.rows;
+  const bool overlaps = bias.width > out.width;
+  for (const Segment& segment : batch_->segments) {
+    const auto kept = [&](int position) {
+      return reinterpret_cast<float*>(host(cache).record(segment, 0, position));
+    };
+    const auto given = [&](int position) {
+      return inputs.at(segment.first_row + position - segment.cached);
+    };
+
+    pool_.run_rows(segment.rows, inputs.width, [&](int index) {
+      const std::span result(out.at(segment.first_row + index), out.width);
+      const int end = segment.cached + index + 1;
+      if (end % ratio != 0) return std::fill(result.begin(), result.end(), 0.0F);
+      PooledInput group[kMaxPooledInputs];
+      size_t count = 0;
+      for (int position = std::max(end - spec.window, 0); position < end; ++position) {
+        const int half = overlaps && position >= end - ratio ? out.width : 0;
+        const float* values = (position < segment.cached ? kept(position) : given(position)) + half;
+        group[count++] = {values, values + bias.width, bias.at(position % ratio) + half};
+      }
+      pool_inputs({group, count}, result);
+    });
+
+    pool_.run_rows(segment.rows, inputs.width, [&](int index) {
+      const int position = segment.cached + index;
+      const int page_end = std::min(round_up(position + 1, spec.page_tokens), segment.length());
+      if (page_end - position <= spec.page_records())
+        std::copy_n(given(position), inputs.width, kept(position));
     });
   }
 }

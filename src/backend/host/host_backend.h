@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/host/host_index_cache.h"
+#include "backend/host/pooling.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
@@ -48,6 +49,11 @@ class HostBackend : public Backend {
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override;
   void write_cache(KvCache& cache, Tensor first, Tensor second) override;
   void write_index_keys(KvCache& cache, Tensor keys) override;
+  void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override;
+  void read_streams(Tensor streams, Tensor mix, Tensor out) override;
+  void write_streams(Tensor branch, Tensor mix, Tensor streams) override;
+  void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
+                      const Routing& out) override;
 
   // The scores by which select() ranks, of every row for all keys of the run. `out` is as wide as
   // the run rounded up to 64, and its last columns may get anything.
@@ -56,6 +62,9 @@ class HostBackend : public Backend {
   ThreadPool& pool() { return pool_; }
 
  protected:
+  // The arithmetic of compress(), for one record.
+  virtual void pool_inputs(std::span<const PooledInput> inputs, std::span<float> out) const = 0;
+
   std::span<const Segment> segments(SegmentRange range) const {
     return std::span(batch_->segments).subspan(range.first, range.count);
   }

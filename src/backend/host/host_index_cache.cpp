@@ -4,7 +4,7 @@
 
 namespace abyssal {
 
-MatrixLayout HostIndexCache::page_layout(const RecordSpec& spec) {
+MatrixLayout HostIndexCache::tile_layout(const RecordSpec& spec) {
   const WeightFormat format = spec.format == CacheFormat::kF32  ? WeightFormat::kF32
                               : spec.format == CacheFormat::kQ8 ? WeightFormat::kQ8
                                                                 : WeightFormat::kFp8;
@@ -15,9 +15,8 @@ void HostIndexCache::write(const Segment& segment, int position, const float* ke
                            float* scratch) const {
   const int row = position % kPageTokens;
   std::fill(std::copy_n(key, layout().columns, scratch), scratch + layout().padded_columns(), 0.0F);
-  pack_row(
-      layout(), scratch, row % kPanelRows,
-      bytes_of(segment.pages[position / kPageTokens]) + row / kPanelRows * layout().panel_bytes());
+  pack_row(layout(), scratch, row % kPanelRows,
+           tile_with(segment.pages, position) + row / kPanelRows * layout().panel_bytes());
 }
 
 }  // namespace abyssal

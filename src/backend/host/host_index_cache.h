@@ -35,25 +35,33 @@ struct KeyRun {
   }
 };
 
-// The engine's own, whose pages are such tiles. In FP8, a key of 128 takes DeepSeek's 132 bytes.
+// The engine's own, whose pages are one or more such tiles. In FP8, a key of 128 takes DeepSeek's
+// 132 bytes.
 class HostIndexCache final : public IndexKeys {
  public:
-  static MatrixLayout page_layout(const RecordSpec& spec);
+  static MatrixLayout tile_layout(const RecordSpec& spec);
 
   HostIndexCache(const RecordSpec& spec, int pages)
-      : IndexKeys(spec, page_layout(spec)), memory_(pages * layout().bytes()) {}
+      : IndexKeys(spec, tile_layout(spec)),
+        tiles_per_page_(spec.page_records() / kPageTokens),
+        memory_(layout().bytes() * tiles_per_page_ * pages) {}
 
   PackedMatrix tile(std::span<const PageId> pages, int first, int /*count*/,
                     std::byte* /*scratch*/) const override {
-    return {layout(), bytes_of(pages[first / kPageTokens])};
+    return {layout(), tile_with(pages, first)};
   }
 
   // `scratch` has room for a key padded to 32.
   void write(const Segment& segment, int position, const float* key, float* scratch) const;
 
  private:
-  std::byte* bytes_of(PageId page) const { return memory_.data() + page * layout().bytes(); }
+  std::byte* tile_with(std::span<const PageId> pages, int position) const {
+    const int tile = position / kPageTokens;
+    const int64_t first = int64_t{pages[tile / tiles_per_page_]} * tiles_per_page_;
+    return memory_.data() + (first + tile % tiles_per_page_) * layout().bytes();
+  }
 
+  int tiles_per_page_;
   Mapping memory_;
 };
 

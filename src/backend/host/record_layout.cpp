@@ -9,7 +9,9 @@ RecordLayout::RecordLayout(const RecordSpec& spec) : format(spec.format), coded(
     bytes = coded * (format == CacheFormat::kF32 ? 4 : 2);
     return;
   }
-  tail = spec.latent() ? spec.second_width : 0;
+  // In q8 a shared record has none, since attention in integers wants its value whole.
+  const bool shared_fp8 = spec.kind == RecordSpec::Kind::kShared && format == CacheFormat::kFp8;
+  tail = spec.latent() || shared_fp8 ? spec.second_width : 0;
   coded -= tail;
   scale_group = format == CacheFormat::kFp8 ? kMaxScaleGroup : kBlockColumns;
   scales_offset = coded;

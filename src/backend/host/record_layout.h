@@ -8,7 +8,7 @@ namespace abyssal {
 
 // The bytes of one record: `coded` values in the cache's format, then one float scale for each
 // `scale_group` of them if that is 8 bits wide, then `tail` values in BF16. The tail is an 8-bit
-// latent record's rotary key, so 512 + 64 in FP8 is DeepSeek's 656-byte row.
+// record's rotary part, so 512 + 64 in FP8 is DeepSeek's 656-byte row.
 struct RecordLayout {
   explicit RecordLayout(const RecordSpec& spec);
 

@@ -23,7 +23,14 @@ int take_best(std::span<float> keys) {
   return static_cast<int>(best - keys.begin());
 }
 
+// Written so that the exponential can't overflow.
+float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
+
 void score(RouterSpec::Scoring scoring, std::span<float> values) {
+  if (scoring == RouterSpec::Scoring::kSqrtSoftplus) {
+    for (float& value : values) value = std::sqrt(softplus(value));
+    return;
+  }
   if (scoring == RouterSpec::Scoring::kSigmoid) {
     for (float& value : values) value = 1 / (1 + std::exp(-value));
     return;
@@ -51,7 +58,21 @@ void exclude_worst_groups(const RouterSpec& spec, std::span<float> keys, float* 
   }
 }
 
+void weigh(const RouterSpec& spec, std::span<const float> scores, std::span<const int32_t> experts,
+           float* weights) {
+  float sum = 0;
+  for (const int32_t expert : experts) sum += scores[expert];
+  const float divisor = spec.normalize ? sum + 1e-20F : 1;  // Every score may have underflowed.
+  for (const int32_t expert : experts) *weights++ = scores[expert] / divisor * spec.scale;
+}
+
 }  // namespace
+
+void weigh_experts(const RouterSpec& spec, std::span<float> scores,
+                   std::span<const int32_t> experts, float* weights) {
+  score(spec.scoring, scores);
+  weigh(spec, scores, experts, weights);
+}
 
 void route_row(const RouterSpec& spec, std::span<float> scores, const float* bias, float* scratch,
                std::span<int32_t> experts, float* weights) {
@@ -62,15 +83,10 @@ void route_row(const RouterSpec& spec, std::span<float> scores, const float* bia
   }
   if (spec.groups_kept < spec.groups) exclude_worst_groups(spec, keys, scratch + keys.size());
 
-  float sum = 0;
-  for (int32_t& expert : experts) {
-    expert = take_best(keys);
-    sum += scores[expert];
-  }
-  const float divisor = spec.normalize ? sum + 1e-20F : 1;
-  for (size_t i = 0; i < experts.size(); ++i) {
-    const bool damaged = bias != nullptr && std::isnan(bias[experts[i]]);
-    weights[i] = damaged ? NAN : scores[experts[i]] / divisor * spec.scale;
+  for (int32_t& expert : experts) expert = take_best(keys);
+  weigh(spec, scores, experts, weights);
+  for (size_t i = 0; bias != nullptr && i < experts.size(); ++i) {
+    if (std::isnan(bias[experts[i]])) weights[i] = NAN;
   }
 }
 

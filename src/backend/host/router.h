@@ -14,4 +14,8 @@ constexpr int router_scratch_floats(int experts) { return 3 * experts; }
 void route_row(const RouterSpec& spec, std::span<float> scores, const float* bias, float* scratch,
                std::span<int32_t> experts, float* weights);
 
+// The same for experts that are already chosen.
+void weigh_experts(const RouterSpec& spec, std::span<float> scores,
+                   std::span<const int32_t> experts, float* weights);
+
 }  // namespace abyssal

@@ -7,6 +7,7 @@
 
 #include "backend/host/host_cache.h"
 #include "backend/host/host_index_cache.h"
+#include "backend/host/streams.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
@@ -17,6 +18,10 @@ class Table {
  public:
   Table(int rows, int width) : values_(int64_t{rows} * width), rows_(rows), width_(width) {}
   Tensor view() { return Tensor::contiguous(values_.data(), rows_, width_); }
+  void append(const Table& more) {
+    values_.insert(values_.end(), more.values_.begin(), more.values_.end());
+    rows_ += more.rows_;
+  }
 
  private:
   std::vector<float> values_;
@@ -75,9 +80,11 @@ void multiply(ThreadPool& pool, Precision precision, Tensor x, int x_head,
   });
 }
 
-std::vector<int32_t> attended_positions(const Segment& segment, int index, IndexTensor selection) {
-  std::vector<int32_t> positions(segment.cached + index + 1);
-  std::iota(positions.begin(), positions.end(), 0);
+std::vector<int32_t> attended_positions(const RecordSpec& spec, const Segment& segment, int index,
+                                        IndexTensor selection) {
+  const int end = spec.records_in(segment.cached + index + 1);
+  std::vector<int32_t> positions(spec.window > 0 ? std::min(end, spec.window) : end);
+  std::iota(positions.begin(), positions.end(), end - std::ssize(positions));
   if (selection.width > 0) {
     positions.resize(std::min<size_t>(positions.size(), selection.width));
     std::copy_n(selection.at(segment.first_row + index), positions.size(), positions.begin());
@@ -114,7 +121,7 @@ void attend_query(CacheFormat operands, int row, int head, const Queries& querie
                                    dot(second, second_keys.at(key), second_keys.width));
   }
   const double largest = *std::max_element(scores.begin(), scores.end());
-  double total = 0;
+  double total = queries.sinks.width > 0 ? std::exp(queries.sinks.data[head] - largest) : 0;
   std::vector<double> sums(values.width);
   for (int key = 0; key < values.rows; ++key) {
     const double weight = std::exp(scores[key] - largest);
@@ -148,11 +155,12 @@ void score_row(const Rounding& rounding, const KeyRun& run, Tensor queries, Tens
 
 }  // namespace
 
-void ReferenceBackend::silu_multiply(Tensor gate, Tensor up) {
+void ReferenceBackend::silu_multiply(Tensor gate, Tensor up, float limit) {
   for (int row = 0; row < gate.rows; ++row) {
     for (int i = 0; i < gate.width; ++i) {
-      const double x = gate.at(row)[i];
-      gate.at(row)[i] = static_cast<float>(x / (1 + std::exp(-x)) * up.at(row)[i]);
+      const double x = std::min(gate.at(row)[i], limit);
+      const double y = std::clamp(up.at(row)[i], -limit, limit);
+      gate.at(row)[i] = static_cast<float>(x / (1 + std::exp(-x)) * y);
     }
   }
 }
@@ -189,7 +197,8 @@ void ReferenceBackend::attend(const KvCache& cache, SegmentRange range, const Qu
   for (const Segment& segment : segments(range)) {
     for (int index = 0; index < segment.rows; ++index) {
       const int row = segment.first_row + index;
-      const std::vector<int32_t> positions = attended_positions(segment, index, queries.selection);
+      const std::vector<int32_t> positions =
+          attended_positions(spec, segment, index, queries.selection);
       for (int group = 0; group < spec.groups; ++group) {
         Table table = read_records(host(cache), segment, group, positions);
         const Tensor records = table.view();
@@ -210,8 +219,8 @@ void ReferenceBackend::attend_expanded(const KvCache& cache, SegmentRange range,
                                        const Matrix& value_up, Tensor out) {
   const RecordSpec& spec = host(cache).spec();
   for (const Segment& segment : segments(range)) {
-    Table records =
-        read_records(host(cache), segment, 0, attended_positions(segment, segment.rows - 1, {}));
+    Table records = read_records(host(cache), segment, 0,
+                                 attended_positions(spec, segment, segment.rows - 1, {}));
     const Tensor latents = records.view().columns(0, spec.first_width);
     const Tensor rotary_keys = records.view().columns(spec.first_width, spec.second_width);
     const CacheFormat operands = operand_format(spec);
@@ -233,6 +242,57 @@ void ReferenceBackend::attend_expanded(const KvCache& cache, SegmentRange range,
   }
 }
 
+void ReferenceBackend::attend_windowed(const KvCache& window, const KvCache* entries,
+                                       SegmentRange range, const Queries& queries, Tensor out) {
+  const CacheFormat operands = operand_format(window.spec());
+  for (const Segment& segment : segments(range)) {
+    for (int index = 0; index < segment.rows; ++index) {
+      const auto read = [&](const KvCache& cache, IndexTensor selection) {
+        return read_records(host(cache), segment, 0,
+                            attended_positions(cache.spec(), segment, index, selection));
+      };
+      Table table = read(window, {});
+      if (entries != nullptr) table.append(read(*entries, queries.selection));
+      const Tensor records = table.view();
+      round_to(operands, records);
+      pool().run(out.heads, [&](int head, int) {
+        attend_query(operands, segment.first_row + index, head, queries,
+                     records.columns(0, queries.first.width),
+                     records.columns(queries.first.width, queries.second.width), records, out);
+      });
+    }
+  }
+}
+
+void ReferenceBackend::pool_inputs(std::span<const PooledInput> inputs,
+                                   std::span<float> out) const {
+  for (size_t c = 0; c < out.size(); ++c) {
+    const auto logit = [&](const PooledInput& input) {
+      return double{input.gates[c]} + input.bias[c];
+    };
+    const double largest = logit(std::ranges::max(inputs, {}, logit));
+    double total = 0;
+    double sum = 0;
+    for (const PooledInput& input : inputs) {
+      total += std::exp(logit(input) - largest);
+      sum += std::exp(logit(input) - largest) * input.values[c];
+    }
+    out[c] = static_cast<float>(sum / total);
+  }
+}
+
+void ReferenceBackend::weigh_streams(Tensor streams, const StreamWeights& weights,
+                                     const StreamSpec& spec, Tensor mix) {
+  const int width = streams.heads * streams.width;
+  pool().run(mix.rows, [&](int row, int) {
+    const float* x = streams.at(row);
+    const double rms = std::sqrt(dot(x, x, width) / width + spec.norm_epsilon);
+    for (int i = 0; i < mix.width; ++i)
+      mix.at(row)[i] = static_cast<float>(dot(x, weights.projection.at(i), width) / rms);
+    finish_mix(weights, spec, {mix.at(row), mix.at(row) + mix.width});
+  });
+}
+
 void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights,
                                   Tensor out) {
   pool().run(queries.rows, [&](int row, int) {
@@ -245,7 +305,7 @@ void ReferenceBackend::select(const KvCache& cache, SegmentRange range, Tensor q
   for (const Segment& segment : segments(range)) {
     pool().run(segment.rows, [&](int index, int) {
       const int row = segment.first_row + index;
-      const int visible = segment.cached + index + 1;
+      const int visible = cache.spec().records_in(segment.cached + index + 1);
       std::vector<float> scores(visible);
       score_row(capabilities().rounding, {host_index(cache), segment.pages, visible}, queries,
                 head_weights, row, scores.data());

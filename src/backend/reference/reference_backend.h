@@ -11,7 +11,7 @@ class ReferenceBackend final : public HostBackend {
   explicit ReferenceBackend(int threads, Rounding rounding = {})
       : HostBackend("scalar", rounding, threads) {}
 
-  void silu_multiply(Tensor gate, Tensor up) override;
+  void silu_multiply(Tensor gate, Tensor up, float limit) override;
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
   void linear(Tensor x, const Matrix& weight, Tensor out) override;
   void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
@@ -21,8 +21,13 @@ class ReferenceBackend final : public HostBackend {
   void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
   void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
+  void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
+                       const Queries& queries, Tensor out) override;
+  void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+                     Tensor mix) override;
 
  private:
+  void pool_inputs(std::span<const PooledInput> inputs, std::span<float> out) const override;
   // The 16-bit type that attention rounds to with such a cache, or else float32.
   CacheFormat operand_format(const RecordSpec& spec) const;
 };

@@ -132,9 +132,9 @@ class Gqa final : public AttentionKind {
     if (config_.output_bias) scope.vector("output_bias", "o_proj.bias", hidden);
   }
 
-  std::vector<CacheSpec> caches(int /*layer*/, CacheFormat format) const override {
+  std::vector<RecordSpec> caches(int /*layer*/, CacheFormat format) const override {
     const int width = config_.head_width;
-    return {{{RecordSpec::Kind::kKeyValue, format, config_.kv_heads, width, width}}};
+    return {{RecordSpec::Kind::kKeyValue, format, config_.kv_heads, width, width}};
   }
 
   std::unique_ptr<AttentionWorkspace> make_workspace(Arena& arena) const override {

@@ -14,14 +14,6 @@
 
 namespace abyssal {
 
-// One of a layer's KV caches. The load plan counts ratios and windows, but there is no page pool
-// for them, so a model that has either is refused.
-struct CacheSpec {
-  RecordSpec record;
-  int ratio = 1;   // Tokens to a record.
-  int window = 0;  // The latest tokens of a sequence, whose records alone are kept. 0: all.
-};
-
 // The attention of one layer.
 class AttentionBlock : public Block {
  public:
@@ -80,7 +72,7 @@ class AttentionKind {
   virtual std::vector<std::string_view> needs() const { return {}; }
 
   virtual void add_weights(const WeightScope& scope, int layer) const = 0;
-  virtual std::vector<CacheSpec> caches(int layer, CacheFormat format) const = 0;
+  virtual std::vector<RecordSpec> caches(int layer, CacheFormat format) const = 0;
   // Places all its scratch in the arena, which may be one that only counts.
   virtual std::unique_ptr<AttentionWorkspace> make_workspace(Arena& arena) const = 0;
   // To what its own products need. The caches are already counted.

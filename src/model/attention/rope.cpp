@@ -69,6 +69,12 @@ void read_scaling(const Fields& top, int max_positions, RopeConfig& rope) {
   const Fields fields = top.object(key);
   fields.integer("partial_rotary_factor", 1, 1, 1);
   rope.theta = fields.number("rope_theta", 1.001, 1e15, rope.theta);
+  read_rope_scaling(fields, max_positions, rope);
+}
+
+}  // namespace
+
+void read_rope_scaling(const Fields& fields, int max_positions, RopeConfig& rope) {
   rope.scaling = static_cast<RopeConfig::Scaling>(fields.choice(
       fields.has("rope_type") ? "rope_type" : "type", {"default", "linear", "yarn", "llama3"}, 0));
   if (rope.scaling == RopeConfig::Scaling::kNone) return;
@@ -82,8 +88,6 @@ void read_scaling(const Fields& top, int max_positions, RopeConfig& rope) {
     rope.fast_turns = fields.number("high_freq_factor", rope.slow_turns * 1.001, 1e7);
   }
 }
-
-}  // namespace
 
 int read_rotary_width(const Fields& fields, const std::string& key, std::optional<int> fallback) {
   const int width = fields.integer(key, 2, kMaxHeadWidth, fallback);
@@ -133,7 +137,8 @@ void RopeTable::prepare(Device& device, const PaddedBatch& padded) {
   staged_.resize(padded.rows() * width);
   for (const Segment& segment : padded.batch.segments) {
     for (int i = 0; i < segment.rows; ++i)
-      rope_.angles(segment.cached + i, &staged_[(segment.first_row + i) * width]);
+      rope_.angles(sign_ * (segment.cached + i) + shift_,
+                   &staged_[(segment.first_row + i) * width]);
   }
   upload(device, staged_, angles_);
 }

@@ -28,6 +28,8 @@ struct RopeConfig {
 
 int read_rotary_width(const Fields& fields, const std::string& key,
                       std::optional<int> fallback = {});
+// From an object such as `rope_scaling`. It leaves `theta` alone.
+void read_rope_scaling(const Fields& fields, int max_positions, RopeConfig& rope);
 RopeConfig read_rope(const Fields& fields, const ModelConfig& model, int width, RopeLayout layout);
 
 // The rotation of each pair at a position. Frequencies and angles are rounded to float32 where
@@ -47,14 +49,17 @@ class Rope {
 // The angles of a batch's rows, on the device.
 class RopeTable {
  public:
-  RopeTable(const RopeConfig& config, Arena& arena)
-      : rope_(config), angles_(arena.per_row(config.width)) {}
+  // A row at position p gets the angles of position sign * p + shift.
+  RopeTable(const RopeConfig& config, Arena& arena, int sign = 1, int shift = 0)
+      : rope_(config), sign_(sign), shift_(shift), angles_(arena.per_row(config.width)) {}
 
   void prepare(Device& device, const PaddedBatch& padded);
   Tensor angles() const { return angles_; }
 
  private:
   Rope rope_;
+  int sign_;
+  int shift_;
   Tensor angles_;
   std::vector<float> staged_;
 };

@@ -35,12 +35,37 @@ void rms_norm(const float* x, const float* weight, int count, float epsilon, flo
 }
 
 template <typename Isa>
-void silu_multiply(float* gate, const float* up, int count) {
+void silu_multiply(float* gate, const float* up, int count, float limit) {
   using F = typename Isa::F;
+  const F most = splat<F>(limit);
   for_each_vector<Isa>(count, [&](int i, size_t bytes) {
-    const F x = read_part<F>(gate + i, bytes);
-    const F result = x / (1 + exp<Isa>(lesser(-x, splat<F>(60.0F)))) * read_part<F>(up + i, bytes);
+    const F x = lesser(read_part<F>(gate + i, bytes), most);
+    const F y = greater(lesser(read_part<F>(up + i, bytes), most), -most);
+    const F result = x / (1 + exp<Isa>(lesser(-x, splat<F>(60.0F)))) * y;
     __builtin_memcpy(gate + i, &result, bytes);
+  });
+}
+
+template <typename Isa>
+void pool_inputs(const PooledInput* inputs, int count, int width, float* out) {
+  using F = typename Isa::F;
+  for_each_vector<Isa>(width, [&](int c, size_t bytes) ABYSSAL_INLINE_LAMBDA {
+    F logits[kMaxPooledInputs];
+    F largest = splat<F>(-__builtin_inff());
+    for (int i = 0; i < count; ++i) {
+      logits[i] =
+          read_part<F>(inputs[i].gates + c, bytes) + read_part<F>(inputs[i].bias + c, bytes);
+      largest = greater(largest, logits[i]);
+    }
+    F total{};
+    F sum{};
+    for (int i = 0; i < count; ++i) {
+      const F weight = exp<Isa>(logits[i] - largest);
+      total += weight;
+      sum = Isa::fma(weight, read_part<F>(inputs[i].values + c, bytes), sum);
+    }
+    sum /= total;
+    __builtin_memcpy(out + c, &sum, bytes);
   });
 }
 

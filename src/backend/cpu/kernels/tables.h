@@ -8,6 +8,7 @@
 #include "backend/cpu/kernels/integer_attention.h"
 #include "backend/cpu/kernels/integer_product.h"
 #include "backend/cpu/kernels/lanes.h"
+#include "backend/cpu/kernels/row_dots.h"
 #include "backend/cpu/kernels/tile_product.h"
 
 namespace abyssal::cpu {
@@ -50,6 +51,8 @@ constexpr FloatKernels kFloatKernels = {
     .add_rectified = add_rectified<Isa>,
     .rms_norm = rms_norm<Isa>,
     .silu_multiply = silu_multiply<Isa>,
+    .pool_inputs = pool_inputs<Isa>,
+    .dot_rows = dot_rows<Isa>,
     .peak_loop = float_peak_loop<Isa>,
     .read_loop = read_loop<Isa>,
 };

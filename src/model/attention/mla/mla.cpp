@@ -41,11 +41,11 @@ class Mla final : public AttentionKind {
               {{"o_proj.weight", hidden, config_.heads * config_.value_width}}, kHeads);
   }
 
-  std::vector<CacheSpec> caches(int layer, CacheFormat format) const override {
+  std::vector<RecordSpec> caches(int layer, CacheFormat format) const override {
     using enum RecordSpec::Kind;
-    const CacheSpec latents{{kLatent, format, 1, config_.latent_rank, config_.rope.width}};
+    const RecordSpec latents{kLatent, format, 1, config_.latent_rank, config_.rope.width};
     if (!config_.has_indexer(layer)) return {latents};
-    return {latents, {{kIndexKey, format, 1, config_.indexer.width, 0}}};
+    return {latents, {kIndexKey, format, 1, config_.indexer.width, 0}};
   }
 
   std::unique_ptr<AttentionWorkspace> make_workspace(Arena& arena) const override {

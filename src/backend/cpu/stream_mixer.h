@@ -1,0 +1,25 @@
+#pragma once
+
+#include "backend/cpu/workers.h"
+#include "backend/operations.h"
+
+namespace abyssal::cpu {
+
+// Operations::weigh_streams. A row is always summed in the same slices, so that threads can share
+// the one row of a decode step, and its result doesn't depend on whether they do.
+class StreamMixer {
+ public:
+  explicit StreamMixer(const Workers& workers) : workers_(workers) {}
+
+  static int64_t scratch_bytes(const Limits& limits);
+  void reserve(const Limits& limits) { sums_ = Mapping(scratch_bytes(limits)); }
+
+  void weigh(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+             Tensor mix) const;
+
+ private:
+  const Workers& workers_;
+  Mapping sums_;  // [rows][slices][the mix, and the sum of squares]
+};
+
+}  // namespace abyssal::cpu
