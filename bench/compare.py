@@ -1,7 +1,7 @@
 """Times abyssal against the machine's ceilings, and against llama.cpp or ik_llama.cpp if given.
 
-The model has DeepSeek-V2-Lite's shape and random 4-bit weights. Speeds drift on shared machines, so
-the engines and the ceilings take turns for several rounds, and each figure is a median.
+The model has a published shape and random 4-bit weights. Speeds drift on shared machines, so the
+engines and the ceilings take turns for several rounds, and each figure is a median.
 """
 
 import argparse
@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peer", type=Path, action="append", default=[], help="a llama-bench program; repeatable")
     add("--gguf", type=Path, help="the peers' model; by default one is written under build/")
     add("--same-file", metavar="TYPE", help="run the peers' file too: q4_k_m, or one such as q2_k")
+    add("--shape", default=SHAPE, choices=[SHAPE, "deepseek-v4-flash"])
     add("--layers", type=int, default=8)
     add("--threads", type=int, help="by default, the physical cores")
     add("--rounds", type=int, default=5)
@@ -51,13 +52,14 @@ def find_model(arguments: argparse.Namespace) -> tuple[Path, int]:
     import peer_model  # Only this needs the gguf package.
 
     mix = arguments.same_file or "q4_0"
-    if mix not in peer_model.MIXES:
-        raise SystemExit(f"--same-file must be one of {', '.join(peer_model.MIXES)}")
+    shape, mixes = arguments.shape, peer_model.FAMILIES[arguments.shape].mixes
+    if mix not in mixes:
+        raise SystemExit(f"--same-file must be one of {', '.join(mixes)}")
     if not arguments.gguf:
-        size = peer_model.size_of(arguments.layers, mix).bytes_per_token
-        return peer_model.written(programs.BUILD, arguments.layers, mix), size
+        size = peer_model.size_of(shape, arguments.layers, mix).bytes_per_token
+        return peer_model.written(programs.BUILD, arguments.layers, mix, shape), size
     model = arguments.gguf
-    layers, size = peer_model.measure(model)
+    layers, size = peer_model.measure(shape, model)
     if layers != arguments.layers:
         raise SystemExit(f"{model} has {layers} layers, but --layers is {arguments.layers}")
     return model, size
@@ -80,8 +82,8 @@ def measure(
     return {name: statistics.median(each[name] for each in ceilings) for name in ceilings[0]}, rates
 
 
-def print_setting(ours: Abyssal, peers: list[Contestant], ceilings: Ceilings, layers: int) -> None:
-    print(f"{SHAPE}, {layers} layers, {ours.kernels}, {ours.threads} threads")
+def print_setting(ours: Abyssal, peers: list[Contestant], ceilings: Ceilings, model: str) -> None:
+    print(f"{model}, {ours.kernels}, {ours.threads} threads")
     print("caches:", ", ".join(f"{each.cache} in {each.name}" for each in [ours, *peers]))
     print(
         f"ceilings: {ceilings['read_bytes_per_second'] / 1e9:.1f} GB/s; "
@@ -141,16 +143,15 @@ def main() -> None:
     if arguments.batch > 1 and arguments.decode > 0:
         workloads.append(Workload("decode", arguments.decode, 0, arguments.batch))
     model, size = find_model(arguments) if arguments.peer or arguments.same_file else (Path(), 0)
-    ours = Abyssal(
-        arguments.layers, arguments.threads, arguments.cache, model if arguments.same_file else None
-    )
+    random = ["--shape", arguments.shape, "--layers", arguments.layers, "--weights", "q4"]
+    ours = Abyssal([model] if arguments.same_file else random, arguments.threads, arguments.cache)
     peers = [
         peer
         for program in arguments.peer
         for peer in open_peer(program.absolute(), model, ours.threads, size)
     ]
     ceilings, rates = measure([ours, *peers], workloads, ours.threads, arguments.rounds)
-    print_setting(ours, peers, ceilings, arguments.layers)
+    print_setting(ours, peers, ceilings, f"{arguments.shape}, {arguments.layers} layers")
     print_results(ours, peers, rates)
     if arguments.plot:
         plot([ours, *peers], rates, arguments.plot)

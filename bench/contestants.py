@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import programs
-from workload import SHAPE, Workload
+from workload import Workload
 
 IK_LAYERS = (
     "ik_llama.cpp loads a model without a query rank only if it has 26 or 27 layers: "
@@ -28,13 +29,8 @@ class Contestant(Protocol):
 class Abyssal:
     name = "abyssal"
 
-    def __init__(
-        self, layers: int, threads: int | None, cache: str, file: Path | None = None
-    ) -> None:
-        self._flags: list[object] = (
-            [file] if file else ["--shape", SHAPE, "--layers", layers, "--weights", "q4"]
-        )
-        self._flags += ["--cache", cache]
+    def __init__(self, model: Sequence[object], threads: int | None, cache: str) -> None:
+        self._flags = [*model, "--cache", cache]
         self.cache = cache
         if threads is not None:
             self._flags += ["--threads", threads]

@@ -3,20 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# DeepSeek-V2-Lite. Its first layer is dense.
+# Unless a script is told otherwise.
 SHAPE = "deepseek-v2-lite"
 VOCAB = 102400
-HIDDEN = 2048
-HEADS = 16
-LATENT = 512
-NOPE = 128
-ROPE = 64
-VALUE = 128
-DENSE_WIDTH = 10944
-EXPERT_WIDTH = 1408
-EXPERTS = 64
-EXPERTS_PER_TOKEN = 6
-SHARED_EXPERTS = 2
 
 
 @dataclass(frozen=True)

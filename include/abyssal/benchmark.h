@@ -32,7 +32,7 @@ struct Ceilings {
 Ceilings measure_ceilings(const Options& options = {});
 
 /// The tokens a second that the ceilings allow, from the model's config alone. Decoding reads every
-/// active weight, a prompt multiplies at the peak of its weights' format, and both then attend at
+/// active weight, a prompt multiplies at the peak of each weight's format, and both then attend at
 /// the float32 peak.
 double speed_limit(const ModelSource& model, const Options& options, const Workload& workload,
                    const Ceilings& ceilings);

@@ -20,15 +20,21 @@ double bytes_read(const WeightPlan& plan, const ModelConfig& config, int sequenc
   return bytes;
 }
 
-// Of one token of a prompt, which has no need of the output head.
-double weight_multiply_adds(const WeightPlan& plan, const ModelConfig& config) {
-  double count = 0;
+// Of one token of a prompt, which has no need of the output head, nor of the MLP before it.
+double product_seconds(const WeightPlan& plan, const ModelConfig& config,
+                       const Ceilings& ceilings) {
+  double seconds = 0;
   for (const PlannedWeight& weight : plan.weights) {
-    const Role role = weight.spec.role;
-    if (role != Role::kEmbedding && role != Role::kHead)
-      count += share_read(weight.spec, config) * static_cast<double>(weight.elements());
+    using enum Role;
+    const WeightSpec& spec = weight.spec;
+    const bool in_mlp = spec.role == kRouter || spec.role == kMlp || spec.role == kRoutedExpert;
+    if (spec.role == kEmbedding || spec.role == kHead ||
+        (in_mlp && spec.layer == config.layers() - 1))
+      continue;
+    seconds += share_read(spec, config) * static_cast<double>(weight.elements()) /
+               product_peak(weight.layout.format, ceilings);
   }
-  return count;
+  return seconds;
 }
 
 }  // namespace
@@ -49,7 +55,7 @@ double speed_limit(const ModelSource& model, const Options& options, const Workl
         std::min(attention, products + cost.with_records / ceilings.f32_multiply_adds_per_second);
   }
   if (workload.phase == Phase::kPrefill)
-    return 1 / (weight_multiply_adds(plan, config) / peak + attention);
+    return 1 / (product_seconds(plan, config, ceilings) + attention);
   const double bytes = bytes_read(plan, config, workload.batch) / workload.batch;
   return 1 / (bytes / ceilings.read_bytes_per_second + attention);
 }
