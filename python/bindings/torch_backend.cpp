@@ -62,8 +62,9 @@ class TorchBackend final : public Backend {
       : inner_(std::move(inner)), pool_(threads), seat_(seat) {
     using namespace optional_operation;
     declare({.name = call<std::string>("name"),
-             .multiplies = is_rounded_to,
-             .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect},
+             .multiplies = has_plain_form,
+             .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress, kStreams,
+                            kRouteByToken, kClampedSwiglu},
              .rounding = {.whole_products = true},
              .static_shapes = {call<std::vector<int>>("row_buckets"), call<bool>("warms_up")}});
   }
@@ -113,8 +114,8 @@ class TorchBackend final : public Backend {
     call("gather_rows", x, rows.first_rows(out.rows), out);
   }
   void add(Tensor x, float factor, Tensor sum) override { call("add", x, factor, sum); }
-  void silu_multiply(Tensor gate, Tensor up, float /*limit*/) override {
-    call("silu_multiply", gate, up);
+  void silu_multiply(Tensor gate, Tensor up, float limit) override {
+    call("silu_multiply", gate, up, limit);
   }
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override {
     call("rms_norm", x, weight, epsilon, out);
@@ -132,6 +133,21 @@ class TorchBackend final : public Backend {
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override {
     call("route", logits, bias, spec, out.experts, out.weights);
   }
+  void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
+                      const Routing& out) override {
+    call("route_by_token", logits, table, tokens.first_rows(logits.rows), spec, out.experts,
+         out.weights);
+  }
+  void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+                     Tensor mix) override {
+    call("weigh_streams", streams, weights.projection, weights.scale, weights.base, spec, mix);
+  }
+  void read_streams(Tensor streams, Tensor mix, Tensor out) override {
+    call("read_streams", streams, mix, out);
+  }
+  void write_streams(Tensor branch, Tensor mix, Tensor streams) override {
+    call("write_streams", branch, mix, streams);
+  }
   void write_cache(KvCache& cache, Tensor first, Tensor second) override {
     call("write_cache", cache, first, second);
   }
@@ -144,6 +160,14 @@ class TorchBackend final : public Backend {
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override {
     call("attend_expanded", cache, range, queries.first, queries.second, queries.scale, key_up,
          value_up, out);
+  }
+  void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
+                       const Queries& queries, Tensor out) override {
+    call("attend_windowed", window, entries, range, queries.first, queries.second, queries.scale,
+         queries.selection.first_rows(out.rows), queries.sinks, out);
+  }
+  void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override {
+    call("compress", cache, inputs, bias, out);
   }
   void write_index_keys(KvCache& cache, Tensor keys) override {
     call("write_cache", cache, keys, Tensor());
@@ -217,9 +241,12 @@ class TorchBackend final : public Backend {
   static nb::object convert(const KvCache& cache) {
     return *static_cast<const TorchCache&>(cache).held;
   }
+  static nb::object convert(const KvCache* cache) {
+    return cache == nullptr ? nb::none() : convert(*cache);
+  }
   static nb::object convert(const Mlp* mlp) {
     if (mlp == nullptr) return nb::none();
-    return nb::make_tuple(convert(*mlp->gate), convert(*mlp->up), convert(*mlp->down));
+    return nb::make_tuple(convert(*mlp->gate), convert(*mlp->up), convert(*mlp->down), mlp->limit);
   }
   static nb::list convert(std::span<const Mlp> experts) {
     nb::list all;
@@ -229,22 +256,29 @@ class TorchBackend final : public Backend {
   static nb::tuple convert(SegmentRange range) { return nb::make_tuple(range.first, range.count); }
   static nb::tuple convert(const MatrixLayout& layout) {
     return nb::make_tuple(std::string(name_of(layout.format)), layout.heads, layout.rows,
-                          layout.columns, layout.columns_per_scale());
+                          layout.columns);
   }
   static nb::tuple convert(const RecordSpec& spec) {
     return nb::make_tuple(static_cast<int>(spec.kind), std::string(name_of(spec.format)),
-                          spec.groups, spec.first_width, spec.second_width);
+                          spec.groups, spec.first_width, spec.second_width, spec.ratio, spec.window,
+                          spec.page_tokens, spec.page_records());
   }
   static nb::tuple convert(const RouterSpec& spec) {
-    return nb::make_tuple(spec.scoring == RouterSpec::Scoring::kSigmoid, spec.groups,
-                          spec.groups_kept, spec.keys_per_group_score, spec.normalize, spec.scale);
+    return nb::make_tuple(static_cast<int>(spec.scoring), spec.groups, spec.groups_kept,
+                          spec.keys_per_group_score, spec.normalize, spec.scale);
+  }
+  static nb::tuple convert(const StreamSpec& spec) {
+    return nb::make_tuple(spec.iterations, spec.epsilon, spec.norm_epsilon);
   }
   static nb::list convert(const Batch& batch) {
     nb::list segments;
     for (const Segment& segment : batch.segments) {
-      const std::span pages = segment.pages.first(ceil_div(segment.length(), kPageTokens));
+      const size_t most = ceil_div(segment.length(), kPageTokens);  // No cache has smaller pages.
+      const auto table = [&](std::span<const PageId> pages) {
+        return nb::bytes(pages.data(), std::min(pages.size(), most) * sizeof(PageId));
+      };
       segments.append(nb::make_tuple(segment.first_row, segment.rows, segment.cached,
-                                     nb::bytes(pages.data(), pages.size_bytes())));
+                                     table(segment.pages), table(segment.sliding_pages)));
     }
     return segments;
   }

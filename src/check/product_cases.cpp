@@ -85,6 +85,7 @@ void add_gguf_operation(WeightFormat format, std::vector<Operation>& operations)
   operations.push_back(
       {concat("linear ", name_of(format)), kRounding, std::move(products), false, {0, 3, 6}});
   operations.back().weights = format;
+  if (format == WeightFormat::kMxfp4) operations.back().whole_bf16_tolerance = kBf16Result;
 }
 
 }  // namespace

@@ -13,8 +13,11 @@ import numpy as np
 import torch
 
 from abyssal._torch import attention, indexer
-from abyssal._torch.cache import PAGE_TOKENS, SPARE_PAGES, Cache, Record, Spec
-from abyssal._torch.plan import Group, Plan, Shapes
+from abyssal._torch.cache import Cache, Record, Spec
+from abyssal._torch.paging import PAGE_TOKENS, SPARE_PAGES
+from abyssal._torch.plan import Group, Plan
+from abyssal._torch.shapes import Shapes
+from abyssal._torch.sight import Sight
 
 # Of a row's largest score, or its attention's size. Each rounding to BF16 costs up to 2^-8.
 TOLERANCE = 2.0**-5
@@ -47,13 +50,13 @@ class Ascend:
     def select(
         self,
         cache: Cache,
-        group: Group,
+        sight: Sight,
         queries: torch.Tensor,
         head_weights: torch.Tensor,
         top_k: int,
     ) -> torch.Tensor:
         """As `indexer.select`, but in any order."""
-        totals, lengths, table = group.totals_and_lengths
+        totals, lengths, table = sight.totals_and_lengths
         results = self._vendor.npu_lightning_indexer(
             _packed(queries),
             _paged(cache.main.codes),
@@ -66,17 +69,17 @@ class Ascend:
             sparse_count=top_k,
             sparse_mode=_BOTTOM_RIGHT_CAUSAL,
         )
-        return results[0].view(*group.shape, top_k)
+        return results[0].view(*sight.shape, top_k)
 
     def attend_selected(
         self,
         cache: Cache,
-        group: Group,
+        sight: Sight,
         queries: Sequence[torch.Tensor],
         scale: float,
         positions: torch.Tensor,
     ) -> torch.Tensor:
-        totals, lengths, table = group.totals_and_lengths
+        totals, lengths, table = sight.totals_and_lengths
         latents = _paged(cache.main.codes)
         results = self._vendor.npu_sparse_flash_attention(
             _packed(queries[0]),
@@ -95,7 +98,7 @@ class Ascend:
             sparse_mode=_BOTTOM_RIGHT_CAUSAL,
             attention_mode=_ABSORBED_MLA,
         )
-        return results[0].unflatten(0, group.shape).float()
+        return results[0].unflatten(0, sight.shape).float()
 
     def check(self) -> list[dict[str, Any]]:
         """For `abyssal check`: the operators that are there, at V3.2's sizes."""
@@ -155,9 +158,9 @@ class _Trial:
         ):
             count = -(-(cached + rows) // PAGE_TOKENS)
             table = np.arange(pages, pages + count, dtype=np.int32)[::-1]
-            segments.append((row, rows, cached, table.tobytes()))
+            segments.append((row, rows, cached, table.tobytes(), b""))
             row, pages = row + rows, pages + count
-        plan = Plan(segments, Shapes([8, 16, row], [pages], pages, device))
+        plan = Plan(segments, Shapes([8, 16, row], [pages], pages * PAGE_TOKENS, device))
         self.groups = plan.groups((0, len(segments)), only_prompts=False)
         self._rows = row
         self._slots = (pages + SPARE_PAGES) * PAGE_TOKENS
@@ -169,14 +172,17 @@ class _Trial:
             group.take(self._random(self._rows, heads, 128)),
             group.take(self._random(self._rows, heads)),
         )
-        scores = torch.cat([indexer.score(cache, block, *operands) for block in group.blocks], -1)
+        sight = group.sight(cache.paging)
+        scores = torch.cat(
+            [indexer.score(cache, sight, each, *operands) for each in sight.blocks], -1
+        )
 
         def ranked(select: Callable[..., torch.Tensor]) -> torch.Tensor:
-            chosen = self._real(group, select(cache, group, *operands, self._top_k)).long()
+            chosen = self._real(group, select(cache, sight, *operands, self._top_k)).long()
             places = torch.arange(self._top_k, device=self._device)
-            wanted = places < self._real(group, group.visible)
+            wanted = places < self._real(group, sight.visible)
             own = self._real(group, scores).gather(-1, chosen.clamp(0, scores.shape[-1] - 1))
-            legal = (chosen >= 0) & (chosen < self._real(group, group.visible))
+            legal = (chosen >= 0) & (chosen < self._real(group, sight.visible))
             own = own.masked_fill(~legal, torch.nan).masked_fill(~wanted, 0)
             repeats = chosen.masked_fill(~wanted, -1).sort().values
             is_repeated = ((repeats.diff() == 0) & (repeats[:, 1:] >= 0)).any(-1, keepdim=True)
@@ -189,16 +195,17 @@ class _Trial:
     def attention_error(self, fused: Ascend, group: Group, heads: int) -> torch.Tensor:
         cache = self._cache(_LATENT)
         queries = [group.take(self._random(self._rows, heads, width)) for width in (512, 64)]
+        sight = group.sight(cache.paging)
         scale = 1 / 16
-        step = (group.visible // self._top_k).clamp(min=1)
+        step = (sight.visible // self._top_k).clamp(min=1)
         positions = attention.selected_positions(
-            group, torch.arange(self._top_k, device=self._device) * step
+            sight, torch.arange(self._top_k, device=self._device) * step
         )
         plain = attention.attend_selected(
-            cache, group, [part * scale for part in queries], positions
-        )
+            cache, sight, [part * scale for part in queries], positions
+        ).mean()
         expected = self._real(group, plain)
-        actual = self._real(group, fused.attend_selected(cache, group, queries, scale, positions))
+        actual = self._real(group, fused.attend_selected(cache, sight, queries, scale, positions))
         return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
     @staticmethod

@@ -11,12 +11,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from abyssal._torch import attention, distributed, experts, indexer, weights
+from abyssal._torch import (
+    attention,
+    compressor,
+    distributed,
+    experts,
+    indexer,
+    router,
+    streams,
+    weights,
+)
 from abyssal._torch.ascend import Ascend
-from abyssal._torch.cache import PAGE_TOKENS, SPARE_PAGES, Cache, Spec
+from abyssal._torch.cache import Cache, Spec
 from abyssal._torch.experts import Experts, Mlp
 from abyssal._torch.memory import PIECE, Buffer
-from abyssal._torch.plan import Group, Plan, Shapes, rehearsals
+from abyssal._torch.paging import SPARE_PAGES, Paging
+from abyssal._torch.plan import Batch, Group, Plan, rehearsals
+from abyssal._torch.shapes import Shapes
+from abyssal._torch.softmax import Softmax
 from abyssal._torch.weights import Weights
 
 
@@ -74,7 +86,7 @@ class Backend:
 
     def reserve(self, rows: int, context: int) -> None:
         sizes = [size for size in self._row_buckets if size < rows] + [rows]
-        self._shapes = Shapes(sizes, self._page_buckets, context // PAGE_TOKENS, self._device)
+        self._shapes = Shapes(sizes, self._page_buckets, context, self._device)
 
     def allocate(self, size: int) -> Buffer:
         return Buffer(size, self._device)
@@ -94,10 +106,11 @@ class Backend:
         return Experts(routed)
 
     def make_cache(self, spec: tuple[Any, ...], pages: int) -> Cache:
-        return Cache(Spec(*spec), (pages + SPARE_PAGES) * PAGE_TOKENS, self._device)
+        own = _spec_of(*spec)
+        return Cache(own, (pages + SPARE_PAGES) * own.paging.page_records, self._device)
 
     def record_bytes(self, spec: tuple[Any, ...]) -> int:
-        token = Cache(Spec(*spec), 1, torch.device("cpu"))
+        token = Cache(_spec_of(*spec), 1, torch.device("cpu"))
         return token.main.nbytes + token.rotary.nbytes
 
     # Rows by themselves.
@@ -112,8 +125,8 @@ class Backend:
     def add(self, x: Tensor, factor: float, total: Tensor) -> None:
         total.copy_(total.add(x, alpha=factor))
 
-    def silu_multiply(self, gate: Tensor, up: Tensor) -> None:
-        gate.copy_(functional.silu(gate) * up)
+    def silu_multiply(self, gate: Tensor, up: Tensor, limit: float) -> None:
+        gate.copy_(experts.swiglu(gate, up, limit))
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         out.copy_(x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight)
@@ -142,13 +155,26 @@ class Backend:
         self,
         logits: Tensor,
         bias: Tensor | None,
-        router: tuple[Any, ...],
+        spec: tuple[Any, ...],
         chosen: Tensor,
         shares: Tensor,
     ) -> None:
-        results = experts.route(logits, bias, experts.Router(*router), chosen.shape[-1])
+        results = router.route(logits, bias, router.Router(*spec), chosen.shape[-1])
         chosen.copy_(results[0])
         shares.copy_(results[1])
+
+    def route_by_token(
+        self,
+        logits: Tensor,
+        table: Tensor,
+        tokens: Tensor,
+        spec: tuple[Any, ...],
+        chosen: Tensor,
+        shares: Tensor,
+    ) -> None:
+        own = router.Router(*spec)
+        chosen.copy_(table.index_select(0, tokens.flatten()))
+        shares.copy_(router.weigh(router.score(logits, own), chosen.long(), own))
 
     def experts(
         self,
@@ -165,13 +191,38 @@ class Backend:
             total += experts.run_mlp(x.transpose(0, 1), shared)[0]
         out.copy_(total[:, None])
 
+    def weigh_streams(
+        self,
+        x: Tensor,
+        projection: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        spec: tuple[Any, ...],
+        mix: Tensor,
+    ) -> None:
+        own = streams.Spec(*spec)
+        mix.copy_(streams.weigh(x, projection[:, 0], scale[0, 0], base[0, 0], own)[:, None])
+
+    def read_streams(self, x: Tensor, mix: Tensor, out: Tensor) -> None:
+        out.copy_(streams.read(x, mix[:, 0]))
+
+    def write_streams(self, branch: Tensor, mix: Tensor, x: Tensor) -> None:
+        x.copy_(streams.write(branch, mix[:, 0], x))
+
     # The cache.
 
-    def prepare(self, segments: list[tuple[int, int, int, bytes]]) -> None:
-        self._plan = Plan(segments, self._shapes)
+    def prepare(self, batch: Batch) -> None:
+        self._plan = Plan(batch, self._shapes)
 
     def write_cache(self, cache: Cache, first: Tensor, second: Tensor | None) -> None:
-        cache.write(self._plan.slots[: len(first)], first, second)
+        cache.write(self._plan.slots(cache.paging)[: len(first)], first, second)
+
+    def compress(self, cache: Cache, inputs: Tensor, bias: Tensor, out: Tensor) -> None:
+        pooling = self._plan.pooling(cache.paging, len(bias))
+        pieces = [pooling.rehearsal()] * self._is_warming + pooling.pieces
+        entries = compressor.compress(cache, pieces, inputs[:, 0], bias[:, 0], out.shape[-1])
+        cache.write(pooling.slots[: len(inputs)], inputs, None)
+        out.copy_(entries[:, None])
 
     def attend(
         self,
@@ -186,29 +237,28 @@ class Backend:
     ) -> None:
         parts = [first] if second is None else [first, second]
 
-        def summary(group: Group) -> Tensor:
+        def softmax(group: Group) -> Softmax:
             queries = [group.take(part) * scale for part in parts]
-            if selection is None:
-                return attention.attend(cache, group, queries, max_and_lse=True)
-            positions = attention.selected_positions(group, group.take(selection)[:, :, 0])
-            return attention.attend_selected(cache, group, queries, positions, max_and_lse=True)
+            return _attend_plainly(cache, group, queries, selection)
 
-        def dense(group: Group) -> Tensor:
-            return attention.attend(cache, group, [group.take(part) * scale for part in parts])
+        def summary(group: Group) -> Tensor:
+            return softmax(group).max_and_lse()
 
-        def sparse(group: Group) -> Tensor:
-            positions = attention.selected_positions(group, group.take(selection)[:, :, 0])
+        def mean(group: Group) -> Tensor:
+            if selection is None or not self._fused:
+                return softmax(group).mean()
+            if not self._fused.can_attend(
+                cache, out.shape[1], selection.shape[-1], self._is_warming
+            ):
+                return softmax(group).mean()
+            sight = group.sight(cache.paging)
+            positions = attention.selected_positions(sight, group.take(selection)[:, :, 0])
             queries = [group.take(part) for part in parts]
-            heads, top_k = out.shape[1], positions.shape[-1]
-            if self._fused and self._fused.can_attend(cache, heads, top_k, self._is_warming):
-                return self._fused.attend_selected(cache, group, queries, scale, positions)
-            return attention.attend_selected(
-                cache, group, [each * scale for each in queries], positions
-            )
+            return self._fused.attend_selected(cache, sight, queries, scale, positions)
 
         if max_and_lse is not None:  # First, since `out` may be the queries.
-            self._for_each_group(segments, summary, max_and_lse)
-        self._for_each_group(segments, dense if selection is None else sparse, out)
+            self._for_each_group(cache, segments, summary, max_and_lse, selection is not None)
+        self._for_each_group(cache, segments, mean, out, selection is not None)
 
     def attend_expanded(
         self,
@@ -222,10 +272,34 @@ class Backend:
         out: Tensor,
     ) -> None:
         def expanded(group: Group) -> Tensor:
+            sight = group.sight(cache.paging)
             queries = [group.take(part) * scale for part in (first, second)]
-            return attention.attend_expanded(cache, group, queries, key_up, value_up)
+            return attention.attend_expanded(cache, sight, queries, key_up, value_up).mean()
 
-        self._for_each_group(segments, expanded, out, only_prompts=True)
+        self._for_each_group(cache, segments, expanded, out, only_prompts=True)
+
+    def attend_windowed(
+        self,
+        window: Cache,
+        entries: Cache | None,
+        segments: tuple[int, int],
+        first: Tensor,
+        second: Tensor | None,
+        scale: float,
+        selection: Tensor | None,
+        sinks: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        whole = first if second is None else torch.cat((first, second), -1)
+
+        def windowed(group: Group) -> Tensor:
+            queries = group.take(whole).mul_(scale)
+            softmax = attention.attend_window(window, group.sight(window.paging), queries)
+            if entries is not None:
+                softmax.merge(_attend_plainly(entries, group, [queries], selection))
+            return softmax.mean(None if sinks is None else sinks.mT)
+
+        self._for_each_group(entries or window, segments, windowed, out, selection is not None)
 
     def select(
         self,
@@ -242,21 +316,24 @@ class Backend:
 
         def selection(group: Group) -> Tensor:
             operands = group.take(queries), group.take(head_weights)[:, :, 0]
-            return select(cache, group, *operands, top_k)[:, :, None]
+            return select(cache, group.sight(cache.paging), *operands, top_k)[:, :, None]
 
-        self._for_each_group(segments, selection, out)
+        self._for_each_group(cache, segments, selection, out)
 
     def _for_each_group(
         self,
+        cache: Cache,
         segments: tuple[int, int],
         work: Callable[[Group], Tensor],
         out: Tensor,
+        is_sparse: bool = False,
         only_prompts: bool = False,
     ) -> None:
-        # Every layer has the same shapes, so one rehearses for all.
-        if self._is_warming and (key := (work.__name__, len(out))) not in self._rehearsed:
+        # Layers with one kind of cache have the same shapes, so one rehearses for all.
+        key = work.__name__, cache.spec, is_sparse, len(out)
+        if self._is_warming and key not in self._rehearsed:
             self._rehearsed.add(key)
-            for group in rehearsals(len(out), only_prompts, self._shapes):
+            for group in rehearsals(len(out), only_prompts, cache.paging, self._shapes):
                 group.put(work(group), out)
         for group in self._plan.groups(segments, only_prompts):
             group.put(work(group), out)
@@ -265,6 +342,20 @@ class Backend:
 
     all_reduce = staticmethod(distributed.all_reduce)
     gather = staticmethod(distributed.gather)
+
+
+def _spec_of(record: int, name: str, groups: int, first: int, second: int, *paging: int) -> Spec:
+    return Spec(record, name, groups, first, second, Paging(*paging))
+
+
+def _attend_plainly(
+    cache: Cache, group: Group, queries: Sequence[Tensor], selection: Tensor | None
+) -> Softmax:
+    sight = group.sight(cache.paging)
+    if selection is None:
+        return attention.attend(cache, sight, queries)
+    positions = attention.selected_positions(sight, group.take(selection)[:, :, 0])
+    return attention.attend_selected(cache, sight, queries, positions)
 
 
 def _words_at(place: tuple[Buffer, int], host: memoryview) -> Tensor:

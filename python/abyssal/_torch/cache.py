@@ -7,10 +7,7 @@ import torch
 from torch.nn import functional
 
 from abyssal._torch import fp8
-
-PAGE_TOKENS = 64
-# Page 0 takes the writes of padding rows and stands in for absent pages. The engine's follow.
-SPARE_PAGES = 1
+from abyssal._torch.paging import Paging
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _COLUMNS_PER_SCALE = {"fp8": 128, "q8": 32}
@@ -20,6 +17,8 @@ class Record(enum.IntEnum):
     LATENT = 0
     KEY_VALUE = 1
     INDEX_KEY = 2
+    SHARED = 3
+    COMPRESSOR_INPUT = 4
 
 
 class Spec(NamedTuple):
@@ -28,6 +27,13 @@ class Spec(NamedTuple):
     groups: int
     first_width: int
     second_width: int
+    paging: Paging = Paging()
+
+    @property
+    def value_width(self) -> int:
+        if self.record == Record.SHARED:
+            return self.first_width + self.second_width
+        return self.first_width if self.record == Record.LATENT else self.second_width
 
 
 class Part:
@@ -80,24 +86,29 @@ class Part:
 class Cache:
     def __init__(self, spec: Spec, slots: int, device: torch.device) -> None:
         self.spec = spec
-        self.is_latent = spec.record == Record.LATENT
-        rotary = spec.second_width if self.is_latent else 0
+        self.paging = spec.paging
+        is_shared_fp8 = spec.record == Record.SHARED and spec.format == "fp8"
+        self._is_split = spec.record == Record.LATENT or is_shared_fp8
+        rotary = spec.second_width if self._is_split else 0
         shape = slots, spec.groups, spec.first_width + spec.second_width - rotary
-        self.main = Part(spec.format, shape, device)  # A latent, [key | value] or an index key.
+        self.main = Part(spec.format, shape, device)
         # As on a CPU, it is never rounded to 8 bits.
         rotary_format = "bf16" if spec.format in _COLUMNS_PER_SCALE else spec.format
         self.rotary = Part(rotary_format, (slots, spec.groups, rotary), device)
 
     def write(self, slots: torch.Tensor, first: torch.Tensor, second: torch.Tensor | None) -> None:
-        if self.is_latent:
+        if self._is_split:
             self.rotary.write(slots, second)
         elif second is not None:
             first = torch.cat((first, second), -1)
         self.main.write(slots, first)
 
     def read(self, indices: torch.Tensor, run: int) -> list[torch.Tensor]:
-        """Copies of both parts of the records, as `Part.read` gives them."""
+        """Copies, as `Part.read` gives them: both parts of the records, or a shared one whole."""
         main = self.main.read(indices, run)
-        if self.is_latent:
-            return [main, self.rotary.read(indices, run)]
-        return list(main.split([self.spec.first_width, self.spec.second_width], -1))
+        if self.spec.record == Record.KEY_VALUE:
+            return list(main.split([self.spec.first_width, self.spec.second_width], -1))
+        if not self._is_split:
+            return [main]
+        parts = [main, self.rotary.read(indices, run)]
+        return parts if self.spec.record == Record.LATENT else [torch.cat(parts, -1)]

@@ -1,6 +1,7 @@
-"""Routing, and experts whose work has a fixed shape whatever the routing."""
+"""MLPs, and experts whose work has a fixed shape whatever the routing."""
 
-from typing import NamedTuple, TypeAlias
+import math
+from typing import TypeAlias
 
 import torch
 from torch.nn import functional
@@ -8,53 +9,18 @@ from torch.nn import functional
 from abyssal._torch.memory import PIECE
 from abyssal._torch.weights import Weights, stack
 
-Mlp: TypeAlias = tuple[Weights, Weights, Weights]  # Gate, up and down.
-
-_LARGEST = torch.finfo(torch.float32).max
+Mlp: TypeAlias = tuple[Weights, Weights, Weights, float]  # Gate, up, down, and SwiGLU's limit.
 
 
-class Router(NamedTuple):
-    is_sigmoid: bool
-    groups: int
-    groups_kept: int
-    keys_per_group_score: int
-    normalize: bool
-    scale: float
-
-
-def route(
-    logits: torch.Tensor, bias: torch.Tensor | None, router: Router, count: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """From [rows, experts], the chosen experts and their weights, both [rows, count]."""
-    scores = logits.sigmoid() if router.is_sigmoid else logits.softmax(-1)
-    keys = _rankable(scores if bias is None else scores + bias)
-    if router.groups_kept < router.groups:
-        grouped = keys.unflatten(-1, (router.groups, -1))
-        group_scores = _rankable(grouped.topk(router.keys_per_group_score).values.sum(-1))
-        kept = _best(group_scores, router.groups_kept)
-        penalty = torch.full_like(group_scores, -torch.inf).scatter_(-1, kept, 0)
-        keys = (grouped + penalty[..., None]).flatten(-2)
-    chosen = _best(keys, count)
-    if bias is not None:  # A damaged bias must reach the logits.
-        scores = torch.where(bias.isnan(), bias, scores)
-    weights = scores.gather(-1, chosen)
-    if router.normalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return chosen, weights * router.scale
-
-
-def _rankable(keys: torch.Tensor) -> torch.Tensor:
-    return keys.nan_to_num(_LARGEST)
-
-
-def _best(keys: torch.Tensor, count: int) -> torch.Tensor:
-    """Ties go to the lowest index, which `topk` doesn't promise."""
-    return keys.sort(stable=True, descending=True).indices[..., :count]
+def swiglu(gate: torch.Tensor, up: torch.Tensor, limit: float) -> torch.Tensor:
+    if math.isfinite(limit):
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return functional.silu(gate) * up
 
 
 def run_mlp(x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
-    gate, up, down = mlp
-    return down.multiply(functional.silu(gate.multiply(x)) * up.multiply(x))
+    gate, up, down, limit = mlp
+    return down.multiply(swiglu(gate.multiply(x), up.multiply(x), limit))
 
 
 class _Stack:
@@ -91,9 +57,9 @@ class Experts:
 
     def __init__(self, experts: list[Mlp]) -> None:
         self._count = len(experts)
-        self._gate, self._up, self._down = (
-            _Stack(list(each)) for each in zip(*experts, strict=True)
-        )
+        *matrices, limits = zip(*experts, strict=True)
+        self._gate, self._up, self._down = (_Stack(list(each)) for each in matrices)
+        (self._limit,) = set(limits)
 
     def run(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`x` is [rows, hidden]. Choices that aren't from 0 to the count add nothing."""
@@ -126,10 +92,8 @@ class Experts:
 
     def _run_tiles(self, tiles: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         def run(x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-            hidden = functional.silu(self._gate.multiply(x, experts)) * self._up.multiply(
-                x, experts
-            )
-            return self._down.multiply(hidden, experts)
+            gate, up = self._gate.multiply(x, experts), self._up.multiply(x, experts)
+            return self._down.multiply(swiglu(gate, up, self._limit), experts)
 
         step = max(PIECE // self._gate.size, 1)
         return torch.cat(list(map(run, tiles.split(step), owners.split(step))))

@@ -2,32 +2,32 @@
 
 import torch
 
-from abyssal._torch.cache import PAGE_TOKENS, Cache
-from abyssal._torch.plan import Block, Group
+from abyssal._torch.cache import Cache
+from abyssal._torch.sight import Block, Sight
 
 
 def score(
-    cache: Cache, block: Block, queries: torch.Tensor, head_weights: torch.Tensor
+    cache: Cache, sight: Sight, block: Block, queries: torch.Tensor, head_weights: torch.Tensor
 ) -> torch.Tensor:
     """[sequences, queries, keys], from queries of [sequences, queries, heads, width]."""
-    keys = cache.main.read(block.pages, PAGE_TOKENS)[:, 0]
+    keys = cache.main.read(block.runs, sight.run)[:, 0]
     products = (queries.flatten(1, 2) @ keys.mT).relu_().unflatten(1, (queries.shape[1], -1))
     return (head_weights[:, :, None] @ products)[:, :, 0]
 
 
 def select(
-    cache: Cache, group: Group, queries: torch.Tensor, head_weights: torch.Tensor, top_k: int
+    cache: Cache, sight: Sight, queries: torch.Tensor, head_weights: torch.Tensor, top_k: int
 ) -> torch.Tensor:
     """The best positions in rising order, and then -1 for a row that has fewer."""
-    best = queries.new_full((*group.shape, top_k), -torch.inf)
+    best = queries.new_full((*sight.shape, top_k), -torch.inf)
     chosen = torch.full_like(best, -1, dtype=torch.int64)
-    for block in group.blocks:
+    for block in sight.blocks:
         # A NaN ranks first, and nothing that is visible ranks with what is not.
-        scores = score(cache, block, queries, head_weights).nan_to_num(torch.inf)
+        scores = score(cache, sight, block, queries, head_weights).nan_to_num(torch.inf)
         scores = torch.cat(
-            (best, scores.masked_fill_(block.positions >= group.visible, -torch.inf)), -1
+            (best, scores.masked_fill_(block.positions >= sight.visible, -torch.inf)), -1
         )
-        positions = torch.cat((chosen, block.positions.expand(*group.shape, -1)), -1)
+        positions = torch.cat((chosen, block.positions.expand(*sight.shape, -1)), -1)
         best, chosen = _keep_best(scores, positions, top_k)
     return chosen
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from abyssal._errors import Error
-from abyssal._torch import fp8
+from abyssal._torch import fp8, mxfp4
 from abyssal._torch.memory import PIECE
 
 _CACHED_PIECE = 2**20  # On a CPU, small pieces stay in its cache, and starting one costs little.
@@ -20,7 +20,6 @@ class Layout(NamedTuple):
     heads: int
     rows: int
     columns: int
-    columns_per_scale: int
 
 
 @dataclass
@@ -41,13 +40,15 @@ class Weights:
     def values(self, dtype: torch.dtype) -> torch.Tensor:
         if self.scales is None:
             return self.codes.to(dtype)
-        codes, scales = self.codes, self.scales.float()
+        codes, scales = self.codes, self.scales
         if self.format == "fp8":
             codes, scales = fp8.as_halves(codes), scales * fp8.HALF_SCALE
+        elif self.format == "mxfp4":
+            codes, scales = mxfp4.as_halves(codes), mxfp4.decode_scales(scales)
         elif self.format == "q4":
             codes = torch.cat((codes & 15, codes >> 4), -1).view(torch.int8).sub_(8)
         # Each pass over so many values counts, and this one both scales and rounds.
-        scaled = torch.mul(codes, scales, out=torch.empty_like(codes, dtype=dtype))
+        scaled = torch.mul(codes, scales.float(), out=torch.empty_like(codes, dtype=dtype))
         return scaled.flatten(2)[..., : self.columns]
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
@@ -79,13 +80,17 @@ def load(
     device: torch.device,
 ) -> Weights:
     """From the codes and scales of src/formats/plain_matrix.h, which are only lent."""
-    name, heads, rows, columns, block = layout
+    name, heads, rows, columns = layout
     codes = torch.frombuffer(plain, dtype=_FLOATS.get(name, torch.int8)).view(heads, rows, -1)
     scales = None
     if factors is not None:
-        codes = codes.unflatten(2, (-1, block))
         scales = torch.frombuffer(factors, dtype=torch.float32).view(heads, rows, -1, 1)
-        scales = scales.to(device, torch.float32 if name == "fp8" else torch.float16, copy=True)
+        codes = codes.unflatten(2, (scales.shape[2], -1))
+        if name == "mxfp4":
+            codes, scales = codes.view(torch.uint8), mxfp4.encode_scales(scales)
+        elif name != "fp8":
+            scales = scales.half()
+        scales = scales.to(device, copy=True)
     if name == "q4":  # A block's first half lies in the low nibbles.
         nibbles = (codes + 8).view(torch.uint8)
         codes = nibbles[..., :16] | (nibbles[..., 16:] << 4)

@@ -9,7 +9,7 @@ from ascend_stand_in import StandIn
 
 import engines
 from abyssal._cli.check import check
-from abyssal._torch import device, plan
+from abyssal._torch import device, sight
 from abyssal._torch.ascend import Ascend
 
 SUM = [{"role": "user", "content": "What is 418 + 267?"}]
@@ -63,13 +63,13 @@ def test_an_older_release_may_lack_them(on_ascend):
     ],
 )
 def test_the_stand_in_rejects_other_conventions(on_ascend, monkeypatch, capsys, convention, rule):
-    right = plan.Group.totals_and_lengths.func
+    right = sight.Sight.totals_and_lengths.func
 
-    def wrong(group):
-        totals, *rest = right(group)
+    def wrong(self):
+        totals, *rest = right(self)
         return convention(totals), *rest
 
-    monkeypatch.setattr(plan.Group, "totals_and_lengths", property(wrong))
+    monkeypatch.setattr(sight.Sight, "totals_and_lengths", property(wrong))
     on_ascend(StandIn())
     assert capsys.readouterr().err.count(rule) == 2
 

@@ -175,7 +175,7 @@ def test_expert_work_stays_within_three_times_top_k(rows):
         codes = torch.randint(-9, 9, (1, width, 1, width), dtype=torch.int8)
         return weights.Weights("q8", width, codes, scales / 30, torch.float32)
 
-    plain = [(matrix(), matrix(), matrix()) for _ in range(count)]
+    plain = [(matrix(), matrix(), matrix(), torch.inf) for _ in range(count)]
     x, shares = torch.randn(rows, width), torch.rand(rows, top_k)
     run = functools.partial(experts.run_mlp, x[None])
     every = torch.stack([run(mlp)[0] for mlp in plain], 1)
