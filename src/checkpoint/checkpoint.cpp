@@ -22,6 +22,18 @@ bool stays_inside(const std::string& name) {
          std::find(path.begin(), path.end(), "..") == path.end();
 }
 
+// transformers' save_pretrained undoes only some of the renaming that it did to V4's tensors.
+std::string as_transformers_saves(std::string name) {
+  for (const auto& [published, saved] :
+       {std::pair<std::string_view, std::string_view>{"embed.", "embed_tokens."},
+        {"hc_head_", "hc_head.hc_"},
+        {"attn.kv_norm.", "attn.norm."}}) {
+    if (const size_t at = name.find(published); at != name.npos)
+      name.replace(at, published.size(), saved);
+  }
+  return "model." + name;
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(fs::path folder, StorageConfig storage)
@@ -65,10 +77,27 @@ const Safetensors& Checkpoint::shard_with(const std::string& tensor) {
   return shard_named(found->second);
 }
 
+std::string Checkpoint::name_on_disk(const Part& part) const {
+  const std::string published = storage_.tensor_prefix + part.tensor;
+  if (shard_of_.contains(published)) return published;
+  const std::string saved = as_transformers_saves(published);
+  return shard_of_.contains(saved) ? saved : published;
+}
+
+// V4 has STEM.scale beside STEM.weight. The others add an ending to the whole name.
+std::string Checkpoint::scales_of(const std::string& name) const {
+  const std::string sibling = name.substr(0, name.rfind('.')) + ".scale";
+  const std::string longer = name + storage_.fp8_scale_ending;
+  if (shard_of_.contains(sibling)) return sibling;
+  if (shard_of_.contains(longer)) return longer;
+  throw TensorMismatch(listing_, " has no scales for ", quote(name), ": neither ", quote(longer),
+                       " nor ", quote(sibling));
+}
+
 std::unique_ptr<TensorReader> Checkpoint::open(const Part& part, Role /*role*/) {
-  const std::string name = storage_.tensor_prefix + part.tensor;
-  const auto stored = [&](const std::string& suffix, const std::vector<int64_t>& shape) {
-    return StoredTensor(shard_with(name + suffix), name + suffix, shape);
+  const std::string name = name_on_disk(part);
+  const auto stored = [&](const std::string& tensor, const std::vector<int64_t>& shape) {
+    return StoredTensor(shard_with(tensor), tensor, shape);
   };
   const auto undeclared = [&](const char* format) {
     fail("tensor ", quote(name), " is stored as ", format,
@@ -76,24 +105,33 @@ std::unique_ptr<TensorReader> Checkpoint::open(const Part& part, Role /*role*/) 
   };
   const int rows = part.rows;
   const int columns = part.columns;
-  if (columns == 0) return read_floats(stored("", {rows}));
+  if (columns == 0) return read_floats(stored(name, {rows}));
+  if (part.index_bound > 0) return read_indices(stored(name, {rows, columns}));
 
   if (shard_of_.contains(name + "_packed")) {
     const int group = storage_.int4_group;
     if (group == 0) undeclared("packed integers");
-    return read_int4(stored("_packed", {rows, ceil_div(columns, 8)}),
-                     stored("_scale", {rows, ceil_div(columns, group)}), columns, group);
+    return read_int4(stored(name + "_packed", {rows, ceil_div(columns, 8)}),
+                     stored(name + "_scale", {rows, ceil_div(columns, group)}), columns, group);
   }
-  if (shard_with(name).tensor(name).dtype == "F8_E4M3") {
+  const TensorEntry& entry = shard_with(name).tensor(name);
+  if (entry.dtype == "F8_E4M3") {
     const Encoding encoding{WeightFormat::kFp8, storage_.fp8_block_rows,
                             storage_.fp8_block_columns};
     if (encoding.block_rows == 0) undeclared("FP8");
-    return read_fp8(stored("", {rows, columns}),
-                    stored(storage_.fp8_scale_ending, {ceil_div(rows, encoding.block_rows),
-                                                       ceil_div(columns, encoding.block_columns)}),
+    return read_fp8(stored(name, {rows, columns}),
+                    stored(scales_of(name), {ceil_div(rows, encoding.block_rows),
+                                             ceil_div(columns, encoding.block_columns)}),
                     encoding);
   }
-  return read_floats(stored("", {rows, columns}));
+  // With a whole byte for each column it would be INT8, which is refused below.
+  if (entry.dtype == "I8" && entry.shape != std::vector<int64_t>{rows, columns}) {
+    require(columns % kBlockColumns == 0, "tensor ", quote(name), " is stored as FP4, but has ",
+            columns, " columns, which are not whole blocks of 32");
+    return read_fp4(stored(name, {rows, columns / 2}),
+                    stored(scales_of(name), {rows, columns / kBlockColumns}));
+  }
+  return read_floats(stored(name, {rows, columns}));
 }
 
 std::string Checkpoint::fingerprint() const {

@@ -22,6 +22,8 @@ class Checkpoint final : public WeightSource {
 
  private:
   void read_index(const std::filesystem::path& path);
+  std::string name_on_disk(const Part& part) const;
+  std::string scales_of(const std::string& name) const;
   const Safetensors& shard_named(const std::string& name);
   const Safetensors& shard_with(const std::string& tensor);
 

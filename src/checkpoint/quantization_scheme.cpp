@@ -41,7 +41,7 @@ StorageConfig read_fp8_method(const Fields& fields) {
   }
   refuse_other_keys(fields, {"quant_method", "fmt", "weight_block_size", "scale_fmt",
                              "activation_scheme", "kv_cache_scheme", "modules_to_convert",
-                             "modules_to_not_convert", "ignored_layers", "ignore"});
+                             "modules_to_not_convert", "ignored_layers", "ignore", "expert_dtype"});
   fields.choice("fmt", {"e4m3"}, 0);
   fields.choice("scale_fmt", {"float", "ue8m0"}, 0);  // The second holds only powers of two.
   StorageConfig scheme;
@@ -96,8 +96,11 @@ void read_quantization(const Fields& config, StorageConfig& storage) {
     const Fields fields = config.object(key);
     if (!fields.has("quant_method") && fields.has("bits"))
       config.reject(key, concat("MLX's quantised weights are not supported: ", kRemedy));
-    if (!fields.has("quant_method") && fields.has("quant_algo"))
-      fields.reject("quant_algo", concat("ModelOpt's weights are not supported: ", kRemedy));
+    // NVIDIA's V4 keeps DeepSeek's quant_method, and names NVFP4 only for its experts.
+    for (const char* algorithm : {"moe_quant_algo", "quant_algo"}) {
+      if (fields.has(algorithm))
+        fields.reject(algorithm, concat("ModelOpt's weights are not supported: ", kRemedy));
+    }
     StorageConfig given = fields.choice("quant_method", {"fp8", "compressed-tensors"}) == 0
                               ? read_fp8_method(fields)
                               : read_compressed_tensors(fields);

@@ -34,9 +34,10 @@ TensorEntry read_entry(const Fields& fields, int64_t data_offset) {
 }  // namespace
 
 int element_bytes(const std::string& dtype) {
+  if (dtype == "I64") return 8;
   if (dtype == "F32" || dtype == "I32") return 4;
   if (dtype == "BF16" || dtype == "F16") return 2;
-  return dtype == "F8_E4M3" || dtype == "U8" ? 1 : 0;
+  return dtype == "F8_E4M3" || dtype == "F8_E8M0" || dtype == "I8" || dtype == "U8" ? 1 : 0;
 }
 
 Safetensors::Safetensors(const std::filesystem::path& path, File::Mode mode) : file_(path, mode) {

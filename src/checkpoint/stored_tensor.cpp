@@ -1,6 +1,8 @@
 #include "checkpoint/stored_tensor.h"
 
 #include <algorithm>
+#include <cmath>
+#include <optional>
 
 #include "checkpoint/mismatch.h"
 #include "core/error.h"
@@ -38,6 +40,47 @@ class FloatReader final : public TensorReader {
   StoredTensor values_;
 };
 
+template <typename Integer>
+class IndexReader final : public TensorReader {
+ public:
+  explicit IndexReader(StoredTensor values) : TensorReader({}), values_(std::move(values)) {}
+
+  void read(int first_row, int rows, float* codes, float* /*scales*/) const override {
+    const std::vector<std::byte> bytes = values_.read_rows(first_row, rows);
+    for (int64_t i = 0; i < rows * values_.row_width(); ++i)
+      codes[i] = static_cast<float>(load<Integer>(bytes.data(), i));
+  }
+
+ private:
+  StoredTensor values_;
+};
+
+// Floats, or E8M0, in which byte n is 2^(n - 127). Its NaN, 255, thus comes out as infinity.
+class Scales {
+ public:
+  explicit Scales(const StoredTensor& values) : values_(values) {
+    if (values.dtype() != "F8_E8M0") floats_ = float_format(values);
+  }
+
+  std::vector<float> read(int first_row, int rows) const {
+    const std::vector<std::byte> bytes = values_.read_rows(first_row, rows);
+    std::vector<float> scales(rows * values_.row_width());
+    if (floats_) {
+      widen_codes(*floats_, bytes.data(), std::ssize(scales), scales.data());
+    } else {
+      std::ranges::transform(bytes, scales.begin(), [](std::byte exponent) {
+        return std::ldexp(1.0F, std::to_integer<int>(exponent) - 127);
+      });
+    }
+    if (!std::isfinite(max_magnitude(scales))) values_.reject("holds NaN or infinity");
+    return scales;
+  }
+
+ private:
+  StoredTensor values_;
+  std::optional<WeightFormat> floats_;
+};
+
 class ScaledReader final : public TensorReader {
  public:
   ScaledReader(const Encoding& encoding, StoredTensor codes, const StoredTensor& scales,
@@ -52,8 +95,7 @@ class ScaledReader final : public TensorReader {
     const auto [format, block_rows, block_columns] = encoding();
     const int first_block = first_row / block_rows;
     const int scale_rows = (first_row + rows - 1) / block_rows - first_block + 1;
-    std::vector<float> block_scales(scale_rows * blocks_);
-    scales_.read(first_block, scale_rows, block_scales.data(), nullptr);
+    const std::vector<float> block_scales = scales_.read(first_block, scale_rows);
 
     const std::vector<std::byte> bytes = codes_.read_rows(first_row, rows);
     for (int row = 0; row < rows; ++row, codes += columns_, scales += columns_) {
@@ -67,9 +109,48 @@ class ScaledReader final : public TensorReader {
 
  private:
   StoredTensor codes_;
-  FloatReader scales_;
+  Scales scales_;
   int columns_;
   int64_t blocks_;  // In a row.
+};
+
+class Fp4Reader final : public TensorReader {
+ public:
+  Fp4Reader(StoredTensor codes, StoredTensor scales)
+      : TensorReader({kFormat, 1, kBlockColumns}),
+        codes_(std::move(codes)),
+        scales_(std::move(scales)) {}
+
+  void read(int first_row, int rows, float* codes, float* scales) const override {
+    widen_blocks(kFormat, read_blocks(first_row, rows), codes, scales);
+  }
+
+  bool has_blocks() const override { return true; }
+
+  std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
+    const std::vector<std::byte> pairs = codes_.read_rows(first_row, rows);
+    const std::vector<std::byte> exponents = scales_.read_rows(first_row, rows);
+    std::vector<CodedBlock> blocks(exponents.size());
+    for (int64_t b = 0; b < std::ssize(blocks); ++b) {
+      Codes codes;
+      for (int64_t i = 0; i < kBlockColumns / 2; ++i) {
+        const auto pair = std::to_integer<uint8_t>(pairs[b * (kBlockColumns / 2) + i]);
+        codes[2 * i] = pair & 15;
+        codes[2 * i + 1] = pair >> 4;
+      }
+      blocks[b].set_codes<kFormat>(codes);
+      blocks[b].scale = std::to_integer<uint32_t>(exponents[b]);
+      if (!is_finite(kFormat, blocks[b]))
+        scales_.reject("holds NaN, or a scale that could give an infinite weight");
+    }
+    return blocks;
+  }
+
+ private:
+  static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
+
+  StoredTensor codes_;
+  StoredTensor scales_;
 };
 
 }  // namespace
@@ -90,6 +171,15 @@ void widen_codes(WeightFormat format, const std::byte* __restrict bytes, int64_t
       out[i] = static_cast<float>((load<uint8_t>(bytes, i / 2) >> (i % 2 * 4) & 15) - 8);
     }
   }
+}
+
+void widen_blocks(WeightFormat format, std::span<const CodedBlock> blocks, float* codes,
+                  float* scales) {
+  for (const CodedBlock& block : blocks) {
+    const Levels levels = levels_of(format, block);
+    for (int c = 0; c < kBlockColumns; ++c) *codes++ = levels.value(c);
+  }
+  std::fill_n(scales, blocks.size() * kBlockColumns, 1.0F);
 }
 
 StoredTensor::StoredTensor(const Safetensors& shard, std::string name,
@@ -117,9 +207,21 @@ std::unique_ptr<TensorReader> read_floats(const StoredTensor& values) {
   return std::make_unique<FloatReader>(values);
 }
 
+std::unique_ptr<TensorReader> read_indices(const StoredTensor& values) {
+  if (values.dtype() == "I64") return std::make_unique<IndexReader<int64_t>>(values);
+  if (values.dtype() == "I32") return std::make_unique<IndexReader<int32_t>>(values);
+  values.reject(concat("must be I64 or I32, not ", quote(values.dtype())));
+}
+
 std::unique_ptr<TensorReader> read_fp8(const StoredTensor& codes, const StoredTensor& scales,
                                        const Encoding& encoding) {
   return std::make_unique<ScaledReader>(encoding, codes, scales, codes.row_width());
+}
+
+std::unique_ptr<TensorReader> read_fp4(const StoredTensor& codes, const StoredTensor& scales) {
+  if (scales.dtype() != "F8_E8M0")
+    scales.reject(concat("must be F8_E8M0, not ", quote(scales.dtype())));
+  return std::make_unique<Fp4Reader>(codes, scales);
 }
 
 std::unique_ptr<TensorReader> read_int4(const StoredTensor& codes, const StoredTensor& scales,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "checkpoint/safetensors.h"
 #include "checkpoint/weight_source.h"
@@ -27,12 +28,22 @@ class StoredTensor {
 // From floats of any width, or from INT4.
 void widen_codes(WeightFormat format, const std::byte* bytes, int64_t count, float* out);
 
+// Whole values, with scales of 1.
+void widen_blocks(WeightFormat format, std::span<const CodedBlock> blocks, float* codes,
+                  float* scales);
+
 // F32, F16 or BF16.
 std::unique_ptr<TensorReader> read_floats(const StoredTensor& values);
 
-// E4M3 with one scale a block. Blocks at the edges are ragged, not padded.
+// I32 or I64, as floats.
+std::unique_ptr<TensorReader> read_indices(const StoredTensor& values);
+
+// E4M3 with one scale a block, a float or E8M0. Blocks at the edges are ragged, not padded.
 std::unique_ptr<TensorReader> read_fp8(const StoredTensor& codes, const StoredTensor& scales,
                                        const Encoding& encoding);
+
+// DeepSeek V4's FP4: two to a byte from the low bits up, with an E8M0 scale for each 32.
+std::unique_ptr<TensorReader> read_fp4(const StoredTensor& codes, const StoredTensor& scales);
 
 // compressed-tensors' INT4: eight to an int32 from the low bits up, each 8 too high.
 std::unique_ptr<TensorReader> read_int4(const StoredTensor& codes, const StoredTensor& scales,

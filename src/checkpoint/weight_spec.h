@@ -61,6 +61,7 @@ struct WeightSpec {
   bool copy = false;          // Repeats another weight's values in another order.
   bool prefill_only = false;  // A decode step doesn't read it.
   bool reads_norm = false;    // It takes the output of the norm before its block.
+  bool only_ranks = false;    // Of an indexer, so that a NaN in it would never reach the logits.
   bool keeps_fp4 = false;     // It was trained in FP4, so q4, q8 and FP8 could only lose.
   ShardAxis column_axis = ShardAxis::kNone;
   int expert = 0;  // The number of a routed one.

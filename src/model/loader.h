@@ -4,8 +4,8 @@
 #include <string>
 
 #include "backend/device.h"
-#include "core/error.h"
 #include "model/block.h"
+#include "weights/pack.h"
 #include "weights/weight_store.h"
 
 namespace abyssal {
@@ -53,14 +53,9 @@ class Loader {
   // A table of whole numbers. The file is checked here, since a converted one is read nowhere else.
   Owned<int32_t> indices(const std::string& name, int bound) const {
     const View<const float> values = store_.floats(prefix_ + name);
-    std::vector<int32_t> whole;
-    for (const float value : std::span(values.data, values.at(values.rows))) {
-      if (!(value >= 0 && value < static_cast<float>(bound) && value == std::floor(value))) {
-        fail("row ", std::ssize(whole) / values.width, " of the table ", quote(prefix_ + name),
-             " holds ", value, ", but must hold whole numbers from 0 to ", bound - 1);
-      }
-      whole.push_back(static_cast<int32_t>(value));
-    }
+    const std::span all(values.data, values.at(values.rows));
+    check_indices(prefix_ + name, all, values.width, bound);
+    const std::vector<int32_t> whole(all.begin(), all.end());
     return uploaded<int32_t>(values, whole);
   }
 

@@ -90,7 +90,9 @@ void read_v4_layers(const Fields& fields, ModelConfig& config) {
   config.residual = {fields.integer("hc_mult", 2, kMaxStreams),
                      fields.integer("hc_sinkhorn_iters", 1, 1000),
                      static_cast<float>(fields.number("hc_eps", 0, 1)), config.norm_epsilon};
-  config.has_dspark = fields.integer("dspark_block_size", 0, INT32_MAX, 0) > 0;
+  // A GGUF file of a later release may have been given April's draft layer.
+  const bool grafted = fields.has("gguf") && fields.object("gguf").flag("draft_layer");
+  config.has_dspark = fields.integer("dspark_block_size", 0, INT32_MAX, 0) > 0 && !grafted;
   config.storage.fp4_experts = fields.text("expert_dtype", "") == "fp4";
 }
 

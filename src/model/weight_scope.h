@@ -26,6 +26,13 @@ class WeightScope {
     return inner;
   }
 
+  // For weights that decide which keys are attended to, and nothing else.
+  WeightScope only_ranking() const {
+    WeightScope inner = *this;
+    inner.only_ranks_ = true;
+    return inner;
+  }
+
   // The parts, stacked by rows.
   WeightSpec& add(const std::string& name, Role role, std::vector<Part> parts,
                   ShardAxis column_axis = ShardAxis::kNone) const {
@@ -33,6 +40,7 @@ class WeightScope {
     spec.name = ours_ + name;
     spec.role = role;
     spec.layer = layer_;
+    spec.only_ranks = only_ranks_;
     spec.columns = parts[0].columns;
     spec.column_axis = column_axis;
     for (Part& part : parts) {
@@ -91,6 +99,7 @@ class WeightScope {
   std::string ours_;
   std::string on_disk_;
   int layer_ = -1;
+  bool only_ranks_ = false;
 };
 
 }  // namespace abyssal

@@ -107,7 +107,7 @@ class PanelPacker {
   void pack(int first_row, int rows, std::byte* panel) {
     gather(codes_, first_row, rows, 1, layout_.padded_columns(), panel_codes_);
     // Elsewhere these reach the logits. Codes have no room for them, and an indexer only ranks.
-    const bool would_hide = has_scales(layout_.format) || spec_.role == Role::kIndexer;
+    const bool would_hide = has_scales(layout_.format) || spec_.only_ranks;
     if (would_hide && !std::isfinite(max_magnitude(panel_codes_))) reject("holds NaN or infinity");
     if (has_scales(layout_.format)) {
       if (keeps_codes_) {
@@ -161,6 +161,13 @@ class PanelPacker {
   std::vector<float> panel_scales_;
 };
 
+// The faults that a vector or a table would not show in the logits.
+void check_floats(const WeightSpec& spec, const Part& part, std::span<const float> values) {
+  require(!spec.only_ranks || std::isfinite(max_magnitude(values)), "tensor ", quote(part.tensor),
+          " holds NaN or infinity");
+  if (part.index_bound > 0) check_indices(part.tensor, values, part.columns, part.index_bound);
+}
+
 void copy_floats(const PlannedWeight& weight, const Readers& readers,
                  std::span<const float> divisors, std::byte* out) {
   std::memset(out, 0, weight.bytes());
@@ -171,6 +178,7 @@ void copy_floats(const PlannedWeight& weight, const Readers& readers,
     std::vector<float> scales(has_scales(readers[i]->encoding().format) ? count : 0);
     readers[i]->read(rows.first, rows.count, values + first, scales.data());
     std::transform(scales.begin(), scales.end(), values + first, values + first, std::multiplies());
+    check_floats(weight.spec, weight.spec.parts[i], std::span(values + first, count));
     first += count;
   }
   for (size_t i = 0; i < divisors.size(); ++i) values[i] /= divisors[i];
@@ -221,6 +229,17 @@ void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, s
 }
 
 }  // namespace
+
+void check_indices(const std::string& table, std::span<const float> values, int columns,
+                   int bound) {
+  for (int64_t i = 0; const float value : values) {
+    if (!(value >= 0 && value < static_cast<float>(bound) && value == std::floor(value))) {
+      fail("row ", i / columns, " of the table ", quote(table), " holds ", value,
+           ", but must hold whole numbers from 0 to ", bound - 1);
+    }
+    ++i;
+  }
+}
 
 void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool,
                  std::byte* out) {

@@ -10,4 +10,7 @@ namespace abyssal {
 void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool,
                  std::byte* out);
 
+// Throws unless all are whole numbers from 0 to below `bound`.
+void check_indices(const std::string& table, std::span<const float> values, int columns, int bound);
+
 }  // namespace abyssal

@@ -1,6 +1,8 @@
 """Writes the golden logits: `python tests/golden/generate.py [VARIANT ...]`.
 
-Needs torch and transformers 5.17. Older releases scale V2's softmax and mask expert groups wrongly.
+Needs torch, and transformers 5.27.1 for V4 or 5.17 for the others. With no name, it writes all the
+variants that the installed release is for. Older releases scale V2's softmax and mask expert groups
+wrongly.
 """
 
 import sys
@@ -15,9 +17,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
 
 import checkpoints
 import golden
-from variants import VARIANTS
+from variants import V4_VARIANTS, VARIANTS
 
-TRANSFORMERS_RELEASE = "5.17."
 # Rounding moves a router's keys by about 1e-6 of their size, and must not change a choice.
 LEAST_MARGIN = 5e-5
 MASKED = -1e30
@@ -86,12 +87,21 @@ def run_oracle(name):
     return golden.Golden(tokens, positions, logits.numpy()[positions], digest), closest.margin
 
 
+def chosen(variants):
+    """Those on the command line, or else all whose oracle is installed."""
+    releases = {name: "5.27.1" if name in V4_VARIANTS else "5.17." for name in variants}
+    possible = [name for name in variants if transformers.__version__.startswith(releases[name])]
+    names = sys.argv[1:] or possible or variants
+    for name in names:
+        if name not in possible:
+            raise SystemExit(f"{name} needs transformers {releases[name].rstrip('.')}")
+    return names
+
+
 def main():
-    if not transformers.__version__.startswith(TRANSFORMERS_RELEASE):
-        raise SystemExit(f"needs transformers {TRANSFORMERS_RELEASE}x")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    for name in sys.argv[1:] or VARIANTS:
+    for name in chosen(VARIANTS):
         record, margin = run_oracle(name)
         if margin < LEAST_MARGIN:
             raise SystemExit(f"{name}: a choice hangs on a margin of {margin:.1e}; change its seed")

@@ -1,7 +1,8 @@
-"""Writes the golden draft logits: `python tests/golden/generate_drafts.py`.
+"""Writes the golden draft logits: `python tests/golden/generate_drafts.py [VARIANT ...]`.
 
 transformers drops a checkpoint's draft layer. So that layer is given to it as a model of one layer,
-and runs over the whole sequence again for each draft, with no cache.
+and runs over the whole sequence again for each draft, with no cache. The releases that it needs are
+those of generate.py.
 """
 
 import itertools
@@ -9,10 +10,11 @@ import itertools
 import numpy as np
 import torch
 import transformers
-from generate import LEAST_MARGIN, ClosestChoice, load_oracle
+from generate import LEAST_MARGIN, ClosestChoice, chosen, load_oracle
 
 import checkpoints
 import golden
+from v4_tensors import DRAFT_LAYER, is_v4
 
 DRAFTS = 3
 
@@ -58,19 +60,71 @@ def draft_logits(checkpoint, model, drafter, tokens):
     return torch.stack(rows).numpy()
 
 
+def v4_draft_model(checkpoint):
+    plain = checkpoint.dequantized(draft_layer=True)
+    tensors = {name: plain.tensors[name] for name in ("embed.weight", "head.weight")}
+    for name, tensor in plain.tensors.items():
+        own = name.removeprefix(DRAFT_LAYER)
+        if own != name and own.startswith(("attn", "ffn", "hc_attn", "hc_ffn")):
+            tensors[f"layers.0.{own}"] = tensor
+        elif own != name and own.startswith(("hc_head", "norm")):
+            tensors[own] = tensor
+    config = plain.config | {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+    return load_oracle(checkpoints.Checkpoint(plain.variant, config, tensors))
+
+
+def run_v4(model, tokens, first_streams=None):
+    """The logits, and the streams [tokens, streams, hidden] that the last layer leaves."""
+    last, body = [], model.model
+
+    def replace_streams(_, arguments):
+        return arguments if first_streams is None else (first_streams[None], *arguments[1:])
+
+    with (
+        body.layers[0].register_forward_pre_hook(replace_streams),
+        body.hc_head.register_forward_pre_hook(lambda _, arguments: last.extend(arguments[0])),
+    ):
+        return model(torch.tensor([tokens]), use_cache=False).logits[0], last[0]
+
+
+def v4_draft_logits(checkpoint, model, drafter, tokens):
+    weights = checkpoint.dequantized(draft_layer=True).tensors
+
+    def projected(x, letter):
+        norm, matrix = (
+            torch.tensor(weights[f"{DRAFT_LAYER}{letter}{name}.weight"].data)
+            for name in ("norm", "_proj")
+        )
+        epsilon = checkpoint.config["rms_norm_eps"]
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], norm, epsilon) @ matrix.T
+
+    _, streams = run_v4(model, tokens[:-1])
+    following, rows = tokens[1:], []
+    for _ in range(DRAFTS):
+        embedded = model.model.embed_tokens(torch.tensor(following))
+        inputs = projected(embedded, "e")[:, None] + projected(streams, "h")
+        logits, own_streams = run_v4(drafter, following, inputs)
+        rows.append(logits[-1])
+        streams = torch.cat([streams, own_streams[-1:]])
+        following = [*following, torch.topk(rows[-1], 1).indices.item()]
+    return torch.stack(rows).numpy()
+
+
 @torch.inference_mode()
 def main():
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    records = {}
-    for name in golden.DRAFTING_VARIANTS:
+    records = dict(np.load(golden.DRAFTS_FILE)) if golden.DRAFTS_FILE.exists() else {}
+    for name in chosen(golden.DRAFTING_VARIANTS):
         checkpoint = checkpoints.build(name)
-        model, drafter = load_oracle(checkpoint), draft_model(checkpoint)
+        v4 = is_v4(checkpoint.config)
+        make, run = (v4_draft_model, v4_draft_logits) if v4 else (draft_model, draft_logits)
+        model, drafter = load_oracle(checkpoint), make(checkpoint)
         for seed in itertools.count():  # Until no choice hangs on rounding.
             tokens = checkpoints.random_tokens(max(golden.DRAFTED_LENGTHS), seed)
             with ClosestChoice() as closest:
                 prefixes = (tokens[:length] for length in golden.DRAFTED_LENGTHS)
-                logits = [draft_logits(checkpoint, model, drafter, each) for each in prefixes]
+                logits = [run(checkpoint, model, drafter, each) for each in prefixes]
             if closest.margin >= LEAST_MARGIN:
                 break
         records |= {f"{name} tokens": tokens, f"{name} logits": logits}

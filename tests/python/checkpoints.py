@@ -7,15 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 import seeded
+import v4_tensors
 from tensors import (
     INT4_GROUP,
     Tensor,
+    dequantize_fp4,
     dequantize_fp8,
     dequantize_int4,
     encode,
     pack_int4,
     write_safetensors,
 )
+from v4_tensors import is_v4
 from variants import VARIANTS, Variant
 
 # Attention over near-equal scores averages mistakes away, so queries are enlarged.
@@ -44,26 +47,30 @@ class Checkpoint:
             _write_shards(folder, tensors, self.variant.shards)
         return folder
 
-    def dequantized(self):
+    def dequantized(self, draft_layer=False):
         """The same model in plain float32, without the tensors that an engine must skip."""
-        draft_layer = f"model.layers.{self.config['num_hidden_layers']}."
+        drafts = (f"model.layers.{self.config['num_hidden_layers']}.", v4_tensors.DRAFT_LAYER)
         quantization = self.config.get("quantization_config")
-        floats = {}
+        floats, tables = {}, {}
         for name, tensor in self.tensors.items():
             stem, _, suffix = name.rpartition(".")
-            if name.startswith(draft_layer):
+            if name.startswith(drafts) and not draft_layer:
                 continue
             if tensor.dtype == "F8_E4M3":
-                scales = self.tensors[f"{stem}.weight_scale_inv"]
+                scales = self.tensors[f"{stem}.{_scale_suffix(self.config)}"]
                 floats[name] = dequantize_fp8(tensor, scales, quantization["weight_block_size"])
+            elif tensor.dtype == "I8":
+                floats[name] = dequantize_fp4(tensor, self.tensors[f"{stem}.scale"])
             elif suffix == "weight_packed":
                 scales = self.tensors[f"{stem}.weight_scale"]
                 floats[f"{stem}.weight"] = dequantize_int4(tensor, scales)
             elif suffix in ("weight", "bias", ROUTER_BIAS):
                 floats[name] = tensor.floats()
+            elif is_v4(self.config) and suffix != "scale":
+                tables[name] = tensor
         config = {key: value for key, value in self.config.items() if key != "quantization_config"}
         config["dtype" if "dtype" in config else "torch_dtype"] = "float32"
-        tensors = {name: Tensor("F32", values) for name, values in floats.items()}
+        tensors = {name: Tensor("F32", values) for name, values in floats.items()} | tables
         return Checkpoint(Variant(config, dtype="F32"), config, tensors)
 
 
@@ -72,7 +79,7 @@ def build(name, **config_changes):
     variant = VARIANTS[name]
     config = json.loads(json.dumps(variant.config | config_changes))
     tensors = {}
-    for tensor_name, shape in _shapes(config):
+    for tensor_name, shape in v4_tensors.shapes(config) if is_v4(config) else _shapes(config):
         tensors |= _draw(variant, config, tensor_name, shape)
     return Checkpoint(variant, config, tensors)
 
@@ -176,6 +183,8 @@ def _draw(variant, config, name, shape):
     stem, _, suffix = name.rpartition(".")
     module = stem.rpartition(".")[2]
     gain = (QUERY_GAINS | variant.gains).get(module, 1.0)
+    if is_v4(config) and suffix != "weight":
+        return {name: v4_tensors.draw_table(config, key, name, shape)}
     if suffix == ROUTER_BIAS:
         return {name: encode(0.1 * seeded.normal(key, shape), "F32")}
     if suffix == "bias":
@@ -185,23 +194,32 @@ def _draw(variant, config, name, shape):
 
     deviation = gain / math.sqrt(shape[1])
     quantization = config.get("quantization_config", {})
-    if quantization.get("quant_method") == "fp8" and module not in NEVER_FP8:
-        return _draw_fp8(key, stem, shape, deviation, quantization)
+    if config.get("expert_dtype") == "fp4" and ".experts." in name:
+        return v4_tensors.draw_fp4(key, stem, shape, deviation)
+    in_fp8 = v4_tensors.IN_FP8.search(name) if is_v4(config) else module not in NEVER_FP8
+    if quantization.get("quant_method") == "fp8" and in_fp8:
+        return _draw_fp8(key, stem, shape, deviation, config)
     if quantization.get("quant_method") == "compressed-tensors" and ".experts." in name:
         return _draw_int4(key, stem, shape, deviation)
     return {name: encode(deviation * seeded.normal(key, shape), variant.dtype)}
 
 
-def _draw_fp8(key, stem, shape, deviation, quantization):
+def _scale_suffix(config):
+    return "scale" if is_v4(config) else "weight_scale_inv"
+
+
+def _draw_fp8(key, stem, shape, deviation, config):
+    quantization = config["quantization_config"]
     code_deviation = 140  # The tails reach E4M3's largest value.
     block = quantization["weight_block_size"]
     blocks = (math.ceil(shape[0] / block[0]), math.ceil(shape[1] / block[1]))
     scales = seeded.uniform(f"{key} scales", blocks, 0.5, 1.5) * deviation / code_deviation
-    if quantization.get("scale_fmt") == "ue8m0":
+    if in_powers := quantization.get("scale_fmt") == "ue8m0":
         scales = np.ldexp(0.5, np.frexp(scales * math.sqrt(2))[1])
+    scale_type = "F8_E8M0" if in_powers and is_v4(config) else "F32"
     return {
         f"{stem}.weight": encode(code_deviation * seeded.normal(key, shape), "F8_E4M3"),
-        f"{stem}.weight_scale_inv": encode(scales, "F32"),
+        f"{stem}.{_scale_suffix(config)}": encode(scales, scale_type),
     }
 
 

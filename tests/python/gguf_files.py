@@ -12,6 +12,8 @@ from gguf import GGMLQuantizationType as Type
 import checkpoints
 import seeded
 import texts
+import v4_gguf
+from v4_tensors import is_v4
 
 QUANTIZED = [
     Type[name]
@@ -44,7 +46,11 @@ WIDE_MLA = WIDE | {
 }
 WIDE_GQA = WIDE | {"num_attention_heads": 4}
 
-_ARCHITECTURES = {"deepseek_v32": "deepseek32", "glm_moe_dsa": "glm-dsa"}
+_ARCHITECTURES = {
+    "deepseek_v32": "deepseek32",
+    "glm_moe_dsa": "glm-dsa",
+    "deepseek_v4": "deepseek4",
+}
 _KEYS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -88,14 +94,18 @@ class Model:
         writer = gguf.GGUFWriter(None, self.architecture)
         _add_keys(writer, config, fused)
         self.keys = writer.kv_data[0]
-        self.tensors = _tensors(checkpoint, self.architecture, fused)
+        if is_v4(config):
+            self.set(v4_gguf.keys(config))
+            self.tensors = v4_gguf.tensors(checkpoint)
+        else:
+            self.tensors = _tensors(checkpoint, self.architecture, fused)
         self.types = {}
         self.values = {}  # Of the tensors that were quantised.
 
     def quantize(self, type_of):
         """Replaces the matrices with random blocks. `tensors` then holds their bytes."""
         for name, values in self.tensors.items():
-            if values.ndim > 1 and "gate_inp" not in name:
+            if values.ndim > 1 and "gate_inp" not in name and "tid2eid" not in name:
                 kind = self.types[name] = type_of(name)
                 draw = _ik_rows if isinstance(kind, IkType) else _random_blocks
                 self.tensors[name], self.values[name] = draw(name, values.shape, kind)
@@ -200,7 +210,8 @@ def _add_keys(writer, config, fused):
         if config.get(key):
             getattr(writer, f"add_{field}")(config[key])
     if "scoring_func" in config:
-        writer.add_expert_gating_func(gguf.ExpertGatingFuncType[config["scoring_func"].upper()])
+        gating = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}[config["scoring_func"]]
+        writer.add_uint32(f"{writer.arch}.expert_gating_func", gating)
     if "indexer_types" in config:
         types = [kind == "full" for kind in config["indexer_types"]]
         writer.add_array("glm-dsa.attention.indexer.types", types)

@@ -11,7 +11,17 @@ EXACT = 1e-4  # What exact mode promises at every position.
 GENERATED = 24  # A golden sequence ends with this many greedy tokens, which decoding must repeat.
 
 DRAFTS_FILE = FOLDER / "drafts.npz"
-DRAFTING_VARIANTS = ("deepseek-v3", "glm", "deepseek-v3.2", "deepseek-v3.2-fp8", "glm-5", "glm-5.2")
+DRAFTING_VARIANTS = (
+    "deepseek-v3",
+    "glm",
+    "deepseek-v3.2",
+    "deepseek-v3.2-fp8",
+    "glm-5",
+    "glm-5.2",
+    "deepseek-v4",
+    "deepseek-v4-fp4",
+    "awkward-v4",
+)
 # The shortest, one whose drafts turn sparse, one whose drafts start a new page, and a long one.
 DRAFTED_LENGTHS = (2, 8, 64, 75)
 

@@ -14,15 +14,20 @@ STORAGE = {
     "F16": np.float16,
     "BF16": np.uint16,
     "F8_E4M3": np.uint8,
+    "F8_E8M0": np.uint8,
+    "I64": np.int64,
     "I32": np.int32,
+    "I8": np.int8,
     "U8": np.uint8,
 }
 INT4_GROUP = 32
+FP4_BLOCK = 32
 
 _E4M3_MAGNITUDES = np.array(
     [m / 2**9 if e == 0 else (8 + m) * 2.0 ** (e - 10) for e in range(16) for m in range(8)][:-1]
 )
 _E4M3_VALUES = np.concatenate([_E4M3_MAGNITUDES, [np.nan], -_E4M3_MAGNITUDES, [np.nan]])
+_FP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Tensor:
             return (self.data.astype(np.uint32) << 16).view(np.float32)
         if self.dtype == "F8_E4M3":
             return _E4M3_VALUES[self.data].astype(np.float32)
+        if self.dtype == "F8_E8M0":
+            return np.ldexp(np.float32(1), self.data.astype(np.int32) - 127)
         return self.data.astype(np.float32)
 
 
@@ -47,6 +54,8 @@ def encode(values, dtype):
         midpoints = (_E4M3_MAGNITUDES[:-1] + _E4M3_MAGNITUDES[1:]) / 2
         codes = np.searchsorted(midpoints, np.abs(values)) + 128 * np.signbit(values)
         return Tensor(dtype, codes.astype(np.uint8))
+    if dtype == "F8_E8M0":
+        return Tensor(dtype, (127 + np.round(np.log2(values))).astype(np.uint8))
     return Tensor(dtype, values.astype(STORAGE[dtype]))
 
 
@@ -65,6 +74,17 @@ def dequantize_int4(packed, scales):
     columns = np.arange(8 * packed.data.shape[1])
     levels = ((packed.data[:, columns // 8] >> 4 * (columns % 8)) & 15) - 8
     return levels.astype(np.float32) * scales.floats()[:, columns // INT4_GROUP]
+
+
+def pack_fp4(codes):
+    """As DeepSeek does: an even column is the low nibble of its byte."""
+    return Tensor("I8", (codes[:, 0::2] | codes[:, 1::2] << 4).astype(np.uint8).view(np.int8))
+
+
+def dequantize_fp4(packed, scales):
+    columns = np.arange(2 * packed.data.shape[1])
+    codes = packed.data.view(np.uint8)[:, columns // 2] >> 4 * (columns % 2) & 15
+    return _FP4_VALUES[codes] * scales.floats()[:, columns // FP4_BLOCK]
 
 
 def write_safetensors(path, tensors):

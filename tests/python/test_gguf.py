@@ -19,6 +19,7 @@ from abyssal import _core
 from abyssal._runtime.options import make_options
 from commands import json_of
 from gguf_files import QUANTIZED, WIDE_GQA, WIDE_MLA, IkType, Type
+from variants import V4_VARIANTS
 
 LATENT = ("deepseek-v2-lite", "deepseek-v2", "deepseek-v3", "moonlight", "glm", "youtu")
 SPARSE = ("deepseek-v3.2", "glm-5", "glm-5.2")
@@ -69,17 +70,20 @@ def assert_exact_and_compact(path, stored, values, growth):
 
 @pytest.mark.parametrize(
     ("name", "fused"),
-    [*((name, False) for name in (*LATENT, *SPARSE, *DENSE)), *((name, True) for name in LATENT)],
+    [
+        *((name, False) for name in (*LATENT, *SPARSE, *DENSE, *V4_VARIANTS)),
+        *((name, True) for name in LATENT),
+    ],
 )
 def test_a_float32_file_matches_transformers(tmp_path, name, fused):
     path = gguf_files.build(name, fused).write(tmp_path / "model.gguf")
-    for chunk in (80, 1):
+    for chunk in (300, 7, 1):
         assert (
             golden.load(name).errors(engines.load(path, prefill_chunk=chunk)).max() < golden.EXACT
         )
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "glm", "deepseek-v3.2", "glm-5.2"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm", "deepseek-v3.2", "glm-5.2", "awkward-v4"])
 def test_the_draft_layer_is_used(tmp_path, name):
     llm = engines.load(gguf_files.build(name).write(tmp_path / "model.gguf"))
     tokens, expected = golden.load_drafts(name)

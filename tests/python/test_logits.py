@@ -7,7 +7,7 @@ import checkpoints
 import engines
 import golden
 from abyssal import _core
-from variants import VARIANTS
+from variants import ROUNDING_VARIANTS, VARIANTS
 
 every_variant = pytest.mark.parametrize("name", VARIANTS)
 
@@ -49,11 +49,11 @@ def test_generation_matches_transformers(checkpoint, name):
     assert (distances / np.linalg.norm(logits, axis=1)).max() < golden.EXACT
 
 
-# INT4 experts are left out: as published they multiply activations rounded to 8 bits.
 @pytest.mark.usefixtures("float_isa")
 @pytest.mark.parametrize("chunk", [45, 1])
 @pytest.mark.parametrize(
-    "name", [name for name in VARIANTS if name != "kimi-k2.5" and not name.startswith("long")]
+    "name",
+    [name for name in VARIANTS if name not in ROUNDING_VARIANTS and not name.startswith("long")],
 )
 def test_published_weights_lose_no_precision(checkpoint, name, chunk):
     llm = engines.load(checkpoint(name), weights="auto", cache="f32", prefill_chunk=chunk)

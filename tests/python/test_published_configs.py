@@ -54,7 +54,8 @@ def test_memory_follows_the_format(config):
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        ("deepseek-ai/DeepSeek-V4-Flash", "deepseek_v4"),
+        ("deepseek-ai/DeepSeek-V4.1-Flash", "deepseek_v41"),
+        ("nvidia/DeepSeek-V4-Flash-NVFP4", "NVFP4"),
         ("moonshotai/Kimi-K3", "kimi_"),
     ],
 )

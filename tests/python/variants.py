@@ -190,6 +190,44 @@ INDEXER = {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 8}
 
 V32 = V3 | INDEXER | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
 
+V4 = without(COMMON, "intermediate_size") | {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 4, 128, 4, 0],
+    "num_hash_layers": 2,
+    "num_nextn_predict_layers": 1,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 32,
+    "o_groups": 4,
+    "o_lora_rank": 16,
+    "sliding_window": 128,
+    **INDEXER,
+    "index_topk": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 32,
+    "scoring_func": "sqrtsoftplus",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "max_position_embeddings": 1048576,
+    "compress_rope_theta": 160000.0,
+    "rope_scaling": yarn(16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65536),
+}
+
+# Records are enlarged, since queries are normalised. A tenth of an expert's values pass the clamp.
+# The sequence holds two entries at 128:1, and runs into a second page.
+V4_TRAITS = {"gains": {"kv_norm": 2.0, "w1": 6.0, "w3": 6.0, "w2": 0.04}, "tokens": 300}
+
 GLM5 = GLM | {
     "architectures": ["GlmMoeDsaForCausalLM"],
     "model_type": "glm_moe_dsa",
@@ -352,6 +390,70 @@ VARIANTS = {
     "large-epsilon": Variant(V3 | {"rms_norm_eps": 0.1}, gains={"q_a_proj": 0.002}),
     "half-split-rope": Variant(V3 | {"rope_interleave": False}),
     "unnormalised-router": Variant(V3 | {"norm_topk_prob": False, "first_k_dense_replace": 0}),
+    "deepseek-v4": Variant(V4, shards=2, **V4_TRAITS),
+    "deepseek-v4-fp4": Variant(
+        V4
+        | {
+            "num_hidden_layers": 3,
+            "compress_ratios": [0, 4, 128, 0],
+            "num_hash_layers": 1,
+            "hidden_size": 160,
+            "num_attention_heads": 2,
+            "head_dim": 128,
+            "qk_rope_head_dim": 64,
+            "o_groups": 2,
+            "o_lora_rank": 80,
+            "index_head_dim": 64,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "expert_dtype": "fp4",
+            "quantization_config": block_fp8(scale_fmt="ue8m0"),
+        },
+        shards=3,
+        **V4_TRAITS,
+    ),
+    # Its layers begin as Pro's do. No constant has its usual value.
+    "awkward-v4": Variant(
+        V4
+        | {
+            "num_hidden_layers": 5,
+            "compress_ratios": [128, 128, 4, 128, 4, 0],
+            "num_hash_layers": 3,
+            "vocab_size": 99,
+            "hidden_size": 37,
+            "num_attention_heads": 6,
+            "head_dim": 20,
+            "qk_rope_head_dim": 10,
+            "q_lora_rank": 27,
+            "o_groups": 3,
+            "o_lora_rank": 13,
+            "sliding_window": 45,
+            "index_n_heads": 23,
+            "index_head_dim": 18,
+            "index_topk": 11,
+            "n_routed_experts": 7,
+            "moe_intermediate_size": 21,
+            "routed_scaling_factor": 2.5,
+            "swiglu_limit": 7.0,
+            "hc_mult": 3,
+            "hc_sinkhorn_iters": 3,
+            "hc_eps": 0.01,
+            "rms_norm_eps": 1e-3,
+            "rope_theta": 5000,
+            "compress_rope_theta": 40000.0,
+            "rope_scaling": yarn(
+                8, beta_fast=16, beta_slow=2, original_max_position_embeddings=512
+            ),
+            "max_position_embeddings": 4096,
+            "torch_dtype": "float32",
+        },
+        dtype="F32",
+        **V4_TRAITS,
+    ),
     "long-mla": Variant(V3 | heads(2) | {"num_hidden_layers": 2}, tokens=1200),
     "long-gqa": Variant(LLAMA | {"hidden_size": 64, "num_attention_heads": 4}, tokens=1200),
 }
+V4_VARIANTS = ("deepseek-v4", "deepseek-v4-fp4", "awkward-v4")
+# As published, their 4-bit experts multiply activations that are rounded to 8 bits.
+ROUNDING_VARIANTS = ("kimi-k2.5", "deepseek-v4-fp4")

@@ -188,6 +188,11 @@ const TensorInfo* Archive::find(const std::string& tensor) const {
   return found == tensors_.end() ? nullptr : &found->second;
 }
 
+bool Archive::has_under(const std::string& start) const {
+  const auto next = tensors_.lower_bound(start);
+  return next != tensors_.end() && next->first.starts_with(start);
+}
+
 bool ends_inside_header(const fs::path& path) {
   const File file(path);
   Header header(file);

@@ -29,6 +29,7 @@ class Archive {
   const nlohmann::json& keys() const { return keys_; }  // Flat: dots are part of the names.
   const std::map<std::string, TensorInfo>& tensors() const { return tensors_; }
   const TensorInfo* find(const std::string& tensor) const;
+  bool has_under(const std::string& start) const;  // Whether any tensor's name starts so.
 
  private:
   nlohmann::json add_shard(const std::filesystem::path& path);

@@ -1,5 +1,9 @@
+#include <algorithm>
+
 #include "checkpoint/gguf/release.h"
 #include "checkpoint/gguf/side_files.h"
+#include "checkpoint/gguf/tensor_names.h"
+#include "checkpoint/gguf/v4_config.h"
 #include "checkpoint/json.h"
 #include "core/error.h"
 
@@ -10,7 +14,16 @@ using Json = nlohmann::json;
 
 constexpr int kMost = 1 << 24;  // parse_config() has the real limits.
 
-enum Architecture : uint8_t { kDeepseek2, kGlmLite, kDeepseek32, kGlmDsa, kLlama, kQwen2, kQwen3 };
+enum Architecture : uint8_t {
+  kDeepseek2,
+  kGlmLite,
+  kDeepseek32,
+  kGlmDsa,
+  kDeepseek4,
+  kLlama,
+  kQwen2,
+  kQwen3
+};
 
 // Reads the keys under an architecture's name, and writes those of config.json.
 class Translator {
@@ -20,22 +33,25 @@ class Translator {
         archive_(source.archive()),
         keys_(archive_.keys(), archive_.name()),
         architecture_(static_cast<Architecture>(keys_.choice(
-            "general.architecture",
-            {"deepseek2", "glm4moelite", "deepseek32", "glm-dsa", "llama", "qwen2", "qwen3"}))),
+            "general.architecture", {"deepseek2", "glm4moelite", "deepseek32", "glm-dsa",
+                                     "deepseek4", "llama", "qwen2", "qwen3"}))),
         prefix_(keys_.text("general.architecture") + ".") {}
 
   Json translate(bool whole, std::optional<double> beta_fast) {
     add_common();
     if (architecture_ >= kLlama) {
       add_grouped_attention(whole);
+    } else if (architecture_ == kDeepseek4) {
+      add_v4_config(archive_, layers_, config_);
     } else {
       add_latent_attention();
       add_experts();
     }
     if (architecture_ == kDeepseek32 || architecture_ == kGlmDsa) add_indexer();
+    if (architecture_ != kDeepseek4) config_["intermediate_size"] = integer("feed_forward_length");
     add_rope_scaling();
     settle_beta_fast(whole, beta_fast);
-    source_.refuse_unknown_tensors();
+    refuse_unknown_tensors(archive_);
     return config_;
   }
 
@@ -52,12 +68,8 @@ class Translator {
     if (number(key, 0) != 0) keys_.reject(prefix_ + key, "that is not supported");
   }
 
-  bool has_tensors_under(const std::string& start) const {
-    const auto next = archive_.tensors().lower_bound(start);
-    return next != archive_.tensors().end() && next->first.starts_with(start);
-  }
-  bool has_block(int block) const { return has_tensors_under(concat("blk.", block, '.')); }
-  bool is_draft(int block) const { return has_tensors_under(concat("blk.", block, ".nextn.")); }
+  bool has_block(int block) const { return archive_.has_under(concat("blk.", block, '.')); }
+  bool is_draft(int block) const { return archive_.has_under(concat("blk.", block, ".nextn.")); }
 
   // Converters differ on whether block_count includes draft layers, and on whether those are kept.
   void count_layers() {
@@ -80,7 +92,6 @@ class Translator {
                {"num_hidden_layers", layers_},
                {"num_nextn_predict_layers", is_draft(layers_) ? 1 : 0},
                {"hidden_size", integer("embedding_length")},
-               {"intermediate_size", integer("feed_forward_length")},
                {"num_attention_heads", keys_.integer(prefix_ + "attention.head_count", 1, kMost)},
                {"max_position_embeddings", integer("context_length")},
                {"rms_norm_eps", number("attention.layer_norm_rms_epsilon")},
@@ -184,7 +195,7 @@ class Translator {
     const double factor = number("rope.scaling.factor", number("rope.scale_linear", 0));
     if (keys_.choice(type, {"none", "linear", "yarn"}, 1) == 0 || factor == 0) return;
     Json& scaling = config_["rope_scaling"];
-    scaling = {{"type", keys_.text(type, "linear")},
+    scaling = {{"type", keys_.text(type, architecture_ == kDeepseek4 ? "yarn" : "linear")},
                {"factor", factor},
                {"truncate", keys_.flag(prefix_ + "rope.scaling.yarn_truncate", true)}};
     // yarn_attn_factor is left out: it may hold a key of vLLM's, and llama.cpp ignores it too.
@@ -225,9 +236,23 @@ class Translator {
   Json config_;
 };
 
+// llama.cpp's MTP files keep their model's architecture. ds4's and DSpark's have their own.
+void refuse_drafter(const Archive& archive) {
+  const auto is_of_draft_layer = [](const auto& tensor) {
+    return tensor.first.starts_with(kOwnDraftPrefix) ||
+           tensor.first.find(".nextn.") != std::string::npos;
+  };
+  const bool is_drafter =
+      Fields(archive.keys(), archive.name()).text("general.architecture") == "dflash" ||
+      (!archive.has_under("blk.0.") && std::ranges::any_of(archive.tensors(), is_of_draft_layer));
+  require(!is_drafter, archive.name(),
+          " holds only a drafter, which can't run alone: name the model's own file");
+}
+
 }  // namespace
 
 std::string config_file(Source& source, bool whole, std::optional<double> beta_fast) {
+  refuse_drafter(source.archive());
   return to_text(Translator(source).translate(whole, beta_fast));
 }
 

@@ -194,6 +194,7 @@ constexpr Type kGgmlTypes[] = {
     {0, "F32", kF32, 1, 4},
     {1, "F16", kF16, 1, 2},
     {30, "BF16", kBf16, 1, 2},
+    {kInt32, "I32", kF32, 1, 4},
     {2, "Q4_0", kQ4, 32, 18, decode_small<kQ4>},
     {3, "Q4_1", kQ4K, 32, 20, decode_small<kQ4K>},
     {6, "Q5_0", kQ5, 32, 22, decode_small<kQ5>},

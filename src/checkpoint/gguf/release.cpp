@@ -1,5 +1,6 @@
 #include "checkpoint/gguf/release.h"
 
+#include <algorithm>
 #include <cctype>
 
 #include "checkpoint/json.h"
@@ -7,7 +8,16 @@
 namespace abyssal::gguf {
 namespace {
 
-enum class Family : uint8_t { kOther, kDeepseekV2, kDeepseekV3, kDeepseekV32, kKimi, kGlm, kYoutu };
+enum class Family : uint8_t {
+  kOther,
+  kDeepseekV2,
+  kDeepseekV3,
+  kDeepseekV32,
+  kDeepseekV4,
+  kKimi,
+  kGlm,
+  kYoutu
+};
 using enum Family;
 
 constexpr int kUsualBetaFast = 32;
@@ -32,6 +42,7 @@ constexpr Release kReleases[] = {
     {kDeepseekV3, "", 0.6, 0.95},
     {kDeepseekV32, "v3.2 exp", 0.6, 0.95},
     {kDeepseekV32, "", 1, 0.95},
+    {kDeepseekV4, "", 1, 1},
     {kKimi, "k2.5", 1, 0.95},
     {kKimi, "k2.6", 1, 0.95},
     {kKimi, "k2 thinking", 1, 1, 1},
@@ -47,6 +58,7 @@ constexpr Release kReleases[] = {
 Family family_of(const Fields& keys) {
   const std::string architecture = keys.text("general.architecture");
   const std::string splitting = keys.text("tokenizer.ggml.pre", "");
+  if (architecture == "deepseek4") return kDeepseekV4;
   if (!keys.has(architecture + ".attention.kv_lora_rank")) return kOther;
   if (splitting == "deepseek-llm") return kDeepseekV2;
   if (splitting == "deepseek-v3") return architecture == "deepseek32" ? kDeepseekV32 : kDeepseekV3;
@@ -71,19 +83,23 @@ std::string words_of(const std::string& name) {
   return words + ' ';
 }
 
+bool has_words(const std::string& name, std::string_view words) {
+  return words_of(name).find(' ' + std::string(words) + ' ') != std::string::npos;
+}
+
 // Converters name a model after its folder, which may be a hash, so several names get a try.
-const Release* release_of(const Archive& archive) {
+std::vector<std::string> names_of(const Archive& archive) {
   const Fields keys(archive.keys(), archive.name());
-  const Family family = family_of(keys);
-  for (const std::string& name :
-       {keys.text("general.name", ""), keys.text("general.base_model.0.name", ""),
-        archive.files().front().path().filename().string()}) {
-    const std::string words = words_of(name);
+  return {keys.text("general.name", ""), keys.text("general.base_model.0.name", ""),
+          archive.files().front().path().filename().string()};
+}
+
+const Release* release_of(const Archive& archive) {
+  const Family family = family_of(Fields(archive.keys(), archive.name()));
+  for (const std::string& name : names_of(archive)) {
     for (const Release& release : kReleases) {
-      if (release.family == family && !release.words.empty() &&
-          words.find(' ' + std::string(release.words) + ' ') != words.npos) {
+      if (release.family == family && !release.words.empty() && has_words(name, release.words))
         return &release;
-      }
     }
   }
   for (const Release& release : kReleases) {
@@ -93,6 +109,11 @@ const Release* release_of(const Archive& archive) {
 }
 
 }  // namespace
+
+bool is_named(const Archive& archive, std::string_view words) {
+  return std::ranges::any_of(names_of(archive),
+                             [&](const std::string& name) { return has_words(name, words); });
+}
 
 nlohmann::json advised_sampling(const Archive& archive) {
   const Release* release = release_of(archive);

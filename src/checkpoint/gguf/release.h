@@ -5,6 +5,9 @@
 
 namespace abyssal::gguf {
 
+// Whether the model's name, its base model's or the file's has these words, given in lower case.
+bool is_named(const Archive& archive, std::string_view words);
+
 // In the keys of generation_config.json. Empty for a family that we don't know.
 nlohmann::json advised_sampling(const Archive& archive);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "checkpoint/gguf/tensor_names.h"
 #include "checkpoint/gguf/types.h"
 #include "checkpoint/mismatch.h"
 #include "checkpoint/stored_tensor.h"
@@ -11,100 +12,11 @@
 namespace abyssal::gguf {
 namespace {
 
-using Name = std::pair<std::string_view, std::string_view>;
-
-// Published names and GGUF's, without their layer and their ending.
-constexpr Name kNames[] = {
-    {"model.embed_tokens", "token_embd"},
-    {"model.norm", "output_norm"},
-    {"lm_head", "output"},
-    {"input_layernorm", "attn_norm"},
-    {"post_attention_layernorm", "ffn_norm"},
-    {"self_attn.q_proj", "attn_q"},
-    {"self_attn.k_proj", "attn_k"},
-    {"self_attn.v_proj", "attn_v"},
-    {"self_attn.o_proj", "attn_output"},
-    {"self_attn.q_norm", "attn_q_norm"},
-    {"self_attn.k_norm", "attn_k_norm"},
-    {"self_attn.q_a_proj", "attn_q_a"},
-    {"self_attn.q_a_layernorm", "attn_q_a_norm"},
-    {"self_attn.q_b_proj", "attn_q_b"},
-    {"self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"},
-    {"self_attn.kv_a_layernorm", "attn_kv_a_norm"},
-    {"self_attn.kv_b_proj", "attn_kv_b"},
-    {"self_attn.k_b_proj", "attn_k_b"},
-    {"self_attn.v_b_proj", "attn_v_b"},
-    {"self_attn.indexer.wk", "indexer.attn_k"},
-    {"self_attn.indexer.wq_b", "indexer.attn_q_b"},
-    {"self_attn.indexer.k_norm", "indexer.k_norm"},
-    {"self_attn.indexer.weights_proj", "indexer.proj"},
-    {"mlp.gate_proj", "ffn_gate"},
-    {"mlp.up_proj", "ffn_up"},
-    {"mlp.down_proj", "ffn_down"},
-    {"mlp.gate", "ffn_gate_inp"},
-    {"mlp.shared_experts.gate_proj", "ffn_gate_shexp"},
-    {"mlp.shared_experts.up_proj", "ffn_up_shexp"},
-    {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
-    {"gate_proj", "ffn_gate_exps"},
-    {"up_proj", "ffn_up_exps"},
-    {"down_proj", "ffn_down_exps"},
-    {"eh_proj", "nextn.eh_proj"},
-    {"enorm", "nextn.enorm"},
-    {"hnorm", "nextn.hnorm"},
-    {"shared_head.norm", "nextn.shared_head_norm"},
-};
-
-// What else may be there. A draft layer's copies of the embedding and the head go unused.
-constexpr std::string_view kOtherTensors[] = {"attn_q.bias",
-                                              "attn_k.bias",
-                                              "attn_v.bias",
-                                              "attn_output.bias",
-                                              "indexer.k_norm.bias",
-                                              "exp_probs_b.bias",
-                                              "ffn_gate_up_exps.weight",
-                                              "rope_freqs.weight",
-                                              "nextn.embed_tokens.weight",
-                                              "nextn.shared_head_head.weight"};
-
-// Takes "PREFIX7." off the front of a name.
-std::optional<int> take_number(std::string& name, std::string_view prefix) {
-  if (!name.starts_with(prefix)) return std::nullopt;
-  const int number = std::stoi(name.substr(prefix.size()));
-  name.erase(0, name.find('.', prefix.size()) + 1);
-  return number;
-}
-
-// A tensor may stack several matrices: one for each expert, or a gate and an up for each.
-struct Address {
-  std::string tensor;
-  std::optional<int> expert = {};
-  int matrices_each = 1;
-  int matrix = 0;
-};
-
-Address address_of(std::string name, const Archive& archive) {
-  const std::optional<int> layer = take_number(name, "model.layers.");
-  const std::optional<int> expert = take_number(name, "mlp.experts.");
-  const std::string block = layer ? "blk." + std::to_string(*layer) + "." : "";
-  if (name == "mlp.gate.e_score_correction_bias") return {block + "exp_probs_b.bias"};
-  const std::string fused = block + "ffn_gate_up_exps.weight";
-  if (expert && name != "down_proj.weight" && archive.find(fused) != nullptr)
-    return {fused, expert, 2, name == "up_proj.weight" ? 1 : 0};
-
-  const size_t ending = name.rfind('.');
-  const Name* known = std::ranges::find(kNames, name.substr(0, ending), &Name::first);
-  if (known == std::end(kNames)) return {block + name};
-  const std::string tensor = block + std::string(known->second) + name.substr(ending);
-  // A draft layer may do without a final norm of its own.
-  if (name == "shared_head.norm.weight" && archive.find(tensor) == nullptr)
-    return {"output_norm.weight"};
-  return {tensor, expert};
-}
-
 class Reader final : public TensorReader {
  public:
   // A vector's rows are single numbers.
-  Reader(const TensorInfo& info, const Type& type, std::string name, int64_t first_row, int columns)
+  Reader(const TensorInfo& info, const Type& type, std::string name, int64_t first_row,
+         int64_t columns)
       : TensorReader({type.format, 1, type.columns}),
         file_(*info.file),
         type_(type),
@@ -115,14 +27,13 @@ class Reader final : public TensorReader {
         first_row_(first_row) {}
 
   void read(int first_row, int rows, float* codes, float* scales) const override {
-    if (!has_blocks())
-      return widen_codes(type_.format, read_bytes(first_row_ + first_row, rows).data(),
-                         rows * columns_, codes);
-    for (const CodedBlock& block : read_blocks(first_row, rows)) {
-      const Levels levels = levels_of(type_.format, block);
-      for (int c = 0; c < kBlockColumns; ++c) *codes++ = levels.value(c);
-    }
-    std::fill_n(scales, rows * columns_, 1.0F);
+    if (has_blocks())
+      return widen_blocks(type_.format, read_blocks(first_row, rows), codes, scales);
+    const std::vector<std::byte> bytes = read_bytes(first_row_ + first_row, rows);
+    if (type_.number != kInt32)
+      return widen_codes(type_.format, bytes.data(), rows * columns_, codes);
+    for (int64_t i = 0; i < rows * columns_; ++i)
+      codes[i] = static_cast<float>(load<int32_t>(bytes.data(), i));
   }
 
   bool has_blocks() const override { return type_.decode != nullptr; }
@@ -178,6 +89,41 @@ class Reader final : public TensorReader {
   int64_t first_row_;
 };
 
+// The left or the right half of a matrix, which ends between two of its blocks.
+class HalfReader final : public TensorReader {
+ public:
+  HalfReader(std::unique_ptr<TensorReader> whole, int half, int columns)
+      : TensorReader(whole->encoding()), whole_(std::move(whole)), half_(half), columns_(columns) {}
+
+  void read(int first_row, int rows, float* codes, float* scales) const override {
+    if (has_blocks())
+      return widen_blocks(encoding().format, read_blocks(first_row, rows), codes, scales);
+    std::vector<float> both(2 * columns_ * rows);
+    whole_->read(first_row, rows, both.data(), nullptr);
+    keep_half(both, columns_, codes);
+  }
+
+  bool has_blocks() const override { return whole_->has_blocks(); }
+
+  std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
+    const std::vector<CodedBlock> both = whole_->read_blocks(first_row, rows);
+    std::vector<CodedBlock> blocks(both.size() / 2);
+    keep_half(both, columns_ / kBlockColumns, blocks.data());
+    return blocks;
+  }
+
+ private:
+  template <typename T>
+  void keep_half(const std::vector<T>& both, int64_t width, T* out) const {
+    for (int64_t at = half_ * width; at < std::ssize(both); at += 2 * width)
+      out = std::copy_n(&both[at], width, out);
+  }
+
+  std::unique_ptr<TensorReader> whole_;
+  int half_;
+  int64_t columns_;
+};
+
 // All of them at once, so that nobody finds them out one download at a time.
 [[noreturn]] void refuse_types(const Archive& archive) {
   constexpr size_t kMostNamed = 128;  // More than there are.
@@ -195,19 +141,8 @@ class Reader final : public TensorReader {
 
 }  // namespace
 
-void Source::refuse_unknown_tensors() const {
-  for (const auto& [whole, info] : archive_.tensors()) {
-    const std::string name = whole.substr(whole.starts_with("blk.") ? whole.find('.', 4) + 1 : 0);
-    const bool is_weight =
-        name.ends_with(".weight") &&
-        std::ranges::count(kNames, name.substr(0, name.rfind('.')), &Name::second) > 0;
-    if (!is_weight && std::ranges::count(kOtherTensors, name) == 0)
-      fail(info.file->name(), " has the tensor ", quote(whole), ", which is not supported");
-  }
-}
-
 std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
-  const auto [name, expert, matrices_each, matrix] = address_of(part.tensor, archive_);
+  const auto [name, expert, matrices_each, matrix, half] = address_of(part.tensor, archive_);
   const TensorInfo* info = archive_.find(name);
   if (info == nullptr) throw TensorMismatch(archive_.name(), " has no tensor ", quote(name));
   const auto reject = [&, &name = name](const auto&... complaint) {
@@ -218,8 +153,10 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
 
   const bool is_vector = part.columns == 0;
   if (is_vector && type->decode != nullptr) reject("must hold floats, not ", type->name);
+  if ((type->number == kInt32) != (part.index_bound > 0))
+    reject(part.index_bound > 0 ? "must be I32, not " : "must hold weights, not ", type->name);
   const auto [columns, rows, matrices, stacks] = info->extents;
-  const int64_t wanted_columns = is_vector ? part.rows : part.columns;
+  const int64_t wanted_columns = is_vector ? part.rows : part.columns * (half ? 2 : 1);
   const int64_t wanted_rows = is_vector ? 1 : int64_t{part.rows} * matrices_each;
   // MLA's up-projections are stacked by head.
   const int64_t found_rows = role == Role::kPerHead ? rows * matrices : rows;
@@ -231,7 +168,13 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
                          expert ? concat(" for expert ", *expert) : "");
   }
   const int64_t first_row = (int64_t{expert.value_or(0)} * matrices_each + matrix) * part.rows;
-  return std::make_unique<Reader>(*info, *type, name, first_row, std::max(part.columns, 1));
+  auto reader = std::make_unique<Reader>(*info, *type, name, first_row, is_vector ? 1 : columns);
+  if (!half) return reader;
+  if (part.columns % type->columns != 0) {
+    throw TensorMismatch("tensor ", quote(name), " in ", info->file->name(),
+                         " joins two matrices inside a block of ", type->name);
+  }
+  return std::make_unique<HalfReader>(std::move(reader), *half, part.columns);
 }
 
 std::string Source::fingerprint() const {

@@ -12,9 +12,6 @@ class Source final : public WeightSource {
 
   const Archive& archive() const { return archive_; }
 
-  // Such as a further scale or bias, without which the model would compute something else.
-  void refuse_unknown_tensors() const;
-
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
   std::string fingerprint() const override;
 

@@ -8,6 +8,8 @@
 
 namespace abyssal::gguf {
 
+constexpr uint32_t kInt32 = 26;  // The type of tables, which are read as floats.
+
 struct Type {
   // Where the format has a scale for each row, the row starts with it.
   int scale_bytes() const {

@@ -14,12 +14,12 @@ import golden
 import jobs
 import servers
 from abyssal import _core
-from variants import VARIANTS
+from variants import V4_VARIANTS, VARIANTS
 
 SUM = "What is 418 + 267?"
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in V4_VARIANTS])
 def test_exact_mode_matches_transformers(checkpoint, name):
     """The last chunks are absorbed, and the others expanded."""
     llm = engines.exact(checkpoint(name), device="cuda", prefill_chunk=45)

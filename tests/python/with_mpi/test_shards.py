@@ -12,19 +12,24 @@ import golden
 import jobs
 from jobs import EXACT, call
 from rank_program import run_case
-from variants import VARIANTS
+from variants import ROUNDING_VARIANTS, V4_VARIANTS, VARIANTS
 
 SPLITS = ("width", "expert")
 FORMATS = ("bf16", "fp8", "q8", "q4")
 # They reach ragged blocks, stacked parts, shared key heads and cuts inside a block.
-CONVERTED = ("deepseek-v3-fp8", "kimi-k2.5", "awkward-mla", "qwen2", "awkward-gqa")
+CONVERTED = ("deepseek-v3-fp8", "kimi-k2.5", "awkward-mla", "qwen2", "awkward-gqa", *V4_VARIANTS)
 SUM = [{"role": "user", "content": "What is 418 + 267?"}]
 
 every_count = pytest.mark.parametrize("count", [2, 3, 4])
 
 
 def variants_for(count):
-    return [name for name, each in VARIANTS.items() if each.config["num_attention_heads"] >= count]
+    """A rank needs a head, or in V4 a group of them."""
+    return [
+        name
+        for name, each in VARIANTS.items()
+        if each.config.get("o_groups", each.config["num_attention_heads"]) >= count
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +76,8 @@ def test_exact_logits_are_those_of_one_rank(exact_results, count, name, split):
 
 @every_count
 def test_drafts_match_their_reference(checkpoint, count):
-    drafts = {
-        name: golden.load_drafts(name) for name in ("deepseek-v3", "deepseek-v3.2", "glm-5.2")
-    }
+    names = ("deepseek-v3", "deepseek-v3.2", "glm-5.2", *V4_VARIANTS)
+    drafts = {name: golden.load_drafts(name) for name in names if name in variants_for(count)}
     cases = {
         (name, split): (
             checkpoint(name),
@@ -90,7 +94,7 @@ def test_drafts_match_their_reference(checkpoint, count):
 @every_count
 def test_published_formats_are_cut_without_loss(checkpoint, converted, count):
     """Also from a converted file, whose panels are cut as they are."""
-    names = set(variants_for(count)) - {"kimi-k2.5"}  # Its experts round their inputs.
+    names = set(variants_for(count)) - set(ROUNDING_VARIANTS)
     folders = {(name, "published"): checkpoint(name) for name in names if "long" not in name}
     folders |= {(name, "converted"): converted(name, "auto") for name in names & set(CONVERTED)}
     cases = {

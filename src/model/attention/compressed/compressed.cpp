@@ -39,7 +39,7 @@ class CompressedAttention final : public AttentionKind {
     if (const int ratio = config_.ratios[layer]; ratio > 0)
       Compressor::add_weights(scope.within("compressor", "compressor"), hidden, ratio, width);
     if (config_.has_indexer(layer))
-      EntryIndexer::add_weights(scope.within("indexer", "indexer"), config_);
+      EntryIndexer::add_weights(scope.within("indexer", "indexer").only_ranking(), config_);
     scope.add("query_up", Role::kAttention,
               {{"wq_b.weight", config_.query_width(), config_.query_rank, kHeads}});
     scope.add("sinks", Role::kVector, {{"attn_sink", config_.heads, 0, kHeads}});

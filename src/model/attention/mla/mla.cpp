@@ -29,7 +29,8 @@ class Mla final : public AttentionKind {
     const Part keys{"kv_a_proj_with_mqa.weight", config_.latent_rank + config_.rope.width, hidden};
     if (query_rank > 0) {
       scope.add_input("down", Role::kAttention, {{"q_a_proj.weight", query_rank, hidden}, keys});
-      if (config_.has_indexer(layer)) add_indexer(scope.within("indexer", "indexer"));
+      if (config_.has_indexer(layer))
+        add_indexer(scope.within("indexer", "indexer").only_ranking());
       scope.vector("query_norm", "q_a_layernorm.weight", query_rank);
       scope.add("query_up", Role::kAttention, {{"q_b_proj.weight", queries, query_rank, kHeads}});
     } else {

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "checkpoint/gguf/archive.h"
+
+namespace abyssal::gguf {
+
+// Adds the keys of DeepSeek V4's config.json to those that every architecture has.
+void add_v4_config(const Archive& archive, int layers, nlohmann::json& config);
+
+}  // namespace abyssal::gguf
