@@ -32,9 +32,15 @@ every_device = pytest.mark.parametrize("device", DEVICES)
 @every_device
 def test_the_operation_suite_passes(device):
     results = commands.json_of("check", "--device", device)
-    assert {"route", "attend with statistics", "experts fp8", "attend sparse q8", "select fp8"} < {
-        each["operation"] for each in results if each["kernels"].startswith("torch")
-    }
+    ran = {each["operation"] for each in results if each["kernels"].startswith("torch")}
+    assert {
+        "route",
+        "attend with statistics",
+        "experts fp8",
+        "attend sparse q8",
+        "select fp8",
+    } < ran
+    assert {"compress", "weigh_streams", "route_by_token", "clamped experts", "linear mxfp4"} < ran
 
 
 @every_device
@@ -48,7 +54,7 @@ def test_exact_mode_matches_transformers(checkpoint, name, device):
 
 
 @every_device
-@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "glm-5.2"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "glm-5.2", "deepseek-v4"])
 def test_drafts_match_their_reference(checkpoint, name, device):
     tokens, expected = golden.load_drafts(name)
     llm = engines.exact(checkpoint(name), device=device, draft_tokens=3)
@@ -99,6 +105,7 @@ def test_two_gloo_ranks_match_one(checkpoint):
         for name in names
         for split in ("width", "expert")
     }
+    cases["awkward-v4", "width"] = checkpoint("awkward-v4"), {}, jobs.golden_calls("awkward-v4")
     options = jobs.EXACT | {"device": "torch:cpu", "row_buckets": [4, 32], "warm_up": True}
     results = jobs.results_of(TWO_RANKS, cases, ranks="torch", prefill_chunk=45, **options)
     for (name, _), (logits, [completion]) in results.items():

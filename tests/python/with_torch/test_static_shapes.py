@@ -5,54 +5,14 @@ import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from recorder import Recorder, aten, bar_the_way_to_the_host, record_warm_up
 
 import checkpoints
 import engines
 from abyssal._torch import backend, experts, weights
 from variants import VARIANTS
 
-aten = torch.ops.aten
-# Their numbers say where a view starts, which compiles nothing.
-VIEWS = {aten.slice.Tensor, aten.as_strided.default}
-NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-ON_ASCENDS_HOST = {aten.scatter_reduce, aten.scatter_reduce_}
 BUCKETS = {"row_buckets": [1, 4, 16, 48], "page_buckets": [1, 2, 6], "prefill_chunk": 50}
-
-
-class Recorder(TorchDispatchMode):
-    """Every operator with the shapes, types and plain values of its operands and results."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-        self.reading_back = set()
-        self.multiply_adds = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        operands = args[0] if operator in VIEWS else (args, kwargs)
-        described = tree_map(
-            lambda x: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x, (operands, result)
-        )
-        self.seen.add(f"{operator} {described}")
-        if NEEDS_DATA & set(operator.tags) or operator.overloadpacket in ON_ASCENDS_HOST:
-            self.reading_back.add(operator)
-        if operator in (aten.bmm.default, aten.mm.default):
-            self.multiply_adds += result.numel() * args[0].shape[-1]
-        return result
-
-
-@pytest.fixture
-def _no_way_to_the_host(monkeypatch):
-    """On a CPU these are no operators, so the recorder wouldn't see them."""
-
-    def refuse(*_):
-        raise AssertionError("a tensor was read back")
-
-    for method in ("cpu", "numpy", "tolist", "__array__"):
-        monkeypatch.setattr(torch.Tensor, method, refuse)
 
 
 def random_traffic(llm, seed):
@@ -82,20 +42,13 @@ def random_traffic(llm, seed):
         ("qwen3", {"weights": "q4", "cache": "q8"}),
     ],
 )
-def test_warm_up_sees_every_shape(tmp_path, request, monkeypatch, name, formats):
-    warm_up, traffic = Recorder(), Recorder()
-    set_warming = backend.Backend.set_warming
-
-    def record_while_warming(self, on):
-        set_warming(self, on)
-        warm_up.__enter__() if on else warm_up.__exit__(None, None, None)
-
-    monkeypatch.setattr(backend.Backend, "set_warming", record_while_warming)
+def test_warm_up_sees_every_shape(tmp_path, monkeypatch, name, formats):
+    warm_up, traffic = record_warm_up(monkeypatch), Recorder()
     options = BUCKETS | formats | {"max_context": 1024, "prefix_cache": True, "warm_up": True}
     late = {"index_topk": 48} if "index_topk" in VARIANTS[name].config else {}  # Dense at first.
     folder = checkpoints.build(name, **late).write(tmp_path)
     llm = engines.load(folder, device="torch:cpu", **options)
-    request.getfixturevalue("_no_way_to_the_host")
+    bar_the_way_to_the_host(monkeypatch)
     with traffic:
         replies = random_traffic(llm, seed=1)
         llm.logits(range(90))
@@ -124,7 +77,7 @@ def test_the_recorder_notices(checkpoint):
     for length in (17, 40, 10):
         with Recorder() as recorder:
             llm.generate([range(length)], 1)
-        shapes.append({each for each in recorder.seen if "mm" in each})
+        shapes.append({each for each in recorder.seen if "mm" in str(each[0])})
     assert shapes[0] == shapes[1] != shapes[2]
 
 
