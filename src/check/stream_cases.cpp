@@ -59,11 +59,11 @@ void add_stream_operations(std::vector<Operation>& operations) {
         weigh_streams(7, 4, 64, true), weigh_streams(2, kMaxStreams, 8)},
        false,
        {0}});
-  add({"read_streams", kRounding, {read_streams(3, 4, 22), read_streams(37, 3, 301)}, true, {0}});
+  add({"read_streams", kRounding, {read_streams(3, 4, 22), read_streams(37, 3, 301)}, false, {0}});
   add({"write_streams",
        kRounding,
        {write_streams(3, 4, 22), write_streams(37, 3, 301)},
-       true,
+       false,
        {0}});
 }
 

@@ -146,10 +146,10 @@ class Profiler::Timed final : public Instrument {
                        const Queries& queries, Tensor out) override {
     measure([&] { ops_.attend_windowed(window, entries, range, queries, out); },
             [&] {
-              Work work = keys_read("attend, window", window, range, window.spec().window);
+              Work work = keys_read("attend window", window, range, window.spec().window);
               if (entries != nullptr) {
                 const Work more = keys_read("", *entries, range, queries.selection.width);
-                work.name += concat(" and ", entries->spec().ratio, ":1");
+                work.name += concat(" + ", entries->spec().ratio, ":1");
                 work.bytes += more.bytes;
                 work.pairs += more.pairs;
               }

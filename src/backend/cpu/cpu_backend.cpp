@@ -83,6 +83,14 @@ void CpuBackend::weigh_streams(Tensor streams, const StreamWeights& weights, con
   mixer_.weigh(streams, weights, spec, mix);
 }
 
+void CpuBackend::read_streams(Tensor streams, Tensor mix, Tensor out) {
+  mixer_.read(streams, mix, out);
+}
+
+void CpuBackend::write_streams(Tensor branch, Tensor mix, Tensor streams) {
+  mixer_.write(branch, mix, streams);
+}
+
 void CpuBackend::attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                                  const Matrix& key_up, const Matrix& value_up, Tensor out) {
   for (const Segment& segment : segments(range)) {

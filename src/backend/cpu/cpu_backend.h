@@ -32,6 +32,8 @@ class CpuBackend final : public HostBackend {
                        const Queries& queries, Tensor out) override;
   void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
                      Tensor mix) override;
+  void read_streams(Tensor streams, Tensor mix, Tensor out) override;
+  void write_streams(Tensor branch, Tensor mix, Tensor streams) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& work) override;
   void finish_experts(const ExpertWork& work, Tensor out) override;

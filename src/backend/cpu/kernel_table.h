@@ -120,6 +120,16 @@ struct RowDots {
   int64_t out_stride;
 };
 
+// outputs[j] = the sum over i of weights[i * output_count + j] * inputs[i]. They may be inputs too.
+struct RowSums {
+  const float* const* inputs;
+  int input_count;  // At most kMaxStreams + 1.
+  float* const* outputs;
+  int output_count;
+  const float* weights;
+  int width;
+};
+
 // The kernels that depend on the integer dot product instruction.
 struct IntegerKernels {
   // Writes ceil(count / 32) blocks, the last padded with zeros.
@@ -156,6 +166,7 @@ struct FloatKernels {
   void (*silu_multiply)(float* gate, const float* up, int count, float limit);
   void (*pool_inputs)(const PooledInput* inputs, int count, int width, float* out);
   void (*dot_rows)(const RowDots& dots);
+  void (*sum_rows)(const RowSums& sums);
   int64_t (*peak_loop)(int64_t iterations);
   // Returns the bytes read. Successive values of `way` go through the ways of reading.
   int64_t (*read_loop)(const std::byte* memory, int64_t bytes, int way);

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backend/cpu/tiling.h"
-#include "backend/host/streams.h"
+#include "backend/host/stream_mix.h"
 
 namespace abyssal::cpu {
 namespace {
@@ -42,6 +42,26 @@ void StreamMixer::weigh(Tensor streams, const StreamWeights& weights, const Stre
     const float rms = std::sqrt(total[mix.width] / static_cast<float>(width) + spec.norm_epsilon);
     for (int i = 0; i < mix.width; ++i) mix.at(row)[i] = total[i] / rms;
     finish_mix(weights, spec, {mix.at(row), mix.at(row) + mix.width});
+  });
+}
+
+void StreamMixer::read(Tensor streams, Tensor mix, Tensor out) const {
+  workers_.pool().run_rows(out.rows, streams.heads * streams.width, [&](int row) {
+    const float* inputs[kMaxStreams];
+    for (int i = 0; i < streams.heads; ++i) inputs[i] = streams.at(row, i);
+    float* const output = out.at(row);
+    workers_.floats().sum_rows({inputs, streams.heads, &output, 1, mix.at(row), out.width});
+  });
+}
+
+// From its second part on, a mix is a matrix with a row for the branch and one for each stream.
+void StreamMixer::write(Tensor branch, Tensor mix, Tensor streams) const {
+  const int count = streams.heads;
+  workers_.pool().run_rows(branch.rows, count * streams.width, [&](int row) {
+    float* rows[kMaxStreams + 1] = {branch.at(row)};
+    for (int i = 0; i < count; ++i) rows[1 + i] = streams.at(row, i);
+    workers_.floats().sum_rows(
+        {rows, 1 + count, rows + 1, count, mix.at(row) + count, branch.width});
   });
 }
 

@@ -7,7 +7,6 @@
 #include "backend/host/host_cache.h"
 #include "backend/host/host_index_cache.h"
 #include "backend/host/router.h"
-#include "backend/host/streams.h"
 #include "core/memory.h"
 #include "parallel/process_group.h"
 
@@ -185,18 +184,6 @@ void HostBackend::route_by_token(Tensor logits, IndexTensor table, IndexTensor t
     std::ranges::copy(experts, out.experts.at(row));
     weigh_experts(spec, {logits.at(row), logits.at(row) + logits.width}, experts,
                   out.weights.at(row));
-  });
-}
-
-void HostBackend::read_streams(Tensor streams, Tensor mix, Tensor out) {
-  pool_.run_rows(out.rows, streams.heads * streams.width, [&](int row) {
-    read_stream_row(streams.at(row), streams.heads, streams.width, mix.at(row), out.at(row));
-  });
-}
-
-void HostBackend::write_streams(Tensor branch, Tensor mix, Tensor streams) {
-  pool_.run_rows(branch.rows, streams.heads * streams.width, [&](int row) {
-    write_stream_row(branch.at(row), streams.heads, streams.width, mix.at(row), streams.at(row));
   });
 }
 

@@ -50,8 +50,6 @@ class HostBackend : public Backend {
   void write_cache(KvCache& cache, Tensor first, Tensor second) override;
   void write_index_keys(KvCache& cache, Tensor keys) override;
   void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override;
-  void read_streams(Tensor streams, Tensor mix, Tensor out) override;
-  void write_streams(Tensor branch, Tensor mix, Tensor streams) override;
   void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
                       const Routing& out) override;
 

@@ -7,7 +7,7 @@
 
 #include "backend/host/host_cache.h"
 #include "backend/host/host_index_cache.h"
-#include "backend/host/streams.h"
+#include "backend/host/stream_mix.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
@@ -291,6 +291,32 @@ void ReferenceBackend::weigh_streams(Tensor streams, const StreamWeights& weight
       mix.at(row)[i] = static_cast<float>(dot(x, weights.projection.at(i), width) / rms);
     finish_mix(weights, spec, {mix.at(row), mix.at(row) + mix.width});
   });
+}
+
+void ReferenceBackend::read_streams(Tensor streams, Tensor mix, Tensor out) {
+  for (int row = 0; row < out.rows; ++row) {
+    for (int c = 0; c < out.width; ++c) {
+      double sum = 0;
+      for (int i = 0; i < streams.heads; ++i) sum += double{mix.at(row)[i]} * streams.at(row, i)[c];
+      out.at(row)[c] = static_cast<float>(sum);
+    }
+  }
+}
+
+void ReferenceBackend::write_streams(Tensor branch, Tensor mix, Tensor streams) {
+  const int64_t n = streams.heads;
+  for (int row = 0; row < branch.rows; ++row) {
+    const float* write = mix.at(row) + n;
+    const float* carry = write + n;
+    for (int c = 0; c < branch.width; ++c) {
+      double sums[kMaxStreams];
+      for (int j = 0; j < n; ++j) {
+        sums[j] = double{write[j]} * branch.at(row)[c];
+        for (int i = 0; i < n; ++i) sums[j] += double{carry[i * n + j]} * streams.at(row, i)[c];
+      }
+      for (int j = 0; j < n; ++j) streams.at(row, j)[c] = static_cast<float>(sums[j]);
+    }
+  }
 }
 
 void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights,

@@ -25,6 +25,8 @@ class ReferenceBackend final : public HostBackend {
                        const Queries& queries, Tensor out) override;
   void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
                      Tensor mix) override;
+  void read_streams(Tensor streams, Tensor mix, Tensor out) override;
+  void write_streams(Tensor branch, Tensor mix, Tensor streams) override;
 
  private:
   void pool_inputs(std::span<const PooledInput> inputs, std::span<float> out) const override;

@@ -38,9 +38,11 @@ struct IntegerFormat {
   using Unpacked = typename Many::Unpacked;
 
   // Each count of inputs is compiled apart, so the longer a format takes to decode, the fewer it
-  // streams. A fused dot product leaves room to decode q4 and q8 every time.
-  static constexpr bool kPlain = kFormat == WeightFormat::kQ4 || kFormat == WeightFormat::kQ8;
-  static constexpr bool kLight = kTraits.coding == Coding::kLinear && kTraits.bits >= 4;
+  // streams. A fused dot product leaves room to decode q4, q8 and MXFP4 every time, which matters
+  // most where a prompt gives each of many experts only a dozen rows.
+  static constexpr bool kPlain = kFormat == WeightFormat::kQ4 || kFormat == WeightFormat::kQ8 ||
+                                 (kFormat == WeightFormat::kMxfp4 && !Isa::kNarrowSums);
+  static constexpr bool kLight = kPlain || (kTraits.coding == Coding::kLinear && kTraits.bits >= 4);
   static constexpr bool kHeavy = Blocks::kGrid || (kTraits.shift > 0 && !PermutesBytes<Isa>);
   static constexpr int kMostStreamedInputs = kHeavy             ? 1
                                              : !kPlain          ? 4

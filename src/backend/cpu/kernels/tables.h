@@ -8,7 +8,7 @@
 #include "backend/cpu/kernels/integer_attention.h"
 #include "backend/cpu/kernels/integer_product.h"
 #include "backend/cpu/kernels/lanes.h"
-#include "backend/cpu/kernels/row_dots.h"
+#include "backend/cpu/kernels/streams.h"
 #include "backend/cpu/kernels/tile_product.h"
 
 namespace abyssal::cpu {
@@ -53,6 +53,7 @@ constexpr FloatKernels kFloatKernels = {
     .silu_multiply = silu_multiply<Isa>,
     .pool_inputs = pool_inputs<Isa>,
     .dot_rows = dot_rows<Isa>,
+    .sum_rows = sum_rows<Isa>,
     .peak_loop = float_peak_loop<Isa>,
     .read_loop = read_loop<Isa>,
 };

@@ -1,5 +1,5 @@
-// Dot products along the vector lanes, for a matrix of few, long rows. Each sum is made alike
-// whatever tile it falls in.
+// The arithmetic of hyper-connections, whose matrices have a few long rows. So the vector lanes run
+// along the rows. Each sum is made alike whatever tile it falls in.
 #pragma once
 
 #include <utility>
@@ -70,6 +70,26 @@ void dot_rows(const RowDots& dots) {
       }
     }
   }
+}
+
+template <typename Isa>
+void sum_rows(const RowSums& sums) {
+  using F = typename Isa::F;
+  const RowSums own = sums;  // No store can change a copy.
+  with_constant<kMaxStreams + 1>(own.input_count, [&](auto count) ABYSSAL_INLINE_LAMBDA {
+    for_each_vector<Isa>(own.width, [&](int c, size_t bytes) ABYSSAL_INLINE_LAMBDA {
+      F inputs[count.value];
+      ABYSSAL_UNROLL
+      for (int i = 0; i < count.value; ++i) inputs[i] = read_part<F>(own.inputs[i] + c, bytes);
+      for (int j = 0; j < own.output_count; ++j) {
+        F sum{};
+        ABYSSAL_UNROLL
+        for (int64_t i = 0; i < count.value; ++i)
+          sum = Isa::fma(inputs[i], splat<F>(own.weights[i * own.output_count + j]), sum);
+        __builtin_memcpy(own.outputs[j] + c, &sum, bytes);
+      }
+    });
+  });
 }
 
 }  // namespace abyssal::cpu

@@ -1,9 +1,7 @@
-#include "backend/host/streams.h"
+#include "backend/host/stream_mix.h"
 
 #include <algorithm>
 #include <cmath>
-
-#include "core/vectorize.h"
 
 namespace abyssal {
 namespace {
@@ -44,34 +42,6 @@ void finish_mix(const StreamWeights& weights, const StreamSpec& spec, std::span<
     mix[i] = part == 0 ? sigmoid(z) + spec.epsilon : part == 1 ? 2 * sigmoid(z) : z;
   }
   if (std::ssize(mix) > n) sinkhorn(spec, &mix[2 * n]);
-}
-
-ABYSSAL_VECTORIZED
-void read_stream_row(const float* __restrict streams, int count, int width, const float* mix,
-                     float* __restrict out) {
-  for (int c = 0; c < width; ++c) out[c] = mix[0] * streams[c];
-  for (int64_t i = 1; i < count; ++i) {
-    for (int c = 0; c < width; ++c) out[c] += mix[i] * streams[i * width + c];
-  }
-}
-
-ABYSSAL_VECTORIZED
-void write_stream_row(const float* __restrict branch, int count, int width,
-                      const float* __restrict mix, float* __restrict streams) {
-  constexpr int kRun = 256;
-  const float* carry = mix + 2L * count;
-  float before[kMaxStreams][kRun];
-  for (int first = 0; first < width; first += kRun) {
-    const int run = std::min(kRun, width - first);
-    for (int64_t i = 0; i < count; ++i) std::copy_n(streams + i * width + first, run, before[i]);
-    for (int64_t j = 0; j < count; ++j) {
-      float* after = streams + j * width + first;
-      for (int c = 0; c < run; ++c) after[c] = mix[count + j] * branch[first + c];
-      for (int64_t i = 0; i < count; ++i) {
-        for (int c = 0; c < run; ++c) after[c] += carry[i * count + j] * before[i][c];
-      }
-    }
-  }
 }
 
 }  // namespace abyssal
