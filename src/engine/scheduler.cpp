@@ -7,6 +7,18 @@
 #include "core/numbers.h"
 
 namespace abyssal {
+namespace {
+
+// What an idle window is worth. Most likely a later prompt goes on from where two have parted, or
+// from the end of a prompt or a reply.
+constexpr int kEndWorth = 256;
+constexpr int kPartingWorth = kEndWorth + 1;
+
+// Any other is worth the largest power of two that divides its place, up to 64. So those that
+// survive are evenly spread, and no prefix is far from one.
+int spread_worth(size_t index) { return 1 << std::countr_zero((index + 1) | 64); }
+
+}  // namespace
 
 void Scheduler::add(RequestId id, std::vector<Token> prompt, bool scores_prompt, std::string salt) {
   const auto size = static_cast<int>(prompt.size());
@@ -192,13 +204,9 @@ bool Scheduler::start(Sequence& sequence) {
   sequence.published = found.size();
   sequence.cached = static_cast<int>(found.size()) * page_tokens();
   sequence.reused = std::min(sequence.reused, sequence.cached);
-  sequence.forks = {matched, found.size(), static_cast<size_t>(tail_of(sequence) / page_tokens())};
+  sequence.parted = matched > found.size() ? matched : 0;
   sequence.pages = std::move(found);
-  if (const size_t window = settings_.paging.window_pages; window > 0) {
-    sequence.slid = sequence.published - std::min(sequence.published, window);
-    sequence.sliding.assign(sequence.slid, kNoPage);
-    extend_window(sequence, sequence.cached);
-  }
+  if (settings_.paging.window_pages > 0) resume_window(sequence);
   running_.insert(waiting_.extract(sequence.rank()));
   grow(sequence);
   return true;
@@ -243,26 +251,36 @@ void Scheduler::extend_window(Sequence& sequence, int tokens) {
     sliding.push_back(pool_.sliding().hold(sequence.pages[sliding.size()]));
 }
 
+// The conversation has gone past its earlier ends, which are now no better than other pages. But
+// all its windows are still in use, and so start their time anew.
+void Scheduler::resume_window(Sequence& sequence) {
+  const size_t window = settings_.paging.window_pages;
+  SlidingPool& sliding = pool_.sliding();
+  sequence.slid = sequence.published - std::min(sequence.published, window);
+  for (size_t i = 0; i < sequence.slid; ++i) {
+    const PageId page = sequence.pages[i];
+    if (!sliding.has(page)) continue;
+    sliding.renew(page,
+                  sliding.worth(page) == kPartingWorth ? kPartingWorth : spread_worth(i / window));
+  }
+  sequence.sliding.assign(sequence.slid, kNoPage);
+  extend_window(sequence, sequence.cached);
+}
+
 // It keeps the window of its last page boundary, from which its next turn would go on.
 void Scheduler::slide_window(Sequence& sequence) {
   const int first = sequence.cached / page_tokens() - settings_.paging.window_pages;
   release_sliding(sequence, std::clamp<int64_t>(first, 0, std::ssize(sequence.sliding)), false);
 }
 
-// Apart from the forks, a page is worth the largest power of two that divides its place. So those
-// that survive are evenly spread, and no prefix is far from one.
 void Scheduler::release_sliding(Sequence& sequence, size_t end, bool is_last) {
-  constexpr int kForkWorth = 256;
-  constexpr size_t kMostPlainWorth = 64;
   const size_t window = settings_.paging.window_pages;
   for (size_t& i = sequence.slid; i < end; ++i) {
-    const bool at_fork = is_last || std::ranges::any_of(sequence.forks, [&](size_t fork) {
-                           return i < fork && fork <= i + window;
-                         });
-    const int plain = 1 << std::countr_zero((i / window + 1) | kMostPlainWorth);
-    pool_.sliding().release(sequence.pages[i], i >= sequence.published ? 0
-                                               : at_fork               ? kForkWorth
-                                                                       : plain);
+    const auto serves = [&](size_t pages) { return i < pages && pages <= i + window; };
+    int worth = spread_worth(i / window);
+    if (is_last || serves(tail_of(sequence) / page_tokens())) worth = kEndWorth;
+    if (serves(sequence.parted)) worth = kPartingWorth;
+    pool_.sliding().release(sequence.pages[i], i < sequence.published ? worth : 0);
     sequence.sliding[i] = kNoPage;
   }
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <span>
 #include <string>
@@ -100,9 +99,7 @@ class Scheduler {
     std::vector<PageId> sliding =
         {};  // As far as its rows have come. It holds those from `slid` on.
     size_t slid = 0;
-    // Counts of pages at which later prompts are likely to part from it: where it parted from
-    // others, where it could resume, and where its prompt ends.
-    std::array<size_t, 3> forks = {};
+    size_t parted = 0;  // How many pages it matched, if the last had lost its window.
 
     Rank rank() const { return {priority, id}; }
     int pending() const { return static_cast<int>(tokens.size()) - cached; }
@@ -122,6 +119,7 @@ class Scheduler {
   void grow(Sequence& sequence);
   void preempt(Sequence& sequence);
   void extend_window(Sequence& sequence, int tokens);
+  void resume_window(Sequence& sequence);
   void slide_window(Sequence& sequence);
   void release_sliding(Sequence& sequence, size_t end, bool is_last);
   static void drop_drafts(Sequence& sequence);

@@ -39,6 +39,14 @@ void SlidingPool::release(PageId owner, int worth) {
   page.place = idle_.emplace(clock_ + page.worth, attached_[owner]);
 }
 
+void SlidingPool::renew(PageId owner, int worth) {
+  Page& page = pages_[attached_[owner]];
+  if (!page.place) return;
+  idle_.erase(*page.place);
+  page.worth = worth;
+  page.place = idle_.emplace(clock_ + worth, attached_[owner]);
+}
+
 void SlidingPool::hand_over(PageId from, PageId to) {
   if (!has(from)) return;
   if (has(to)) {

@@ -29,6 +29,9 @@ class SlidingPool {
   PageId hold(PageId owner);
   // With a worth of 0, nobody can reuse it.
   void release(PageId owner, int worth);
+  int worth(PageId owner) const { return pages_[page_of(owner)].worth; }
+  // Replaces the worth of one that is idle, and starts its time anew.
+  void renew(PageId owner, int worth);
   // For when `from` turns out to hold the same tokens as `to`: the caller's hold passes to that.
   void hand_over(PageId from, PageId to);
   // Blanks the owner's page, if it has one. Nobody may hold it.

@@ -71,6 +71,17 @@ TEST_F(Windows, OneIsKeptWhereTwoPromptsParted) {
   EXPECT_EQ(reuse(parting(prompt, 23, -2)), 23);
 }
 
+TEST_F(Windows, ManyTurnsOfOneConversationFlushNeitherItsStartNorAnother) {
+  const std::vector<Token> other = text(-9, 5);
+  reuse(other);
+  reuse(text(1, 40));
+  reuse(parting(text(1, 40), 23, -1));
+  for (int pages = 41; pages < 100; ++pages) ASSERT_EQ(reuse(text(1, pages)), pages - 1);
+  EXPECT_EQ(reuse(other), 5);
+  EXPECT_EQ(reuse(parting(text(1, 40), 23, -2)), 23);
+  EXPECT_GE(reuse(parting(text(1, 40), 39, -2)), 32);
+}
+
 TEST_F(Windows, NoneStaysForEver) {
   const std::vector<Token> prompt = text(0, 3);
   reuse(prompt);
