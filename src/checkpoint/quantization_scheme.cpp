@@ -43,6 +43,7 @@ StorageConfig read_fp8_method(const Fields& fields) {
                              "activation_scheme", "kv_cache_scheme", "modules_to_convert",
                              "modules_to_not_convert", "ignored_layers", "ignore", "expert_dtype"});
   fields.choice("fmt", {"e4m3"}, 0);
+  fields.choice("expert_dtype", {"fp4", "fp8"}, 0);
   fields.choice("scale_fmt", {"float", "ue8m0"}, 0);  // The second holds only powers of two.
   StorageConfig scheme;
   read_fp8_block(fields, "weight_block_size", scheme);

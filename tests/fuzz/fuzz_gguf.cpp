@@ -27,6 +27,12 @@ class Writer {
     key(name, 9, array);
   }
 
+  void integer_list(const std::string& name, const std::vector<uint32_t>& values) {
+    std::string array = bytes(uint32_t{4}) + bytes(uint64_t{values.size()});
+    for (const uint32_t value : values) array += bytes(value);
+    key(prefix_ + name, 9, array);
+  }
+
   void tensor(const std::string& name, uint32_t type, const std::vector<int64_t>& extents) {
     ++tensor_count_;
     infos_ += counted(name + ".weight") + bytes(static_cast<uint32_t>(extents.size()));
@@ -35,8 +41,8 @@ class Writer {
       infos_ += bytes(extent);
       elements *= extent;
     }
-    // They all start at 0, so that most of the file is its header.
-    infos_ += bytes(type) + bytes(uint64_t{0});
+    // Their data overlaps, so that most of the file is its header.
+    infos_ += bytes(type) + bytes(type == gguf::kInt32 ? 0 : kZeroBytes);
     const gguf::Type& known = *gguf::find_type(type);
     data_bytes_ = std::max(data_bytes_, elements / extents[0] * known.row_bytes(extents[0]));
   }
@@ -44,11 +50,14 @@ class Writer {
   std::string file() const {
     std::string all =
         "GGUF" + bytes(uint32_t{3}) + bytes(tensor_count_) + bytes(key_count_) + keys_ + infos_;
-    all.resize(round_up(all.size(), 32) + data_bytes_, '\x18');  // Small in every type.
+    all.resize(round_up(all.size(), 32) + kZeroBytes);
+    all.resize(all.size() + data_bytes_, '\x18');  // Small in every type.
     return all;
   }
 
  private:
+  static constexpr uint64_t kZeroBytes = 32;  // The data starts with these, for tables of indices.
+
   template <typename T>
   static std::string bytes(T value) {
     return {reinterpret_cast<const char*>(&value), sizeof value};
@@ -140,6 +149,58 @@ std::string latent_file() {
   return writer.file();
 }
 
+// One layer at 4:1 that routes by token.
+std::string v4_file() {
+  Writer writer = common("deepseek4", "gpt2");
+  writer.integers({{"attention.key_length", 4},
+                   {"attention.q_lora_rank", 2},
+                   {"attention.output_group_count", 2},
+                   {"attention.output_lora_rank", 1},
+                   {"attention.sliding_window", 3},
+                   {"attention.compress_rope_freq_base", 160000},
+                   {"attention.indexer.head_count", 1},
+                   {"attention.indexer.key_length", 4},
+                   {"attention.indexer.top_k", 1},
+                   {"expert_count", 2},
+                   {"expert_used_count", 1},
+                   {"expert_shared_count", 0},
+                   {"expert_feed_forward_length", 1},
+                   {"expert_weights_scale", 1},
+                   {"hash_layer_count", 1},
+                   {"hyper_connection.count", 2},
+                   {"hyper_connection.sinkhorn_iterations", 2}});
+  writer.number("hyper_connection.epsilon", 1e-6F);
+  writer.integer_list("attention.compress_ratios", {4, 0});
+  writer.integer_list("swiglu_clamp_exp", {10});
+  for (const std::string mix : {"blk.0.hc_attn", "blk.0.hc_ffn", "output_hc"}) {
+    const bool is_last = mix == "output_hc";
+    writer.tensor(mix + "_fn", kQ2K, {512, is_last ? 2 : 8});
+    writer.tensor(mix + "_base", kF32, {is_last ? 2 : 8});
+    writer.tensor(mix + "_scale", kF32, {is_last ? 1 : 3});
+  }
+  for (const std::string compressor : {"blk.0.attn_compressor", "blk.0.indexer_compressor"}) {
+    writer.tensor(compressor + "_kv", kQ4, {256, 8});
+    writer.tensor(compressor + "_gate", kQ4, {256, 8});
+    writer.tensor(compressor + "_ape", kF16, {8, 4});
+    writer.tensor(compressor + "_norm", kF32, {4});
+  }
+  writer.tensor("blk.0.attn_q_a", kQ8, {256, 2});
+  writer.tensor("blk.0.attn_q_a_norm", kF32, {2});
+  writer.tensor("blk.0.attn_q_b", kF16, {2, 8});
+  writer.tensor("blk.0.attn_kv", kQ4K, {256, 4});
+  writer.tensor("blk.0.attn_kv_a_norm", kF32, {4});
+  writer.tensor("blk.0.attn_sinks", kF32, {2});
+  writer.tensor("blk.0.attn_output_a", kF16, {4, 1, 2});
+  writer.tensor("blk.0.attn_output_b", kF16, {2, 256});
+  writer.tensor("blk.0.indexer.attn_q_b", kF16, {2, 4});
+  writer.tensor("blk.0.indexer.proj", kF16, {256, 1});
+  writer.tensor("blk.0.ffn_gate_inp", kF16, {256, 2});
+  writer.tensor("blk.0.ffn_gate_tid2eid", gguf::kInt32, {1, 5});
+  writer.tensor("blk.0.ffn_gate_up_exps", kMxfp4, {256, 2, 2});
+  writer.tensor("blk.0.ffn_down_exps", kF16, {1, 256, 2});
+  return writer.file();
+}
+
 void try_file(std::string_view contents) {
   const std::filesystem::path path = scratch_folder() / "model.gguf";
   std::ofstream(path, std::ios::binary) << contents;
@@ -147,13 +208,14 @@ void try_file(std::string_view contents) {
   Options options;
   options.threads = 1;
   options.max_context = 64;
-  Engine(path, options).logits(std::vector<Token>{0, 4});
+  // Enough tokens for V4 to choose between two entries.
+  Engine(path, options).logits(std::vector<Token>{0, 4, 1, 2, 3, 0, 4, 1, 2});
   ++accepted();
 }
 
 }  // namespace
 
-std::vector<std::string> seeds() { return {dense_file(), latent_file()}; }
+std::vector<std::string> seeds() { return {dense_file(), latent_file(), v4_file()}; }
 
 }  // namespace abyssal::fuzz
 

@@ -29,11 +29,18 @@ std::string published_file(const ModelConfig& config) {
   };
   for (const WeightSpec& spec : weight_table(config)) {
     for (const auto& [name, rows, columns, cut, index_bound] : spec.parts) {
+      const std::string sibling = name.substr(0, name.rfind('.')) + ".scale";
       if (columns == 0) {
         add(name, "F32", {rows});
-      } else if (storage.fp8_block_rows > 0) {
+      } else if (index_bound > 0) {
+        add(name, "I64", {rows, columns});
+      } else if (spec.keeps_fp4) {
+        add(name, "I8", {rows, columns / 2});
+        add(sibling, "F8_E8M0", {rows, columns / 32});
+      } else if (storage.fp8_block_rows > 0 && spec.role != Role::kVector) {
         add(name, "F8_E4M3", {rows, columns});
-        add(name + "_scale_inv", "F32",
+        add(storage.fp4_experts ? sibling : name + "_scale_inv",
+            storage.fp4_experts ? "F8_E8M0" : "F32",
             {ceil_div(rows, storage.fp8_block_rows), ceil_div(columns, storage.fp8_block_columns)});
       } else if (storage.int4_group > 0 && spec.role == Role::kRoutedExpert) {
         add(name + "_packed", "I32", {rows, ceil_div(columns, 8)});
@@ -43,8 +50,11 @@ std::string published_file(const ModelConfig& config) {
       }
     }
   }
-  return safetensors_header(tensors, {}) +
-         std::string(end, '\x38');  // A small number in every type.
+  std::string data(end, '\x38');  // A small number in every type, but too large for an index.
+  for (const auto& [name, entry] : tensors) {
+    if (entry.dtype == "I64") data.replace(entry.offset, entry.bytes, entry.bytes, '\0');
+  }
+  return safetensors_header(tensors, {}) + data;
 }
 
 // Choices 2i and 2i + 1 are config i, as published and as converted.

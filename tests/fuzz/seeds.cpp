@@ -25,7 +25,15 @@ std::vector<std::string> tiny_configs() {
             "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": true}}}}}})",
           "{" + common + R"("model_type": "qwen3", "head_dim": 4, "num_key_value_heads": 1,
             "attention_bias": true, "rope_parameters": {"rope_type": "llama3", "rope_theta": 500,
-            "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}, "dtype": "float16"})"};
+            "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}, "dtype": "float16"})",
+          R"({"model_type": "deepseek_v4", "num_hidden_layers": 2, "compress_ratios": [4, 128, 0],
+            "num_hash_layers": 1, "num_nextn_predict_layers": 1, "hidden_size": 32, "vocab_size": 5,
+            "max_position_embeddings": 64, "num_attention_heads": 2, "head_dim": 4, "q_lora_rank": 3,
+            "qk_rope_head_dim": 2, "o_groups": 2, "o_lora_rank": 3, "sliding_window": 5, "hc_mult": 2,
+            "index_topk": 1, "index_n_heads": 2, "index_head_dim": 4, "n_routed_experts": 2,
+            "num_experts_per_tok": 1, "moe_intermediate_size": 32, "expert_dtype": "fp4",
+            "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 16},
+            "quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]}})"};
 }
 
 const fs::path& scratch_folder() {

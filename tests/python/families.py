@@ -10,6 +10,7 @@ import checkpoints
 import engines
 import texts
 from tensors import encode
+from v4_tensors import is_v4
 
 VOCAB_SIZE = 320
 R1_CALL = "function<｜tool▁sep｜>get_weather\n```json\n"
@@ -58,13 +59,13 @@ QWEN_TEMPLATE = """
 """
 
 
-def write(folder, template, special=False, reply=()):
+def write(folder, template, special=False, reply=(), name="deepseek-v3", **config):
     """A model whose tokenizer has the template's tags.
 
     It is random, unless it has a `reply`: tokens that all differ, which it writes after any prompt.
     After a prompt that ends in one of them, it goes on from there.
     """
-    model = checkpoints.build("deepseek-v3", vocab_size=VOCAB_SIZE, max_position_embeddings=4096)
+    model = checkpoints.build(name, vocab_size=VOCAB_SIZE, max_position_embeddings=4096, **config)
     tokenizer = texts.write_tokenizer(folder, adds_bos=False, chat_template=template)
     tags = sorted(set(TAG.findall(template)) - {texts.BOS, texts.EOS})
     tokenizer.add_tokens([AddedToken(tag, normalized=False, special=special) for tag in tags])
@@ -83,13 +84,15 @@ def _script(model, tokens):
     states[tokens[:-1]] = range(1, len(tokens))
     head = np.zeros((VOCAB_SIZE, hidden), np.float32)
     head[tokens, range(len(tokens))] = 10
+    usual = ("model.embed_tokens", "model.norm", "lm_head")
+    embedding, norm, output = ("embed", "norm", "head") if is_v4(model.config) else usual
     values = {
-        "model.embed_tokens.weight": np.eye(hidden, dtype=np.float32)[states],
-        "model.norm.weight": np.ones(hidden, np.float32),
-        "lm_head.weight": head,
+        f"{embedding}.weight": np.eye(hidden, dtype=np.float32)[states],
+        f"{norm}.weight": np.ones(hidden, np.float32),
+        f"{output}.weight": head,
     }
     for name, tensor in model.tensors.items():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
+        if name.endswith(("o_proj.weight", "down_proj.weight", "wo_b.weight", "w2.weight")):
             values[name] = np.zeros_like(tensor.floats())
     model.tensors |= {name: encode(each, "F32") for name, each in values.items()}
 

@@ -44,6 +44,17 @@ WIDE_MLA = WIDE | {
     "topk_group": 1,
     "num_nextn_predict_layers": 0,
 }
+# With all experts and entries chosen, no rounding can change a choice.
+WIDE_V4 = {
+    "hidden_size": 256,
+    "num_hidden_layers": 2,
+    "compress_ratios": [4, 128, 0],
+    "num_hash_layers": 1,
+    "index_topk": 512,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+}
 WIDE_GQA = WIDE | {"num_attention_heads": 4}
 
 _ARCHITECTURES = {
@@ -202,6 +213,13 @@ def mixed(name):
         Type.IQ3_S,
     )
     return (*(second if "blk.1." in name else first), Type.IQ4_XS)[index]
+
+
+def low_bit_v4(name):
+    """The experts are as in ds4's smallest file. Quantisers round V4's small tables too."""
+    if "_exps" in name:
+        return Type.Q2_K if "down" in name else Type.IQ2_XXS
+    return Type.Q4_K if re.search(r"attn_kv\.|eh_proj|hc_", name) else Type.Q8_0
 
 
 def _add_keys(writer, config, fused):

@@ -1,11 +1,12 @@
 """A rounded cache, read by later chunks of a prompt and by decoding.
 
-Only dense models are used, because in others a small error flips a choice of experts.
+Only dense models and routing by token are used: elsewhere a small error flips a choice of experts.
 """
 
 import numpy as np
 import pytest
 
+import checkpoints
 import engines
 import golden
 
@@ -17,6 +18,8 @@ ROUNDING = {"bf16": 2**-7 / 12**0.5, "fp8": 2**-3 / 12**0.5, "q8": 3 / 127 / 12*
 # A value's error passes through attention as it is, and a key's times the spread of the scores,
 # which is about 2 in these models. Those of their two layers are independent, so squares add.
 GROWTH = (2 * (1**2 + 2**2)) ** 0.5
+
+V4_TOKENS = checkpoints.random_tokens(150)
 
 
 @pytest.mark.usefixtures("isa")
@@ -30,3 +33,39 @@ def test_error_is_that_of_rounding(checkpoint, name, cache, chunk):
     # The lower bound fails if the cache is wider than was asked for.
     assert ROUNDING[cache] / 2 < np.median(errors) < typical
     assert errors.max() < 3 * typical
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    """Two layers with heads of the real width, which attend to all entries, and exact logits."""
+    layers = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_nextn_predict_layers": 0}
+    heads = {"num_attention_heads": 2, "o_groups": 2, "head_dim": 512, "qk_rope_head_dim": 64}
+    model = checkpoints.build("deepseek-v4", index_topk=512, index_head_dim=64, **layers, **heads)
+    folder = model.write(tmp_path_factory.mktemp("v4"))
+    return folder, engines.exact(folder).logits(V4_TOKENS)
+
+
+@pytest.mark.parametrize("chunk", [150, 7, 1])
+@pytest.mark.parametrize("cache", ROUNDING)
+def test_so_it_is_in_v4_with_entries_and_past_the_window(v4, cache, chunk):
+    folder, expected = v4
+    llm = engines.load(folder, weights="f32", cache=cache, prefill_chunk=chunk)
+    errors = golden.relative_errors(llm.logits(V4_TOKENS), expected)
+    typical = GROWTH * ROUNDING[cache]
+    assert ROUNDING[cache] / 2 < np.median(errors[128:]) < typical
+    assert errors.max() < 3 * typical
+
+
+@pytest.mark.parametrize("cache", ["bf16", "q8"])
+def test_v4_selects_nearly_the_same_entries(checkpoint, tmp_path, cache):
+    """It must be far closer to the truth than attention to all of them.
+
+    `fp8` has the same keys in the indexer, but its records alone err by about as much.
+    """
+
+    def error(folder):
+        llm = engines.load(folder, weights="f32", cache=cache, prefill_chunk=7)
+        return np.median(golden.load("deepseek-v4-fp4").errors(llm)[4:])
+
+    dense = checkpoints.build("deepseek-v4-fp4", index_topk=512).write(tmp_path)
+    assert error(checkpoint("deepseek-v4-fp4")) < error(dense) / 2

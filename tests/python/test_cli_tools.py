@@ -10,6 +10,7 @@ import pytest
 
 import abyssal
 import checkpoints
+import texts
 from abyssal import _core, _progress
 from abyssal._cli.main import main
 from abyssal._runtime.options import make_options
@@ -59,7 +60,10 @@ def test_a_converted_model_chats_as_its_source_does(folder, converted):
     assert output_of("generate", converted, *arguments) == expected
 
 
-def test_perplexity_follows_from_the_logits(folder, text_file):
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v4"])
+def test_perplexity_follows_from_the_logits(tmp_path, text_file, name):
+    folder = checkpoints.build(name, vocab_size=texts.VOCAB_SIZE).write(tmp_path / "model")
+    texts.write_tokenizer(folder)
     llm = abyssal.LLM(folder, weights="f32", cache="f32")
     ids = llm.tokenize(TEXT)[:41]  # BOS and 40 more.
     logits = llm.logits(ids)[:-1].astype(np.float64)

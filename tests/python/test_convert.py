@@ -84,7 +84,16 @@ def assert_keeps_other_work(source, out):
 
 @pytest.mark.parametrize("weights", ["auto", "f32", "bf16", "fp8", "q8", "q4"])
 @pytest.mark.parametrize(
-    "name", ["deepseek-v2-lite", "glm-fp8", "kimi-k2.5", "llama-tied", "qwen2", "awkward-mla"]
+    "name",
+    [
+        "deepseek-v2-lite",
+        "glm-fp8",
+        "kimi-k2.5",
+        "llama-tied",
+        "qwen2",
+        "awkward-mla",
+        "deepseek-v4-fp4",
+    ],
 )
 def test_logits_equal_those_of_quantising_at_load(checkpoint, out, name, weights):
     converted = engines.load(convert(checkpoint(name), out, weights))

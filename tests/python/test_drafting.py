@@ -36,8 +36,16 @@ def test_draft_logits_match_the_reference(checkpoint, name, chunk):
     assert golden.relative_errors(logits, expected).max() < golden.EXACT
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.2", "glm-5.2"])
-@pytest.mark.parametrize(("weights", "cache"), [("f32", "f32"), ("q4", "q8")])
+@pytest.mark.parametrize(
+    ("name", "weights", "cache"),
+    [
+        *((name, "f32", "f32") for name in ("deepseek-v3", "deepseek-v3.2", "glm-5.2")),
+        *(
+            (name, "q4", "q8")
+            for name in ("deepseek-v3", "deepseek-v3.2", "glm-5.2", "deepseek-v4")
+        ),
+    ],
+)
 @pytest.mark.parametrize(
     "sampling",
     [

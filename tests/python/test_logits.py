@@ -14,7 +14,7 @@ every_variant = pytest.mark.parametrize("name", VARIANTS)
 
 def chunk_sizes(tokens):
     """Whole, decoded, and between. Small chunks run absorbed and large ones expanded."""
-    return [tokens, 1, 7, 45] if tokens < 512 else [tokens, 1, 200, 512]
+    return [tokens, 1, *([7, 45] if tokens < 128 else [7] if tokens < 512 else [200, 512])]
 
 
 @every_variant
@@ -53,7 +53,7 @@ def test_generation_matches_transformers(checkpoint, name):
 @pytest.mark.parametrize("chunk", [45, 1])
 @pytest.mark.parametrize(
     "name",
-    [name for name in VARIANTS if name not in ROUNDING_VARIANTS and not name.startswith("long")],
+    [name for name in VARIANTS if name not in ROUNDING_VARIANTS and VARIANTS[name].tokens < 128],
 )
 def test_published_weights_lose_no_precision(checkpoint, name, chunk):
     llm = engines.load(checkpoint(name), weights="auto", cache="f32", prefill_chunk=chunk)

@@ -43,6 +43,30 @@ def test_sparse_models_cache_index_keys(config, model, layers, indexers):
     assert report["memory"]["cache_per_token"] == layers * 656 + indexers * 132
 
 
+@pytest.mark.parametrize(
+    ("model", "parameters", "active_billions", "entries"),
+    [
+        ("Flash", 284_334_567_511, 13, {4: 21, 128: 20}),
+        ("Pro", 1_572_999_528_803, 49, {4: 30, 128: 31}),
+    ],
+)
+def test_v4_grows_only_by_its_entries(config, model, parameters, active_billions, entries):
+    path = config(f"deepseek-ai/DeepSeek-V4-{model}")
+    report = commands.json_of("info", path, "--cache", "bf16", "--max-context", 2**20)
+    assert report["architecture"]["parameters"] == parameters
+    assert round(report["architecture"]["active_parameters"] / 1e9) == active_billions
+    assert report["weights"] == "mxfp4"
+    # An entry is 512 values. The indexer's key is 128 bytes and a scale.
+    per_token = entries[4] * (1024 + 132) / 4 + entries[128] * 1024 / 128
+    assert report["memory"]["cache_per_token"] == pytest.approx(per_token, rel=0.005)
+    assert model != "Flash" or report["memory"]["cache"] < 8e9
+
+
+def test_info_says_that_dspark_is_left_out(config):
+    printed = commands.output_of("info", config("deepseek-ai/DeepSeek-V4-Flash-0731"))
+    assert "its drafter is DSpark" in printed
+
+
 def test_memory_follows_the_format(config):
     report = commands.json_of("info", config("deepseek-ai/DeepSeek-V3"))
     assert report["cache_formats"]["fp8"]["bytes_per_token"] == 61 * 656

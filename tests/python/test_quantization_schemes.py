@@ -48,6 +48,7 @@ def plain():
             "channel",
         ),
         (block_fp8(dense_dtype="fp4"), "dense_dtype"),
+        (block_fp8(expert_dtype="nvfp4"), "expert_dtype"),
         (block_fp8(scale_fmt="e4m3"), "scale_fmt"),
         (without(block_fp8(), "weight_block_size"), "one scale for a whole tensor"),
         ({"quant_algo": "NVFP4"}, "ModelOpt"),

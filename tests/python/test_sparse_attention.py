@@ -45,8 +45,20 @@ def test_a_rounded_indexer_picks_nearly_the_same_tokens(checkpoint, tmp_path, we
     assert error(checkpoint("late-sparse")) < error(contrary.write(tmp_path)) / 4
 
 
-def test_a_nan_in_the_indexer_is_refused(tmp_path):
-    model = checkpoints.build("deepseek-v3.2")
-    name = "model.layers.1.self_attn.indexer.wk.weight"
+@pytest.mark.parametrize(
+    ("variant", "name"),
+    [
+        *(
+            ("deepseek-v3.2", f"model.layers.1.self_attn.indexer.{name}")
+            for name in ("wk.weight", "k_norm.weight", "k_norm.bias")
+        ),
+        *(
+            ("deepseek-v4", f"layers.1.attn.indexer.compressor.{name}")
+            for name in ("wgate.weight", "ape", "norm.weight")
+        ),
+    ],
+)
+def test_a_nan_in_the_indexer_is_refused(tmp_path, variant, name):
+    model = checkpoints.build(variant)
     model.tensors[name] = encode(model.tensors[name].floats() * np.nan, "F32")
     assert name in engines.refusal(engines.exact, model.write(tmp_path))

@@ -1,16 +1,12 @@
 """Conversations in DeepSeek V4's format, through the library, the server and the commands."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
 import engines
 import servers
 import v4_models
 from abyssal._runtime.llm import prompter_of
-from abyssal._text import built_in
+from commands import json_of
 from replies import calls_of, dsml_v4
 from servers import CITY, MESSAGES, WEATHER
 from texts import ASSISTANT, BOS, EOS, USER, assistant, user
@@ -30,19 +26,14 @@ def scripted(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(scripted):
-    with servers.serving(scripted, prelude=v4_models.AS_V4) as running:
+    with servers.serving(scripted) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
     """It is random."""
-    llm = engines.load(v4_models.write(tmp_path_factory.mktemp("random")))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(built_in, "read_json_object", built_in.read_json_object)  # To be restored.
-        exec(v4_models.AS_V4, {})
-        assert llm.has_chat_template
-    return llm
+    return engines.load(v4_models.write(tmp_path_factory.mktemp("random")))
 
 
 @pytest.fixture(scope="module")
@@ -110,10 +101,8 @@ def test_both_apis_give_an_effort_the_same_prompt(server, effort):
 
 
 def test_the_command_takes_an_effort(scripted, spell):
-    program = f"{v4_models.AS_V4}\nfrom abyssal._cli.main import main; raise SystemExit(main())"
-    arguments = ["generate", scripted, "-p", "U", "-n", "1", "--reasoning-effort", "high", "--json"]
-    printed = subprocess.check_output([sys.executable, "-c", program, *arguments])
-    assert spell(json.loads(printed)["prompt_token_ids"]).startswith(BOS + "Reasoning Effort: Abs")
+    reply = json_of("generate", scripted, "-p", "U", "-n", 1, "--reasoning-effort", "high")
+    assert spell(reply["prompt_token_ids"]).startswith(BOS + "Reasoning Effort: Abs")
 
 
 def test_the_library_takes_an_effort(llm):

@@ -12,9 +12,11 @@ import tokenizers
 import engines
 import gguf_files
 import v4_models
+from abyssal import _core
 from abyssal._chat.composer import Conversation
 from abyssal._chat.tools import make_offer
 from abyssal._models.gguf import GgufFolder
+from abyssal._runtime.options import make_options
 from abyssal._server.apis.openai_request import Body
 from replies import dsml_v4
 from servers import WEATHER
@@ -193,28 +195,26 @@ def test_a_folder_may_have_its_own_defaults(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "name", "highest"),
+    ("title", "name", "highest"),
     [
-        (APRIL, None, ABSOLUTE),
-        (APRIL, APRIL_TEMPLATE, ABSOLUTE),
-        (APRIL, JULY_TEMPLATE, BEYOND),
-        (JULY, APRIL_TEMPLATE, BEYOND),
+        ("V4 Flash", None, ABSOLUTE),
+        ("V4 Flash", APRIL_TEMPLATE, ABSOLUTE),
+        ("V4 Flash", JULY_TEMPLATE, BEYOND),
+        ("V4 Flash 0731", APRIL_TEMPLATE, BEYOND),
     ],
 )
-def test_a_gguf_files_template_gives_way(tiny, tmp_path, published_data, config, name, highest):
+def test_a_gguf_files_template_gives_way(tiny, tmp_path, published_data, title, name, highest):
     source = name and (published_data / "templates" / name).read_text()
-    model = gguf_files.build("deepseek-v3", vocab_size=288).add_vocabulary()
+    model = gguf_files.build("deepseek-v4", vocab_size=288).add_vocabulary()
     if source:
         model.add_vocabulary(chat_template=source)
     else:
         model.set({"tokenizer.chat_template": None})
-    file = GgufFolder(model.write(tmp_path / "model.gguf"))
-    file.files["config.json"] = json.dumps(config)
-    for member, text in file.files.items():  # As `convert` leaves them.
-        (tmp_path / member).write_text(text)
+    path = model.set({"general.name": title}).write(tmp_path / "model.gguf")
+    _core.convert(path, tmp_path / "converted", make_options())
 
     messages = [user("U"), CALLING, result("A"), user("V")]
-    for prompter in map(v4_models.text_side, (file, tmp_path)):
+    for prompter in map(v4_models.text_side, (GgufFolder(path), tmp_path / "converted")):
         assert text_of(prompter, messages, OFFER) == text_of(tiny, messages, OFFER)
         assert efforts_of(prompter, "max") == [highest]
 

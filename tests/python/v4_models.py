@@ -13,17 +13,10 @@ APRIL = {"model_type": "deepseek_v4"}
 JULY = APRIL | {"dspark_block_size": 5}
 _TAGS = "<think></think>｜DSML｜<｜latest_reminder｜><｜action｜><｜title｜>"
 
-# The weights are V3's, so only the choice of a prompt format may take them for V4's.
-AS_V4 = f"""
-from abyssal._text import built_in
-read = built_in.read_json_object
-built_in.read_json_object = lambda path: read(path) | {JULY}
-"""
-
 
 def write(folder, reply=()):
-    """As `families.write`, for a process that has run `AS_V4`."""
-    families.write(folder, _TAGS, reply=reply)
+    """As `families.write`, but a V4 of the 0731 release."""
+    families.write(folder, _TAGS, reply=reply, name="deepseek-v4", **JULY)
     texts.write_config(folder, {"bos_token": texts.BOS, "eos_token": texts.EOS})
     return folder
 

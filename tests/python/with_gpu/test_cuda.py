@@ -26,6 +26,12 @@ def test_exact_mode_matches_transformers(checkpoint, name):
     assert golden.load(name).errors(llm).max() < golden.EXACT
 
 
+def test_v4_is_refused_by_name(checkpoint):
+    message = engines.refusal(engines.exact, checkpoint("deepseek-v4"), device="cuda")
+    assert "cuda" in message
+    assert "deepseek_v4" in message
+
+
 @pytest.mark.parametrize("experts", ["gpu", "cpu"])
 @pytest.mark.parametrize("name", ["deepseek-v3.2-fp8", "glm-5.2"])
 def test_replayed_steps_with_drafts_repeat_transformers(checkpoint, name, experts):

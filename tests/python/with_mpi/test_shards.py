@@ -140,6 +140,22 @@ def test_gguf_blocks_are_cut_inside_their_groups(tmp_path, count):
         assert golden.relative_errors(results[name][0], run_case(*cases[name])[0]).max() < 0.05
 
 
+def test_v4s_blocks_are_cut_between_groups_of_heads(tmp_path):
+    """Three ranks hold two groups, one and one."""
+    sizes = gguf_files.WIDE_V4 | {"o_lora_rank": 32}
+    model = gguf_files.build("deepseek-v4", **sizes).quantize(gguf_files.low_bit_v4)
+    path = model.write(tmp_path / "model.gguf")
+    commands.output_of("convert", path, tmp_path / "converted")
+    calls = [call("logits", range(40)), call("draft_logits", range(40))]
+    cases = {each.name: (each, {"cache": "f32"}, calls) for each in (path, tmp_path / "converted")}
+    results = jobs.results_of(jobs.mpirun(3), cases, ranks="mpi")
+    logits, drafts = results[path.name]
+    assert all(map(np.array_equal, results["converted"], (logits, drafts)))
+    alone, its_drafts = run_case(*cases[path.name])
+    assert golden.relative_errors(logits, alone).max() < 0.05
+    assert golden.relative_errors(drafts[0], its_drafts[0]) < 0.05
+
+
 def test_a_latent_wider_than_all_heads_is_cut_from_a_converted_file(tmp_path):
     """Only decoding reads the transposed copy, which then has more rows than its tensor."""
     sizes = gguf_files.WIDE_MLA | {
