@@ -114,6 +114,13 @@ class ScaledReader final : public TensorReader {
   int64_t blocks_;  // In a row.
 };
 
+// Nibble i goes to byte i.
+uint64_t spread_nibbles(uint64_t eight) {
+  eight = (eight | eight << 16) & 0x0000FFFF0000FFFF;
+  eight = (eight | eight << 8) & 0x00FF00FF00FF00FF;
+  return (eight | eight << 4) & 0x0F0F0F0F0F0F0F0F;
+}
+
 class Fp4Reader final : public TensorReader {
  public:
   Fp4Reader(StoredTensor codes, StoredTensor scales)
@@ -132,13 +139,10 @@ class Fp4Reader final : public TensorReader {
     const std::vector<std::byte> exponents = scales_.read_rows(first_row, rows);
     std::vector<CodedBlock> blocks(exponents.size());
     for (int64_t b = 0; b < std::ssize(blocks); ++b) {
-      Codes codes;
-      for (int64_t i = 0; i < kBlockColumns / 2; ++i) {
-        const auto pair = std::to_integer<uint8_t>(pairs[b * (kBlockColumns / 2) + i]);
-        codes[2 * i] = pair & 15;
-        codes[2 * i + 1] = pair >> 4;
-      }
-      blocks[b].set_codes<kFormat>(codes);
+      std::array<uint64_t, kBlockColumns / 8> codes;
+      for (int i = 0; i < std::ssize(codes); ++i)
+        codes[i] = spread_nibbles(load<uint32_t>(pairs.data(), b * std::ssize(codes) + i));
+      blocks[b].set_codes<kFormat>(std::bit_cast<Codes>(codes));
       blocks[b].scale = std::to_integer<uint32_t>(exponents[b]);
       if (!is_finite(kFormat, blocks[b]))
         scales_.reject("holds NaN, or a scale that could give an infinite weight");
