@@ -3,6 +3,8 @@
 Only dense models and routing by token are used: elsewhere a small error flips a choice of experts.
 """
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -36,24 +38,39 @@ def test_error_is_that_of_rounding(checkpoint, name, cache, chunk):
 
 
 @pytest.fixture(scope="module")
-def v4(tmp_path_factory):
-    """Two layers with heads of the real width, which attend to all entries, and exact logits."""
-    layers = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_nextn_predict_layers": 0}
+def v4_errors(tmp_path_factory):
+    """Against exact mode, for two layers with heads of the real width that see all entries."""
+    layers = {"num_hidden_layers": 2, "compress_ratios": [128, 4], "num_nextn_predict_layers": 0}
     heads = {"num_attention_heads": 2, "o_groups": 2, "head_dim": 512, "qk_rope_head_dim": 64}
     model = checkpoints.build("deepseek-v4", index_topk=512, index_head_dim=64, **layers, **heads)
-    folder = model.write(tmp_path_factory.mktemp("v4"))
-    return folder, engines.exact(folder).logits(V4_TOKENS)
+
+    @functools.cache
+    def exact(window):
+        model.config["sliding_window"] = window
+        folder = model.write(tmp_path_factory.mktemp("v4"))
+        return folder, engines.exact(folder).logits(V4_TOKENS)
+
+    def errors(window, cache, chunk):
+        folder, expected = exact(window)
+        llm = engines.load(folder, weights="f32", cache=cache, prefill_chunk=chunk)
+        return golden.relative_errors(llm.logits(V4_TOKENS), expected)
+
+    return errors
 
 
-@pytest.mark.parametrize("chunk", [150, 7, 1])
+@pytest.mark.parametrize("chunk", [45, 7, 1])
 @pytest.mark.parametrize("cache", ROUNDING)
-def test_so_it_is_in_v4_with_entries_and_past_the_window(v4, cache, chunk):
-    folder, expected = v4
-    llm = engines.load(folder, weights="f32", cache=cache, prefill_chunk=chunk)
-    errors = golden.relative_errors(llm.logits(V4_TOKENS), expected)
-    typical = GROWTH * ROUNDING[cache]
+def test_so_it_is_in_v4_past_the_window(v4_errors, cache, chunk):
+    errors, typical = v4_errors(128, cache, chunk), GROWTH * ROUNDING[cache]
     assert ROUNDING[cache] / 2 < np.median(errors[128:]) < typical
     assert errors.max() < 3 * typical
+
+
+@pytest.mark.parametrize("chunk", [45, 1])
+@pytest.mark.parametrize("cache", ROUNDING)
+def test_v4_attends_to_its_entries_at_128_to_1(v4_errors, cache, chunk):
+    """Beside a whole window, the first would weigh less than the rounding."""
+    assert np.median(v4_errors(4, cache, chunk)[128:]) < GROWTH * ROUNDING[cache]
 
 
 @pytest.mark.parametrize("cache", ["bf16", "q8"])

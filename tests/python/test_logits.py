@@ -14,7 +14,7 @@ every_variant = pytest.mark.parametrize("name", VARIANTS)
 
 def chunk_sizes(tokens):
     """Whole, decoded, and between. Small chunks run absorbed and large ones expanded."""
-    return [tokens, 1, *([7, 45] if tokens < 128 else [7] if tokens < 512 else [200, 512])]
+    return [tokens, 1, 7, 45] if tokens < 512 else [tokens, 1, 200, 512]
 
 
 @every_variant
