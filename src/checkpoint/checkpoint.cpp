@@ -78,7 +78,7 @@ const Safetensors& Checkpoint::shard_with(const std::string& tensor) {
 }
 
 std::string Checkpoint::name_on_disk(const Part& part) const {
-  const std::string published = storage_.tensor_prefix + part.tensor;
+  std::string published = storage_.tensor_prefix + part.tensor;
   if (shard_of_.contains(published)) return published;
   const std::string saved = as_transformers_saves(published);
   return shard_of_.contains(saved) ? saved : published;
@@ -86,8 +86,8 @@ std::string Checkpoint::name_on_disk(const Part& part) const {
 
 // V4 has STEM.scale beside STEM.weight. The others add an ending to the whole name.
 std::string Checkpoint::scales_of(const std::string& name) const {
-  const std::string sibling = name.substr(0, name.rfind('.')) + ".scale";
-  const std::string longer = name + storage_.fp8_scale_ending;
+  std::string sibling = name.substr(0, name.rfind('.')) + ".scale";
+  std::string longer = name + storage_.fp8_scale_ending;
   if (shard_of_.contains(sibling)) return sibling;
   if (shard_of_.contains(longer)) return longer;
   throw TensorMismatch(listing_, " has no scales for ", quote(name), ": neither ", quote(longer),
