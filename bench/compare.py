@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--peer", type=Path, action="append", default=[], help="a llama-bench program; repeatable")
+    add("--skip", metavar="NAME", help="a peer's setting that is known to lose, as results name it")
     add("--gguf", type=Path, help="the peers' model; by default one is written under build/")
     add("--same-file", metavar="TYPE", help="run the peers' file too: q4_k_m, or one such as q2_k")
     add("--shape", default=SHAPE, choices=[SHAPE, "deepseek-v4-flash"])
@@ -149,6 +150,7 @@ def main() -> None:
         peer
         for program in arguments.peer
         for peer in open_peer(program.absolute(), model, ours.threads, size)
+        if peer.name != arguments.skip
     ]
     ceilings, rates = measure([ours, *peers], workloads, ours.threads, arguments.rounds)
     print_setting(ours, peers, ceilings, f"{arguments.shape}, {arguments.layers} layers")

@@ -32,29 +32,42 @@ int32_t start_for(PairSums sums) {
                               static_cast<uint32_t>(-8 * sums.second) << 16);
 }
 
+// Each step waits long for the one before, so each is taken for several blocks in a row.
+constexpr int kBlocksAtOnce = 16;
+
 template <typename Isa>
-void quantize_block(const float* __restrict x, QuantizedBlock& __restrict out) {
-  out.scale = largest_magnitude(x, kBlockColumns) / 127;
-  const float inverse = inverse_of(out.scale);
-  for (int i = 0; i < kBlockColumns; ++i)
-    out.codes[i] = static_cast<int8_t>(__builtin_bit_cast(int32_t, x[i] * inverse + kRounder));
-  const PairSums half = pair_sums(out.codes);
-  const PairSums rest = pair_sums(out.codes + 16);
-  const PairSums all = {half.first + rest.first, half.second + rest.second};
-  out.half_start = start_for<Isa>(half);
-  out.start = start_for<Isa>(all);
-  out.sum = static_cast<float>(all.first + all.second) * out.scale;
+void quantize_blocks(const float* __restrict x, int64_t count, QuantizedBlock* __restrict out) {
+  float scales[kBlocksAtOnce] = {};
+  float inverses[kBlocksAtOnce];
+  for (int64_t b = 0; b < count; ++b)
+    scales[b] = largest_magnitude(x + b * kBlockColumns, kBlockColumns);
+  for (int b = 0; b < kBlocksAtOnce; ++b) inverses[b] = inverse_of(scales[b] /= 127);
+  for (int64_t b = 0; b < count; ++b) {
+    for (int i = 0; i < kBlockColumns; ++i) {
+      const float rounded = x[b * kBlockColumns + i] * inverses[b] + kRounder;
+      out[b].codes[i] = static_cast<int8_t>(__builtin_bit_cast(int32_t, rounded));
+    }
+  }
+  for (int64_t b = 0; b < count; ++b) {
+    const PairSums half = pair_sums(out[b].codes);
+    const PairSums rest = pair_sums(out[b].codes + 16);
+    const PairSums all = {half.first + rest.first, half.second + rest.second};
+    out[b].scale = scales[b];
+    out[b].half_start = start_for<Isa>(half);
+    out[b].start = start_for<Isa>(all);
+    out[b].sum = static_cast<float>(all.first + all.second) * scales[b];
+  }
 }
 
 template <typename Isa>
 void quantize(const float* x, int count, QuantizedBlock* out) {
-  for (; count >= kBlockColumns; count -= kBlockColumns, x += kBlockColumns) {
-    quantize_block<Isa>(x, *out++);
-  }
-  if (count > 0) {
+  const int64_t whole = count / kBlockColumns;
+  for (int64_t b = 0; b < whole; b += kBlocksAtOnce)
+    quantize_blocks<Isa>(x + b * kBlockColumns, lesser<int64_t>(kBlocksAtOnce, whole - b), out + b);
+  if (const int rest = count % kBlockColumns; rest > 0) {
     float padded[kBlockColumns] = {};
-    __builtin_memcpy(padded, x, count * sizeof(float));
-    quantize_block<Isa>(padded, *out);
+    __builtin_memcpy(padded, x + whole * kBlockColumns, rest * sizeof(float));
+    quantize_blocks<Isa>(padded, 1, out + whole);
   }
 }
 
