@@ -25,8 +25,8 @@ struct Architecture {
 };
 
 /// In bytes. Cache pages take memory only once they are used, so `total` is the peak at full
-/// context. With a GPU, all is about its memory but for the last two. With several ranks, all is
-/// about rank 0, whose shard is the largest.
+/// context. With a GPU, all is about its memory but for the `host_` fields. With several ranks, all
+/// is about rank 0, whose shard is the largest.
 struct MemoryPlan {
   int64_t weights = 0;
   int64_t cache_per_token = 0;  ///< What a sequence keeps for good, so without sliding windows.
@@ -37,6 +37,7 @@ struct MemoryPlan {
   int64_t weights_read_per_token = 0;  ///< By one decode step of one sequence.
   int64_t host_weights = 0;            ///< The experts that a GPU leaves in RAM.
   int64_t host_available = 0;
+  int64_t cache_windows = 0;  ///< The part of `cache` that is DeepSeek V4's sliding pages.
 };
 
 /// A model together with its options, all resolved.

@@ -91,6 +91,7 @@ void bind_info(nb::module_& module) {
 
   nb::class_<MemoryPlan>(module, "MemoryPlan")
       .def_ro("weights", &MemoryPlan::weights)
+      .def_ro("cache_windows", &MemoryPlan::cache_windows)
       .def_ro("cache_per_token", &MemoryPlan::cache_per_token)
       .def_ro("cache", &MemoryPlan::cache)
       .def_ro("scratch", &MemoryPlan::scratch)

@@ -91,6 +91,7 @@ StorageConfig read_compressed_tensors(const Fields& fields) {
 }  // namespace
 
 void read_quantization(const Fields& config, StorageConfig& storage) {
+  storage.fp4_experts |= config.text("expert_dtype", "") == "fp4";
   // The second is compressed-tensors' earlier name, and the third is MLX's.
   for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
     if (!config.has(key) || config.json()[key].empty()) continue;
@@ -105,6 +106,7 @@ void read_quantization(const Fields& config, StorageConfig& storage) {
     StorageConfig given = fields.choice("quant_method", {"fp8", "compressed-tensors"}) == 0
                               ? read_fp8_method(fields)
                               : read_compressed_tensors(fields);
+    storage.fp4_experts |= fields.text("expert_dtype", "") == "fp4";
     const bool is_second = storage.fp8_block_rows > 0 || storage.int4_group > 0;
     if (is_second && scheme_of(storage) != scheme_of(given))
       config.reject(key, "the config also gives another quantisation");

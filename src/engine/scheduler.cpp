@@ -9,14 +9,13 @@
 namespace abyssal {
 namespace {
 
-// What an idle window is worth. Most likely a later prompt goes on from where two have parted, or
-// from the end of a prompt or a reply.
-constexpr int kEndWorth = 256;
-constexpr int kPartingWorth = kEndWorth + 1;
+// An idle window is worth the pages that it would spare computing, times the odds of that. Most
+// likely a later prompt goes on from the end of a prompt or a reply, or from where two have parted.
+int likely_worth(size_t index) { return 16 * static_cast<int>(index + 1); }
 
-// Any other is worth the largest power of two that divides its place, up to 64. So those that
-// survive are evenly spread, and no prefix is far from one.
-int spread_worth(size_t index) { return 1 << std::countr_zero((index + 1) | 64); }
+// Any other is worth the largest power of two that divides its place. So those that survive are
+// evenly spread, and no prefix is far from one.
+int spread_worth(size_t index) { return 1 << std::countr_zero(index + 1); }
 
 }  // namespace
 
@@ -258,10 +257,7 @@ void Scheduler::resume_window(Sequence& sequence) {
   SlidingPool& sliding = pool_.sliding();
   sequence.slid = sequence.published - std::min(sequence.published, window);
   for (size_t i = 0; i < sequence.slid; ++i) {
-    const PageId page = sequence.pages[i];
-    if (!sliding.has(page)) continue;
-    sliding.renew(page,
-                  sliding.worth(page) == kPartingWorth ? kPartingWorth : spread_worth(i / window));
+    sliding.renew(sequence.pages[i], spread_worth(i / window));
   }
   sequence.sliding.assign(sequence.slid, kNoPage);
   extend_window(sequence, sequence.cached);
@@ -277,10 +273,10 @@ void Scheduler::release_sliding(Sequence& sequence, size_t end, bool is_last) {
   const size_t window = settings_.paging.window_pages;
   for (size_t& i = sequence.slid; i < end; ++i) {
     const auto serves = [&](size_t pages) { return i < pages && pages <= i + window; };
-    int worth = spread_worth(i / window);
-    if (is_last || serves(tail_of(sequence) / page_tokens())) worth = kEndWorth;
-    if (serves(sequence.parted)) worth = kPartingWorth;
-    pool_.sliding().release(sequence.pages[i], i < sequence.published ? worth : 0);
+    const bool parts = serves(sequence.parted);
+    const bool likely = parts || is_last || serves(tail_of(sequence) / page_tokens());
+    const int worth = likely ? likely_worth(i) : spread_worth(i / window);
+    pool_.sliding().release(sequence.pages[i], i < sequence.published ? worth : 0, parts);
     sequence.sliding[i] = kNoPage;
   }
 }

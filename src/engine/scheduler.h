@@ -96,8 +96,8 @@ class Scheduler {
     int cached = 0;
     size_t published = 0;  // Pages.
     std::vector<PageId> pages = {};
-    std::vector<PageId> sliding =
-        {};  // As far as its rows have come. It holds those from `slid` on.
+    // Its sliding pages, as far as its rows have come. It holds those from `slid` on.
+    std::vector<PageId> sliding = {};
     size_t slid = 0;
     size_t parted = 0;  // How many pages it matched, if the last had lost its window.
 

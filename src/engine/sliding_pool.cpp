@@ -15,8 +15,8 @@ SlidingPool::SlidingPool(int pages, int owners)
 
 PageId SlidingPool::hold(PageId owner) {
   if (!has(owner)) {
-    require(available() > 0, "internal error: there is no sliding page left");
     if (blank_.empty()) {
+      require(!idle_.empty(), "internal error: there is no sliding page left");
       clock_ = idle_.begin()->first;
       drop(pages_[idle_.begin()->second].owner);
     }
@@ -31,20 +31,22 @@ PageId SlidingPool::hold(PageId owner) {
   return attached_[owner];
 }
 
-void SlidingPool::release(PageId owner, int worth) {
+void SlidingPool::release(PageId owner, int worth, bool is_kept) {
   Page& page = pages_[attached_[owner]];
   page.worth = std::max(page.worth, worth);
+  page.keeps_worth |= is_kept;
   if (--page.holders > 0) return;
   if (page.worth == 0) return drop(owner);
   page.place = idle_.emplace(clock_ + page.worth, attached_[owner]);
 }
 
 void SlidingPool::renew(PageId owner, int worth) {
+  if (!has(owner)) return;
   Page& page = pages_[attached_[owner]];
   if (!page.place) return;
   idle_.erase(*page.place);
-  page.worth = worth;
-  page.place = idle_.emplace(clock_ + worth, attached_[owner]);
+  if (!page.keeps_worth) page.worth = worth;
+  page.place = idle_.emplace(clock_ + page.worth, attached_[owner]);
 }
 
 void SlidingPool::hand_over(PageId from, PageId to) {

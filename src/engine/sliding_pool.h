@@ -20,17 +20,14 @@ class SlidingPool {
  public:
   SlidingPool(int pages, int owners);
 
-  int size() const { return static_cast<int>(pages_.size()); }
-  int available() const { return static_cast<int>(blank_.size() + idle_.size()); }
   PageId page_of(PageId owner) const { return attached_[owner]; }
   bool has(PageId owner) const { return page_of(owner) != kNoPage; }
 
   // The owner's page. If it has none, one must be available, and its contents are undefined.
   PageId hold(PageId owner);
-  // With a worth of 0, nobody can reuse it.
-  void release(PageId owner, int worth);
-  int worth(PageId owner) const { return pages_[page_of(owner)].worth; }
-  // Replaces the worth of one that is idle, and starts its time anew.
+  // With a worth of 0, nobody can reuse it. If the worth `is_kept`, renew() leaves it.
+  void release(PageId owner, int worth, bool is_kept = false);
+  // If the owner has an idle page, replaces its worth and starts its time anew.
   void renew(PageId owner, int worth);
   // For when `from` turns out to hold the same tokens as `to`: the caller's hold passes to that.
   void hand_over(PageId from, PageId to);
@@ -44,6 +41,7 @@ class SlidingPool {
     PageId owner = kNoPage;
     int holders = 0;
     int worth = 0;  // The most that any holder has given.
+    bool keeps_worth = false;
     std::optional<Idle::iterator> place = {};
   };
 

@@ -50,7 +50,8 @@ class Planner {
     plan_.capacity = {rows, pages, std::min(sliding, pages)};
 
     MemoryPlan& memory = plan_.memory;
-    memory.cache = page_bytes_ * pages + sliding_page_bytes_ * plan_.capacity.sliding_pages;
+    memory.cache_windows = sliding_page_bytes_ * plan_.capacity.sliding_pages;
+    memory.cache = page_bytes_ * pages + memory.cache_windows;
     memory.scratch = activation_bytes(plan_.config, rows) +
                      device_.scratch_bytes(limits_of(plan_.config, rows, tokens));
     memory.total = memory.weights + memory.cache + memory.scratch;

@@ -127,8 +127,8 @@ void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& 
            advice.empty() ? "" : ": as for all the weights, ", advice);
     }
     case Shortfall::kKvCache:
-      fail(needs, "cache and scratch take ", format_bytes(rest),
-           ", so lower max_context or prefill_chunk, or use cache=q8");
+      fail(needs, "cache and scratch take ", format_bytes(rest), ", so lower max_context",
+           memory.cache_windows > 0 ? ", max_sequences" : "", " or prefill_chunk, or use cache=q8");
     case Shortfall::kDeviceExperts:
       fail(needs, "use experts=auto, which leaves some in RAM");
     case Shortfall::kWeights: {

@@ -40,6 +40,7 @@ struct MoeConfig {
   bool router_bias = false;
   int hashed_layers = 0;  // The first so many choose by token id, from a table, and have no bias.
   float swiglu_limit = INFINITY;
+  bool trained_in_fp4 = false;
 };
 
 // What a family's checkpoints call the tensors outside attention.

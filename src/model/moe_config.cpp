@@ -85,6 +85,7 @@ void read_v4_layers(const Fields& fields, ModelConfig& config) {
 
   config.layer_is_moe.assign(config.layers(), true);
   read_experts(fields, config);
+  config.moe.trained_in_fp4 = true;
   config.moe.hashed_layers = read_hashed_layers(fields, config.layers());
   config.moe.swiglu_limit = static_cast<float>(fields.number("swiglu_limit", 1e-6, 1e30));
   config.residual = {fields.integer("hc_mult", 2, kMaxStreams),
@@ -93,7 +94,6 @@ void read_v4_layers(const Fields& fields, ModelConfig& config) {
   // A GGUF file of a later release may have been given April's draft layer.
   const bool grafted = fields.has("gguf") && fields.object("gguf").flag("draft_layer");
   config.has_dspark = fields.integer("dspark_block_size", 0, INT32_MAX, 0) > 0 && !grafted;
-  config.storage.fp4_experts = fields.text("expert_dtype", "") == "fp4";
 }
 
 }  // namespace abyssal

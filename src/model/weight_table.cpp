@@ -18,7 +18,7 @@ void add_mlp(const WeightScope& scope, const ModelConfig& config, Role role, int
   const ShardAxis axis = routed ? ShardAxis::kExpertWidth : ShardAxis::kWidth;
   const auto mark = [&](WeightSpec& spec) {
     spec.expert = expert;
-    spec.keeps_fp4 = routed && config.storage.fp4_experts;
+    spec.keeps_fp4 = routed && config.moe.trained_in_fp4;
   };
   mark(scope.add_input("gate", role, {{weight_of(names.gate), width, hidden, axis}}));
   mark(scope.add_input("up", role, {{weight_of(names.up), width, hidden, axis}}));

@@ -72,22 +72,28 @@ TEST_F(Windows, OneIsKeptWhereTwoPromptsParted) {
 }
 
 TEST_F(Windows, ManyTurnsOfOneConversationFlushNeitherItsStartNorAnother) {
-  const std::vector<Token> other = text(-9, 5);
+  const std::vector<Token> other = text(-9, 30);
   reuse(other);
   reuse(text(1, 40));
   reuse(parting(text(1, 40), 23, -1));
   for (int pages = 41; pages < 100; ++pages) ASSERT_EQ(reuse(text(1, pages)), pages - 1);
-  EXPECT_EQ(reuse(other), 5);
+  EXPECT_EQ(reuse(other), 30);
   EXPECT_EQ(reuse(parting(text(1, 40), 23, -2)), 23);
   EXPECT_GE(reuse(parting(text(1, 40), 39, -2)), 32);
+}
+
+TEST_F(Windows, ALongConversationOutlivesManyShortRequests) {
+  reuse(text(0, 400));
+  for (int other = 1; other <= 250; ++other) reuse(text(other, 2));
+  EXPECT_EQ(reuse(text(0, 401)), 400);
 }
 
 TEST_F(Windows, NoneStaysForEver) {
   const std::vector<Token> prompt = text(0, 3);
   reuse(prompt);
-  for (int other = 1; other <= 2 * kSlidingPages; ++other) reuse(text(other, 1));
+  for (int other = 1; other <= 4 * kSlidingPages; ++other) reuse(text(other, 1));
   EXPECT_EQ(reuse(prompt), 0);
-  EXPECT_EQ(reuse(text(2 * kSlidingPages, 1)), 1);
+  EXPECT_EQ(reuse(text(4 * kSlidingPages, 1)), 1);
 }
 
 TEST_F(Windows, PagesAreReportedInUnitsOf64Tokens) {

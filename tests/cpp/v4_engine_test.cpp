@@ -149,7 +149,7 @@ TEST_F(V4, MemoryGrowsOnlyByTheEntries) {
   };
   // An entry is 64 floats, and its key in the indexer is padded to as many.
   constexpr int64_t kMore = 1 << 16;
-  EXPECT_EQ(cache_bytes(2 * kMore) - cache_bytes(kMore), 64 * 4 * (kMore / 128 + 2 * kMore / 4));
+  EXPECT_EQ(cache_bytes(2 * kMore) - cache_bytes(kMore), 64L * 4 * (kMore / 128 + 2 * kMore / 4));
 }
 
 TEST_F(V4, ANanFailsOnlyItsOwnRequest) {

@@ -221,12 +221,15 @@ def test_the_speed_limit_follows_from_the_shape_and_the_ceilings():
     integers = 1 / ceilings.int8_multiply_adds_per_second
     one_token = _core.describe(shape, options).memory.weights_read_per_token
     more_experts = 7 * (34.9 - 6) * 3 * 2048 * 1408 * 4.5 / 8
+    # A prompt skips the last MLP's 69.3 M. W_UK and W_UV are q8, and the routers are floats.
+    bytes_ = max(integers, 1 / ceilings.q8_multiply_adds_per_second)
+    products = (663e6 - 69.3e6 - 16.8e6 - 0.8e6) * integers + 16.8e6 * bytes_ + 0.8e6 * floats
     for phase, tokens, depth, batch, seconds in [
         ("DECODE", 1, 0, 1, one_token * reads),
         ("DECODE", 1, 8192, 1, one_token * reads + 1141e6 * floats),
         ("DECODE", 1, 0, 8, (one_token + more_experts) / 8 * reads),
-        ("PREFILL", 512, 0, 1, 663e6 * integers + 10.5e6 * floats),
-        ("PREFILL", 512, 8192, 1, (663e6 + 268e6) * integers + 346e6 * floats),
+        ("PREFILL", 512, 0, 1, products + 10.5e6 * floats),
+        ("PREFILL", 512, 8192, 1, products + 268e6 * integers + 346e6 * floats),
     ]:
         workload = _core.Workload(_core.Phase[phase], tokens, depth, batch)
         limit = _core.speed_limit(shape, options, workload, ceilings)

@@ -60,6 +60,10 @@ def test_v4_grows_only_by_its_entries(config, model, parameters, active_billions
     per_token = entries[4] * (1024 + 132) / 4 + entries[128] * 1024 / 128
     assert report["memory"]["cache_per_token"] == pytest.approx(per_token, rel=0.005)
     assert model != "Flash" or report["memory"]["cache"] < 8e9
+    listed = report["cache_formats"]["bf16"]
+    assert listed["bytes_per_token"] * 2**20 + listed["windows"] == pytest.approx(
+        report["memory"]["cache"], abs=2**20
+    )
 
 
 def test_info_says_that_dspark_is_left_out(config):

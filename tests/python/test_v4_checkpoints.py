@@ -1,6 +1,8 @@
 """DeepSeek V4's safetensors: the forms that they come in, and what is refused."""
 
+import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -59,6 +61,19 @@ def test_the_published_formats_err_only_by_rounding_activations(checkpoint, chun
     llm = engines.load(checkpoint("deepseek-v4-fp4"), cache="f32", prefill_chunk=chunk)
     errors = golden.load("deepseek-v4-fp4").errors(llm)
     assert golden.EXACT < np.median(errors) < 6 * 3 / 127 / 12**0.5
+
+
+@pytest.mark.parametrize("weights", ["fp8", "q8", "q4"])
+def test_fp4_is_kept_wherever_the_config_declares_it(checkpoint, tmp_path, weights):
+    published = checkpoint("deepseek-v4-fp4")
+    expected = engines.load(published, weights=weights).logits(TOKENS[:9])
+    moved = shutil.copytree(published, tmp_path / "moved")
+    config = json.loads((moved / "config.json").read_text())
+    config["quantization_config"]["expert_dtype"] = config.pop("expert_dtype")
+    (moved / "config.json").write_text(json.dumps(config))
+    assert np.array_equal(engines.load(moved, weights=weights).logits(TOKENS[:9]), expected)
+    planned = (_core.describe(each, make_options(weights=weights)) for each in (published, moved))
+    assert len({plan.memory.weights for plan in planned}) == 1
 
 
 def test_a_folder_as_transformers_saves_it(folder):

@@ -247,6 +247,13 @@ def test_a_system_message_with_no_reply_before_it_is_a_note(tiny):
     assert text_of(tiny, [user("U"), system("S")]) == f"{BOS}{USER}U\n\n{note}{ASSISTANT}<think>"
 
 
+def test_a_note_after_a_result_is_no_part_of_it(tiny):
+    prompt = text_of(tiny, [user("U"), CALLING, result("mild"), system("S")], OFFER)
+    note = "<system-message>\nS\n</system-message>"
+    turn = f"{USER}<tool_result>mild</tool_result>\n\n{note}"
+    assert prompt.endswith(f"<think>R</think>{CALLED}{turn}{ASSISTANT}<think>")
+
+
 def test_a_developer_without_tools_is_the_system(tiny):
     assert text_of(tiny, [{"role": "developer", "content": "S"}, user("U")]).startswith(BOS + "S")
 

@@ -33,7 +33,9 @@ def with_notes_in_place(messages: list[Message], habits: Habits) -> list[Message
     pending: list[Message] = []
     for is_system, run in itertools.groupby(messages[count:], _is_system):
         if is_system:
-            if placed and placed[-1]["role"] != "assistant":
+            if placed and placed[-1]["role"] == "tool" and habits.has_results_in_user_turns:
+                placed.append({"role": "user", "content": _as_notes(run)})  # After its end tag.
+            elif placed and placed[-1]["role"] != "assistant":
                 placed[-1] = _joined(placed[-1], after=_as_notes(run))
             else:
                 pending = list(run)

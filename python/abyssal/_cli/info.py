@@ -60,8 +60,11 @@ def _report(source: Path | _core.Shape, options: _core.Options, ranks: int) -> d
         }
 
     def with_cache(cache: str) -> dict[str, int]:
-        memory = plan_with(cache=cache).memory
-        return {"bytes_per_token": memory.cache_per_token}
+        longest = with_formats(options, cache=cache)
+        longest.max_context = plan.architecture.max_positions
+        longest.draft_tokens = plan.draft_tokens
+        memory = _core.describe_for_ranks(source, longest, ranks).memory
+        return {"bytes_per_token": memory.cache_per_token, "windows": memory.cache_windows}
 
     sampling = fields_of(plan.default_sampling)
     del sampling["logit_bias"]  # No checkpoint has a default for it.
@@ -156,3 +159,7 @@ def _print_cache_formats(report: dict[str, Any]) -> None:
         for name, memory in report["cache_formats"].items()
     ]
     print_table(("cache", "per token", *(f"{context} tokens" for context in contexts)), rows)
+    if report["memory"]["cache_windows"]:
+        formats = report["cache_formats"].items()
+        sizes = ", ".join(f"{format_bytes(each['windows'])} in {name}" for name, each in formats)
+        print(f"\nWindows, which grow with --max-sequences, add up to\n{sizes}.")

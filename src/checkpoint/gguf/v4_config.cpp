@@ -99,7 +99,6 @@ void add_v4_config(const Archive& archive, int layers, nlohmann::json& config) {
 
   const std::vector<int64_t> ratios = compress_ratios(archive, keys, layers);
   config.update({{"model_type", "deepseek_v4"},
-                 {"expert_dtype", "fp4"},
                  {"compress_ratios", ratios},
                  {"num_hash_layers", hash_layer_count(archive, keys, layers)},
                  {"norm_topk_prob", keys.flag(v4_key("expert_weights_norm"), true)},
