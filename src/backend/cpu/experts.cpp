@@ -129,8 +129,12 @@ void Experts::combine(Tensor out) {
     return;
   }
   const MatrixLayout& layout = experts_.front().mlp->down->layout();
-  // Sized by one expert's bytes, since a task starts a new stream of weights for each.
-  const Tiling columns(std::min(out.rows, kTileInputs), layout.panels(),
+  // A task starts a new stream of weights for each expert. So tasks are counted by one expert's
+  // bytes, and are as wide as an expert with twice the mean number of rows allows.
+  const int64_t members = &experts_.back().members.back() + 1 - members_.data();
+  const auto usual_rows = static_cast<int>(
+      std::clamp<int64_t>(2 * members / std::ssize(experts_), 2L * kFewInputs, kTileInputs));
+  const Tiling columns(std::min(out.rows, usual_rows), layout.panels(),
                        tasks_for(out.rows, layout.bytes(), workers_.count()),
                        out.rows <= kFewInputs ? workers_.count() : 1);
   // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
@@ -140,6 +144,7 @@ void Experts::combine(Tensor out) {
 
   workers_.pool().run(columns.tiles() * row_shares, [&](int task, int worker) {
     Tile tile = columns.tile(task / row_shares);
+    const int most_inputs = std::min(kTileInputs, static_cast<int>(kTileFloats / tile.stride()));
     const Share rows(out.rows, row_shares, task % row_shares);
     for (int row = rows.begin; row < rows.begin + rows.size; ++row) {
       std::fill_n(out.at(row) + tile.first_output(), tile.outputs(layout), 0.0F);
@@ -152,7 +157,7 @@ void Experts::combine(Tensor out) {
       const int end = members_before(rows.begin + rows.size);
       for (tile.first_input = members_before(rows.begin); tile.first_input < end;
            tile.first_input += tile.inputs) {
-        tile.inputs = std::min(kTileInputs, end - tile.first_input);
+        tile.inputs = std::min(most_inputs, end - tile.first_input);
         combine_tile(expert, tile, out, worker);
       }
     }

@@ -34,8 +34,9 @@ struct ArmIntegerFormat {
   // As many as leave their sums and one block of each in registers.
   static constexpr int kUnpackedInputs = Isa::kHasMatrices ? 4 : Isa::kHasDot ? 3 : 1;
   // Each count of inputs is compiled apart, so formats that take long to decode have one.
-  static constexpr int kMostStreamedInputs =
-      kTraits.coding == Coding::kLinear && kTraits.bits >= 4 ? kUnpackedInputs : 1;
+  static constexpr bool kLight =
+      kFormat == WeightFormat::kMxfp4 || (kTraits.coding == Coding::kLinear && kTraits.bits >= 4);
+  static constexpr int kMostStreamedInputs = kLight ? kUnpackedInputs : 1;
   static constexpr int kStreamedSums = kUnpackedInputs * Tile::kVectors;
   static constexpr int kManyInputVectors = Tile::kVectors;
   static constexpr int64_t kInputBytes = sizeof(QuantizedBlock);
