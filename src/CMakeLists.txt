@@ -16,7 +16,7 @@ set(cold
   model/
   "ops/(lightning|mqa|operators|scoring)"
   "tools/(attention|profiler|speed)"
-  "weights/(check|convert|mapped_|weight_)"
+  "weights/(check|convert|expert_(pools|store)|mapped_|parallel_|read_|weight_)"
 )
 list(JOIN cold | cold)
 set(cold_sources ${sources})

@@ -61,6 +61,7 @@ class Benchmark {
   ~Benchmark();
 
   const ModelInfo& info() const;
+  ExpertReads expert_reads() const;
 
   /// One run, counted over all its sequences.
   double tokens_per_second(const Workload& workload);

@@ -48,8 +48,11 @@ class Engine {
   /// No step has anything to do. Paused requests don't count.
   bool idle() const;
   Occupancy occupancy() const;
-  /// Why no step can ever succeed again, or empty: a mapped model's file has changed, the device
-  /// has faulted, or the ranks' job has failed. It is cheap, and any thread may ask at any time.
+  /// Any thread may ask at any time. With several ranks, it is about rank 0.
+  ExpertReads expert_reads() const;
+  /// Why no step can ever succeed again, or empty: a file that is still in use has changed, the
+  /// device has faulted, or the ranks' job has failed. It is cheap, and any thread may ask at any
+  /// time.
   std::string failure() const;
 
   /// Row-major [tokens, vocab_size]: row i predicts token i + 1. `progress` counts tokens.

@@ -33,11 +33,21 @@ struct MemoryPlan {
   int64_t cache = 0;            ///< At `ModelInfo::max_context`, with those.
   int64_t scratch = 0;          ///< Activations and kernel work space.
   int64_t total = 0;
-  int64_t available = 0;  ///< What the machine and its container allowed when the plan was made.
+  int64_t available = 0;  ///< What the machine, its container and `Options::memory` allowed.
   int64_t weights_read_per_token = 0;  ///< By one decode step of one sequence.
   int64_t host_weights = 0;            ///< The experts that a GPU leaves in RAM.
   int64_t host_available = 0;
   int64_t cache_windows = 0;  ///< The part of `cache` that is DeepSeek V4's sliding pages.
+  int64_t disk_weights = 0;  ///< Routed experts that stay in their files. They aren't in `weights`.
+  int64_t expert_cache = 0;  ///< The RAM for those. It is part of `total`, unless on a GPU.
+};
+
+/// What to expect of one sequence's decode, with experts on disk. All zeros without.
+struct DiskForecast {
+  double hit_rate = 0;  ///< Of a published routing trace, with this share of the experts in RAM.
+  double bytes_per_second = 0;
+  bool is_measured = false;  ///< On the model's own files. Without them, that rate is a guess.
+  double tokens_per_second = 0;
 };
 
 /// A model together with its options, all resolved.
@@ -65,6 +75,20 @@ struct ModelInfo {
   /// "dspark" if the model has that drafter instead, which is not supported.
   std::string draft_layer;
   bool fits = true;  ///< In the memory that is available. If not, loading would refuse it.
+  int step_tokens =
+      0;  ///< Of prompts: `prefill_chunk`, or several times that with experts on disk.
+  DiskForecast disk;
+};
+
+/// Totals for the routed experts on disk. An expert counts once in a step, however many rows chose
+/// it.
+struct ExpertReads {
+  int64_t hits = 0;  ///< It was in RAM.
+  int64_t misses = 0;
+  int64_t guessed = 0;        ///< Misses whose read began before they were chosen.
+  int64_t missed_bytes = 0;   ///< As those experts lie in RAM.
+  int64_t bytes = 0;          ///< Read from the files, for wrong guesses too.
+  double seconds_waited = 0;  ///< With nothing to compute.
 };
 
 /// The requests in an engine, and its cache in pages of 64 tokens.

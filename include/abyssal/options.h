@@ -34,7 +34,7 @@ struct Options {
   /// avx512-bf16 and i8mm-bf16, which round the inputs of FP8 and BF16 weights.
   std::string isa;
   std::optional<int> threads;        ///< Unset: the physical cores that this process may use.
-  std::optional<int> prefill_chunk;  ///< Prompt tokens in one step. Unset: 512.
+  std::optional<int> prefill_chunk;  ///< Prompt tokens that attend at once. Unset: 512.
   /// Tokens of KV cache, which running requests share. Unset: the model's limit, or what memory
   /// allows.
   std::optional<int> max_context;
@@ -59,6 +59,9 @@ struct Options {
   /// YaRN's beta_fast for a GGUF file, whatever that says. Only a Kimi file that gives neither the
   /// value nor its own version needs it: 1 for K2, and 32 from K2.5 on.
   std::optional<double> yarn_beta_fast = {};
+  /// The most RAM that the process may use, in bytes. Unset: what is available. Routed experts that
+  /// don't fit stay in their files and are read as needed, which changes no output.
+  std::optional<int64_t> memory = {};
   std::shared_ptr<DevicePlugin> plugin = {};  ///< Private: the Python package's PyTorch devices.
 };
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import TypeVar
@@ -12,6 +13,9 @@ _Value = TypeVar("_Value")
 
 INT32_MAX = 2**31 - 1
 _FLOAT32_MAX = 3.4e38
+_SIZE = re.compile(
+    r"\s*([0-9]{1,19}(?:\.[0-9]{1,19})?)\s*(?:([kmgt])(ib?|b)?|b)?\s*", re.IGNORECASE
+)
 
 
 def wrong(name: str, expected: str, value: object) -> Error:
@@ -31,6 +35,19 @@ def integer(name: str, value: object) -> int:
 
 def seed(name: str, value: object) -> int:
     return _integer_within(name, value, range(2**64), "an integer from 0 to 2**64 - 1")
+
+
+def size(name: str, value: object) -> int:
+    """In bytes. As elsewhere on Linux, 48G is 48GiB, and only 48GB counts in thousands."""
+    expected = "a number of bytes, or a size such as 48GiB"
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        amount, prefix, ending = (part.lower() for part in match.groups(""))
+        unit = (1000 if ending == "b" else 1024) ** (" kmgt".index(prefix or " "))
+        if (count := int(float(amount) * unit)) < 2**63:
+            return count
+    if isinstance(value, float) and value.is_integer():  # Such as 48e9.
+        value = int(value)
+    return _integer_within(name, value, range(2**63), expected)
 
 
 def number(name: str, value: object) -> float:

@@ -9,6 +9,11 @@ def format_count(count: float) -> str:
     return _scaled(count, 1000, ("", "k", "M", "G", "T")).rstrip()
 
 
+def format_rate(rate: float) -> str:
+    """To two digits, and never with an exponent."""
+    return f"{float(f'{rate:.2g}'):f}".rstrip("0").rstrip(".")
+
+
 def _scaled(count: float, base: int, units: tuple[str, ...]) -> str:
     power = 0
     while count >= base and power < len(units) - 1:

@@ -73,6 +73,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("idle", &Engine::idle)
       .def_prop_ro("failure", [](const Engine& engine) { return lenient_str(engine.failure()); })
       .def_prop_ro("occupancy", &Engine::occupancy)
+      .def_prop_ro("expert_reads", &Engine::expert_reads)
       .def("check", &Engine::check, "request"_a)
       .def("submit", &Engine::submit, "request"_a)
       .def("step_into", &step_into, "events"_a)

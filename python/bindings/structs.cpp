@@ -99,7 +99,23 @@ void bind_info(nb::module_& module) {
       .def_ro("available", &MemoryPlan::available)
       .def_ro("weights_read_per_token", &MemoryPlan::weights_read_per_token)
       .def_ro("host_weights", &MemoryPlan::host_weights)
-      .def_ro("host_available", &MemoryPlan::host_available);
+      .def_ro("host_available", &MemoryPlan::host_available)
+      .def_ro("disk_weights", &MemoryPlan::disk_weights)
+      .def_ro("expert_cache", &MemoryPlan::expert_cache);
+
+  nb::class_<DiskForecast>(module, "DiskForecast")
+      .def_ro("hit_rate", &DiskForecast::hit_rate)
+      .def_ro("bytes_per_second", &DiskForecast::bytes_per_second)
+      .def_ro("is_measured", &DiskForecast::is_measured)
+      .def_ro("tokens_per_second", &DiskForecast::tokens_per_second);
+
+  nb::class_<ExpertReads>(module, "ExpertReads")
+      .def_ro("hits", &ExpertReads::hits)
+      .def_ro("misses", &ExpertReads::misses)
+      .def_ro("guessed", &ExpertReads::guessed)
+      .def_ro("missed_bytes", &ExpertReads::missed_bytes)
+      .def_ro("bytes", &ExpertReads::bytes)
+      .def_ro("seconds_waited", &ExpertReads::seconds_waited);
 
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("architecture", &ModelInfo::architecture)
@@ -118,7 +134,9 @@ void bind_info(nb::module_& module) {
       .def_ro("cpu_expert_layers", &ModelInfo::cpu_expert_layers)
       .def_ro("ranks", &ModelInfo::ranks)
       .def_ro("fits", &ModelInfo::fits)
+      .def_ro("step_tokens", &ModelInfo::step_tokens)
       .def_ro("memory", &ModelInfo::memory)
+      .def_ro("disk", &ModelInfo::disk)
       .def_ro("stop_token_ids", &ModelInfo::stop_token_ids)
       .def_ro("default_sampling", &ModelInfo::default_sampling);
 

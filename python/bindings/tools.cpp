@@ -86,6 +86,7 @@ void bind_benchmark(nb::module_& module) {
           },
           "model"_a, "options"_a, "progress"_a = nb::none(), WithoutGil())
       .def_prop_ro("info", &Benchmark::info)
+      .def_prop_ro("expert_reads", &Benchmark::expert_reads)
       .def("tokens_per_second", &Benchmark::tokens_per_second, WithoutGil())
       .def("profile", &Benchmark::profile, WithoutGil());
 

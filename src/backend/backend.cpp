@@ -49,7 +49,8 @@ void Backend::finish_experts(const ExpertWork& work, Tensor out) {
   const std::vector<float> weights = abyssal::download(*this, work.routing.weights);
   const std::vector<float> zeros(out.width);
   const Owned<float> term(*this, 1, out.width);
-  for (int row = 0, choice = 0; row < out.rows; ++row) {
+  std::vector<int> choices(work.routing.experts.width);
+  for (int row = 0; row < out.rows; ++row) {
     const Tensor x = work.x.slice_rows(row, 1);
     const Tensor sum = out.slice_rows(row, 1);
     if (work.shared != nullptr) {
@@ -57,7 +58,10 @@ void Backend::finish_experts(const ExpertWork& work, Tensor out) {
     } else {
       abyssal::upload(*this, zeros, sum);
     }
-    for (int slot = 0; slot < work.routing.experts.width; ++slot, ++choice) {
+    // In the order of the experts, as they are when they come from a disk.
+    std::iota(choices.begin(), choices.end(), row * work.routing.experts.width);
+    std::ranges::stable_sort(choices, {}, [&](int choice) { return experts[choice]; });
+    for (const int choice : choices) {
       const int expert = work.index_of(experts[choice]);
       if (expert < 0) continue;
       mlp(x, work.routed[expert], term.view());

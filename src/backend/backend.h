@@ -16,6 +16,7 @@ class Backend : public Device, public Operations {
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& /*work*/) override {}
   void finish_experts(const ExpertWork& work, Tensor out) override;
+  void guess_experts(const ExpertWork& /*work*/) override {}
   void sample(Tensor logits, std::span<const SamplingParams> draws,
               std::span<Token> tokens) override;
 

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "backend/batch.h"
+#include "backend/expert_source.h"
 #include "backend/holdings.h"
 #include "core/tensor.h"
 
@@ -23,6 +24,9 @@ struct ExpertWork {
   const Mlp* shared = nullptr;        // If set, every row takes it with weight one.
   const Buffer* directory = nullptr;  // What Device::list_experts() gave for `routed`.
   int first_expert = 0;  // The number of routed[0]. Choices outside `routed` add nothing.
+  // If set, `routed` has only their layouts, and there may be up to Limits::streamed_rows rows.
+  // Only a CPU takes that. The result has the same bits as from RAM.
+  ExpertSource* on_disk = nullptr;
 
   // A chosen expert's index in `routed`, or -1.
   int index_of(int32_t expert) const {
@@ -108,6 +112,8 @@ class Operations {
   // The weighted sum of each row's experts. No other operation may come between the two calls.
   virtual void begin_experts(const ExpertWork& work) = 0;
   virtual void finish_experts(const ExpertWork& work, Tensor out) = 0;
+  // A hint, for experts on disk: the next work will probably be routed like this.
+  virtual void guess_experts(const ExpertWork& work) = 0;
 
   // Optional operations.
 

@@ -130,9 +130,10 @@ struct Limits {
   int record_width = 0;
   int expanded_width = 0;  // An expanded key and its value together; 0 without MLA.
   bool indexed = false;
-  int stream_width = 0;  // One residual stream, padded to 32.
-  int mix_width = 0;     // 0 without hyper-connections.
-  int window = 0;        // The widest of any cache.
+  int stream_width = 0;   // One residual stream, padded to 32.
+  int mix_width = 0;      // 0 without hyper-connections.
+  int window = 0;         // The widest of any cache.
+  int streamed_rows = 0;  // For experts on disk, and for operations that need no scratch.
 
   // For a product whose input has that many heads of that width.
   constexpr void allow_input(int heads, int width) {

@@ -14,7 +14,8 @@ class ConstantReader final : public TensorReader {
  public:
   explicit ConstantReader(float value) : TensorReader({}), value_(value) {}
 
-  void read(int /*first_row*/, int rows, float* codes, float* /*scales*/) const override {
+  void read(ReadBuffer& /*buffer*/, int /*first_row*/, int rows, float* codes,
+            float* /*scales*/) const override {
     std::fill_n(codes, rows, value_);
   }
 
@@ -30,7 +31,8 @@ class RandomReader final : public TensorReader {
         columns_(part.columns),
         limit_(deviation * std::sqrt(3.0F)) {}
 
-  void read(int first_row, int rows, float* codes, float* scales) const override {
+  void read(ReadBuffer& /*buffer*/, int first_row, int rows, float* codes,
+            float* scales) const override {
     const WeightFormat format = encoding().format;
     const float largest_code = !has_scales(format) ? limit_ : is_integer(format) ? 7 : kFp8Max;
     for (int row = 0; row < rows; ++row) {
@@ -55,7 +57,8 @@ class RandomFp4Reader final : public TensorReader {
 
   bool has_blocks() const override { return true; }
 
-  std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
+  std::vector<CodedBlock> read_blocks(ReadBuffer& /*buffer*/, int first_row,
+                                      int rows) const override {
     const int64_t in_row = ceil_div(columns_, kBlockColumns);
     std::vector<CodedBlock> blocks(rows * in_row);
     for (int64_t draw = 2 * in_row * first_row; CodedBlock & block : blocks) {
@@ -66,9 +69,10 @@ class RandomFp4Reader final : public TensorReader {
     return blocks;
   }
 
-  void read(int first_row, int rows, float* codes, float* scales) const override {
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* scales) const override {
     std::fill_n(scales, int64_t{rows} * columns_, 1.0F);
-    for (int column = 0; const CodedBlock& block : read_blocks(first_row, rows)) {
+    for (int column = 0; const CodedBlock& block : read_blocks(buffer, first_row, rows)) {
       const Levels levels = levels_of(WeightFormat::kMxfp4, block);
       for (int i = 0; i < kBlockColumns && column < columns_; ++i, ++column)
         *codes++ = levels.value(i);
@@ -87,7 +91,8 @@ class RandomIndexReader final : public TensorReader {
  public:
   explicit RandomIndexReader(const Part& part) : TensorReader({}), part_(part) {}
 
-  void read(int first_row, int rows, float* codes, float* /*scales*/) const override {
+  void read(ReadBuffer& /*buffer*/, int first_row, int rows, float* codes,
+            float* /*scales*/) const override {
     const uint64_t seed = std::hash<std::string>()(part_.tensor);
     const uint64_t bound = part_.index_bound;
     for (int64_t row = first_row; row < first_row + rows; ++row) {

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/numbers.h"
 #include "core/vectorize.h"
+#include "formats/repack.h"
 
 namespace abyssal {
 namespace {
@@ -26,134 +27,190 @@ WeightFormat float_format(const StoredTensor& tensor) {
   tensor.reject(concat("has the unsupported type ", quote(tensor.dtype())));
 }
 
-class FloatReader final : public TensorReader {
+// Of one tensor of values or codes. Any scales lie in another.
+class PlainReader : public TensorReader {
  public:
-  explicit FloatReader(const StoredTensor& values)
-      : TensorReader({float_format(values)}), values_(values) {}
+  PlainReader(const Encoding& encoding, StoredTensor values)
+      : TensorReader(encoding), values_(std::move(values)) {}
 
-  void read(int first_row, int rows, float* codes, float* /*scales*/) const override {
-    widen_codes(encoding().format, values_.read_rows(first_row, rows).data(),
-                rows * values_.row_width(), codes);
+  int64_t row_bytes() const override { return values_.row_bytes(); }
+  void fetch(ReadBuffer& buffer, int first_row, int rows) const override {
+    values_.read_rows(buffer, first_row, rows);
+  }
+
+ protected:
+  const StoredTensor& values() const { return values_; }
+
+  // From that column on.
+  PlainRows panel_rows(ReadBuffer& buffer, int first_row, int64_t first_column) const {
+    return {values_.read_rows(buffer, first_row, kPanelRows) +
+                first_column * traits(encoding().format).bits / 8,
+            row_bytes()};
   }
 
  private:
   StoredTensor values_;
+};
+
+class FloatReader final : public PlainReader {
+ public:
+  explicit FloatReader(const StoredTensor& values) : PlainReader({float_format(values)}, values) {}
+
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* /*scales*/) const override {
+    widen_codes(encoding().format, values().read_rows(buffer, first_row, rows),
+                rows * values().row_width(), codes);
+  }
+
+  bool read_panel(ReadBuffer& buffer, int first_row, int first_column, const MatrixLayout& layout,
+                  std::byte* panel) const override {
+    repack_floats(layout, panel_rows(buffer, first_row, first_column), panel);
+    return true;
+  }
 };
 
 template <typename Integer>
-class IndexReader final : public TensorReader {
+class IndexReader final : public PlainReader {
  public:
-  explicit IndexReader(StoredTensor values) : TensorReader({}), values_(std::move(values)) {}
+  explicit IndexReader(const StoredTensor& values) : PlainReader({}, values) {}
 
-  void read(int first_row, int rows, float* codes, float* /*scales*/) const override {
-    const std::vector<std::byte> bytes = values_.read_rows(first_row, rows);
-    for (int64_t i = 0; i < rows * values_.row_width(); ++i)
-      codes[i] = static_cast<float>(load<Integer>(bytes.data(), i));
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* /*scales*/) const override {
+    const std::byte* bytes = values().read_rows(buffer, first_row, rows);
+    for (int64_t i = 0; i < rows * values().row_width(); ++i)
+      codes[i] = static_cast<float>(load<Integer>(bytes, i));
   }
-
- private:
-  StoredTensor values_;
 };
 
-// Floats, or E8M0, in which byte n is 2^(n - 127). Its NaN, 255, thus comes out as infinity.
-class Scales {
+// Its scales are floats, or E8M0, in which byte n is 2^(n - 127). That one's NaN, 255, thus comes
+// out as infinity.
+class ScaledReader final : public PlainReader {
  public:
-  explicit Scales(const StoredTensor& values) : values_(values) {
-    if (values.dtype() != "F8_E8M0") floats_ = float_format(values);
-  }
-
-  std::vector<float> read(int first_row, int rows) const {
-    const std::vector<std::byte> bytes = values_.read_rows(first_row, rows);
-    std::vector<float> scales(rows * values_.row_width());
-    if (floats_) {
-      widen_codes(*floats_, bytes.data(), std::ssize(scales), scales.data());
-    } else {
-      std::ranges::transform(bytes, scales.begin(), [](std::byte exponent) {
-        return std::ldexp(1.0F, std::to_integer<int>(exponent) - 127);
-      });
-    }
-    if (!std::isfinite(max_magnitude(scales))) values_.reject("holds NaN or infinity");
-    return scales;
-  }
-
- private:
-  StoredTensor values_;
-  std::optional<WeightFormat> floats_;
-};
-
-class ScaledReader final : public TensorReader {
- public:
-  ScaledReader(const Encoding& encoding, StoredTensor codes, const StoredTensor& scales,
+  ScaledReader(const Encoding& encoding, const StoredTensor& codes, const StoredTensor& scales,
                int columns)
-      : TensorReader(encoding),
-        codes_(std::move(codes)),
-        scales_(scales),
-        columns_(columns),
-        blocks_(scales.row_width()) {}
+      : PlainReader(encoding, codes), scales_(scales), columns_(columns) {
+    if (scales.dtype() != "F8_E8M0") scale_format_ = float_format(scales);
+  }
 
-  void read(int first_row, int rows, float* codes, float* scales) const override {
+  void fetch(ReadBuffer& buffer, int first_row, int rows) const override {
+    PlainReader::fetch(buffer, first_row, rows);
+    scales_.read_rows(buffer, first_row / encoding().block_rows, scale_rows(first_row, rows));
+  }
+
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* scales) const override {
     const auto [format, block_rows, block_columns] = encoding();
-    const int first_block = first_row / block_rows;
-    const int scale_rows = (first_row + rows - 1) / block_rows - first_block + 1;
-    const std::vector<float> block_scales = scales_.read(first_block, scale_rows);
-
-    const std::vector<std::byte> bytes = codes_.read_rows(first_row, rows);
+    const std::vector<float> block_scales = read_scales(buffer, first_row, rows);
+    const std::byte* bytes = values().read_rows(buffer, first_row, rows);
     for (int row = 0; row < rows; ++row, codes += columns_, scales += columns_) {
-      widen_codes(format, bytes.data() + row * (bytes.size() / rows), columns_, codes);
-      const float* scale = &block_scales[((first_row + row) / block_rows - first_block) * blocks_];
+      widen_codes(format, bytes + row * row_bytes(), columns_, codes);
+      const float* scale = &block_scales[start_of(first_row, row)];
       for (int column = 0; column < columns_; column += block_columns) {
         std::fill_n(scales + column, std::min(block_columns, columns_ - column), *scale++);
       }
     }
   }
 
+  bool read_panel(ReadBuffer& buffer, int first_row, int first_column, const MatrixLayout& layout,
+                  std::byte* panel) const override {
+    const int step = layout.columns_per_scale();
+    const int block_columns = encoding().block_columns;
+    if (step % kBlockColumns != 0 || block_columns % step != 0) return false;
+    const std::vector<float> block_scales = read_scales(buffer, first_row, kPanelRows);
+    std::array<int64_t, kPanelRows> starts{};
+    for (int row = 0; row < kPanelRows; ++row) starts[row] = start_of(first_row, row);
+    std::vector<float> scales(int64_t{layout.scales_per_row()} * kPanelRows);
+    float* next = scales.data();
+    for (int column = first_column; column < first_column + layout.columns; column += step) {
+      const float* block = &block_scales[column / block_columns];
+      for (const int64_t start : starts) *next++ = block[start];
+    }
+    const auto repack = layout.format == WeightFormat::kFp8 ? repack_fp8 : repack_int4;
+    return repack(layout, panel_rows(buffer, first_row, first_column), scales.data(), panel);
+  }
+
  private:
-  StoredTensor codes_;
-  Scales scales_;
+  int scale_rows(int first_row, int rows) const {
+    return (first_row + rows - 1) / encoding().block_rows - first_row / encoding().block_rows + 1;
+  }
+
+  // Of a row's scales, among those that read_scales() gives.
+  int64_t start_of(int first_row, int row) const {
+    return (scale_rows(first_row, row + 1) - 1) * scales_.row_width();
+  }
+
+  std::vector<float> read_scales(ReadBuffer& buffer, int first_row, int rows) const {
+    const int count = scale_rows(first_row, rows);
+    const std::byte* bytes = scales_.read_rows(buffer, first_row / encoding().block_rows, count);
+    std::vector<float> scales(count * scales_.row_width());
+    if (scale_format_) {
+      widen_codes(*scale_format_, bytes, std::ssize(scales), scales.data());
+    } else {
+      std::transform(bytes, bytes + scales.size(), scales.begin(), [](std::byte exponent) {
+        return std::ldexp(1.0F, std::to_integer<int>(exponent) - 127);
+      });
+    }
+    if (!std::isfinite(max_magnitude(scales))) scales_.reject("holds NaN or infinity");
+    return scales;
+  }
+
+  StoredTensor scales_;
+  std::optional<WeightFormat> scale_format_;
   int columns_;
-  int64_t blocks_;  // In a row.
 };
 
-// Nibble i goes to byte i.
-uint64_t spread_nibbles(uint64_t eight) {
-  eight = (eight | eight << 16) & 0x0000FFFF0000FFFF;
-  eight = (eight | eight << 8) & 0x00FF00FF00FF00FF;
-  return (eight | eight << 4) & 0x0F0F0F0F0F0F0F0F;
-}
-
-class Fp4Reader final : public TensorReader {
+class Fp4Reader final : public PlainReader {
  public:
-  Fp4Reader(StoredTensor codes, StoredTensor scales)
-      : TensorReader({kFormat, 1, kBlockColumns}),
-        codes_(std::move(codes)),
-        scales_(std::move(scales)) {}
+  Fp4Reader(const StoredTensor& codes, StoredTensor scales)
+      : PlainReader({kFormat, 1, kBlockColumns}, codes), scales_(std::move(scales)) {}
 
-  void read(int first_row, int rows, float* codes, float* scales) const override {
-    widen_blocks(kFormat, read_blocks(first_row, rows), codes, scales);
+  void fetch(ReadBuffer& buffer, int first_row, int rows) const override {
+    PlainReader::fetch(buffer, first_row, rows);
+    scales_.read_rows(buffer, first_row, rows);
+  }
+
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* scales) const override {
+    widen_blocks(kFormat, read_blocks(buffer, first_row, rows), codes, scales);
   }
 
   bool has_blocks() const override { return true; }
 
-  std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
-    const std::vector<std::byte> pairs = codes_.read_rows(first_row, rows);
-    const std::vector<std::byte> exponents = scales_.read_rows(first_row, rows);
-    std::vector<CodedBlock> blocks(exponents.size());
-    for (int64_t b = 0; b < std::ssize(blocks); ++b) {
-      std::array<uint64_t, kBlockColumns / 8> codes;
-      for (int i = 0; i < std::ssize(codes); ++i)
-        codes[i] = spread_nibbles(load<uint32_t>(pairs.data(), b * std::ssize(codes) + i));
-      blocks[b].set_codes<kFormat>(std::bit_cast<Codes>(codes));
-      blocks[b].scale = std::to_integer<uint32_t>(exponents[b]);
-      if (!is_finite(kFormat, blocks[b]))
-        scales_.reject("holds NaN, or a scale that could give an infinite weight");
+  std::vector<CodedBlock> read_blocks(ReadBuffer& buffer, int first_row, int rows) const override {
+    const int64_t in_row = scales_.row_bytes();
+    const MatrixLayout layout{kFormat, 1, kPanelRows, static_cast<int>(in_row * kBlockColumns)};
+    std::vector<CodedBlock> blocks(rows * in_row);
+    std::vector<std::byte> panel(layout.panel_bytes());
+    for (int row = 0; row < rows; row += kPanelRows) {
+      const int count = std::min(kPanelRows, rows - row);
+      const auto padded = [&](const StoredTensor& tensor) {
+        std::vector<std::byte> bytes(kPanelRows * tensor.row_bytes());
+        std::copy_n(tensor.read_rows(buffer, first_row + row, count), count * tensor.row_bytes(),
+                    bytes.data());
+        return bytes;
+      };
+      repack(layout, {padded(values()).data(), row_bytes()}, padded(scales_).data(), panel.data());
+      read_coded_blocks(layout, panel.data(), 0, count, &blocks[row * in_row]);
     }
     return blocks;
+  }
+
+  bool read_panel(ReadBuffer& buffer, int first_row, int first_column, const MatrixLayout& layout,
+                  std::byte* panel) const override {
+    repack(layout, panel_rows(buffer, first_row, first_column),
+           scales_.read_rows(buffer, first_row, kPanelRows) + first_column / kBlockColumns, panel);
+    return true;
   }
 
  private:
   static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
 
-  StoredTensor codes_;
+  void repack(const MatrixLayout& layout, PlainRows codes, const std::byte* scales,
+              std::byte* panel) const {
+    if (!repack_fp4(layout, codes, {scales, scales_.row_bytes()}, panel))
+      scales_.reject("holds NaN, or a scale that could give an infinite weight");
+  }
+
   StoredTensor scales_;
 };
 
@@ -196,11 +253,8 @@ StoredTensor::StoredTensor(const Safetensors& shard, std::string name,
   }
 }
 
-std::vector<std::byte> StoredTensor::read_rows(int first, int count) const {
-  const int64_t row_bytes = entry_.bytes / entry_.shape[0];
-  std::vector<std::byte> bytes(count * row_bytes);
-  file_.read(entry_.offset + first * row_bytes, bytes);
-  return bytes;
+const std::byte* StoredTensor::read_rows(ReadBuffer& buffer, int first, int count) const {
+  return buffer.read(file_, entry_.offset + first * row_bytes(), count * row_bytes());
 }
 
 void StoredTensor::reject(const std::string& complaint) const {

@@ -16,7 +16,8 @@ class StoredTensor {
 
   const std::string& dtype() const { return entry_.dtype; }
   int64_t row_width() const { return entry_.shape.size() == 2 ? entry_.shape[1] : 1; }
-  std::vector<std::byte> read_rows(int first, int count) const;
+  int64_t row_bytes() const { return entry_.bytes / entry_.shape[0]; }
+  const std::byte* read_rows(ReadBuffer& buffer, int first, int count) const;
   [[noreturn]] void reject(const std::string& complaint) const;
 
  private:

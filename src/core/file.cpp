@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/numbers.h"
 
 namespace abyssal {
 namespace {
@@ -22,7 +23,9 @@ File::Stamp stamp_of(const struct stat& status) {
   const auto nanoseconds = [](const timespec& time) {
     return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
   };
-  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+  const uint64_t naming = (uint64_t{status.st_uid} << 32 | status.st_gid) * 0x9E3779B97F4A7C15 +
+                          (uint64_t{status.st_nlink} << 32 | status.st_mode << 1);
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim), naming & ~1UL};
 }
 
 }  // namespace
@@ -46,7 +49,7 @@ File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)) {
     close(descriptor_);
     fail(name(), " is not a regular file");
   }
-  when_opened_ = stamp_of(status);
+  seen_ = when_opened_ = stamp_of(status);
 }
 
 File::File(const std::vector<std::filesystem::path>& parts) : path_(parts.at(0)) {
@@ -55,6 +58,7 @@ File::File(const std::vector<std::filesystem::path>& parts) : path_(parts.at(0))
 
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
+  if (direct_descriptor_ >= 0) close(direct_descriptor_);
 }
 
 void File::add_part(const std::filesystem::path& path) { parts_.push_back(File(path).describe()); }
@@ -62,7 +66,7 @@ void File::add_part(const std::filesystem::path& path) { parts_.push_back(File(p
 File::Part File::describe() const {
   struct stat status {};
   if (fstat(descriptor_, &status) != 0) fail_to("read", errno);
-  return {path_, status.st_size, status.st_ino};
+  return {path_, status.st_size, status.st_ino, stamp_of(status)};
 }
 
 std::string File::name() const { return quote(path_.string()); }
@@ -86,7 +90,31 @@ bool File::has_changed() const {
 }
 
 void File::require_unchanged() const {
-  if (has_changed()) fail(name(), " changed while it was being read");
+  if (has_changed()) fail_as_changed();
+}
+
+void File::require_unwritten() const {
+  if (parts_.empty()) compare_with(seen_);  // Parts are checked as they are read.
+}
+
+bool File::is_named() const {
+  struct stat status {};
+  return stat(path_.c_str(), &status) == 0 && status.st_ino == describe().inode;
+}
+
+// A status time that has moved is put down to a write, unless something else explains it.
+void File::compare_with(Stamp& seen) const {
+  const std::lock_guard lock(mutex_);
+  Stamp now = stamp();
+  if (now.size != seen.size || now.write_time != seen.write_time) fail_as_changed();
+  if (now.status_time == seen.status_time) return;
+  now.naming |= is_named() ? 0 : 1;
+  if (now.naming == seen.naming) fail_as_changed();
+  seen = now;
+}
+
+void File::fail_as_changed() const {
+  throw FileChanged(concat(name(), " was changed while it was in use: load the model again"));
 }
 
 // By an advisory lock of that length, which holds up no reader and no ordinary writer. A file
@@ -106,31 +134,78 @@ int64_t File::mapped_by_another() const {
   return fcntl(descriptor_, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_RDLCK ? lock.l_len : 0;
 }
 
-void File::read_parts(int64_t offset, std::span<std::byte> out) const {
+// Calls read(file, offset in it, bytes before it, bytes) for each part that the range meets.
+template <typename Read>
+void File::for_each_part(int64_t offset, int64_t bytes, const Read& read) const {
+  int64_t done = 0;
   for (const Part& part : parts_) {
-    if (const int64_t count = std::min<int64_t>(part.size - offset, std::ssize(out)); count > 0) {
+    if (const int64_t count = std::min(part.size - offset, bytes - done); count > 0) {
       const File file(part.path);
-      const Part now = file.describe();
-      if (now.inode != part.inode || now.size != part.size)
-        fail(file.name(), " changed while it was being read");
-      file.read(offset, out.first(count));
-      out = out.subspan(count);
+      if (file.describe().inode != part.inode) file.fail_as_changed();
+      const auto compare = [&] {
+        const std::lock_guard lock(mutex_);
+        file.compare_with(part.seen);
+      };
+      compare();
+      read(file, offset, done, count);
+      compare();
+      done += count;
     }
     offset = std::max<int64_t>(offset - part.size, 0);
   }
-  if (!out.empty()) fail(name(), " is truncated");
+  if (done < bytes) fail(name(), " is truncated");
 }
 
 void File::read(int64_t offset, std::span<std::byte> out) const {
-  if (!parts_.empty()) return read_parts(offset, out);
+  if (!parts_.empty()) {
+    return for_each_part(offset, std::ssize(out),
+                         [&](const File& part, int64_t at, int64_t done, int64_t count) {
+                           part.read(at, out.subspan(done, count));
+                         });
+  }
   while (!out.empty()) {
     const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_to("read", errno);
+    if (count == 0 && size() < when_opened_.size)
+      throw FileChanged(concat(name(), " was truncated while it was in use: load the model again"));
     if (count == 0) fail(name(), " is truncated");
     out = out.subspan(count);
     offset += count;
   }
+}
+
+// Or -1, if the file system has no direct reads or the name now leads to another file.
+int File::direct_descriptor() const {
+  std::call_once(direct_is_tried_, [&] {
+    direct_descriptor_ = open(path_.c_str(), O_CLOEXEC | O_NONBLOCK | O_RDONLY | O_DIRECT);
+    struct stat direct {};
+    struct stat plain {};
+    refuses_direct_ = direct_descriptor_ < 0 || fstat(direct_descriptor_, &direct) != 0 ||
+                      fstat(descriptor_, &plain) != 0 || direct.st_ino != plain.st_ino ||
+                      direct.st_dev != plain.st_dev;
+  });
+  return refuses_direct_ ? -1 : direct_descriptor_;
+}
+
+const std::byte* File::read_directly(int64_t offset, int64_t bytes, std::byte* room) const {
+  if (!parts_.empty()) {
+    const std::byte* start = room;
+    for_each_part(offset, bytes, [&](const File& part, int64_t at, int64_t done, int64_t count) {
+      if (count < bytes) return part.read(at, std::span(room + done, count));
+      start = part.read_directly(at, count, room);
+    });
+    return start;
+  }
+  const int64_t before = offset % kDiskBlockBytes;
+  ssize_t count = 0;
+  if (const int direct = direct_descriptor(); direct >= 0) {
+    count = pread(direct, room, round_up(before + bytes, kDiskBlockBytes), offset - before);
+    if (count < 0 && errno == EINVAL) refuses_direct_ = true;  // Some open it, and then refuse.
+    if (count < 0 && errno != EINVAL && errno != EINTR) fail_to("read", errno);
+  }
+  if (count < before + bytes) read(offset, std::span(room + before, bytes));
+  return room + before;
 }
 
 std::string File::read_text(int64_t offset, int64_t bytes) const {

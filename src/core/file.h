@@ -1,13 +1,25 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "abyssal/error.h"
+
 namespace abyssal {
+
+constexpr int64_t kDiskBlockBytes = 4096;  // What direct reads are aligned to.
+
+// The file no longer holds what it did when it was opened, so trying again can't help.
+class FileChanged : public Error {
+ public:
+  using Error::Error;
+};
 
 // True for a broken symbolic link too, so that opening it can say what is wrong.
 bool is_present(const std::filesystem::path& path);
@@ -26,6 +38,7 @@ class File {
     int64_t size = 0;
     int64_t write_time = 0;
     int64_t status_time = 0;  // A rename moves it too, but unlike the other it can't be put back.
+    uint64_t naming = 0;      // Its links, mode and owner, which move that time without a write.
   };
 
   // For the shard of that index. A model may have more than a process may keep open.
@@ -48,6 +61,8 @@ class File {
   Stamp stamp() const;
   bool has_changed() const;  // By its size and its time of writing.
   void require_unchanged() const;
+  // For a file whose contents can't be checked. This sees a write whose time was put back too.
+  void require_unwritten() const;
 
   // Tells other readers, in any process and until the file is closed, that so much of it is mapped.
   void announce_mapped(int64_t bytes) const;
@@ -55,6 +70,9 @@ class File {
 
   void read(int64_t offset, std::span<std::byte> out) const;
   std::string read_text(int64_t offset, int64_t bytes) const;
+  // Goes past the page cache, where the file system can. `room` starts on a disk block, and has two
+  // more than the bytes need. Returns where in it they begin.
+  const std::byte* read_directly(int64_t offset, int64_t bytes, std::byte* room) const;
 
   void write(int64_t offset, std::span<const std::byte> bytes);
   void truncate(int64_t bytes);
@@ -67,17 +85,28 @@ class File {
     std::filesystem::path path;
     int64_t size;
     uint64_t inode;
+    mutable Stamp seen;  // When it was last found unwritten.
   };
 
   void add_part(const std::filesystem::path& path);
-  void read_parts(int64_t offset, std::span<std::byte> out) const;
+  template <typename Read>
+  void for_each_part(int64_t offset, int64_t bytes, const Read& read) const;
+  int direct_descriptor() const;
   Part describe() const;
+  bool is_named() const;
+  void compare_with(Stamp& seen) const;
+  [[noreturn]] void fail_as_changed() const;
   [[noreturn]] void fail_to(const char* verb, int error) const;
 
   std::filesystem::path path_;
   int descriptor_ = -1;
   Stamp when_opened_;
-  std::vector<Part> parts_;  // In place of the descriptor.
+  std::vector<Part> parts_;   // In place of the descriptor.
+  mutable std::mutex mutex_;  // For this stamp, and those of the parts.
+  mutable Stamp seen_;
+  mutable std::once_flag direct_is_tried_;
+  mutable int direct_descriptor_ = -1;
+  mutable std::atomic<bool> refuses_direct_ = false;
 };
 
 }  // namespace abyssal

@@ -112,6 +112,8 @@ int64_t available_memory(const fs::path& root, int64_t shared) {
   return std::max<int64_t>(room, 0);
 }
 
+int64_t resident_memory() { return read_field("/proc/self/status", "VmRSS:").value_or(0) * 1024; }
+
 int available_cores(const fs::path& root, int mask_sharers, int quota_sharers) {
   cpu_set_t allowed{};
   sched_getaffinity(0, sizeof allowed, &allowed);

@@ -10,6 +10,9 @@ namespace abyssal {
 // pages that are mapped count as in use, but for the `shared` bytes that the caller will map too.
 int64_t available_memory(const std::filesystem::path& root = "/", int64_t shared = 0);
 
+// What this process has in RAM now.
+int64_t resident_memory();
+
 // Physical cores in the affinity mask, or fewer under a cgroup's CPU quota. So many processes share
 // each of the two evenly.
 int available_cores(const std::filesystem::path& root = "/", int mask_sharers = 1,

@@ -77,12 +77,36 @@ void Dispatcher::run_alone(PassKind kind, const Batch& batch, const LogitsReader
   if (const std::string reason = failure(); !reason.empty()) fail(reason);
   try {
     carry_out(kind, batch, reader, state_rows);
-  } catch (const Error&) {
+  } catch (...) {
     probe_device();
-    weights_.require_unchanged();  // That may be the cause.
+    end_reads();  // These two may throw the cause.
+    weights_.require_unchanged();
     throw;
   }
+  if (streams_) probe_device();
+  end_reads();
   weights_.require_unchanged();
+  if (device_has_failed_) fail(device_failure_);
+}
+
+// The device must have come to rest, since it may run the experts from a thread of its own.
+void Dispatcher::end_reads() {
+  if (ExpertStore* experts = weights_.streamed()) experts->end_pass();
+}
+
+// A rank whose disk fails keeps step to the end of the pass, so only that pass is lost.
+std::string Dispatcher::gather_read_errors() {
+  if (!streams_) return "";
+  std::string own;
+  try {
+    end_reads();
+  } catch (const Error& error) {
+    own = concat("rank ", group_->seat().rank, ": ", error.what());
+  }
+  for (std::string& each : group_->exchange(own)) {
+    if (!each.empty()) return std::move(each);
+  }
+  return "";
 }
 
 void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& reader,
@@ -109,10 +133,12 @@ void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& read
       objection = std::current_exception();
     }
   };
-  in_step(group_, [&] {
+  const std::string read_error = in_step(group_, [&] {
     group_->broadcast(message_);
     carry_out(kind, batch, {take, reader.draw}, state_rows);
+    return gather_read_errors();
   });
+  require(read_error.empty(), read_error);
   if (objection) std::rethrow_exception(objection);
 }
 
@@ -132,6 +158,7 @@ void Dispatcher::follow() {
         batch.append(tokens.subspan(batch.rows(), rows), cached, pages, read.list());
       }
       carry_out(kind, batch, {}, state_rows);
+      gather_read_errors();
     }
   });
 }

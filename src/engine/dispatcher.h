@@ -9,15 +9,16 @@ namespace abyssal {
 // repeat what it does and so need neither a scheduler nor a sampler.
 class Dispatcher {
  public:
-  // `group` may be null.
+  // `group` may be null. `streams`: any rank may have experts on disk.
   Dispatcher(Decoder& decoder, WeightStore& weights, Device& device, Communicator& communicator,
-             ProcessGroup* group, const Paging& paging)
+             ProcessGroup* group, const Paging& paging, bool streams)
       : decoder_(decoder),
         weights_(weights),
         device_(device),
         communicator_(communicator),
         group_(group),
-        page_tokens_(paging.page_tokens) {}
+        page_tokens_(paging.page_tokens),
+        streams_(streams) {}
 
   // The reader is given indices into the batch's output rows; for kDraft, into all its rows.
   // `state_rows` is for the draft layer. If this throws, what the reader was given is void.
@@ -28,13 +29,15 @@ class Dispatcher {
   void follow();
   void dismiss();
 
-  // Why a rank that is alone can run no more passes, or nothing. Any thread may ask.
+  // Why this rank can run no more passes, or nothing. Any thread may ask.
   std::string failure() const;
 
  private:
   void run_alone(PassKind kind, const Batch& batch, const LogitsReader& reader,
                  const std::vector<int32_t>& state_rows);
   void probe_device();
+  void end_reads();
+  std::string gather_read_errors();
   void carry_out(PassKind kind, const Batch& batch, const LogitsReader& reader,
                  const std::vector<int32_t>& state_rows);
 
@@ -44,6 +47,7 @@ class Dispatcher {
   Communicator& communicator_;
   ProcessGroup* group_;
   int page_tokens_;
+  bool streams_;
   std::vector<int32_t> message_;
   std::string device_failure_;  // Written once, before the flag.
   std::atomic<bool> device_has_failed_ = false;

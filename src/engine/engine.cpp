@@ -33,18 +33,17 @@ struct Engine::Impl {
   Impl(const ModelSource& model, const Options& options, const Progress& progress)
       : runner(model, options, progress), core(runner, !options.draft_tokens) {}
 
-  // Takes the cache from the requests, and calls body(batch) for each chunk of the tokens. The
-  // pages have room for `spare` more.
+  // Takes the cache from the requests, and calls body(batch) for every `chunks` chunks of the
+  // tokens. The pages have room for `spare` more.
   template <typename Body>
-  void for_each_chunk(std::span<const Token> tokens, int spare, const Body& body) {
+  void for_each_batch(std::span<const Token> tokens, int chunks, int spare, const Body& body) {
     core.release_cache();
     const int length = static_cast<int>(tokens.size()) + spare;
     const FixedPages pages(runner.capacity(), ceil_div(length, runner.paging().page_tokens));
     const size_t chunk = runner.info().prefill_chunk;
-    for (size_t done = 0; done < tokens.size(); done += chunk) {
-      Batch batch;
-      pages.append_to(batch, tokens.subspan(done, std::min(chunk, tokens.size() - done)),
-                      static_cast<int>(done));
+    for (size_t done = 0, step = chunk * chunks; done < tokens.size(); done += step) {
+      Batch batch = pages.batch_of(tokens.subspan(done, std::min(step, tokens.size() - done)),
+                                   static_cast<int>(done), chunk);
       body(batch);
     }
   }
@@ -63,6 +62,7 @@ const ModelInfo& Engine::info() const { return impl_->runner.info(); }
 std::string Engine::failure() const { return impl_->runner.failure(); }
 bool Engine::idle() const { return impl_->core.idle(); }
 Occupancy Engine::occupancy() const { return impl_->core.occupancy(); }
+ExpertReads Engine::expert_reads() const { return impl_->runner.expert_reads(); }
 void Engine::check(const Request& request) const { const Generation checked(request, info()); }
 RequestId Engine::submit(Request request) { return impl_->core.submit(std::move(request)); }
 void Engine::cancel(RequestId request) { impl_->core.cancel(request); }
@@ -104,11 +104,11 @@ std::vector<float> Engine::logits(std::span<const Token> tokens, const Progress&
     require(std::isfinite(max_magnitude(logits)), kNotFinite);
     all.insert(all.end(), logits.begin(), logits.end());
   };
-  impl_->for_each_chunk(tokens, 0, [&](Batch& batch) {
+  impl_->for_each_batch(tokens, impl_->runner.capacity().prompt_chunks, 0, [&](Batch& batch) {
     batch.output_rows.resize(batch.rows());
     std::iota(batch.output_rows.begin(), batch.output_rows.end(), 0);
     impl_->runner.run(batch, {take});
-    if (progress) progress(batch.segments[0].length(), count);
+    if (progress) progress(batch.segments.back().length(), count);
   });
   return all;
 }
@@ -122,7 +122,7 @@ std::vector<float> Engine::draft_logits(std::span<const Token> tokens, const Pro
 
   std::vector<float> all;
   const std::span<const Token> read = tokens.first(tokens.size() - 1);
-  impl_->for_each_chunk(read, drafts, [&](const Batch& batch) {
+  impl_->for_each_batch(read, 1, drafts, [&](const Batch& batch) {
     impl_->runner.run(batch, {});
     const Segment& chunk = batch.segments[0];
     DraftJob job{chunk, tokens.first(chunk.length() + 1),

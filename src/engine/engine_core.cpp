@@ -12,7 +12,7 @@ EngineCore::EngineCore(ModelRunner& runner, bool tunes_drafts)
     : runner_(runner),
       scheduler_({runner.capacity().pages, runner.info().prefill_chunk, runner.info().max_sequences,
                   runner.info().prefix_cache, runner.drafter() != nullptr, runner.paging(),
-                  runner.capacity().sliding_pages}) {
+                  runner.capacity().sliding_pages, runner.capacity().prompt_chunks}) {
   if (tunes_drafts) tuner_.emplace();
 }
 

@@ -22,6 +22,16 @@ class FixedPages {
     batch.append(chunk, cached, pages_, sliding_);
   }
 
+  // Those tokens, in segments of at most `chunk`.
+  Batch batch_of(std::span<const Token> tokens, int cached, size_t chunk) const {
+    Batch batch;
+    for (size_t done = 0; done < tokens.size(); done += chunk) {
+      append_to(batch, tokens.subspan(done, std::min(chunk, tokens.size() - done)),
+                cached + static_cast<int>(done));
+    }
+    return batch;
+  }
+
  private:
   std::vector<PageId> pages_;
   std::vector<PageId> sliding_;

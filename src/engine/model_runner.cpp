@@ -31,7 +31,7 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
     : ranks_(settings.given.ranks),
       group_(group_of(settings.given)),
       device_(backend ? std::move(backend) : make_backend(settings)) {
-  const ModelFiles files(model, settings, ModelFiles::Need::kWeights);
+  ModelFiles files(model, settings, ModelFiles::Need::kWeights);
   const LoadPlan plan = plan_load(files, settings, *device_, group_);
   require_fit(plan, files, settings);
   info_ = report(plan, files, settings, *device_);
@@ -40,22 +40,26 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
 
   communicator_ = group_ != nullptr ? device_->connect(*group_) : std::make_unique<Communicator>();
   load(plan, files, settings, progress);
-  dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_, paging_);
-  if (plan.draft_tokens > 0) drafter_ = std::make_unique<MtpDrafter>(*dispatcher_);
+  dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_, paging_,
+                      capacity_.streamed_rows > 0);
+  if (plan.draft_tokens > 0) drafter_ = std::make_unique<MtpDrafter>(*dispatcher_, capacity_.rows);
   // Loading may take one rank minutes more than another, which no step may.
   if (group_ != nullptr) group_->exchange("");
   if (device_->capabilities().static_shapes.warm_up) decoder_->warm_up();
   if (group_ != nullptr) group_->has_model = true;
 }
 
-void ModelRunner::load(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
+void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& settings,
                        const Progress& progress) {
   if (plan.host_expert_layers > 0)
     host_experts_ = device_->offload_to(make_backend(choose_kernels(settings), settings.threads));
+  const LoadSettings loading{settings.threads, progress, plan.expert_pools};
   if (files.converted) {
-    weights_.emplace(plan.weights, files.converted, settings.threads, progress);
+    weights_.emplace(plan.weights, files.converted, loading);
   } else {
-    weights_.emplace(plan.weights, *files.source, settings.threads, progress);
+    WeightSource& source = *files.source;
+    if (!plan.expert_pools.empty()) source_ = std::move(files.source);
+    weights_.emplace(plan.weights, source, loading);
   }
   decoder_.emplace(plan.config, *weights_,
                    Placement{*device_, host_experts_.get(), communicator_.get()}, plan.cache_format,
@@ -78,8 +82,12 @@ ModelRunner::~ModelRunner() {
 }
 
 std::string ModelRunner::failure() const {
-  if (group_ != nullptr) return group_->failure().value_or("");
+  if (group_ != nullptr) return group_->failure().value_or(dispatcher_->failure());
   return dispatcher_->failure();
+}
+
+ExpertReads ModelRunner::expert_reads() const {
+  return weights_->streamed() != nullptr ? weights_->streamed()->reads() : ExpertReads();
 }
 
 void ModelRunner::run(const Batch& batch, const LogitsReader& reader) {

@@ -24,7 +24,8 @@ class ModelRunner {
   const ModelInfo& info() const { return info_; }
   const Paging& paging() const { return paging_; }
   const Capacity& capacity() const { return capacity_; }
-  std::string failure() const;                         // As Engine's.
+  std::string failure() const;  // As Engine's.
+  ExpertReads expert_reads() const;
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
 
   // The reader is given indices into the batch's output rows.
@@ -38,7 +39,7 @@ class ModelRunner {
   void write_random_kv(const Batch& batch);
 
  private:
-  void load(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
+  void load(const LoadPlan& plan, ModelFiles& files, const Settings& settings,
             const Progress& progress);
 
   // Each outlives those below it.
@@ -47,6 +48,7 @@ class ModelRunner {
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<ExpertRunner> host_experts_;  // Null unless a GPU leaves experts in RAM.
+  std::unique_ptr<WeightSource> source_;        // Null unless experts are read from it.
   std::optional<WeightStore> weights_;
   std::optional<Decoder> decoder_;
   std::optional<Dispatcher> dispatcher_;

@@ -7,17 +7,22 @@ namespace abyssal {
 void MtpDrafter::write_kv(std::span<const DraftJob> jobs) {
   Batch batch;
   std::vector<int32_t> state_rows;
+  const auto flush = [&] {
+    if (batch.rows() > 0) dispatcher_.run(PassKind::kDraftKv, batch, {}, state_rows);
+    batch = {};
+    state_rows.clear();
+  };
   for (const DraftJob& job : jobs) {
     const Segment& accepted = job.accepted;
     const int rows =
         job.wanted > 0 ? accepted.rows - 1 : accepted.rows;  // Drafting caches the last.
     if (rows == 0) continue;
+    if (batch.rows() + rows > most_rows_) flush();
     batch.append(job.tokens.subspan(accepted.cached + 1, rows), accepted.cached, accepted.pages,
                  accepted.sliding_pages);
     for (int i = 0; i < rows; ++i) state_rows.push_back(accepted.first_row + i);
   }
-  if (batch.rows() == 0) return;
-  dispatcher_.run(PassKind::kDraftKv, batch, {}, state_rows);
+  flush();
 }
 
 void MtpDrafter::propose(std::span<DraftJob> jobs, const LogitsReader& reader) {

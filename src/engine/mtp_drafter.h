@@ -11,7 +11,8 @@ namespace abyssal {
 // sequence, and the next step's true entries replace them before anything reads them.
 class MtpDrafter final : public Drafter {
  public:
-  explicit MtpDrafter(Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+  MtpDrafter(Dispatcher& dispatcher, int most_rows)
+      : dispatcher_(dispatcher), most_rows_(most_rows) {}
 
   void propose(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 
@@ -19,6 +20,7 @@ class MtpDrafter final : public Drafter {
   void write_kv(std::span<const DraftJob> jobs);
 
   Dispatcher& dispatcher_;
+  int most_rows_;  // In a pass.
 };
 
 }  // namespace abyssal

@@ -127,11 +127,13 @@ Scheduler::Step Scheduler::schedule() {
   // The oldest prompt and the shortest take turns to go first, so that neither holds the other up.
   if (shortest_first_) std::ranges::stable_sort(prompts, {}, &Sequence::pending);
   shortest_first_ = !prompts.empty() && !shortest_first_;
-  for (int budget = settings_.chunk; Sequence * sequence : prompts) {
-    const int rows = next_chunk(*sequence);
-    if (rows > budget) continue;
-    budget -= rows;
-    add_rows(*sequence, rows, step);
+  for (int budget = settings_.chunk * settings_.chunks; Sequence * sequence : prompts) {
+    for (int turn = 0; turn < settings_.chunks; ++turn) {
+      const int rows = next_chunk(*sequence);
+      if (rows == 0 || rows > budget) break;
+      budget -= rows;
+      add_rows(*sequence, rows, step);
+    }
   }
   is_stuck_ = step.requests.empty();
   return step;

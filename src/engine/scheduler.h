@@ -13,10 +13,10 @@ namespace abyssal {
 
 // Decides what runs in each step and who holds which cache pages. It is integer bookkeeping alone.
 //
-// Sequences start in order of arrival. A step has every decode row, and one chunk's worth of prompt
-// rows. Chunks count from the end of the reused prefix, and are never cut to suit batch mates. When
-// pages run out, the youngest sequence gives its own up and is recomputed later: its prompt in
-// chunks, and what it had generated in segments short enough to count as decode steps.
+// Sequences start in order of arrival. A step has every decode row, and a few chunks' worth of
+// prompt rows. Chunks count from the end of the reused prefix, and are never cut to suit batch
+// mates. When pages run out, the youngest sequence gives its own up and is recomputed later: its
+// prompt in chunks, and what it had generated in segments short enough to count as decode steps.
 //
 // Sliding pages are claimed step by step, and there are always enough of them.
 class Scheduler {
@@ -29,6 +29,7 @@ class Scheduler {
     bool has_draft_layer = true;
     Paging paging = {};
     int sliding_pages = 0;  // As many as sliding_pages_for() says, or one for every page.
+    int chunks = 1;         // In a step.
   };
 
   struct Step {

@@ -5,6 +5,7 @@
 namespace abyssal {
 namespace {
 
+using Codes = std::array<uint8_t, kBlockColumns>;
 using Quads = std::array<uint32_t, kQuads>;  // Four codes in each.
 
 Quads plain_codes(const FormatTraits& format, const CodedBlock& block) {
@@ -70,14 +71,13 @@ Levels levels_of(WeightFormat format, const CodedBlock& block) {
   return out;
 }
 
-bool is_finite(WeightFormat format, const CodedBlock& block) {
-  const FormatTraits& own = traits(format);
-  constexpr uint32_t kExponent = 0x7C00;
-  if (own.scale == ScaleType::kF16)
-    return (block.scale & kExponent) != kExponent && (block.minimum & kExponent) != kExponent;
-  // The others need room for a factor and a level.
-  return own.scale == ScaleType::kE8M0 ? block.scale < 253
-                                       : std::abs(float_of(block.scale)) < 0x1p114F;
+void read_coded_blocks(const MatrixLayout& layout, const std::byte* panel, int first_row, int rows,
+                       CodedBlock* out) {
+  const BlockLayout places(layout);
+  for (int r = first_row; r < first_row + rows; ++r) {
+    for (int index = 0, end = layout.scales_per_row(); index < end; ++index)
+      *out++ = places.read(panel, r, index);
+  }
 }
 
 BlockLayout::BlockLayout(const MatrixLayout& layout)

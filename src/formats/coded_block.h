@@ -1,5 +1,5 @@
-// 32 weights of one row in any integer format. They move between files and panels in this form, so
-// no value is ever rounded on the way.
+// 32 weights of one row in any integer format. They move between panels of different shapes in this
+// form, so no value is ever rounded on the way.
 #pragma once
 
 #include <array>
@@ -8,30 +8,14 @@
 
 namespace abyssal {
 
-using Codes = std::array<uint8_t, kBlockColumns>;
-
 struct CodedBlock {
   int get(const Field& field, int index = 0) const;
 
-  // These two are for bits that are still zero.
+  // For bits that are still zero.
   void set(const Field& field, int index, int value) {
     const int at = field.at + index * field.stride;
     const uint64_t kept = value & ((uint64_t{1} << field.bits) - 1);
     store(&bits[at / 8], 0, load<uint64_t>(&bits[at / 8]) | kept << at % 8);
-  }
-
-  template <WeightFormat kFormat>
-  void set_codes(const Codes& codes) {
-    constexpr FormatTraits kTraits = traits(kFormat);
-    const auto quads = std::bit_cast<std::array<uint32_t, kQuads>>(codes);
-    std::array<uint32_t, kTraits.bits> words{};
-#pragma GCC unroll 8
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const auto [low, high] = pieces_of(kTraits.bits, quad);
-      words[low.word] |= (quads[quad] & low.mask()) << low.at;
-      if (high.bits > 0) words[high.word] |= (quads[quad] >> low.bits & high.mask()) << high.at;
-    }
-    store(&bits[kTraits.bytes], 0, words);
   }
 
   std::array<std::byte, 40> bits{};  // With room to read eight bytes at any field.
@@ -54,8 +38,9 @@ struct Levels {
 
 Levels levels_of(WeightFormat format, const CodedBlock& block);
 
-// Whether a block with this one's scale and minimum can hold only finite weights.
-bool is_finite(WeightFormat format, const CodedBlock& block);
+// The blocks of some rows of a panel, [row][block].
+void read_coded_blocks(const MatrixLayout& layout, const std::byte* panel, int first_row, int rows,
+                       CodedBlock* out);
 
 // Moves block `index` of lane `r` of a panel.
 class BlockLayout {

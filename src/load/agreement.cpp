@@ -30,7 +30,8 @@ std::string weights_digest(const ModelFiles& files) {
       files.converted->file().read(weight.shard.whole_offset,
                                    std::as_writable_bytes(std::span(start).first(16)));
     } else {
-      files.source->open(spec.parts[0], spec.role)->read(0, 1, start.data(), scales.data());
+      ReadBuffer buffer;
+      files.source->open(spec.parts[0], spec.role)->read(buffer, 0, 1, start.data(), scales.data());
     }
     digest = checksum(std::as_bytes(std::span(start)), digest);
   }

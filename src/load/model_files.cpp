@@ -1,5 +1,8 @@
 #include "load/model_files.h"
 
+#include <algorithm>
+#include <tuple>
+
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf/naming.h"
 #include "checkpoint/gguf/side_files.h"
@@ -62,6 +65,26 @@ ModelFiles::ModelFiles(const ModelSource& model, const Settings& settings, Need 
 WeightPlan ModelFiles::plan(const ModelConfig& whole, std::optional<WeightFormat> wanted) const {
   return converted ? read_converted_plan(*converted, weight_table(whole))
                    : plan_weights(weight_table(whole), *source, wanted);
+}
+
+bool ModelFiles::has_tokenizer() const {
+  if (archive != nullptr) return archive->keys().contains("tokenizer.ggml.tokens");
+  return folder &&
+         (is_present(*folder / "tokenizer.json") || is_present(*folder / "tiktoken.model"));
+}
+
+std::optional<fs::path> ModelFiles::largest_file() const {
+  if (converted) return converted->file().path();
+  if (archive != nullptr)
+    return std::ranges::max_element(archive->files(), {}, &File::size)->path();
+  std::optional<fs::path> largest;
+  std::error_code error;
+  uintmax_t most = 0;
+  for (const fs::path& path : fs::directory_iterator(folder.value_or(""), error)) {
+    const uintmax_t size = path.extension() == ".safetensors" ? fs::file_size(path, error) : 0;
+    if (!error && size > most) std::tie(largest, most) = std::pair(path, size);
+  }
+  return largest;
 }
 
 void ModelFiles::plan_without_draft_layer(const Settings& settings, DraftLayerUse reason) {

@@ -27,6 +27,11 @@ struct ModelFiles {
   // format, as do all without a `wanted` one.
   WeightPlan plan(const ModelConfig& whole, std::optional<WeightFormat> wanted) const;
 
+  bool is_shape() const { return !folder && archive == nullptr; }
+  bool has_tokenizer() const;
+  // Of those with weights, whether or not they have been opened. None if there is only a config.
+  std::optional<std::filesystem::path> largest_file() const;
+
   std::optional<std::filesystem::path> folder;  // A shape has none.
   std::string config_text;
   const gguf::Archive* archive = nullptr;  // Of `source`, if it is GGUF. There is then no folder.

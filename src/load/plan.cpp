@@ -7,6 +7,7 @@
 #include "formats/names.h"
 #include "load/agreement.h"
 #include "model/sharding.h"
+#include "weights/read_queue.h"
 
 namespace abyssal {
 namespace {
@@ -18,11 +19,32 @@ constexpr int kContextBeforeExperts = 32768;
 // The prefix cache keeps its windows in the sliding pages that running sequences leave free.
 constexpr int kLeastCachedSequences = 16;
 
+// With experts on disk, whatever the context takes is lost to them. So unasked it has at most a
+// fifth of what the other weights leave, or a third with V4's windows, and no more than this.
+constexpr int kMostContextBesideDisk = 131072;
+// A step then has up to so many chunks of prompts, within an eighth of that memory.
+constexpr int kMostChunks = 8;
+
+// Under `memory`, a process needs some beyond the plan and what it has already: for Python's
+// imports and the requests, and above all for a tokenizer while that is built.
+constexpr int64_t kProcessGrowth = 32 << 20;
+constexpr int64_t kTokenizerBytesPerToken = 2048;
+constexpr int64_t kMostSpareUnderLimit = 256 << 20;
+
+struct Choices {
+  bool has_room_for_drafts = true;
+  bool streams = false;
+};
+
 class Planner {
  public:
-  Planner(const ModelFiles& files, const Settings& settings, const Device& device, bool has_room)
-      : files_(files), settings_(settings), device_(device), own_memory_(device.own_memory()) {
-    shard_model(has_room);
+  Planner(const ModelFiles& files, const Settings& settings, const Device& device, Choices choices)
+      : files_(files),
+        settings_(settings),
+        device_(device),
+        own_memory_(device.own_memory()),
+        streams_(choices.streams) {
+    shard_model(choices.has_room_for_drafts);
     plan_caches();
     place_weights();
     shrink_context_to_fit();
@@ -32,33 +54,88 @@ class Planner {
   LoadPlan take() { return std::move(plan_); }
   const LoadPlan& plan() const { return plan_; }
 
-  // Whether all that was asked for fits, and a modest context if none was.
+  // Whether all that was asked for fits, and a modest context if none was. Of experts on disk, half
+  // must: with fewer, the disk sets the pace, and a draft's reads cost all that it could save.
   bool is_roomy() const {
+    if (streams_) return !plan_.shortfall && 2 * room_for_experts() >= plan_.memory.disk_weights;
     return plan_.max_context >= modest_context() && fits_easily() &&
-           plan_.memory.host_weights <= plan_.memory.host_available;
+           plan_.host_needed <= plan_.memory.host_available;
   }
 
+  // Whether it lacks RAM, of which it would need less with the experts on disk.
+  bool should_stream() const {
+    const bool lacks_ram =
+        own_memory_ ? plan_.shortfall == Shortfall::kHostExperts : plan_.shortfall.has_value();
+    return (lacks_ram || settings_.expert_cache) && !files_.is_shape() &&
+           std::ranges::any_of(plan_.weights.weights, is_routed);
+  }
+
+  // Of streamed experts, it counts the least that must be in RAM.
   void set_context(int context) {
     const int pages = ceil_div(context, plan_.paging.page_tokens);
     const int tokens = pages * plan_.paging.page_tokens;
-    const int decode_rows = settings_.max_sequences * (1 + plan_.draft_tokens);
-    const int rows = std::min(settings_.prefill_chunk + decode_rows, tokens);
     const int sequences =
         std::max(settings_.max_sequences, settings_.given.prefix_cache ? kLeastCachedSequences : 0);
-    const int sliding = sliding_pages_for(plan_.paging, sequences, settings_.prefill_chunk);
+    const int sliding =
+        sliding_pages_for(plan_.paging, sequences, settings_.prefill_chunk * chunks_);
     plan_.max_context = context;
-    plan_.capacity = {rows, pages, std::min(sliding, pages)};
+    plan_.capacity = {std::min(rows_of(1), tokens), pages, std::min(sliding, pages),
+                      streams_ ? std::min(rows_of(chunks_), tokens) : 0, chunks_};
 
+    const Capacity& capacity = plan_.capacity;
+    const Limits limits = limits_of(plan_.config, capacity.rows, tokens, capacity.streamed_rows);
     MemoryPlan& memory = plan_.memory;
-    memory.cache_windows = sliding_page_bytes_ * plan_.capacity.sliding_pages;
+    memory.cache_windows = sliding_page_bytes_ * capacity.sliding_pages;
     memory.cache = page_bytes_ * pages + memory.cache_windows;
-    memory.scratch = activation_bytes(plan_.config, rows) +
-                     device_.scratch_bytes(limits_of(plan_.config, rows, tokens));
+    memory.scratch = activation_bytes(plan_.config, capacity.rows, capacity.batch_rows()) +
+                     device_.scratch_bytes(limits);
     memory.total = memory.weights + memory.cache + memory.scratch;
+    plan_.host_needed = memory.host_weights;
+    memory.expert_cache = 0;
+    if (!plan_.expert_pools.empty()) {
+      const int64_t readers = ReadQueue::scratch_bytes(direct_readers(settings_.threads));
+      if (!own_memory_) memory.scratch += readers;
+      ram_needed() += readers + (own_memory_ ? offload_bytes(limits) : 0);
+      set_expert_cache(0);
+    }
     plan_.shortfall = find_shortfall();
   }
 
+  void set_chunks(int chunks) { chunks_ = chunks; }
+
+  void give_the_rest_to_experts() { set_expert_cache(room_for_experts()); }
+
  private:
+  static bool is_routed(const PlannedWeight& weight) {
+    return weight.spec.role == Role::kRoutedExpert;
+  }
+
+  int rows_of(int chunks) const {
+    return chunks * settings_.prefill_chunk + settings_.max_sequences * (1 + plan_.draft_tokens);
+  }
+
+  int64_t& ram_needed() { return own_memory_ ? plan_.host_needed : plan_.memory.total; }
+
+  int64_t room_for_experts() const {
+    const MemoryPlan& memory = plan_.memory;
+    const int64_t left =
+        own_memory_ ? memory.host_available - plan_.host_needed - spare(memory.host_available)
+                    : memory.available - memory.total - spare(memory.available - memory.weights);
+    return settings_.expert_cache.value_or(memory.expert_cache + left);
+  }
+
+  // Beside a GPU: the rows on their way to the CPU and back, and the CPU's scratch for a chunk.
+  static int64_t offload_bytes(const Limits& limits) {
+    return 4 * (2L * limits.streamed_rows * limits.stream_width +
+                limits.rows * (3L * limits.stream_width + limits.hidden_width));
+  }
+
+  void set_expert_cache(int64_t bytes) {
+    plan_.expert_pools.fill(bytes, plan_.config.moe.experts_per_token);
+    ram_needed() += plan_.expert_pools.bytes() - plan_.memory.expert_cache;
+    plan_.memory.expert_cache = plan_.expert_pools.bytes();
+  }
+
   void shard_model(bool has_room) {
     ModelConfig whole = files_.config;
     whole.draft_layer &= has_room;
@@ -98,13 +175,42 @@ class Planner {
       weight.residence = own_memory_ ? Residence::kDevice : in_ram();
     plan_.memory.weights = plan_.weights.bytes;
     plan_.memory.available = own_memory_ ? *own_memory_ : own_ram();
-    if (!offloads) return;
+    if (streams_) choose_chunks();
+    if (offloads) offload_experts();
+    if (streams_) leave_experts_on_disk();
+  }
 
+  void choose_chunks() {
+    int64_t room = plan_.memory.available;
+    for (const PlannedWeight& weight : plan_.weights.weights)
+      room -= is_routed(weight) ? 0 : weight.bytes();
+    const auto bytes_for = [&](int chunks) {
+      return activation_bytes(plan_.config, rows_of(1), rows_of(chunks)) +
+             sliding_page_bytes_ * sliding_pages_for(plan_.paging, 0, rows_of(chunks));
+    };
+    chunks_ = std::clamp(kMaxContext / settings_.prefill_chunk, 1, kMostChunks);
+    while (chunks_ > 1 && bytes_for(chunks_) - bytes_for(1) > room / 8) --chunks_;
+  }
+
+  // All that a GPU hasn't taken.
+  void leave_experts_on_disk() {
+    MemoryPlan& memory = plan_.memory;
+    for (PlannedWeight& weight : plan_.weights.weights) {
+      if (!is_routed(weight) || weight.residence == Residence::kDevice) continue;
+      weight.residence = Residence::kStreamed;
+      memory.disk_weights += weight.bytes();
+    }
+    (own_memory_ ? memory.host_weights : memory.weights) -= memory.disk_weights;
+    plan_.expert_pools = ExpertPools(plan_.weights);
+  }
+
+  void offload_experts() {
+    using enum Settings::Experts;
     plan_.memory.host_available = own_ram();
     if (settings_.experts == kGpu) return;
     const bool all = settings_.experts == kCpu ||
                      std::ranges::any_of(plan_.weights.weights, [&](const PlannedWeight& weight) {
-                       return weight.spec.role == Role::kRoutedExpert && !runs(weight);
+                       return is_routed(weight) && !runs(weight);
                      });
     for (int layer = 0; layer < plan_.config.all_layers(); ++layer) {
       if (!plan_.config.is_moe(layer)) continue;
@@ -117,7 +223,7 @@ class Planner {
   void leave_experts_in_ram(int layer) {
     plan_.host_expert_layers += 1;
     for (PlannedWeight& weight : plan_.weights.weights) {
-      if (weight.spec.role != Role::kRoutedExpert || weight.spec.layer != layer) continue;
+      if (!is_routed(weight) || weight.spec.layer != layer) continue;
       weight.residence = in_ram();
       plan_.memory.host_weights += weight.bytes();
       plan_.memory.weights -= weight.bytes();
@@ -125,8 +231,16 @@ class Planner {
   }
 
   void shrink_context_to_fit() {
-    set_context(settings_.max_context.value_or(plan_.config.max_positions));
-    while (!settings_.max_context && !fits_easily() && plan_.max_context > kLeastAutomaticContext) {
+    const bool crowds_experts = streams_ && !own_memory_;
+    const int longest =
+        std::min(plan_.config.max_positions, crowds_experts ? kMostContextBesideDisk : kMaxContext);
+    const auto is_too_long = [&, &memory = plan_.memory] {
+      const int64_t room = memory.available - memory.weights;
+      return !fits_easily() || (crowds_experts && (memory.cache - memory.cache_windows > room / 5 ||
+                                                   memory.cache > room / 3));
+    };
+    set_context(settings_.max_context.value_or(longest));
+    while (!settings_.max_context && is_too_long() && plan_.max_context > kLeastAutomaticContext) {
       const int page = plan_.paging.page_tokens;
       const int shorter = plan_.max_context * 7 / 8 / page * page;
       set_context(std::max(shorter, kLeastAutomaticContext));
@@ -137,8 +251,7 @@ class Planner {
   void require_formats() const {
     for (const PlannedWeight& weight : plan_.weights.weights) {
       if (runs(weight) || (own_memory_ && weight.residence != Residence::kDevice)) continue;
-      const bool could_stay =
-          weight.spec.role == Role::kRoutedExpert && device_.capabilities().offloads;
+      const bool could_stay = is_routed(weight) && device_.capabilities().offloads;
       fail("device ", settings_.given.device, " can't run ", name_of(weight.layout.format),
            " weights, such as ", quote(weight.spec.name), ": use ",
            could_stay ? "experts=cpu" : "device=cpu", ", or ",
@@ -149,9 +262,10 @@ class Planner {
 
   std::optional<Shortfall> find_shortfall() const {
     const MemoryPlan& memory = plan_.memory;
-    if (memory.host_weights > memory.host_available) return Shortfall::kHostExperts;
+    if (plan_.host_needed > memory.host_available) return Shortfall::kHostExperts;
     if (memory.total <= memory.available) return {};
-    if (memory.weights < memory.available && plan_.max_context > kLeastAutomaticContext)
+    if (memory.weights + (own_memory_ ? 0 : memory.expert_cache) < memory.available &&
+        plan_.max_context > kLeastAutomaticContext)
       return Shortfall::kKvCache;
     const bool could_offload =
         device_.capabilities().offloads && plan_.host_expert_layers < plan_.config.moe_layers();
@@ -159,9 +273,14 @@ class Planner {
   }
 
   // A tenth of what the weights leave is kept for the rest of the process and the machine.
+  int64_t spare(int64_t room) const {
+    return is_under_limit_ ? std::min(room / 10, kMostSpareUnderLimit) : room / 10;
+  }
+
   bool fits_easily() const {
     const MemoryPlan& memory = plan_.memory;
-    return memory.total <= memory.available - (memory.available - memory.weights) / 10;
+    const int64_t room = memory.available - memory.weights;
+    return memory.total <= memory.available - (own_memory_ ? room / 10 : spare(room));
   }
 
   int modest_context() const {
@@ -174,24 +293,35 @@ class Planner {
     return device_.capabilities().multiplies(weight.layout.format);
   }
 
-  // A rank's own copy lies in the memory of its NUMA node, as a shared mapping would not.
+  // A rank's own copy lies in the memory of its NUMA node, as a shared mapping would not. Beside
+  // experts on disk, a copy is what the kernel can neither evict nor read ahead of.
   Residence in_ram() const {
-    return files_.converted && !plan_.weights.is_shard ? Residence::kMapped : Residence::kHost;
+    const bool maps = files_.converted && !plan_.weights.is_shard && !streams_;
+    return maps ? Residence::kMapped : Residence::kHost;
   }
 
   // The ranks on a machine all plan before any of them loads. Engines that map one file share its
   // pages.
-  int64_t own_ram() const {
-    const int64_t shared =
-        in_ram() == Residence::kMapped ? files_.converted->file().mapped_by_another() : 0;
-    return available_memory("/", std::min(shared, plan_.weights.bytes)) /
-           settings_.seat.local_ranks;
+  int64_t own_ram() {
+    const bool maps = in_ram() == Residence::kMapped;
+    const int64_t shared = maps ? files_.converted->file().mapped_by_another() : 0;
+    const int64_t machine =
+        available_memory("/", std::min(shared, plan_.weights.bytes)) / settings_.seat.local_ranks;
+    if (!settings_.memory_left) return machine;
+    const int64_t tokenizer =
+        files_.has_tokenizer() ? kTokenizerBytesPerToken * plan_.config.vocab_size : 0;
+    const int64_t allowed = *settings_.memory_left - kProcessGrowth - tokenizer;
+    is_under_limit_ = allowed < machine - machine / 10;
+    return std::clamp<int64_t>(allowed, 0, machine);
   }
 
   const ModelFiles& files_;
   const Settings& settings_;
   const Device& device_;
   std::optional<int64_t> own_memory_;
+  bool streams_;
+  bool is_under_limit_ = false;  // `memory` leaves the machine enough to spare.
+  int chunks_ = 1;
   int64_t page_bytes_ = 0;  // These two are of every layer's caches.
   int64_t sliding_page_bytes_ = 0;
   LoadPlan plan_;
@@ -209,12 +339,20 @@ LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Devi
   if (group != nullptr) require_agreement(*group, files, settings, device.capabilities());
   const auto least = [&](int own) { return group != nullptr ? least_of_all(*group, own) : own; };
 
-  std::optional<Planner> planner(std::in_place, files, settings, device, true);
-  // Every rank takes part, also one whose files lack the draft layer.
-  const bool all_draft = least(files.config.draft_layer && planner->is_roomy() ? 1 : 0) == 1;
-  if (files.config.draft_layer && !settings.draft_tokens && !all_draft)
-    planner.emplace(files, settings, device, false);
+  const auto all = [&](bool own) { return least(own ? 1 : 0) == 1; };
+  std::optional<Planner> planner;
+  const auto plan = [&](bool streams) {
+    planner.emplace(files, settings, device, Choices{true, streams});
+    // Every rank takes part, also one whose files lack the draft layer.
+    const bool all_draft = all(files.config.draft_layer && planner->is_roomy());
+    if (files.config.draft_layer && !settings.draft_tokens && !all_draft)
+      planner.emplace(files, settings, device, Choices{false, streams});
+  };
+  plan(false);
+  if (!all(!planner->should_stream())) plan(true);
+  planner->set_chunks(least(planner->plan().capacity.prompt_chunks));
   planner->set_context(least(planner->plan().max_context));
+  planner->give_the_rest_to_experts();
   return planner->take();
 }
 

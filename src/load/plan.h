@@ -5,6 +5,7 @@
 #include "abyssal/info.h"
 #include "load/model_files.h"
 #include "model/decoder.h"
+#include "weights/expert_pools.h"
 
 namespace abyssal {
 
@@ -12,22 +13,26 @@ namespace abyssal {
 enum class Shortfall : uint8_t { kHostExperts, kKvCache, kDeviceExperts, kWeights };
 
 struct LoadPlan {
-  ModelConfig config;  // This rank's shard of the model.
-  WeightPlan weights;  // Each with its residence.
+  ModelConfig config;        // This rank's shard of the model.
+  WeightPlan weights;        // Each with its residence.
+  ExpertPools expert_pools;  // For those that are streamed.
   CacheFormat cache_format = CacheFormat::kF32;
-  int host_expert_layers = 0;  // The first so many with experts leave them in RAM, beside a GPU.
+  int host_expert_layers =
+      0;  // The first so many with experts leave them to the CPU, beside a GPU.
   int draft_tokens = 0;
   DraftLayerUse draft_layer = DraftLayerUse::kNone;
   int max_context = 0;
   Paging paging;
   Capacity capacity;
   MemoryPlan memory;
+  int64_t host_needed = 0;  // Beside a GPU.
   std::optional<Shortfall> shortfall;
 };
 
 // Throws if the device lacks a weight format or an operation that the model needs. A draft layer
 // that wasn't asked for is left out if there is no room for it beside the whole context.
-// The ranks of a group all get the context and the drafting that the poorest can afford.
+// Routed experts stay on disk only if the model doesn't fit otherwise. The ranks of a group all get
+// the context, the drafting and the steps that the poorest can afford.
 LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Device& device,
                    ProcessGroup* group = nullptr);
 

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "formats/names.h"
 #include "load/devices.h"
+#include "load/forecast.h"
 #include "model/sharding.h"
 
 namespace abyssal {
@@ -73,14 +74,6 @@ ModelInfo describe_with(const ModelSource& model, const Settings& settings) {
 
 }  // namespace
 
-double share_read(const WeightSpec& spec, const ModelConfig& config) {
-  if (spec.draft || spec.prefill_only || spec.parts[0].index_bound > 0) return 0;
-  if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
-  if (spec.role == Role::kRoutedExpert)
-    return 1.0 * config.moe.experts_per_token / config.moe.experts;
-  return 1;
-}
-
 ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
                  const Device& device) {
   MemoryPlan memory = plan.memory;
@@ -107,35 +100,50 @@ ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& 
           .cpu_expert_layers = plan.host_expert_layers,
           .ranks = settings.seat.ranks,
           .draft_layer = word_for(plan.draft_layer),
-          .fits = !plan.shortfall};
+          .fits = !plan.shortfall,
+          .step_tokens = settings.prefill_chunk * plan.capacity.prompt_chunks,
+          .disk = forecast(plan, files, settings)};
 }
 
 void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& settings) {
   if (!plan.shortfall) return;
   const MemoryPlan& memory = plan.memory;
   const int64_t rest = memory.total - memory.weights;
-  const std::string needs =
-      concat(settings.seat.ranks > 1 ? "each rank needs " : "the model needs ",
-             format_bytes(memory.total), settings.gpu ? " of GPU" : " of", " memory, but ",
-             format_bytes(memory.available), " is available: ");
+  const bool streams = memory.disk_weights > 0;
+  const auto available = [&](int64_t bytes) {
+    if (!settings.memory_left || (settings.gpu && bytes != memory.host_available))
+      return format_bytes(bytes) + " is available";
+    return concat(format_bytes(bytes),
+                  " is available, with memory=", format_bytes(*settings.given.memory),
+                  " for the whole process");
+  };
+  const std::string needs = concat(
+      streams && !settings.gpu ? "even with its routed experts on disk, " : "",
+      settings.seat.ranks > 1 ? "each rank needs " : "the model needs ", format_bytes(memory.total),
+      settings.gpu ? " of GPU" : " of", " memory, but ", available(memory.available), ": ");
   switch (*plan.shortfall) {
     case Shortfall::kHostExperts: {
+      if (streams) {
+        fail("even on disk, the experts that the GPU has no room for need ",
+             format_bytes(plan.host_needed), " of RAM, but ", available(memory.host_available));
+      }
       const std::string advice =
           suggest_weights(plan, files, memory.host_available + memory.weights);
       fail("the experts that stay in RAM take ", format_bytes(memory.host_weights), ", but ",
-           format_bytes(memory.host_available), " is available",
-           advice.empty() ? "" : ": as for all the weights, ", advice);
+           available(memory.host_available), advice.empty() ? "" : ": as for all the weights, ",
+           advice);
     }
     case Shortfall::kKvCache:
-      fail(needs, "cache and scratch take ", format_bytes(rest), ", so lower max_context",
-           memory.cache_windows > 0 ? ", max_sequences" : "", " or prefill_chunk, or use cache=q8");
+      fail(needs, "cache and scratch take ", format_bytes(memory.cache + memory.scratch),
+           ", so lower max_context", memory.cache_windows > 0 ? ", max_sequences" : "",
+           " or prefill_chunk, or use cache=q8");
     case Shortfall::kDeviceExperts:
       fail(needs, "use experts=auto, which leaves some in RAM");
     case Shortfall::kWeights: {
       const std::string advice =
-          suggest_weights(plan, files, memory.available - rest, memory.host_weights > 0);
-      fail(needs, "its ", plan.weights.label, " weights take ", format_bytes(memory.weights),
-           advice.empty() ? "" : ", and ", advice);
+          suggest_weights(plan, files, memory.available - rest, memory.host_weights > 0 || streams);
+      fail(needs, streams ? "its other " : "its ", plan.weights.label, " weights take ",
+           format_bytes(memory.weights), advice.empty() ? "" : ", and ", advice);
     }
   }
 }

@@ -11,7 +11,4 @@ ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& 
 // If the plan has a shortfall, throws an error that names an option with which it wouldn't.
 void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& settings);
 
-// How much of a weight one token's decode step multiplies with.
-double share_read(const WeightSpec& spec, const ModelConfig& config);
-
 }  // namespace abyssal

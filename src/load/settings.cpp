@@ -74,4 +74,11 @@ std::optional<double> Settings::parse_beta_fast() const {
   return value;
 }
 
+std::optional<int64_t> Settings::parse_memory() const {
+  if (!given.memory) return {};
+  require(*given.memory >= 1 << 20, "memory is counted in bytes, so ", *given.memory,
+          " is too little: give a size such as 48GiB");
+  return *given.memory - resident_memory();
+}
+
 }  // namespace abyssal

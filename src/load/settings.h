@@ -24,6 +24,7 @@ void for_each_option(const Visit& visit) {
   visit("device", &Options::device, kOwn);    // And so are the kernels.
   visit("isa", &Options::isa, kOwn);
   visit("threads", &Options::threads, kOwn);
+  visit("memory", &Options::memory, kOwn);
   visit("experts", &Options::experts, kOwn);
   visit("yarn_beta_fast", &Options::yarn_beta_fast, kOwn);  // It enters the config.
   visit("cache", &Options::cache, kSame);
@@ -64,6 +65,9 @@ class Settings {
   std::optional<int> max_context = bounded("max_context", given.max_context, 1, kMaxContext);
   std::optional<int> draft_tokens = bounded("draft_tokens", given.draft_tokens, 0, kMaxDrafts);
   std::optional<double> yarn_beta_fast = parse_beta_fast();
+  std::optional<int64_t> memory_left = parse_memory();  // Of `given.memory`, beside the process.
+  // For tests, whose models are smaller than any process: experts stay on disk, with this much RAM.
+  std::optional<int64_t> expert_cache;
 
  private:
   static std::optional<int> bounded(const char* name, std::optional<int> value, int least,
@@ -78,6 +82,7 @@ class Settings {
   std::optional<WeightFormat> parse_weights() const;
   std::optional<CacheFormat> parse_cache() const;
   std::optional<double> parse_beta_fast() const;
+  std::optional<int64_t> parse_memory() const;
 };
 
 }  // namespace abyssal

@@ -8,29 +8,29 @@ namespace abyssal {
 
 Activations::Activations(const ModelConfig& config, Arena& arena) {
   const int hidden = config.hidden_size;
-  tokens = arena.per_row<int32_t>(1);
-  output_rows = arena.per_row<int32_t>(1);
+  tokens = arena.per_batch_row<int32_t>(1);
+  output_rows = arena.per_batch_row<int32_t>(1);
   for (IndexTensor* ids : {&token_ids, &output_token_ids})
-    *ids = arena.per_row<int32_t>(config.moe.hashed_layers > 0 ? 1 : 0);
-  each_row = arena.per_row<int32_t>(config.has_streams() ? 1 : 0);
-  for (Tensor* tensor : {&stream, &kept}) *tensor = arena.per_row(config.stream_width());
-  mix = arena.per_row(config.has_streams() ? config.residual.mix_width() : 0);
-  for (Tensor* tensor : {&normed, &branch}) *tensor = arena.per_row(hidden);
+    *ids = arena.per_batch_row<int32_t>(config.moe.hashed_layers > 0 ? 1 : 0);
+  each_row = arena.per_batch_row<int32_t>(config.has_streams() ? 1 : 0);
+  for (Tensor* tensor : {&stream, &kept}) *tensor = arena.per_batch_row(config.stream_width());
+  mix = arena.per_batch_row(config.has_streams() ? config.residual.mix_width() : 0);
+  for (Tensor* tensor : {&normed, &branch}) *tensor = arena.per_batch_row(hidden);
 
   router_logits = arena.per_row(config.moe.experts);
-  routing.experts = arena.per_row<int32_t>(config.moe.experts_per_token);
-  routing.weights = arena.per_row(config.moe.experts_per_token);
-  shared = arena.per_row(config.moe.shared_width > 0 ? hidden : 0);
+  routing.experts = arena.per_batch_row<int32_t>(config.moe.experts_per_token);
+  routing.weights = arena.per_batch_row(config.moe.experts_per_token);
+  shared = arena.per_batch_row(config.moe.shared_width > 0 ? hidden : 0);
 
   const int drafted_rows = config.draft_layer ? arena.rows() : 0;
-  states = arena.place(drafted_rows, config.stream_width());
+  states = arena.place(config.draft_layer ? arena.batch_rows() : 0, config.stream_width());
   state_rows = arena.place<int32_t>(drafted_rows, 1);
   joined = arena.place(drafted_rows, std::max(2 * hidden, config.stream_width()));
   logits = arena.place(std::min(arena.rows(), kLogitRows), config.vocab_size);
 }
 
-int64_t activation_bytes(const ModelConfig& config, int rows) {
-  Arena counting(rows, nullptr);
+int64_t activation_bytes(const ModelConfig& config, int rows, int batch_rows) {
+  Arena counting(rows, batch_rows, nullptr);
   const Activations common(config, counting);
   config.attention->make_workspace(counting);
   return counting.bytes();
@@ -47,7 +47,7 @@ std::vector<std::string_view> operations_needed(const ModelConfig& config) {
   return needed;
 }
 
-Limits limits_of(const ModelConfig& config, int rows, int context) {
+Limits limits_of(const ModelConfig& config, int rows, int context, int streamed_rows) {
   const MoeConfig& moe = config.moe;
   Limits limits{.rows = rows,
                 .context = context,
@@ -58,7 +58,8 @@ Limits limits_of(const ModelConfig& config, int rows, int context) {
                 .experts = moe.experts,
                 .experts_per_token = moe.experts_per_token,
                 .stream_width = padded_width(config.hidden_size),
-                .mix_width = config.has_streams() ? config.residual.mix_width() : 0};
+                .mix_width = config.has_streams() ? config.residual.mix_width() : 0,
+                .streamed_rows = streamed_rows};
   if (config.draft_layer) limits.allow_input(config.residual.streams, config.hidden_size);
   for (int layer = 0; layer < config.all_layers(); ++layer) {
     for (const RecordSpec& cache : config.attention->caches(layer, CacheFormat::kF32)) {

@@ -37,13 +37,13 @@ struct Activations {
   Tensor logits;
 };
 
-// Of these and of attention's, for batches of that many rows.
-int64_t activation_bytes(const ModelConfig& config, int rows);
+// Of these and of attention's, with the rows of Capacity.
+int64_t activation_bytes(const ModelConfig& config, int rows, int batch_rows);
 
 // The optional operations that a device must have.
 std::vector<std::string_view> operations_needed(const ModelConfig& config);
 
 // What a device must be ready for.
-Limits limits_of(const ModelConfig& config, int rows, int context);
+Limits limits_of(const ModelConfig& config, int rows, int context, int streamed_rows = 0);
 
 }  // namespace abyssal

@@ -11,9 +11,12 @@ namespace abyssal {
 // the load plan's figure comes from the code that makes them.
 class Arena {
  public:
-  Arena(int rows, void* memory) : rows_(rows), memory_(static_cast<std::byte*>(memory)) {}
+  // As in Capacity: of one chunk, and of a whole batch.
+  Arena(int rows, int batch_rows, void* memory)
+      : rows_(rows), batch_rows_(batch_rows), memory_(static_cast<std::byte*>(memory)) {}
 
-  int rows() const { return rows_; }  // Of the largest batch.
+  int rows() const { return rows_; }
+  int batch_rows() const { return batch_rows_; }
   int64_t bytes() const { return bytes_; }
 
   template <typename T = float>
@@ -26,9 +29,15 @@ class Arena {
   View<T> per_row(int width) {
     return place<T>(rows_, width);
   }
+  // For what must outlive a chunk's turn in a layer.
+  template <typename T = float>
+  View<T> per_batch_row(int width) {
+    return place<T>(batch_rows_, width);
+  }
 
  private:
   int rows_;
+  int batch_rows_;
   std::byte* memory_;
   int64_t bytes_ = 0;
 };

@@ -12,8 +12,16 @@ struct Pass {
   Operations& ops;
   Communicator& communicator;
   const Activations& activations;
-  SegmentRange segments;  // All of them.
+  SegmentRange segments;  // All of them, or of the chunk whose turn it is.
   IndexTensor tokens;     // Of the rows, if the model routes by token id.
+  int chunk_rows;         // The most that an operation with scratch takes.
+
+  // Calls body(first row, rows): once, unless the batch is long.
+  template <typename Body>
+  void in_chunks(int rows, const Body& body) const {
+    for (int first = 0; first < rows; first += chunk_rows)
+      body(first, std::min(chunk_rows, rows - first));
+  }
 };
 
 // Attention or an MLP: from the normed stream to this rank's term of what is added to it.

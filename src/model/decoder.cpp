@@ -8,11 +8,12 @@ namespace abyssal {
 
 Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Placement& placement,
                  CacheFormat cache_format, const Capacity& capacity)
-    : workspace_(config, placement, capacity.rows), host_logits_(config.vocab_size) {
+    : workspace_(config, placement, capacity), host_logits_(config.vocab_size) {
   for (Shard each{0, config.shard.ranks}; each.rank < each.ranks; ++each.rank)
     vocabulary_cuts_.push_back(each.of_width(config.vocab_size).end());
-  const Limits limits = limits_of(config, workspace_.activations().stream.rows,
-                                  capacity.pages * paging_of(config).page_tokens);
+  const Limits limits =
+      limits_of(config, workspace_.chunk_rows(), capacity.pages * paging_of(config).page_tokens,
+                capacity.streamed_rows);
   placement.device.reserve(limits);
   if (placement.host_experts != nullptr) placement.host_experts->reserve(limits);
 
@@ -44,8 +45,13 @@ void Decoder::run_layers() {
   const Tensor stream = activations.stream.first_rows(workspace_.rows());
   workspace_.embed(*embedding_, stream);
   for (const Layer& layer : layers_) {
-    layer.add_attention(pass, stream);
-    if (&layer != &layers_.back()) layer.add_mlp(pass, stream);
+    const bool is_last = &layer == &layers_.back();
+    if (!is_last || draft_layer_ || workspace_.output_rows() == stream.rows)
+      layer.guess_experts(pass, stream);
+    workspace_.for_each_chunk([&](const Pass& own, int first, int rows) {
+      layer.add_attention(own, stream.slice_rows(first, rows));
+    });
+    if (!is_last) layer.add_mlp(pass, stream);
   }
 
   const Tensor kept = activations.kept.first_rows(workspace_.output_rows());

@@ -31,10 +31,18 @@ Layer::Layer(const ModelConfig& config, int index, const Loader& weights,
   }
   attention_ = workspace.make_block(index, weights.within("attention"), caches);
   if (config.is_moe(index)) {
-    mlp_ = std::make_unique<MixtureOfExperts>(config, index, weights.within("mlp"));
+    auto experts = std::make_unique<MixtureOfExperts>(config, index, weights.within("mlp"));
+    if (experts->takes_guesses()) guesser_ = experts.get();
+    mlp_ = std::move(experts);
   } else {
     mlp_ = std::make_unique<DenseMlp>(weights.within("mlp"));
   }
+}
+
+void Layer::guess_experts(const Pass& pass, Tensor stream) const {
+  if (guesser_ == nullptr) return;
+  const Tensor first_chunk = stream.first_rows(std::min(stream.rows, pass.chunk_rows));
+  guesser_->guess(pass, branch_input(pass, *around_mlp_, first_chunk));
 }
 
 void Layer::add_attention(const Pass& pass, Tensor stream) const {

@@ -6,12 +6,16 @@
 
 namespace abyssal {
 
+class MixtureOfExperts;
+
 // Attention and an MLP, each of which adds to the residual stream, and the layer's KV caches.
 class Layer {
  public:
   Layer(const ModelConfig& config, int index, const Loader& weights,
         const AttentionWorkspace& workspace, CacheFormat format, const Capacity& capacity);
 
+  // Routes the stream as it is before attention, so that experts on disk are read meanwhile.
+  void guess_experts(const Pass& pass, Tensor stream) const;
   void add_attention(const Pass& pass, Tensor stream) const;
   void add_mlp(const Pass& pass, Tensor stream) const;
   // Leaves the caches as add_attention() would, and does no more.
@@ -25,6 +29,7 @@ class Layer {
   std::unique_ptr<AttentionBlock> attention_;
   std::unique_ptr<Residual> around_mlp_;
   std::unique_ptr<Block> mlp_;
+  const MixtureOfExperts* guesser_ = nullptr;  // That, if it takes guesses.
 };
 
 }  // namespace abyssal

@@ -13,7 +13,7 @@ namespace abyssal {
 // Who holds a model. All must outlive it.
 struct Placement {
   Device& device;
-  // Runs the routed experts that the load plan leaves in RAM. Null: the device itself does.
+  // Runs the routed experts that the load plan leaves to the CPU. Null: the device itself does.
   ExpertRunner* host_experts = nullptr;
   Communicator* communicator = nullptr;  // Null: no other rank holds anything.
 };
@@ -65,7 +65,11 @@ class Loader {
 
   // Of the routed expert under this prefix. Null: the device.
   ExpertRunner* expert_runner() const {
-    return store_.is_in_ram(prefix_ + "gate") ? placement_.host_experts : nullptr;
+    return store_.is_for_cpu(prefix_ + "gate") ? placement_.host_experts : nullptr;
+  }
+
+  ExpertSource* experts_on_disk(int layer) const {
+    return store_.streamed() != nullptr ? store_.streamed()->layer(layer) : nullptr;
   }
 
   Mlp mlp(float limit, ExpertRunner* runner = nullptr) const {

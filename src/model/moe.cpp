@@ -1,10 +1,22 @@
 #include "model/moe.h"
 
 namespace abyssal {
+namespace {
+
+void run_mlp(const Pass& pass, Tensor x, const Mlp& mlp, Tensor out) {
+  pass.in_chunks(x.rows, [&](int first, int rows) {
+    pass.ops.mlp(x.slice_rows(first, rows), mlp, out.slice_rows(first, rows));
+  });
+}
+
+}  // namespace
+
+void DenseMlp::forward(const Pass& pass, Tensor x, Tensor out) { run_mlp(pass, x, mlp_, out); }
 
 MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const Loader& weights)
     : router_spec_(config.moe.router),
       held_(config.shard.of_experts(config.moe.experts)),
+      on_disk_(weights.experts_on_disk(layer)),
       router_(weights.precise_matrix("router")) {
   const MoeConfig& moe = config.moe;
   if (layer < moe.hashed_layers) {
@@ -22,28 +34,36 @@ MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const L
   if (moe.shared_width > 0) shared_ = weights.within("shared").mlp(moe.swiglu_limit);
 }
 
+ExpertWork MixtureOfExperts::route(const Pass& pass, Tensor x) const {
+  const Activations& activations = pass.activations;
+  const auto routing_of = [&](int first, int rows) {
+    return Routing{activations.routing.experts.slice_rows(first, rows),
+                   activations.routing.weights.slice_rows(first, rows)};
+  };
+  pass.in_chunks(x.rows, [&](int first, int rows) {
+    const Tensor logits = activations.router_logits.first_rows(rows);
+    pass.ops.linear(x.slice_rows(first, rows), *router_, logits);
+    if (const IndexTensor table = token_experts_.view(); table.width > 0) {
+      pass.ops.route_by_token(logits, table, pass.tokens.slice_rows(first, rows), router_spec_,
+                              routing_of(first, rows));
+    } else {
+      pass.ops.route(logits, router_bias_.view(), router_spec_, routing_of(first, rows));
+    }
+  });
+  return {x, routing_of(0, x.rows), routed_, nullptr, directory_.get(), held_.first, on_disk_};
+}
+
 void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
   Operations& ops = pass.ops;
-  const Activations& activations = pass.activations;
-  const Tensor logits = activations.router_logits.first_rows(x.rows);
-  const Routing routing{activations.routing.experts.first_rows(x.rows),
-                        activations.routing.weights.first_rows(x.rows)};
-  ops.linear(x, *router_, logits);
-  if (const IndexTensor table = token_experts_.view(); table.width > 0) {
-    ops.route_by_token(logits, table, pass.tokens.first_rows(x.rows), router_spec_, routing);
-  } else {
-    ops.route(logits, router_bias_.view(), router_spec_, routing);
-  }
-
-  ExpertWork work{x, routing, routed_, nullptr, directory_.get(), held_.first};
+  ExpertWork work = route(pass, x);
   if (runner_ == nullptr) {  // The shared expert joins the routed ones' task list.
     if (shared_) work.shared = &*shared_;
     ops.begin_experts(work);
     ops.finish_experts(work, out);
   } else {  // It runs here while they run elsewhere.
-    const Tensor shared = activations.shared.first_rows(x.rows);
+    const Tensor shared = pass.activations.shared.first_rows(x.rows);
     runner_->begin_experts(work);
-    if (shared_) ops.mlp(x, *shared_, shared);
+    if (shared_) run_mlp(pass, x, *shared_, shared);
     runner_->finish_experts(work, out);
     if (shared_) ops.add(shared, 1, out);
   }

@@ -10,7 +10,7 @@ class DenseMlp final : public Block {
  public:
   explicit DenseMlp(const Loader& weights) : mlp_(weights.mlp(INFINITY)) {}
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override { pass.ops.mlp(x, mlp_, out); }
+  void forward(const Pass& pass, Tensor x, Tensor out) override;
 
  private:
   Mlp mlp_;
@@ -22,10 +22,17 @@ class MixtureOfExperts final : public Block {
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
 
+  // Whether it helps to call guess() with something like the next input, some time before that.
+  bool takes_guesses() const { return on_disk_ != nullptr && runner_ == nullptr; }
+  void guess(const Pass& pass, Tensor x) const { pass.ops.guess_experts(route(pass, x)); }
+
  private:
+  ExpertWork route(const Pass& pass, Tensor x) const;
+
   RouterSpec router_spec_;
   Range held_;
   ExpertRunner* runner_ = nullptr;  // Null: the routed experts are on the device.
+  ExpertSource* on_disk_;           // Null: they are in memory.
   std::unique_ptr<Matrix> router_;
   Owned<float> router_bias_;
   Owned<int32_t> token_experts_;  // [vocabulary, experts per token], if it routes by token id.

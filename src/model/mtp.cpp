@@ -76,6 +76,7 @@ Tensor DraftLayer::forward() {
   const Pass pass = workspace_.pass();
   workspace_.run(PassKind::kDraft, [&] {
     const Tensor stream = join();
+    layer_.guess_experts(pass, stream);
     layer_.add_attention(pass, stream);
     layer_.add_mlp(pass, stream);
     keep_states(*last_, stream);

@@ -14,7 +14,7 @@ class DraftLayer {
              CacheFormat format, const Capacity& capacity);
 
   // Row i holds the token after its position, and takes its state from row state_rows[i] of the
-  // last forward pass, be that the model's or this layer's.
+  // last forward pass, be that the model's or this layer's. The batch must not be a long one.
   void prepare(const Batch& batch, const std::vector<int32_t>& state_rows,
                std::optional<int> variant = {});
   // Only fills the caches. No layer follows this one, so that takes neither attention nor experts.

@@ -19,10 +19,14 @@ struct Paging {
 Paging paging_of(const ModelConfig& config);
 
 struct Capacity {
-  int rows = 0;  // In one batch.
+  int rows = 0;  // In one batch, or in one chunk of a long batch.
   int pages = 0;
   int sliding_pages = 0;
+  // With experts on disk a batch may be long, so that each is read once for all its chunks.
+  int streamed_rows = 0;
+  int prompt_chunks = 1;  // What that has room for, beside its decode rows.
 
+  int batch_rows() const { return std::max(rows, streamed_rows); }
   int pages_of(const RecordSpec& cache) const { return cache.window > 0 ? sliding_pages : pages; }
 };
 

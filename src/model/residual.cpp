@@ -35,7 +35,11 @@ class HyperConnection final : public Residual {
     const Tensor streams = stream.split_heads(spec_.streams);
     const Tensor mix = mix_of(pass, stream);
     const Tensor sum = pass.activations.normed.first_rows(stream.rows);
-    pass.ops.weigh_streams(streams, {projection_.view(), scale_.view(), base_.view()}, spec_, mix);
+    pass.in_chunks(stream.rows, [&](int first, int rows) {
+      pass.ops.weigh_streams(streams.slice_rows(first, rows),
+                             {projection_.view(), scale_.view(), base_.view()}, spec_,
+                             mix.slice_rows(first, rows));
+    });
     pass.ops.read_streams(streams, mix, sum);
     pass.ops.rms_norm(sum, norm_.view(), spec_.norm_epsilon, out);
   }

@@ -7,19 +7,20 @@
 
 namespace abyssal {
 
-Workspace::Workspace(ModelConfig config, const Placement& placement, int rows)
+Workspace::Workspace(ModelConfig config, const Placement& placement, const Capacity& capacity)
     : config_(std::move(config)),
       device_(placement.device),
       communicator_(placement.communicator != nullptr ? *placement.communicator : alone_),
       buckets_(device_.capabilities().static_shapes.rows),
       // The last logits of a batch are then padded like any others.
-      most_rows_(buckets_.empty() ? rows : round_up(rows, kLogitRows)),
-      memory_(device_.allocate(activation_bytes(config_, most_rows_))),
-      arena_(most_rows_, memory_->data()),
+      most_rows_(buckets_.empty() ? capacity.rows : round_up(capacity.rows, kLogitRows)),
+      memory_(device_.allocate(
+          activation_bytes(config_, most_rows_, std::max(most_rows_, capacity.streamed_rows)))),
+      arena_(most_rows_, std::max(most_rows_, capacity.streamed_rows), memory_->data()),
       activations_(config_, arena_),
       attention_(config_.attention->make_workspace(arena_)) {
   if (activations_.each_row.width > 0) {
-    std::vector<int32_t> counting(most_rows_);
+    std::vector<int32_t> counting(arena_.batch_rows());
     std::iota(counting.begin(), counting.end(), 0);
     upload(device_, counting, activations_.each_row);
   }
@@ -39,7 +40,7 @@ void Workspace::upload_padded(const std::vector<int32_t>& indices, IndexTensor c
 }
 
 void Workspace::prepare(const Batch& batch, std::optional<int> variant) {
-  require(batch.rows() <= most_rows_, "internal error: a batch of ", batch.rows(),
+  require(batch.rows() <= arena_.batch_rows(), "internal error: a batch of ", batch.rows(),
           " rows is over the capacity");
   batch_ = &batch;
   const Range held = config_.shard.of_width(config_.vocab_size);
@@ -49,9 +50,26 @@ void Workspace::prepare(const Batch& batch, std::optional<int> variant) {
   upload_padded(staged_tokens_, activations_.tokens);
   upload_padded(batch.output_rows, activations_.output_rows);
   if (activations_.token_ids.width > 0) upload_token_ids();
-  device_.prepare(batch);
-  padded_rows_ = pad();
-  attention_->prepare(device_, {batch, padded_rows_, variant});
+  chunks_.clear();
+  padded_rows_ = 0;
+  batch.rows() <= most_rows_ ? turn_to(batch, 0, variant) : cut_into_chunks();
+}
+
+// Between segments, so each gets the bits that it would in a batch of its own.
+void Workspace::cut_into_chunks() {
+  for (const Segment& segment : batch_->segments) {
+    if (chunks_.empty() || chunks_.back().rows() + segment.rows > most_rows_)
+      chunks_.emplace_back();
+    chunks_.back().append(std::span(batch_->tokens).subspan(segment.first_row, segment.rows),
+                          segment.cached, segment.pages, segment.sliding_pages);
+  }
+}
+
+void Workspace::turn_to(const Batch& chunk, int first_row, std::optional<int> variant) {
+  device_.prepare(chunk);
+  if (instrument_ != nullptr) instrument_->watch(chunk);
+  if (chunks_.empty()) padded_rows_ = pad();
+  attention_->prepare(device_, {chunk, padded_rows_, variant, first_row});
 }
 
 void Workspace::upload_token_ids() {
@@ -95,8 +113,9 @@ void Workspace::embed(const Matrix& table, Tensor out) const {
 Pass Workspace::pass() const {
   const SegmentRange segments{0, static_cast<int>(batch_->segments.size())};
   if (instrument_ != nullptr)
-    return {*instrument_, *instrument_, activations_, segments, activations_.token_ids};
-  return {device_.operations(), communicator_, activations_, segments, activations_.token_ids};
+    return {*instrument_, *instrument_, activations_, segments, activations_.token_ids, most_rows_};
+  return {device_.operations(),   communicator_, activations_, segments,
+          activations_.token_ids, most_rows_};
 }
 
 }  // namespace abyssal

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/attention/kind.h"
+#include "model/paging.h"
 
 namespace abyssal {
 
@@ -12,13 +13,16 @@ enum class PassKind : uint8_t {
 };
 
 // Stands between the layers and the device, as a profiler does. No pass is then replayed.
-class Instrument : public Operations, public Communicator {};
+class Instrument : public Operations, public Communicator {
+ public:
+  virtual void watch(const Batch& batch) = 0;  // As Device::prepare().
+};
 
 // The fixed buffers of a forward pass, and the batch that they are prepared for. The model and its
 // draft layer take turns in one.
 class Workspace {
  public:
-  Workspace(ModelConfig config, const Placement& placement, int rows);
+  Workspace(ModelConfig config, const Placement& placement, const Capacity& capacity);
   Workspace(Workspace&&) = delete;
 
   // The batch must outlive the pass. `variant` overrides attention's own choice.
@@ -44,6 +48,21 @@ class Workspace {
   // Both count any padding. Its tokens and indices are left from earlier batches, so are in range.
   int rows() const { return padded_rows_ > 0 ? padded_rows_ : batch_->rows(); }
   int output_rows() const;
+  int chunk_rows() const { return arena_.rows(); }
+
+  // Calls body(pass, first row, rows), with the KV caches and attention ready for those rows. That
+  // is once, unless the batch is long: its chunks then take turns in attention's scratch.
+  template <typename Body>
+  void for_each_chunk(const Body& body) {
+    if (chunks_.empty()) return body(pass(), 0, rows());
+    for (int first = 0; const Batch& chunk : chunks_) {
+      turn_to(chunk, first);
+      Pass own = pass();
+      own.segments.count = static_cast<int>(chunk.segments.size());
+      body(own, first, chunk.rows());
+      first += chunk.rows();
+    }
+  }
 
   void instrument(Instrument* instrument) { instrument_ = instrument; }  // Null: none.
 
@@ -56,6 +75,8 @@ class Workspace {
 
  private:
   void upload_token_ids();
+  void cut_into_chunks();
+  void turn_to(const Batch& chunk, int first_row, std::optional<int> variant = {});
   int pad() const;
   int graph_key(PassKind kind) const;
 
@@ -65,14 +86,15 @@ class Workspace {
   Communicator& communicator_;
   Instrument* instrument_ = nullptr;
   std::vector<int> buckets_;
-  int most_rows_;
+  int most_rows_;  // In a chunk.
   std::unique_ptr<Buffer> memory_;
   Arena arena_;
   Activations activations_;
   std::unique_ptr<AttentionWorkspace> attention_;
 
   const Batch* batch_ = nullptr;
-  int padded_rows_ = 0;  // 0: the batch runs as it is.
+  std::vector<Batch> chunks_;  // Empty unless it is long.
+  int padded_rows_ = 0;        // 0: the batch runs as it is.
   std::vector<Token> staged_tokens_;
   std::vector<int32_t> padded_indices_;
 };

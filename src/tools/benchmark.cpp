@@ -32,13 +32,13 @@ struct Benchmark::Impl {
     return tokens;
   }
 
-  // Calls body(batch) with positions [begin, end) of one sequence, a chunk at a time.
+  // Calls body(batch) with positions [begin, end) of one sequence, so many chunks at a time.
   template <typename Body>
-  void for_each_chunk(const FixedPages& pages, int begin, int end, const Body& body) {
+  void for_each_batch(const FixedPages& pages, int begin, int end, int chunks, const Body& body) {
+    const int chunk = runner.info().prefill_chunk;
     while (begin < end) {
-      Batch batch;
-      pages.append_to(batch, random_tokens(std::min(runner.info().prefill_chunk, end - begin)),
-                      begin);
+      Batch batch =
+          pages.batch_of(random_tokens(std::min(chunk * chunks, end - begin)), begin, chunk);
       begin += batch.rows();
       if (begin == end) batch.output_rows = {batch.rows() - 1};
       body(batch);
@@ -60,6 +60,8 @@ Benchmark::~Benchmark() = default;
 
 const ModelInfo& Benchmark::info() const { return impl_->runner.info(); }
 
+ExpertReads Benchmark::expert_reads() const { return impl_->runner.expert_reads(); }
+
 double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler) {
   const ModelInfo& info = runner.info();
   require(workload.tokens >= 1 && workload.depth >= 0,
@@ -75,7 +77,7 @@ double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler
   std::vector<FixedPages> sequences;
   for (int i = 0; i < workload.batch; ++i) {
     sequences.emplace_back(runner.capacity(), static_cast<int>(pages_each), i, workload.batch);
-    for_each_chunk(sequences[i], 0, workload.depth,
+    for_each_batch(sequences[i], 0, workload.depth, 1,
                    [&](const Batch& batch) { runner.write_random_kv(batch); });
   }
 
@@ -85,7 +87,8 @@ double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler
     profiler != nullptr ? profiler->run(batch, reader) : runner.run(batch, reader);
   };
   const auto prefill = [&] {
-    for (const FixedPages& sequence : sequences) for_each_chunk(sequence, workload.depth, end, run);
+    for (const FixedPages& sequence : sequences)
+      for_each_batch(sequence, workload.depth, end, runner.capacity().prompt_chunks, run);
   };
   const auto decode = [&] {
     for (int position = workload.depth; position < end; ++position) {

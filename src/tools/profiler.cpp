@@ -43,7 +43,7 @@ class Profiler::Timed final : public Instrument {
         communicator_(runner.communicator()),
         ceilings_(ceilings) {}
 
-  void watch(const Batch& batch) { batch_ = &batch; }
+  void watch(const Batch& batch) override { batch_ = &batch; }
   const std::map<std::string, OperationProfile>& profiles() const { return profiles_; }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override {
@@ -195,6 +195,7 @@ class Profiler::Timed final : public Instrument {
   }
 
   void begin_experts(const ExpertWork& work) override {
+    if (work.on_disk != nullptr) return ops_.begin_experts(work);  // They all run at the finish.
     measure([&] { ops_.begin_experts(work); },
             [&] {
               return experts_read("experts, gate and up", work,
@@ -208,11 +209,17 @@ class Profiler::Timed final : public Instrument {
   void finish_experts(const ExpertWork& work, Tensor out) override {
     measure([&] { ops_.finish_experts(work, out); },
             [&] {
-              return experts_read("experts, down", work, [](Work& read, const Mlp& mlp, int rows) {
-                read.add_product(*mlp.down, rows);
-              });
+              const bool whole = work.on_disk != nullptr;
+              return experts_read(whole ? "experts, with waits for the disk" : "experts, down",
+                                  work, [&](Work& read, const Mlp& mlp, int rows) {
+                                    if (whole) read.add_product(*mlp.gate, rows);
+                                    if (whole) read.add_product(*mlp.up, rows);
+                                    read.add_product(*mlp.down, rows);
+                                  });
             });
   }
+
+  void guess_experts(const ExpertWork& work) override { ops_.guess_experts(work); }
 
   void sample(Tensor logits, std::span<const SamplingParams> draws,
               std::span<Token> tokens) override {
@@ -299,7 +306,6 @@ Profiler::Profiler(ModelRunner& runner, const Ceilings& ceilings)
 Profiler::~Profiler() { runner_.instrument(nullptr); }
 
 void Profiler::run(const Batch& batch, const LogitsReader& reader) {
-  timed_->watch(batch);
   runner_.instrument(timed_.get());
   runner_.run(batch, reader);
 }

@@ -3,7 +3,7 @@
 #include "abyssal/benchmark.h"
 #include "core/error.h"
 #include "formats/names.h"
-#include "load/report.h"
+#include "load/forecast.h"
 #include "model/sharding.h"
 #include "tools/profiler.h"
 

@@ -21,7 +21,8 @@ std::vector<float> energy_shares(const TensorReader& reader, int first_row, int 
                                  size_t columns) {
   std::vector<float> values(rows * columns);
   std::vector<float> scales(has_scales(reader.encoding().format) ? values.size() : 0);
-  reader.read(first_row, rows, values.data(), scales.data());
+  ReadBuffer buffer;
+  reader.read(buffer, first_row, rows, values.data(), scales.data());
   std::transform(scales.begin(), scales.end(), values.begin(), values.begin(), std::multiplies());
 
   std::vector<float> shares(columns);

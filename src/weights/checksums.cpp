@@ -1,7 +1,6 @@
 #include "weights/checksums.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "core/checksum.h"
 #include "core/error.h"
@@ -86,15 +85,14 @@ void CheckedFile::check(const Piece& piece, const std::byte* contents) const {
        kAdviceOnDamage);
 }
 
-void CheckedFile::read(int64_t offset, std::span<std::byte> out) const {
-  file_.read(offset, out);
-  if (!has_checksums_) return;
-  for (const Piece& piece : pieces_over(offset, std::ssize(out))) {
-    if (was_read_[piece.index].exchange(true)) continue;
-    const auto contents = std::make_unique_for_overwrite<std::byte[]>(piece.bytes);
-    file_.read(piece.offset, {contents.get(), static_cast<size_t>(piece.bytes)});
-    check(piece, contents.get());
-  }
+const std::byte* CheckedFile::read(ReadBuffer& buffer, int64_t offset, int64_t bytes) const {
+  if (!has_checksums_) return buffer.read(file_, offset, bytes);
+  const std::vector<Piece> pieces = pieces_over(offset, bytes);
+  const int64_t start = pieces.front().offset;
+  const std::byte* contents =
+      buffer.read(file_, start, pieces.back().offset + pieces.back().bytes - start);
+  for (const Piece& piece : pieces) check(piece, contents + (piece.offset - start));
+  return contents + (offset - start);
 }
 
 }  // namespace abyssal

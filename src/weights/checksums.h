@@ -9,6 +9,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "core/numbers.h"
+#include "core/read_buffer.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
@@ -45,7 +46,8 @@ class CheckedFile {
   // A file without checksums is held to what was first seen in it.
   bool is_sound(const Piece& piece, const std::byte* contents) const;
   void check(const Piece& piece, const std::byte* contents) const;
-  void read(int64_t offset, std::span<std::byte> out) const;
+  // A range within one tensor. It reads and checks all of each piece that the range meets.
+  const std::byte* read(ReadBuffer& buffer, int64_t offset, int64_t bytes) const;
 
  private:
   void read_checksums(const TensorEntry& table);

@@ -8,6 +8,7 @@
 #include "weights/checksums.h"
 #include "weights/converted.h"
 #include "weights/pack.h"
+#include "weights/parallel_loader.h"
 
 namespace abyssal {
 namespace {
@@ -138,13 +139,14 @@ void write_converted(const fs::path& folder, const WeightPlan& plan, WeightSourc
   const uint64_t job = checksum(header + source.fingerprint() + side_files.at("config.json"));
   PartialFile partial(folder / kPartialFile, header, plan, job);
 
-  ThreadPool pool(threads);
+  ParallelLoader loader(packing_from(source), threads, ReadBuffer::Way::kCached);
+  ThreadPool& pool = loader.pool();
   const Mapping packed(std::ranges::max(plan.weights, {}, &PlannedWeight::bytes).bytes());
   for (const PlannedWeight& weight : plan.weights) {
     const int64_t done = weight.offset + weight.bytes();
     const std::span bytes(packed.data(), weight.bytes());
     if (!partial.keep(weight.offset, bytes, pool)) {
-      pack_weight(weight, source, pool, bytes.data());
+      loader.load(weight, bytes.data());
       partial.write(weight.offset, bytes, pool);
     }
     if (done - partial.bytes_saved() >= std::min(kSaveEveryBytes, plan.bytes / 8))

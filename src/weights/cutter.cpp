@@ -1,7 +1,9 @@
 #include "weights/cutter.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "formats/coded_block.h"
 #include "formats/panel_decoder.h"
@@ -27,8 +29,26 @@ std::vector<int> source_rows(const PlannedWeight& weight) {
 
 class PanelCutter {
  public:
-  PanelCutter(const PlannedWeight& weight, const CheckedFile& file)
-      : layout_(weight.layout), slice_(weight.shard), whole_(slice_.whole), file_(file) {}
+  explicit PanelCutter(const PlannedWeight& weight)
+      : layout_(weight.layout), slice_(weight.shard), whole_(slice_.whole) {}
+
+  // Of the whole's panel with that row, which must be among those given to fetch().
+  int64_t panel_offset(int head, int row) const {
+    const int64_t first = int64_t{slice_.first_head + head} * whole_.panels_per_head();
+    return slice_.whole_offset + (first + row / kPanelRows) * whole_.panel_bytes();
+  }
+
+  // Neighbours come in one read.
+  void fetch(const CheckedFile& file, ReadBuffer& buffer, const std::set<int64_t>& offsets) {
+    const int64_t each = whole_.panel_bytes();
+    for (auto next = offsets.begin(); next != offsets.end();) {
+      const int64_t first = *next;
+      int64_t end = first;
+      for (; next != offsets.end() && *next == end; ++next) end += each;
+      const std::byte* run = file.read(buffer, first, end - first);
+      for (int64_t at = first; at < end; at += each) fetched_[at] = run + (at - first);
+    }
+  }
 
   void cut(int head, std::span<const int> rows, std::byte* panel) const {
     if (!lies_in_one_run(rows)) {
@@ -37,16 +57,11 @@ class PanelCutter {
     }
     MatrixLayout before = whole_;
     before.columns = slice_.first_column;
-    file_.read(panel_offset(head, rows[0]) + before.panel_bytes(),
-               {panel, static_cast<size_t>(layout_.panel_bytes())});
+    std::copy_n(fetched_.at(panel_offset(head, rows[0])) + before.panel_bytes(),
+                layout_.panel_bytes(), panel);
   }
 
  private:
-  int64_t panel_offset(int head, int row) const {
-    const int64_t first = int64_t{slice_.first_head + head} * whole_.panels_per_head();
-    return slice_.whole_offset + (first + row / kPanelRows) * whole_.panel_bytes();
-  }
-
   // Whether the file has these very bytes, with zeros as their padding.
   bool lies_in_one_run(std::span<const int> rows) const {
     const bool whole_panel = rows[0] % kPanelRows == 0 &&
@@ -62,18 +77,15 @@ class PanelCutter {
   // Calls visit(lane in the shard, lane in the whole, the whole's panel).
   template <typename Visit>
   void for_each_row(int head, std::span<const int> rows, const Visit& visit) const {
-    std::vector<std::byte> bytes(whole_.panel_bytes());
-    for (int r = 0; r < std::ssize(rows); ++r) {
-      if (r == 0 || rows[r] / kPanelRows != rows[r - 1] / kPanelRows)
-        file_.read(panel_offset(head, rows[r]), bytes);
-      visit(r, rows[r] % kPanelRows, PackedMatrix{whole_, bytes.data()});
-    }
+    for (int r = 0; const int row : rows)
+      visit(r++, row % kPanelRows, PackedMatrix{whole_, fetched_.at(panel_offset(head, row))});
   }
 
   void move_blocks(int head, std::span<const int> rows, std::byte* panel) const {
     const BlockLayout from(whole_);
     const BlockLayout to(layout_);
     const int first = slice_.first_column / kBlockColumns;
+    std::fill_n(panel, layout_.panel_bytes(), std::byte{0});
     for_each_row(head, rows, [&](int r, int lane, const PackedMatrix& source) {
       for (int index = 0; index < layout_.scales_per_row(); ++index)
         to.write(from.read(source.data, lane, first + index), panel, r, index);
@@ -101,29 +113,90 @@ class PanelCutter {
   const MatrixLayout& layout_;
   const ShardSlice& slice_;
   const MatrixLayout& whole_;
+  std::map<int64_t, const std::byte*> fetched_;
+};
+
+// A unit is one of the pieces that have a checksum each.
+class WholeCopier final : public WeightReader {
+ public:
+  WholeCopier(const PlannedWeight& weight, const CheckedFile& file)
+      : file_(file), offset_(weight.shard.whole_offset), bytes_(weight.bytes()) {}
+
+  int units() const override { return static_cast<int>(pieces_in(bytes_)); }
+  int64_t unit_bytes() const override { return kPieceBytes; }
+
+  void read(Range units, ReaderScratch& scratch, std::byte* out) const override {
+    scratch.buffer.clear();
+    const int64_t first = units.first * kPieceBytes;
+    const int64_t count = std::min(units.count * kPieceBytes, bytes_ - first);
+    std::copy_n(file_.read(scratch.buffer, offset_ + first, count), count, out + first);
+  }
+
+ private:
+  const CheckedFile& file_;
+  int64_t offset_;
+  int64_t bytes_;
+};
+
+// A unit is enough panels that the pieces at its two ends add little.
+class ShardCutter final : public WeightReader {
+ public:
+  ShardCutter(PlannedWeight weight, const CheckedFile& file)
+      : weight_(std::move(weight)), file_(file) {}
+
+  int units() const override {
+    return weight_.spec.role == Role::kVector ? 1 : ceil_div(weight_.layout.panels(), run());
+  }
+  int64_t unit_bytes() const override { return kUnitBytes; }
+
+  void read(Range units, ReaderScratch& scratch, std::byte* out) const override {
+    scratch.buffer.clear();
+    const std::vector<int> rows = source_rows(weight_);
+    if (weight_.spec.role == Role::kVector) return read_vector(rows, scratch.buffer, out);
+
+    const MatrixLayout& layout = weight_.layout;
+    const int panels = layout.panels_per_head();
+    const auto rows_of = [&](int index) {
+      const int first = index % panels * kPanelRows;
+      return std::span(rows).subspan(first, std::min(kPanelRows, layout.rows - first));
+    };
+    const int begin = units.first * run();
+    const int end = std::min(units.end() * run(), layout.panels());
+    PanelCutter cutter(weight_);
+    std::set<int64_t> offsets;
+    for (int index = begin; index < end; ++index) {
+      for (const int row : rows_of(index)) offsets.insert(cutter.panel_offset(index / panels, row));
+    }
+    cutter.fetch(file_, scratch.buffer, offsets);
+    for (int index = begin; index < end; ++index)
+      cutter.cut(index / panels, rows_of(index), out + index * layout.panel_bytes());
+  }
+
+ private:
+  static constexpr int64_t kUnitBytes = 5 * kPieceBytes;
+
+  int run() const {
+    return static_cast<int>(std::max<int64_t>(kUnitBytes / weight_.shard.whole.panel_bytes(), 1));
+  }
+
+  void read_vector(std::span<const int> rows, ReadBuffer& buffer, std::byte* out) const {
+    const int64_t row_bytes = std::max(weight_.spec.columns, 1) * int64_t{sizeof(float)};
+    const std::byte* whole =
+        file_.read(buffer, weight_.shard.whole_offset, weight_.shard.whole.rows * row_bytes);
+    for (const int row : rows) out = std::copy_n(whole + row * row_bytes, row_bytes, out);
+  }
+
+  PlannedWeight weight_;
   const CheckedFile& file_;
 };
 
 }  // namespace
 
-void cut_weight(const PlannedWeight& weight, const CheckedFile& file, ThreadPool& pool,
-                std::byte* out) {
-  const std::vector<int> rows = source_rows(weight);
-  if (weight.spec.role == Role::kVector) {
-    const int64_t row_bytes = std::max(weight.spec.columns, 1) * int64_t{sizeof(float)};
-    std::vector<std::byte> whole(weight.shard.whole.rows * row_bytes);
-    file.read(weight.shard.whole_offset, whole);
-    for (const int row : rows) out = std::copy_n(&whole[row * row_bytes], row_bytes, out);
-    return;
-  }
-  const MatrixLayout& layout = weight.layout;
-  const PanelCutter cutter(weight, file);
-  pool.run(layout.panels(), [&](int index, int) {
-    const int first = index % layout.panels_per_head() * kPanelRows;
-    cutter.cut(index / layout.panels_per_head(),
-               std::span(rows).subspan(first, std::min(kPanelRows, layout.rows - first)),
-               out + index * layout.panel_bytes());
-  });
+OpenWeight cutting_from(const CheckedFile& file) {
+  return [&file](const PlannedWeight& weight, ThreadPool&) -> std::unique_ptr<WeightReader> {
+    if (weight.layout == weight.shard.whole) return std::make_unique<WholeCopier>(weight, file);
+    return std::make_unique<ShardCutter>(weight, file);
+  };
 }
 
 }  // namespace abyssal

@@ -1,13 +1,12 @@
 #pragma once
 
-#include "core/thread_pool.h"
 #include "weights/checksums.h"
-#include "weights/weight_plan.h"
+#include "weights/weight_reader.h"
 
 namespace abyssal {
 
-// Reads one rank's shard of a weight from a converted file, and writes it to `out` as planned.
-void cut_weight(const PlannedWeight& weight, const CheckedFile& file, ThreadPool& pool,
-                std::byte* out);
+// Copies weights, or one rank's shards of them, out of a converted file. That must outlive their
+// readers.
+OpenWeight cutting_from(const CheckedFile& file);
 
 }  // namespace abyssal

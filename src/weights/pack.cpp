@@ -38,14 +38,14 @@ void for_each_part(const ShardSlice& shard, int first_row, int rows, const Visit
   }
 }
 
-void copy_blocks(const PlannedWeight& weight, const Readers& readers, int first_row, int rows,
-                 std::byte* panel) {
+void copy_blocks(const PlannedWeight& weight, const Readers& readers, ReadBuffer& buffer,
+                 int first_row, int rows, std::byte* panel) {
   const MatrixLayout& layout = weight.layout;
   const BlockLayout places(layout);
   const int first_block = weight.shard.first_column / kBlockColumns;
   if (rows < kPanelRows) std::fill_n(panel, layout.panel_bytes(), std::byte{0});
   for_each_part(weight.shard, first_row, rows, [&](int part, int first, int count, int lane) {
-    const std::vector<CodedBlock> blocks = readers[part]->read_blocks(first, count);
+    const std::vector<CodedBlock> blocks = readers[part]->read_blocks(buffer, first, count);
     const int64_t stride = std::ssize(blocks) / count;
     for (int index = 0, end = layout.scales_per_row(); index < end; ++index) {
       for (int r = 0; r < count; ++r)
@@ -55,11 +55,11 @@ void copy_blocks(const PlannedWeight& weight, const Readers& readers, int first_
 }
 
 // Half a block of the source is one column of a panel of q8t.
-void transpose_blocks(const PlannedWeight& weight, const TensorReader& reader, int first_row,
-                      std::byte* head) {
+void transpose_blocks(const PlannedWeight& weight, const TensorReader& reader, ReadBuffer& buffer,
+                      int first_row, std::byte* head) {
   const MatrixLayout& layout = weight.layout;
   std::fill_n(head, layout.panels_per_head() * layout.panel_bytes(), std::byte{0});
-  const std::vector<CodedBlock> blocks = reader.read_blocks(first_row, layout.columns);
+  const std::vector<CodedBlock> blocks = reader.read_blocks(buffer, first_row, layout.columns);
   const int64_t stride = layout.rows / kBlockColumns;
   for (int64_t i = 0; i < std::ssize(blocks); ++i) {
     const Levels block = levels_of(reader.encoding().format, blocks[i]);
@@ -72,18 +72,23 @@ void transpose_blocks(const PlannedWeight& weight, const TensorReader& reader, i
   }
 }
 
-// One thread's buffers for turning source rows into panels.
+// Turns source rows into panels, by way of floats.
 class PanelPacker {
  public:
   PanelPacker(const PlannedWeight& weight, const Readers& readers,
-              std::span<const float> column_factors)
+              std::span<const float> column_factors, ReaderScratch& scratch)
       : spec_(weight.spec),
         layout_(weight.layout),
         slice_(weight.shard),
         readers_(readers),
         column_factors_(column_factors),
         source_columns_(spec_.parts[0].columns),
-        keeps_codes_(is_kept(weight, readers, false)) {}
+        keeps_codes_(is_kept(weight, readers, false)),
+        buffer_(scratch.buffer),
+        codes_(scratch.codes),
+        scales_(scratch.scales),
+        panel_codes_(scratch.panel_codes),
+        panel_scales_(scratch.panel_scales) {}
 
   void read(int first_row, int rows) {
     codes_.resize(rows * source_columns_);
@@ -91,7 +96,7 @@ class PanelPacker {
     for_each_part(slice_, first_row, rows, [&](int part, int first, int count, int index) {
       float* codes = &codes_[index * source_columns_];
       float* scales = &scales_[index * source_columns_];
-      readers_[part]->read(first, count, codes, scales);
+      readers_[part]->read(buffer_, first, count, codes, scales);
       if (!keeps_codes_ && has_scales(readers_[part]->encoding().format)) {
         std::transform(codes, codes + count * source_columns_, scales, codes, std::multiplies());
       }
@@ -155,10 +160,11 @@ class PanelPacker {
   std::span<const float> column_factors_;  // May be empty.
   int64_t source_columns_;
   bool keeps_codes_;
-  std::vector<float> codes_;
-  std::vector<float> scales_;
-  std::vector<float> panel_codes_;
-  std::vector<float> panel_scales_;
+  ReadBuffer& buffer_;
+  std::vector<float>& codes_;
+  std::vector<float>& scales_;
+  std::vector<float>& panel_codes_;
+  std::vector<float>& panel_scales_;
 };
 
 // The faults that a vector or a table would not show in the logits.
@@ -168,7 +174,7 @@ void check_floats(const WeightSpec& spec, const Part& part, std::span<const floa
   if (part.index_bound > 0) check_indices(part.tensor, values, part.columns, part.index_bound);
 }
 
-void copy_floats(const PlannedWeight& weight, const Readers& readers,
+void copy_floats(const PlannedWeight& weight, const Readers& readers, ReadBuffer& buffer,
                  std::span<const float> divisors, std::byte* out) {
   std::memset(out, 0, weight.bytes());
   auto* const values = reinterpret_cast<float*>(out);
@@ -176,7 +182,7 @@ void copy_floats(const PlannedWeight& weight, const Readers& readers,
     const Range rows = weight.shard.rows[i];
     const int64_t count = int64_t{rows.count} * std::max(weight.spec.columns, 1);
     std::vector<float> scales(has_scales(readers[i]->encoding().format) ? count : 0);
-    readers[i]->read(rows.first, rows.count, values + first, scales.data());
+    readers[i]->read(buffer, rows.first, rows.count, values + first, scales.data());
     std::transform(scales.begin(), scales.end(), values + first, values + first, std::multiplies());
     check_floats(weight.spec, weight.spec.parts[i], std::span(values + first, count));
     first += count;
@@ -184,49 +190,123 @@ void copy_floats(const PlannedWeight& weight, const Readers& readers,
   for (size_t i = 0; i < divisors.size(); ++i) values[i] /= divisors[i];
 }
 
-void pack(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool, std::byte* out) {
-  const WeightSpec& spec = weight.spec;
-  Readers readers;
-  for (const Part& part : spec.parts) readers.push_back(source.open(part, spec.role));
-
-  const std::vector<float> factors =
-      spec.balanced.empty() ? std::vector<float>() : balancing_factors(spec.balanced, source, pool);
-
-  if (spec.role == Role::kVector) return copy_floats(weight, readers, factors, out);
-
-  const MatrixLayout& layout = weight.layout;
-  std::fill(out + layout.bytes(), out + weight.bytes(), std::byte{0});
-  const int panels = layout.panels_per_head();
-  std::vector<PanelPacker> packers(pool.size(), PanelPacker(weight, readers, factors));
-  const auto head_start = [&](int head) {
-    return (weight.shard.first_head + head) * spec.slice.stride + spec.slice.offset;
-  };
-  const auto rows_in = [&](int panel) {
-    return std::min(kPanelRows, layout.rows - panel * kPanelRows);
-  };
-  if (spec.slice.transposed) {
-    pool.run(layout.heads, [&](int head, int worker) {
-      std::byte* bytes = out + head * (panels * layout.panel_bytes());
-      if (layout.format == WeightFormat::kQ8T)
-        return transpose_blocks(weight, *readers[0], head_start(head), bytes);
-      packers[worker].read(head_start(head), layout.columns);
-      for (int panel = 0; panel < panels; ++panel) {
-        packers[worker].pack(panel * kPanelRows, rows_in(panel),
-                             bytes + panel * layout.panel_bytes());
-      }
-    });
-  } else {
-    const bool in_blocks = is_kept(weight, readers, true);
-    pool.run(layout.panels(), [&](int index, int worker) {
-      const int panel = index % panels;
-      const int first_row = head_start(index / panels) + panel * kPanelRows;
-      std::byte* bytes = out + index * layout.panel_bytes();
-      if (in_blocks) return copy_blocks(weight, readers, first_row, rows_in(panel), bytes);
-      packers[worker].read(first_row, rows_in(panel));
-      packers[worker].pack(0, rows_in(panel), bytes);
-    });
+// Errors that only the draft layer has say how to do without it.
+template <typename Work>
+auto with_advice(const WeightSpec& spec, const Work& work) {
+  try {
+    return work();
+  } catch (const FileChanged&) {
+    throw;
+  } catch (const Error& error) {
+    if (!spec.draft) throw;
+    fail(error.what(), "; draft_tokens=0 does without the draft layer");
   }
 }
+
+// A unit is a panel, a head of a transposed weight, or all of a vector.
+class Packer final : public WeightReader {
+ public:
+  Packer(PlannedWeight weight, WeightSource& source, ThreadPool& pool)
+      : weight_(std::move(weight)) {
+    const WeightSpec& spec = weight_.spec;
+    for (const Part& part : spec.parts) readers_.push_back(source.open(part, spec.role));
+    if (!spec.balanced.empty()) factors_ = balancing_factors(spec.balanced, source, pool);
+  }
+
+  int units() const override {
+    if (weight_.spec.role == Role::kVector) return 1;
+    return weight_.spec.slice.transposed ? weight_.layout.heads : weight_.layout.panels();
+  }
+
+  int64_t unit_bytes() const override {
+    const int rows = weight_.spec.slice.transposed ? weight_.layout.columns : kPanelRows;
+    return std::max(rows * readers_[0]->row_bytes(), weight_.bytes() / units());
+  }
+
+  void read(Range units, ReaderScratch& scratch, std::byte* out) const override {
+    scratch.buffer.clear();
+    with_advice(weight_.spec, [&] {
+      if (weight_.spec.role == Role::kVector)
+        return copy_floats(weight_, readers_, scratch.buffer, factors_, out);
+      if (units.first == 0)
+        std::fill(out + weight_.layout.bytes(), out + weight_.bytes(), std::byte{0});
+      weight_.spec.slice.transposed ? read_heads(units, scratch, out)
+                                    : read_panels(units, scratch, out);
+    });
+  }
+
+ private:
+  int head_start(int head) const {
+    return (weight_.shard.first_head + head) * weight_.spec.slice.stride +
+           weight_.spec.slice.offset;
+  }
+  int first_row_of(int panel) const {
+    const int panels = weight_.layout.panels_per_head();
+    return head_start(panel / panels) + panel % panels * kPanelRows;
+  }
+  int rows_in(int panel) const {
+    return std::min(kPanelRows,
+                    weight_.layout.rows - panel % weight_.layout.panels_per_head() * kPanelRows);
+  }
+
+  void read_heads(Range heads, ReaderScratch& scratch, std::byte* out) const {
+    const MatrixLayout& layout = weight_.layout;
+    const int panels = layout.panels_per_head();
+    PanelPacker packer(weight_, readers_, factors_, scratch);
+    for (int head = heads.first; head < heads.end(); ++head) {
+      std::byte* bytes = out + head * (panels * layout.panel_bytes());
+      if (layout.format == WeightFormat::kQ8T) {
+        transpose_blocks(weight_, *readers_[0], scratch.buffer, head_start(head), bytes);
+        continue;
+      }
+      packer.read(head_start(head), layout.columns);
+      for (int panel = 0; panel < panels; ++panel)
+        packer.pack(panel * kPanelRows, rows_in(panel), bytes + panel * layout.panel_bytes());
+    }
+  }
+
+  void read_panels(Range panels, ReaderScratch& scratch, std::byte* out) const {
+    const int begin = first_row_of(panels.first);
+    const int end = first_row_of(panels.end() - 1) + rows_in(panels.end() - 1);
+    for_each_part(weight_.shard, begin, end - begin, [&](int part, int first, int count, int) {
+      readers_[part]->fetch(scratch.buffer, first, count);
+    });
+
+    const bool in_blocks = is_kept(weight_, readers_, true);
+    PanelPacker packer(weight_, readers_, factors_, scratch);
+    for (int panel = panels.first; panel < panels.end(); ++panel) {
+      const int first_row = first_row_of(panel);
+      const int rows = rows_in(panel);
+      std::byte* bytes = out + panel * weight_.layout.panel_bytes();
+      if (repack(scratch.buffer, first_row, rows, bytes)) continue;
+      if (in_blocks) {
+        copy_blocks(weight_, readers_, scratch.buffer, first_row, rows, bytes);
+      } else {
+        packer.read(first_row, rows);
+        packer.pack(0, rows, bytes);
+      }
+    }
+  }
+
+  // The quick way, for a whole panel of one part whose values stay as they are.
+  bool repack(ReadBuffer& buffer, int first_row, int rows, std::byte* panel) const {
+    const MatrixLayout& layout = weight_.layout;
+    const int first_column = weight_.shard.first_column;
+    const bool needs_a_look = weight_.spec.only_ranks && !has_scales(layout.format);
+    if (needs_a_look || !factors_.empty() || layout.columns % kBlockColumns != 0) return false;
+    bool is_done = false;
+    for_each_part(weight_.shard, first_row, rows, [&](int part, int first, int count, int) {
+      const TensorReader& reader = *readers_[part];
+      is_done = count == kPanelRows && reader.encoding().format == layout.format &&
+                reader.read_panel(buffer, first, first_column, layout, panel);
+    });
+    return is_done;
+  }
+
+  PlannedWeight weight_;
+  Readers readers_;
+  std::vector<float> factors_;  // Empty unless it is balanced.
+};
 
 }  // namespace
 
@@ -241,14 +321,10 @@ void check_indices(const std::string& table, std::span<const float> values, int 
   }
 }
 
-void pack_weight(const PlannedWeight& weight, WeightSource& source, ThreadPool& pool,
-                 std::byte* out) {
-  try {
-    pack(weight, source, pool, out);
-  } catch (const Error& error) {
-    if (!weight.spec.draft) throw;
-    fail(error.what(), "; draft_tokens=0 does without the draft layer");
-  }
+OpenWeight packing_from(WeightSource& source) {
+  return [&source](const PlannedWeight& weight, ThreadPool& pool) {
+    return with_advice(weight.spec, [&] { return std::make_unique<Packer>(weight, source, pool); });
+  };
 }
 
 }  // namespace abyssal

@@ -23,9 +23,10 @@ struct ShardSlice {
 
 // Where a weight lives while the model runs.
 enum class Residence : uint8_t {
-  kDevice,  // In a device's own memory. It only passes through the RAM.
-  kHost,    // Packed into RAM.
-  kMapped,  // In a converted file, used where it is mapped.
+  kDevice,    // In a device's own memory. It only passes through the RAM.
+  kHost,      // Packed into RAM.
+  kMapped,    // In a converted file, used where it is mapped.
+  kStreamed,  // A routed expert's, left in its file and read when it is chosen.
 };
 
 struct PlannedWeight {

@@ -5,20 +5,20 @@
 #include "weights/cutter.h"
 #include "weights/mapped_weights.h"
 #include "weights/pack.h"
+#include "weights/parallel_loader.h"
 
 namespace abyssal {
 
 struct WeightStore::Loading {
-  Loading(int threads, Progress progress) : pool(threads), progress(std::move(progress)) {}
+  Loading(const OpenWeight& open, const LoadSettings& settings)
+      : loader(open, settings.threads, settings.way), progress(settings.progress) {}
 
   void advance(int64_t bytes) {
     done += bytes;
     if (progress) progress(done, total);
   }
 
-  std::function<void(const PlannedWeight&, std::byte* out)> pack;
-  std::optional<CheckedFile> unmapped;
-  ThreadPool pool;
+  ParallelLoader loader;
   Progress progress;
   int64_t total = 0;
   int64_t done = 0;
@@ -27,35 +27,33 @@ struct WeightStore::Loading {
   const PlannedWeight* borrowed = nullptr;  // The latest, if it is used where it is mapped.
 };
 
-WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source, int threads,
-                         const Progress& progress)
-    : loading_(std::make_unique<Loading>(threads, progress)) {
-  loading_->pack = [&source, &pool = loading_->pool](const PlannedWeight& weight, std::byte* out) {
-    pack_weight(weight, source, pool, out);
-  };
-  settle(plan);
+WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source,
+                         const LoadSettings& settings) {
+  settle(plan, packing_from(source), settings);
 }
 
 WeightStore::WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetensors> file,
-                         int threads, const Progress& progress)
-    : loading_(std::make_unique<Loading>(threads, progress)) {
-  if (!plan.is_shard) mapped_ = std::make_unique<MappedWeights>(file, threads);
-  const CheckedFile& checked = mapped_ ? mapped_->file() : loading_->unmapped.emplace(*file);
-  loading_->pack = [file = std::move(file), &checked, &pool = loading_->pool](
-                       const PlannedWeight& weight, std::byte* out) {
-    cut_weight(weight, checked, pool, out);
-  };
-  settle(plan);
+                         const LoadSettings& settings)
+    : file_(std::move(file)) {
+  if (plan.is_shard || !settings.pools.empty()) {
+    unmapped_ = std::make_unique<CheckedFile>(*file_);
+  } else {
+    mapped_ = std::make_unique<MappedWeights>(file_, settings.threads);
+  }
+  settle(plan, cutting_from(mapped_ ? mapped_->file() : *unmapped_), settings);
 }
 
-void WeightStore::settle(const WeightPlan& plan) {
+void WeightStore::settle(const WeightPlan& plan, const OpenWeight& open,
+                         const LoadSettings& settings) {
+  loading_ = std::make_unique<Loading>(open, settings);
   int64_t packed_bytes = 0;
   for (const PlannedWeight& weight : plan.weights) {
-    loading_->total += weight.bytes();
+    if (weight.residence != Residence::kStreamed) loading_->total += weight.bytes();
     if (weight.residence == Residence::kHost) packed_bytes += weight.bytes();
   }
   packed_ = Mapping(packed_bytes, Mapping::Pages::kHuge);
 
+  std::vector<ParallelLoader::Job> to_pack;
   std::vector<const PlannedWeight*> in_place;
   std::byte* next = packed_.data();
   for (const PlannedWeight& weight : plan.weights) {
@@ -66,17 +64,23 @@ void WeightStore::settle(const WeightPlan& plan) {
         break;
       case Residence::kHost:
         weights_[name] = {weight.layout, next};
-        loading_->pack(weight, next);
-        loading_->advance(weight.bytes());
+        to_pack.push_back({&weight, next});
         next += weight.bytes();
         break;
       case Residence::kMapped:
         weights_[name] = {weight.layout, mapped_->bytes_of(weight)};
         in_place.push_back(&weight);
+        break;
+      case Residence::kStreamed:
+        weights_[name] = {weight.layout, nullptr};
     }
   }
-  if (mapped_)
-    mapped_->keep(in_place, loading_->pool, [&](int64_t bytes) { loading_->advance(bytes); });
+  const auto advance = [&](int64_t bytes) { loading_->advance(bytes); };
+  loading_->loader.load(to_pack, advance);
+  if (mapped_) mapped_->keep(in_place, loading_->loader.pool(), advance);
+  if (!settings.pools.empty())
+    streamed_ = std::make_unique<ExpertStore>(plan, settings.pools, open, loading_->loader.pool(),
+                                              settings.threads);
   if (loading_->passing.empty()) finish_loading();
 }
 
@@ -87,9 +91,15 @@ void WeightStore::finish_loading() {
   loading_.reset();
   require_unchanged();
   if (weights_.empty()) mapped_.reset();
+  if (streamed_) return;
+  unmapped_.reset();
+  file_.reset();
 }
 
-std::string WeightStore::failure() const { return mapped_ ? mapped_->failure() : ""; }
+std::string WeightStore::failure() const {
+  if (streamed_) return streamed_->failure();
+  return mapped_ ? mapped_->failure() : "";
+}
 
 void WeightStore::require_unchanged() {
   if (mapped_) mapped_->require_unchanged();
@@ -111,12 +121,12 @@ PackedMatrix WeightStore::matrix(const std::string& name) const {
   loading_->advance(weight.bytes());
   return_borrowed();
   if (mapped_ && weight.layout.format == weight.shard.whole.format) {
-    mapped_->borrow(weight, loading_->pool);
+    mapped_->borrow(weight, loading_->loader.pool());
     loading_->borrowed = &weight;
     return {weight.layout, mapped_->bytes_of(weight)};
   }
   loading_->latest = Mapping(weight.bytes(), Mapping::Pages::kHuge);
-  loading_->pack(weight, loading_->latest.data());
+  loading_->loader.load(weight, loading_->latest.data());
   return {weight.layout, loading_->latest.data()};
 }
 

@@ -6,47 +6,58 @@
 #include "abyssal/options.h"
 #include "core/memory.h"
 #include "core/tensor.h"
-#include "core/thread_pool.h"
-#include "weights/weight_plan.h"
+#include "weights/expert_store.h"
 
 namespace abyssal {
 
+class CheckedFile;
 class MappedWeights;
 class Safetensors;
+
+struct LoadSettings {
+  int threads = 1;
+  Progress progress = {};
+  ExpertPools pools = {};  // For a plan with streamed weights.
+  ReadBuffer::Way way = ReadBuffer::Way::kCached;
+};
 
 // Brings each weight of a plan to its residence in RAM.
 //
 // Those that a device copies only pass through. Each is read when it is asked for, and is valid
 // until the next such one is, so they never fill the RAM. That needs the plan and its source, and
-// ends with finish_loading().
+// ends with finish_loading(). Streamed weights need the source for good.
 class WeightStore {
  public:
   // Both return once the weights that stay are in memory.
-  WeightStore(const WeightPlan& plan, WeightSource& source, int threads, const Progress& progress);
+  WeightStore(const WeightPlan& plan, WeightSource& source, const LoadSettings& settings = {});
   // From a converted file, whose checksums it checks. A mapped weight must be as the file has it.
-  WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetensors> file, int threads,
-              const Progress& progress);
+  WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetensors> file,
+              const LoadSettings& settings);
   ~WeightStore();
 
-  bool is_in_ram(const std::string& name) const { return weights_.contains(name); }
+  bool is_for_cpu(const std::string& name) const { return weights_.contains(name); }
   bool has(const std::string& name) const;
-  PackedMatrix matrix(const std::string& name) const;
-  View<const float> floats(const std::string& name) const;  // A vector is one row.
+  PackedMatrix matrix(const std::string& name) const;        // A streamed one has no data.
+  View<const float> floats(const std::string& name) const;   // A vector is one row.
+  ExpertStore* streamed() const { return streamed_.get(); }  // Null if no weight is.
 
   void finish_loading();
 
-  // As in MappedWeights. Weights that were copied never fail.
+  // As in MappedWeights and ExpertStore. Weights that were copied never fail.
   std::string failure() const;
   void require_unchanged();
 
  private:
   struct Loading;
 
-  void settle(const WeightPlan& plan);
+  void settle(const WeightPlan& plan, const OpenWeight& open, const LoadSettings& settings);
   void return_borrowed() const;
 
-  Mapping packed_;
+  std::shared_ptr<const Safetensors> file_;
+  std::unique_ptr<CheckedFile> unmapped_;
   std::unique_ptr<MappedWeights> mapped_;
+  Mapping packed_;
+  std::unique_ptr<ExpertStore> streamed_;
   std::unordered_map<std::string, PackedMatrix> weights_;
   std::unique_ptr<Loading> loading_;
 };

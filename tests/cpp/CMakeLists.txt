@@ -17,8 +17,11 @@ add_executable(abyssal_tests
   cache_test.cpp
   constraint_test.cpp
   decoder_test.cpp
+  disk_experts_test.cpp
   draft_tuner_test.cpp
   engine_test.cpp
+  expert_cache_test.cpp
+  faulty_disk.cpp
   integer_attention_test.cpp
   mapped_weights_test.cpp
   numbers_test.cpp
@@ -27,6 +30,7 @@ add_executable(abyssal_tests
   page_pool_test.cpp
   prefix_cache_test.cpp
   quantize_test.cpp
+  read_buffer_test.cpp
   resident_memory_test.cpp
   rope_test.cpp
   router_test.cpp
@@ -45,6 +49,7 @@ add_executable(abyssal_tests
 abyssal_merge_sources(abyssal_tests APART "allocation_counter|operations_test")
 target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal abyssal_json skip_log GTest::gtest_main)
+target_link_options(abyssal_tests PRIVATE -Wl,--wrap=pread)  # For faulty_disk.cpp.
 target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
 # Under the sanitizers, the stand-ins alone would take longer than all the rest.

@@ -179,7 +179,7 @@ class Model {
   // Only that rank's columns are filled in.
   std::vector<float> shard_logits(const Shard& shard, Communicator& communicator) const {
     RandomSource source = source_;
-    const WeightStore weights(shard_weights(plan(), config_, shard), source, 1, {});
+    const WeightStore weights(shard_weights(plan(), config_, shard), source);
     const auto device = make_backend(settings_);
     Decoder decoder(shard_config(config_, shard), weights, {*device, nullptr, &communicator},
                     CacheFormat::kF32, {kTokens, 2});
@@ -226,7 +226,8 @@ class Model {
   std::vector<float> tensor(const std::string& name, int rows, int columns) const {
     std::vector<float> values(int64_t{rows} * columns);
     const Role role = name.find("embed") != std::string::npos ? Role::kEmbedding : Role::kMlp;
-    source_.open({name, rows, columns}, role)->read(0, rows, values.data(), nullptr);
+    ReadBuffer buffer;
+    source_.open({name, rows, columns}, role)->read(buffer, 0, rows, values.data(), nullptr);
     return values;
   }
 

@@ -19,7 +19,7 @@ class TinyModel {
  public:
   explicit TinyModel(WeightFormat format, const char* changes)
       : config_(parse_config(with_changes(kTinyConfig, changes), "tiny")),
-        weights_(plan_weights(weight_table(config_), source_, format), source_, 1, {}) {
+        weights_(plan_weights(weight_table(config_), source_, format), source_) {
     std::iota(pages_.begin(), pages_.end(), 0);
     for (size_t i = 0; i < tokens_.size(); ++i)
       tokens_[i] = static_cast<Token>(i * i % config_.vocab_size);

@@ -7,6 +7,7 @@
 #include "tiny_engine.h"
 #include "weights/converted.h"
 #include "weights/cutter.h"
+#include "weights/parallel_loader.h"
 
 namespace abyssal {
 namespace {
@@ -90,8 +91,8 @@ TEST(CheckedFiles, ARankChecksThePiecesOfItsShardAndNoOthers) {
     const CheckedFile file(*files.converted);
     const auto role_of = [](const PlannedWeight& weight) { return weight.spec.role; };
     const PlannedWeight& head = *std::ranges::find(plan.weights, Role::kHead, role_of);
-    ThreadPool pool(2);
-    cut_weight(head, file, pool, Mapping(head.bytes()).data());
+    ParallelLoader(cutting_from(file), 2, ReadBuffer::Way::kCached)
+        .load(head, Mapping(head.bytes()).data());
     return head.shard.whole_offset;
   };
   flip_byte(model.path() / kConvertedFile, cut_head(0) + kPieceBytes);

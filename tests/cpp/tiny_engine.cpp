@@ -17,8 +17,9 @@ class PoisonedReader final : public TensorReader {
   PoisonedReader(std::unique_ptr<TensorReader> sound, int64_t columns)
       : TensorReader(sound->encoding()), sound_(std::move(sound)), columns_(columns) {}
 
-  void read(int first_row, int rows, float* codes, float* scales) const override {
-    sound_->read(first_row, rows, codes, scales);
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* scales) const override {
+    sound_->read(buffer, first_row, rows, codes, scales);
     if (kPoison >= first_row && kPoison < first_row + rows)
       codes[(kPoison - first_row) * columns_] = NAN;
   }

@@ -14,7 +14,7 @@ namespace {
 void run_random_model(const ModelConfig& config, const Options& options,
                       std::optional<WeightFormat> format) {
   RandomSource source(config.storage, config.layers());
-  const WeightStore weights(plan_weights(weight_table(config), source, format), source, 1, {});
+  const WeightStore weights(plan_weights(weight_table(config), source, format), source);
   const auto backend = make_backend(Settings(options));
   Decoder decoder(config, weights, {*backend}, format ? CacheFormat::kQ8 : CacheFormat::kBf16,
                   {12, 1, 1});

@@ -74,13 +74,14 @@ class Checkpoint:
         return Checkpoint(Variant(config, dtype="F32"), config, tensors)
 
 
-def build(name, **config_changes):
+def build(name, leaves_out=lambda tensor: False, **config_changes):
     """The variant `name`. Its tensors follow any change of size, such as `vocab_size=300`."""
     variant = VARIANTS[name]
     config = json.loads(json.dumps(variant.config | config_changes))
     tensors = {}
     for tensor_name, shape in v4_tensors.shapes(config) if is_v4(config) else _shapes(config):
-        tensors |= _draw(variant, config, tensor_name, shape)
+        if not leaves_out(tensor_name):
+            tensors |= _draw(variant, config, tensor_name, shape)
     return Checkpoint(variant, config, tensors)
 
 

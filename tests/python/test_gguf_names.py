@@ -81,7 +81,7 @@ def test_a_part_that_is_replaced_while_loading_is_noticed(tmp_path):
             (tmp_path / "other").replace(last)
 
     message = engines.refusal(_core.Engine.load, last, make_options(threads=1), replace)
-    assert f"{last.name}' changed while it was being read" in message
+    assert f"{last.name}' was changed while it was in use" in message
 
 
 def write_gguf_shards(model, folder):

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import math
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -100,8 +101,8 @@ def bench(
     results = _measure(benchmark, workloads, repeats)
     for workload, result in zip(workloads, results, strict=True):
         work = _core.Workload(*workload)
-        result["ceiling_share"] = limits and (
-            result["tokens_per_second"] / _core.speed_limit(source, options, work, limits)
+        result["ceiling_share"] = limits and result["tokens_per_second"] / min(
+            _core.speed_limit(source, options, work, limits), _disk_limit(benchmark.info, result)
         )
         if profile and limits:
             with _ended_by_ctrl_c():
@@ -123,6 +124,12 @@ def _ceilings(options: _core.Options, required: bool) -> _core.Ceilings | None:
         if required:
             raise
         return None
+
+
+def _disk_limit(info: _core.ModelInfo, result: dict[str, Any]) -> float:
+    """In tokens a second, for the experts that the timed runs missed."""
+    missed: float = result["disk"]["missed_bytes_per_token"] if "disk" in result else 0
+    return info.disk.bytes_per_second / missed if missed else math.inf
 
 
 def _workloads(prefill: str, decode: str, depth: str, batch: str) -> list[_Workload]:
@@ -157,6 +164,8 @@ def _measure(
         for index, workload in enumerate(workloads):
             rates = []
             for run in range(runs):
+                if run == 1:
+                    before = fields_of(benchmark.expert_reads)
                 with _ended_by_ctrl_c():
                     rates.append(benchmark.tokens_per_second(_core.Workload(*workload)))
                 if report:
@@ -169,7 +178,21 @@ def _measure(
                     "weights_read_per_token": benchmark.info.memory.weights_read_per_token,
                 }
             )
+            if benchmark.info.memory.disk_weights:
+                after = fields_of(benchmark.expert_reads)
+                reads = {name: total - before[name] for name, total in after.items()}
+                results[-1]["disk"] = _disk_use(reads, workload.tokens * workload.batch, rates[1:])
     return results
+
+
+def _disk_use(reads: dict[str, float], tokens: int, rates: list[float]) -> dict[str, float]:
+    """Of runs at these rates, each of so many tokens."""
+    return {
+        "hit_rate": reads["hits"] / max(reads["hits"] + reads["misses"], 1),
+        "missed_bytes_per_token": reads["missed_bytes"] / (tokens * len(rates)),
+        "bytes_per_token": reads["bytes"] / (tokens * len(rates)),
+        "waiting_share": reads["seconds_waited"] / sum(tokens / rate for rate in rates),
+    }
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from abyssal import _core
 from abyssal._cli.output import fields_of, print_facts, print_json, print_table
 from abyssal._units import format_bytes
 
+_WORKLOAD = ("phase", "tokens", "depth", "batch")
+
 
 def print_results(info: _core.ModelInfo, results: list[dict[str, Any]]) -> None:
     print(
@@ -14,20 +16,39 @@ def print_results(info: _core.ModelInfo, results: list[dict[str, Any]]) -> None:
         f"{info.kernels}, {info.threads} threads"
         + (f", in each of {info.ranks} ranks\n" if info.ranks > 1 else "\n")
     )
-    columns = ("phase", "tokens", "depth", "batch")
     rows = [
         (
-            *(result[column] for column in columns),
+            *(result[column] for column in _WORKLOAD),
             f"{result['tokens_per_second']:.2f}",
             "" if result["ceiling_share"] is None else f"{result['ceiling_share']:.0%}",
         )
         for result in results
     ]
-    print_table((*columns, "tokens/s", "of ceiling"), rows)
+    print_table((*_WORKLOAD, "tokens/s", "of ceiling"), rows)
+    if info.memory.disk_weights:
+        _print_disk_use(info, results)
     for result in results:
         if "profile" in result:
             print("\n{phase} {tokens}, depth {depth}, batch {batch}\n".format(**result))
             _print_profile(result["profile"])
+
+
+def _print_disk_use(info: _core.ModelInfo, results: list[dict[str, Any]]) -> None:
+    print(
+        f"\n{format_bytes(info.memory.disk_weights)} of experts on a disk that reads "
+        f"{info.disk.bytes_per_second / 1e9:.1f} GB/s, {format_bytes(info.memory.expert_cache)} of "
+        "them in RAM. Random tokens hit less often than text.\n"
+    )
+    rows = [
+        (
+            *(result[column] for column in _WORKLOAD),
+            f"{result['disk']['hit_rate']:.0%}",
+            format_bytes(result["disk"]["bytes_per_token"]),
+            f"{result['disk']['waiting_share']:.0%}",
+        )
+        for result in results
+    ]
+    print_table((*_WORKLOAD, "hits", "read per token", "waiting"), rows)
 
 
 def _print_profile(operations: list[dict[str, Any]]) -> None:

@@ -30,7 +30,8 @@ OptionalModel = Annotated[str | None, _MODEL]
 def _option(name: str) -> Any:
     """The flag for an argument of `LLM`."""
     names = {"threads": ("--threads", "-t")}.get(name, ())
-    return Option(*names, help=ABOUT[name].help, metavar="SIZES" if "buckets" in name else None)
+    metavar = "SIZES" if "buckets" in name else "SIZE" if name == "memory" else None
+    return Option(*names, help=ABOUT[name].help, metavar=metavar)
 
 
 Weights = Annotated[str, _option("weights")]
@@ -170,6 +171,7 @@ def _parse_draft_tokens(flag: str, typed: str) -> int | str:
 # The arguments of `LLM` that typer can't parse, and those that `RankFlags` or MODEL give instead.
 _TYPED_AS_TEXT: dict[str, Callable[[str, str], object]] = {
     "draft_tokens": _parse_draft_tokens,
+    "memory": lambda _, typed: typed,
     "row_buckets": parse_integers,
     "page_buckets": parse_integers,
 }

@@ -7,7 +7,7 @@ from abyssal import _core
 from abyssal._cli import flags, numa
 from abyssal._cli.output import fields_of, print_facts, print_json, print_table
 from abyssal._cli.rank_flags import RankFlags
-from abyssal._models.loading import locate_config
+from abyssal._models.loading import locate_config, streaming_of
 from abyssal._runtime.options import CACHE_FORMATS, WEIGHT_FORMATS, Arguments, with_formats
 from abyssal._units import format_bytes, format_count
 
@@ -32,29 +32,34 @@ def info(
     """Show a model's architecture and memory, from its config alone."""
     options = dataclasses.replace(engine, expert_split=spread.expert_split).options()
     source = shape.source(model, locate_config)
-    report = _report(source, options, len(spread.processors()) or 1)
+    ranks = len(spread.processors()) or 1
+    plan = _core.describe_for_ranks(source, options, ranks)
+    report = _report(plan, source, options, ranks)
     if json:
         print_json(report)
         return
-    print_facts(_facts(report))
+    streams = plan.fits and plan.memory.disk_weights > 0
+    print_facts(_facts(report) | ({"Disk": streaming_of(plan)} if streams else {}))
     print()
     _print_weight_formats(report)
     print()
     _print_cache_formats(report)
 
 
-def _report(source: Path | _core.Shape, options: _core.Options, ranks: int) -> dict[str, Any]:
+def _report(
+    plan: _core.ModelInfo, source: Path | _core.Shape, options: _core.Options, ranks: int
+) -> dict[str, Any]:
     def plan_with(**formats: str) -> _core.ModelInfo:
         return _core.describe_for_ranks(source, with_formats(options, **formats), ranks)
 
-    plan = plan_with()
     interpreter = _resident_bytes()
 
     def with_weights(weights: str) -> dict[str, Any]:
         other = plan_with(weights=weights)
         memory = other.memory
         return {
-            "bytes": memory.weights + memory.host_weights,
+            "bytes": memory.weights + memory.host_weights + memory.disk_weights,
+            "on_disk": memory.disk_weights,
             "read_per_token": memory.weights_read_per_token,
             "fits": other.fits,
         }
@@ -70,6 +75,7 @@ def _report(source: Path | _core.Shape, options: _core.Options, ranks: int) -> d
     del sampling["logit_bias"]  # No checkpoint has a default for it.
     return fields_of(plan) | {
         "architecture": fields_of(plan.architecture),
+        "disk": fields_of(plan.disk),
         "memory": fields_of(plan.memory)
         | {"interpreter": interpreter, "peak": plan.memory.total + interpreter},
         # Rounded, because a float32 of 0.6 would print as 0.6000000238.
@@ -114,7 +120,8 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Sampling": sampling or "greedy",
         "Kernels": f"{report['kernels']}, {report['threads']} threads",
         "Weights": f"{size['weights']}, {report['weights']}"
-        + (", converted" if report["converted"] else ""),
+        + (", converted" if report["converted"] else "")
+        + (f", and {size['disk_weights']} on disk" if report["memory"]["disk_weights"] else ""),
         "Cache": f"{size['cache']}, {report['cache']}, when all {report['max_context']} tokens "
         "are used",
         "Peak memory": f"{size['peak']}, with {size['scratch']} of scratch and "
@@ -128,10 +135,12 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
     if not report["device"].startswith("cuda"):
         return facts
     layers = report["cpu_expert_layers"]
+    in_ram = size["expert_cache" if report["memory"]["disk_weights"] else "host_weights"]
     return facts | {
-        "Weights": f"{facts['Weights']}, on the GPU",
+        "Weights": f"{size['weights']}, {report['weights']}"
+        + (", converted, on the GPU" if report["converted"] else ", on the GPU"),
         "Peak memory": f"{size['total']} of the GPU's, with {size['scratch']} of scratch",
-        "Placement": f"the routed experts of {layers} layers in RAM, {size['host_weights']} of the "
+        "Placement": f"the routed experts of {layers} layers in RAM, {in_ram} of the "
         f"{size['host_available']} available"
         if layers
         else "all on the GPU",
@@ -144,7 +153,7 @@ def _print_weight_formats(report: dict[str, Any]) -> None:
             name,
             format_bytes(memory["bytes"]),
             format_bytes(memory["read_per_token"]),
-            "yes" if memory["fits"] else "no",
+            "no" if not memory["fits"] else "from disk" if memory["on_disk"] else "yes",
         )
         for name, memory in report["weight_formats"].items()
     ]

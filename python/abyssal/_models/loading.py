@@ -1,5 +1,6 @@
 """From what a user calls a model to files on disk, and from those to an engine."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from abyssal._models.files import Folder
 from abyssal._models.gguf import GgufFolder
 from abyssal._models.hub_name import parse_hub_name
 from abyssal._progress import progress_bar
+from abyssal._units import format_bytes, format_rate
 
 DEMO_NAME = "demo"
 DEMO_FOLDER = Path(__file__).parent.with_name("_demo")
@@ -40,7 +42,23 @@ def model_folder(path: Path) -> Folder:
 
 def load_engine(path: Path, options: _core.Options) -> _core.Engine:
     with progress_bar("Loading", in_bytes=True) as report:
-        return _core.Engine.load(path, options, report)
+        engine = _core.Engine.load(path, options, report)
+    if engine.info.memory.disk_weights:
+        logging.getLogger("abyssal").warning(
+            "The model is larger than memory, so %s", streaming_of(engine.info)
+        )
+    return engine
+
+
+def streaming_of(info: _core.ModelInfo) -> str:
+    """What to expect of experts on disk, as the end of a sentence."""
+    disk = info.disk
+    return (
+        f"its {format_bytes(info.memory.disk_weights)} of routed experts are read from disk as "
+        f"needed, with {format_bytes(info.memory.expert_cache)} in RAM: expect about "
+        f"{format_rate(disk.tokens_per_second)} tokens/s, "
+        f"{'at' if disk.is_measured else 'if the disk reads'} {disk.bytes_per_second / 1e9:.1f} GB/s"
+    )
 
 
 def _locate(model: object, before_weights: Callable[[Path], object] | None) -> Path:

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
 
 from abyssal import _core
-from abyssal._arguments import flag, integer, number, optional, text, wrong
+from abyssal._arguments import flag, integer, number, optional, size, text, wrong
 from abyssal._models.loading import DEMO_FOLDER
 from abyssal._runtime import process_group, torch_options
 
@@ -56,7 +56,7 @@ class Arguments:
         About("Speculative decoding: auto, or 0 to 3 tokens. It changes no output.", _draft_count),
     ] = "auto"
     prefill_chunk: Annotated[
-        int | None, About("Prompt tokens in one step.", _optional(integer))
+        int | None, About("Prompt tokens that attend at once.", _optional(integer))
     ] = None
     max_context: Annotated[
         int | None,
@@ -67,6 +67,14 @@ class Arguments:
         ),
     ] = None
     _: KW_ONLY
+    memory: Annotated[
+        int | str | None,
+        About(
+            "The most RAM that the process may use, such as 48GiB. By default, what is available. "
+            "Routed experts that don't fit are read from disk as needed.",
+            _optional(size),
+        ),
+    ] = None
     max_sequences: Annotated[
         int | None, About("Requests that run at once. More wait their turn.", _optional(integer))
     ] = None

@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 from abyssal import _core
 from abyssal._chat.constraint import Constraint
+from abyssal._errors import Error
 from abyssal._runtime.delivery import EventDelivery
 from abyssal._server.errors import ApiError
 from abyssal._server.log import logger
@@ -81,6 +82,10 @@ class EngineThread:
         self._mail: dict[Ticket, list[Mail]] = {}
         self._delivered = 0.0
         self._has_logged_failure = False
+
+    @property
+    def expert_reads(self) -> _core.ExpertReads:
+        return self._engine.expert_reads
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -151,7 +156,12 @@ class EngineThread:
 
     def _step(self) -> None:
         started = time.monotonic()
-        self._events.step()
+        try:
+            self._events.step()
+        except Error as error:  # Such as a read that failed. The next step tells those it concerns.
+            self.check()
+            logger.error("a step failed: %s", error)
+            return
         now = time.monotonic()
         self.occupancy = self._engine.occupancy  # Before a client that has its reply can ask.
         is_due = now + (now - started) > self._delivered + _DELIVERY_SECONDS  # After one more.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from abyssal import _core
 from abyssal._runtime.completion import Completion
 from abyssal._server.admission import Admission
 from abyssal._server.engine_thread import EngineThread
@@ -54,6 +55,18 @@ class Metrics:
         places = {"taken": taken, "free": self._admission.places - taken}
         yield _by_state("abyssal_places", "For running and queued sequences", places)
         yield CounterMetricFamily("abyssal_preemptions", "For lack of pages", now.preemptions)
+        yield from _expert_reads(self._engine_thread.expert_reads)
+
+
+def _expert_reads(reads: _core.ExpertReads) -> Iterator[Metric]:
+    uses = CounterMetricFamily("abyssal_expert_uses", "Of experts on disk", labels=["result"])
+    uses.add_metric(["hit"], reads.hits)
+    uses.add_metric(["miss"], reads.misses)
+    yield uses
+    yield CounterMetricFamily("abyssal_expert_read_bytes", "From the disk", reads.bytes)
+    yield CounterMetricFamily(
+        "abyssal_expert_wait_seconds", "For the disk, with nothing to compute", reads.seconds_waited
+    )
 
 
 def _by_state(name: str, description: str, values: dict[str, int]) -> Metric:

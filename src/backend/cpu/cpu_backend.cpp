@@ -112,8 +112,12 @@ void CpuBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {
   experts_.combine(out);
 }
 
-void CpuBackend::begin_experts(const ExpertWork& work) { experts_.activate(work); }
+void CpuBackend::begin_experts(const ExpertWork& work) {
+  if (work.on_disk == nullptr) experts_.activate(work);
+}
 
-void CpuBackend::finish_experts(const ExpertWork& /*work*/, Tensor out) { experts_.combine(out); }
+void CpuBackend::finish_experts(const ExpertWork& work, Tensor out) {
+  work.on_disk == nullptr ? experts_.combine(out) : HostBackend::finish_experts(work, out);
+}
 
 }  // namespace abyssal::cpu

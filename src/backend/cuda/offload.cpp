@@ -22,7 +22,7 @@ void copy(const Stream& stream, View<T> from, View<T> to) {
 
 void OffloadedExperts::reserve(const Limits& limits) {
   host_->reserve(limits);
-  const int64_t rows = limits.rows;
+  const int64_t rows = std::max(limits.rows, limits.streamed_rows);
   for (Memory* memory : {&x_, &out_})
     *memory = allocate_pinned(main_.device(), rows * limits.stream_width * 4);
   for (Memory* memory : {&experts_, &weights_})
@@ -30,13 +30,10 @@ void OffloadedExperts::reserve(const Limits& limits) {
 }
 
 void OffloadedExperts::begin_experts(const ExpertWork& work) {
-  const ExpertWork in_ram{
-      twin_in(x_, work.x),
-      {twin_in(experts_, work.routing.experts), twin_in(weights_, work.routing.weights)},
-      work.routed,
-      nullptr,
-      nullptr,
-      work.first_expert};
+  ExpertWork in_ram = work;
+  in_ram.x = twin_in(x_, work.x);
+  in_ram.routing = {twin_in(experts_, work.routing.experts),
+                    twin_in(weights_, work.routing.weights)};
   const auto place = callbacks_.try_emplace({work.routed.data(), work.x.rows},
                                             HostCallback{*host_, in_ram, twin_in(out_, work.x)});
   side_.follow(main_);
@@ -56,13 +53,9 @@ void OffloadedExperts::HostCallback::run(void* erased) {
   int live = 0;
   while (live < out.rows && *all.routing.experts.at(live) != kNoExpert) ++live;
   std::fill(out.at(live), out.at(out.rows), 0.0F);
-  const ExpertWork work{
-      all.x.first_rows(live),
-      {all.routing.experts.first_rows(live), all.routing.weights.first_rows(live)},
-      all.routed,
-      nullptr,
-      nullptr,
-      all.first_expert};
+  ExpertWork work = all;
+  work.x = all.x.first_rows(live);
+  work.routing = {all.routing.experts.first_rows(live), all.routing.weights.first_rows(live)};
   try {
     host.begin_experts(work);
     host.finish_experts(work, out.first_rows(live));

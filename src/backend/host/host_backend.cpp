@@ -96,11 +96,13 @@ int64_t HostBackend::record_bytes(const RecordSpec& spec) const {
 }
 
 int64_t HostBackend::scratch_bytes(const Limits& limits) const {
-  return pool_.size() * scratch_floats(limits) * int64_t{sizeof(float)};
+  return pool_.size() * scratch_floats(limits) * int64_t{sizeof(float)} +
+         ExpertStream::scratch_bytes(limits);
 }
 
 void HostBackend::reserve(const Limits& limits) {
   scratch_.resize(pool_.size() * scratch_floats(limits));
+  stream_.reserve(limits);
 }
 
 std::unique_ptr<Communicator> HostBackend::connect(ProcessGroup& group) {
@@ -202,6 +204,10 @@ void HostBackend::write_cache(KvCache& cache, Tensor first, Tensor second) {
       }
     });
   }
+}
+
+void HostBackend::finish_experts(const ExpertWork& work, Tensor out) {
+  work.on_disk != nullptr ? stream_.run(work, out) : Backend::finish_experts(work, out);
 }
 
 void HostBackend::write_index_keys(KvCache& cache, Tensor keys) {

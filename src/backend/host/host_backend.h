@@ -3,25 +3,13 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/host/expert_stream.h"
 #include "backend/host/host_index_cache.h"
+#include "backend/host/host_matrix.h"
 #include "backend/host/pooling.h"
 #include "core/thread_pool.h"
 
 namespace abyssal {
-
-class HostMatrix final : public Matrix {
- public:
-  explicit HostMatrix(const PackedMatrix& packed) : packed_(packed) {}
-  const MatrixLayout& layout() const override { return packed_.layout; }
-  const PackedMatrix& packed() const { return packed_; }
-
- private:
-  PackedMatrix packed_;
-};
-
-inline const PackedMatrix& host(const Matrix& matrix) {
-  return static_cast<const HostMatrix&>(matrix).packed();
-}
 
 // What the reference and the vector back ends share: memory, the cache's layout, and the operations
 // that are too light to need a kernel.
@@ -48,6 +36,8 @@ class HostBackend : public Backend {
   void rope(Tensor x, Tensor angles, RopeLayout layout) override;
   void route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) override;
   void write_cache(KvCache& cache, Tensor first, Tensor second) override;
+  void finish_experts(const ExpertWork& work, Tensor out) override;
+  void guess_experts(const ExpertWork& work) override { stream_.guess(work); }
   void write_index_keys(KvCache& cache, Tensor keys) override;
   void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override;
   void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
@@ -71,6 +61,7 @@ class HostBackend : public Backend {
   float* scratch(int worker) { return scratch_.data() + worker * (scratch_.size() / pool_.size()); }
 
   ThreadPool pool_;
+  ExpertStream stream_{*this, pool_};
   const Batch* batch_ = nullptr;
   std::vector<float> scratch_;  // For each worker: one record, or one row's routing keys.
 };

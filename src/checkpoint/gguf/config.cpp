@@ -120,7 +120,8 @@ class Translator {
     if (whole && has_tensor("rope_freqs.weight")) {
       const auto reader = source_.open({"rope_freqs.weight", width / 2}, Role::kVector);
       std::vector<float> divisors(width / 2);
-      reader->read(0, width / 2, divisors.data(), nullptr);
+      ReadBuffer buffer;
+      reader->read(buffer, 0, width / 2, divisors.data(), nullptr);
       config_["gguf"]["rope_freqs"] = divisors;
     }
   }

@@ -26,58 +26,73 @@ class Reader final : public TensorReader {
         offset_(info.offset),
         first_row_(first_row) {}
 
-  void read(int first_row, int rows, float* codes, float* scales) const override {
-    if (has_blocks())
-      return widen_blocks(type_.format, read_blocks(first_row, rows), codes, scales);
-    const std::vector<std::byte> bytes = read_bytes(first_row_ + first_row, rows);
-    if (type_.number != kInt32)
-      return widen_codes(type_.format, bytes.data(), rows * columns_, codes);
-    for (int64_t i = 0; i < rows * columns_; ++i)
-      codes[i] = static_cast<float>(load<int32_t>(bytes.data(), i));
+  int64_t row_bytes() const override { return row_bytes_; }
+
+  // Interleaved rows are read whole.
+  void fetch(ReadBuffer& buffer, int first_row, int rows) const override {
+    const int skipped = before(first_row);
+    read_rows(buffer, first_row - skipped, round_up(skipped + rows, type_.rows));
   }
 
-  bool has_blocks() const override { return type_.decode != nullptr; }
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* scales) const override {
+    if (has_blocks())
+      return widen_blocks(type_.format, read_blocks(buffer, first_row, rows), codes, scales);
+    const std::byte* bytes = read_rows(buffer, first_row, rows);
+    if (type_.number != kInt32) return widen_codes(type_.format, bytes, rows * columns_, codes);
+    for (int64_t i = 0; i < rows * columns_; ++i)
+      codes[i] = static_cast<float>(load<int32_t>(bytes, i));
+  }
 
-  std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
-    // Interleaved rows are read whole.
-    const int together = type_.rows;
-    const int64_t skipped = (first_row_ + first_row) % together;
-    const std::vector<std::byte> bytes =
-        read_bytes(first_row_ + first_row - skipped, round_up<int64_t>(skipped + rows, together));
-    const int64_t row_blocks = columns_ / kBlockColumns;
-    std::vector<CodedBlock> blocks(rows * row_blocks);
-    for (int64_t r = 0; r < rows; ++r) {
-      const int row = static_cast<int>((skipped + r) % together);
-      decode_row(&bytes[(skipped + r - row) * row_bytes_], row,
-                 std::span(blocks).subspan(r * row_blocks, row_blocks));
+  bool has_blocks() const override { return type_.repack != nullptr; }
+
+  std::vector<CodedBlock> read_blocks(ReadBuffer& buffer, int first_row, int rows) const override {
+    const MatrixLayout layout{type_.format, 1, kPanelRows, static_cast<int>(columns_),
+                              type_.columns};
+    std::vector<CodedBlock> blocks(rows * (columns_ / kBlockColumns));
+    std::vector<std::byte> padded(kPanelRows * row_bytes_ + ReadBuffer::kSlack);
+    std::vector<std::byte> panel(layout.panel_bytes());
+    for (int done = 0; done < rows;) {
+      const int skipped = before(first_row + done);
+      const int count = std::min(rows - done, kPanelRows - skipped);
+      const int stored = round_up(skipped + count, type_.rows);
+      std::copy_n(read_rows(buffer, first_row + done - skipped, stored), stored * row_bytes_,
+                  padded.data());
+      repack(padded.data(), 0, layout.columns, panel.data());
+      read_coded_blocks(layout, panel.data(), skipped, count,
+                        &blocks[done * (columns_ / kBlockColumns)]);
+      done += count;
     }
     return blocks;
   }
 
- private:
-  void decode_row(const std::byte* rows, int row, std::span<CodedBlock> out) const {
-    const int64_t scale_bytes = type_.scale_bytes();
-    const std::byte* in = rows + type_.rows * scale_bytes;
-    for (size_t at = 0; at < out.size(); at += type_.columns / kBlockColumns) {
-      type_.decode({in, row}, &out[at]);
-      in += int64_t{type_.rows} * type_.bytes;
-      require_finite(out[at]);
+  bool read_panel(ReadBuffer& buffer, int first_row, int first_column, const MatrixLayout& layout,
+                  std::byte* panel) const override {
+    const bool in_whole_blocks =
+        first_column % type_.columns == 0 && layout.columns % type_.columns == 0 &&
+        (!has_block_groups(layout.format) || layout.scale_group == type_.columns);
+    if (!in_whole_blocks || before(first_row) > 0) return false;
+    const std::byte* rows = read_rows(buffer, first_row, kPanelRows);
+    if (has_blocks()) {
+      repack(rows, first_column, layout.columns, panel);
+    } else {
+      repack_floats(layout, {rows + int64_t{first_column} * type_.bytes, row_bytes_}, panel);
     }
-    if (scale_bytes == 0) return;
-    std::memcpy(&out[0].scale, rows + row * scale_bytes, scale_bytes);
-    require_finite(out[0]);
-    for (CodedBlock& block : out) block.scale = out[0].scale;
+    return true;
   }
 
-  void require_finite(const CodedBlock& block) const {
-    if (!is_finite(type_.format, block))
+ private:
+  // The rows that are interleaved with it, and come first.
+  int before(int row) const { return static_cast<int>((first_row_ + row) % type_.rows); }
+
+  void repack(const std::byte* rows, int first_column, int columns, std::byte* panel) const {
+    if (!type_.repack({rows, row_bytes_}, first_column / type_.columns, columns / type_.columns,
+                      panel))
       fail("tensor ", quote(name_), " in ", file_.name(), " holds NaN or infinity");
   }
 
-  std::vector<std::byte> read_bytes(int64_t first_row, int64_t rows) const {
-    std::vector<std::byte> bytes(rows * row_bytes_);
-    file_.read(offset_ + first_row * row_bytes_, bytes);
-    return bytes;
+  const std::byte* read_rows(ReadBuffer& buffer, int first_row, int rows) const {
+    return buffer.read(file_, offset_ + (first_row_ + first_row) * row_bytes_, rows * row_bytes_);
   }
 
   const File& file_;
@@ -95,18 +110,25 @@ class HalfReader final : public TensorReader {
   HalfReader(std::unique_ptr<TensorReader> whole, int half, int columns)
       : TensorReader(whole->encoding()), whole_(std::move(whole)), half_(half), columns_(columns) {}
 
-  void read(int first_row, int rows, float* codes, float* scales) const override {
+  int64_t row_bytes() const override { return whole_->row_bytes(); }
+
+  void fetch(ReadBuffer& buffer, int first_row, int rows) const override {
+    whole_->fetch(buffer, first_row, rows);
+  }
+
+  void read(ReadBuffer& buffer, int first_row, int rows, float* codes,
+            float* scales) const override {
     if (has_blocks())
-      return widen_blocks(encoding().format, read_blocks(first_row, rows), codes, scales);
+      return widen_blocks(encoding().format, read_blocks(buffer, first_row, rows), codes, scales);
     std::vector<float> both(2 * columns_ * rows);
-    whole_->read(first_row, rows, both.data(), nullptr);
+    whole_->read(buffer, first_row, rows, both.data(), nullptr);
     keep_half(both, columns_, codes);
   }
 
   bool has_blocks() const override { return whole_->has_blocks(); }
 
-  std::vector<CodedBlock> read_blocks(int first_row, int rows) const override {
-    const std::vector<CodedBlock> both = whole_->read_blocks(first_row, rows);
+  std::vector<CodedBlock> read_blocks(ReadBuffer& buffer, int first_row, int rows) const override {
+    const std::vector<CodedBlock> both = whole_->read_blocks(buffer, first_row, rows);
     std::vector<CodedBlock> blocks(both.size() / 2);
     keep_half(both, columns_ / kBlockColumns, blocks.data());
     return blocks;
@@ -152,7 +174,7 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
   if (type == nullptr) refuse_types(archive_);
 
   const bool is_vector = part.columns == 0;
-  if (is_vector && type->decode != nullptr) reject("must hold floats, not ", type->name);
+  if (is_vector && type->repack != nullptr) reject("must hold floats, not ", type->name);
   if ((type->number == kInt32) != (part.index_bound > 0))
     reject(part.index_bound > 0 ? "must be I32, not " : "must hold weights, not ", type->name);
   const auto [columns, rows, matrices, stacks] = info->extents;

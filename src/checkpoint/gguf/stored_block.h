@@ -1,68 +1,59 @@
-// A block as a GGUF file has it, and the ways in which its types pack their bits.
+// Blocks as a GGUF file has them, and the ways in which its types pack their bits.
 #pragma once
 
-#include "formats/coded_block.h"
+#include "formats/panel_writer.h"
 
 namespace abyssal::gguf {
 
-// The codes of 32 columns, while they are put together.
-struct Quads {
-  Quads operator|(Quads other) const {
-    for (int quad = 0; quad < kQuads; ++quad) other.words[quad] |= words[quad];
-    return other;
-  }
-  Quads operator<<(int shift) const {
-    Quads moved = *this;
-    for (uint32_t& word : moved.words) word <<= shift;
-    return moved;
-  }
-  operator Codes() const { return std::bit_cast<Codes>(words); }
-
-  std::array<uint32_t, kQuads> words;
-};
-
-// Every `at` is an offset in bytes.
+// The blocks at one place in four rows. Every `at` is an offset in bytes, and each result has a
+// lane for each row. Up to 15 bytes past a block are loaded. Decoders ask again for what they need:
+// with their offsets known, the compiler loads and transposes each 16 bytes once.
 struct StoredBlock {
-  int u8(int at) const { return load<uint8_t>(bytes + at); }
-  int u16(int at) const { return load<uint16_t>(bytes + at); }
-  uint32_t u32(int at) const { return load<uint32_t>(bytes + at); }
+  ABYSSAL_INLINE RowWords u32(int at) const {
+    const int first = at - (at & ~3) % 16;
+    return Transposed<uint32_t>(bytes + first, stride).lines[(at - first) / 4];
+  }
+  ABYSSAL_INLINE RowWords u16(int at) const { return u32(at & ~3) >> at % 4 * 8 & 0xFFFF; }
+  ABYSSAL_INLINE RowWords u8(int at) const { return field(at, 8, 0); }
 
-  // Field `index` of an array of fields of 1, 2 or 4 bits.
-  int field(int at, int bits, int index) const {
-    return u8(at + index * bits / 8) >> index * bits % 8 & ((1 << bits) - 1);
+  // Field `index` of an array of fields of 1, 2, 4 or 8 bits.
+  ABYSSAL_INLINE RowWords field(int at, int bits, int index) const {
+    const int bit = 8 * at + index * bits;
+    return u32(bit / 32 * 4) >> bit % 32 & ((1U << bits) - 1);
   }
 
-  // Field `index` of each of four bytes.
-  uint32_t quad(int at, int bits, int index) const {
-    return u32(at) >> index * bits & CodePiece{.bits = bits}.mask();
+  // Field `index` of each of the four bytes of word `word` of a run that starts at `at`.
+  ABYSSAL_INLINE RowWords quad(int at, int word, int bits, int index) const {
+    const Transposed<uint32_t> four(bytes + at + word / 4 * 16L, stride);
+    return four.lines[word % 4] >> index * bits & CodePiece{.bits = bits}.mask();
   }
 
   // Runs of 32 bytes, in which each field of the bytes serves one block.
-  Quads planes(int at, int bits, int block) const {
-    Quads out;
+  ABYSSAL_INLINE RowQuads planes(int at, int bits, int block) const {
+    RowQuads out;
+#pragma GCC unroll 8
     for (int q = 0; q < kQuads; ++q)
-      out.words[q] = quad(at + block * bits / 8 * 32 + 4 * q, bits, block % (8 / bits));
+      out.words[q] = quad(at + block * bits / 8 * 32, q, bits, block % (8 / bits));
     return out;
   }
 
   // Runs of 16 bytes, whose low nibbles are the first half of a block.
-  Quads nibbles(int at, int block = 0) const {
-    Quads out;
-    for (int q = 0; q < kQuads; ++q) out.words[q] = quad(at + 16 * block + q % 4 * 4, 4, q / 4);
+  ABYSSAL_INLINE RowQuads nibbles(int at, int block = 0) const {
+    RowQuads out;
+#pragma GCC unroll 8
+    for (int q = 0; q < kQuads; ++q) out.words[q] = quad(at + 16 * block, q % 4, 4, q / 4);
     return out;
   }
 
-  const std::byte* bytes;
-  int row;  // Among those that are interleaved.
-};
-
-// Calls decode(block number, block) for the eight blocks of 256 columns.
-template <typename Decode>
-void for_eight(CodedBlock* out, uint32_t scale, const Decode& decode) {
-  for (int b = 0; b < 8; ++b) {
-    out[b].scale = scale;
-    decode(b, out[b]);
+  // Where a type interleaves the four rows in one block: a T of each, side by side.
+  template <typename T>
+  ABYSSAL_INLINE RowWords across(int at) const {
+    return RowWords{load<T>(bytes + at, 0), load<T>(bytes + at, 1), load<T>(bytes + at, 2),
+                    load<T>(bytes + at, 3)};
   }
-}
+
+  const std::byte* bytes;
+  int64_t stride;
+};
 
 }  // namespace abyssal::gguf

@@ -25,6 +25,7 @@ struct PaddedBatch {
   const Batch& batch;
   int padded_rows = 0;              // 0: the batch runs as it is.
   std::optional<int> variant = {};  // If set, one of variants(), to be used whatever the batch.
+  int first_row = 0;  // Of the long batch that this is a chunk of. Each layer prepares them anew.
 
   int rows() const { return padded_rows > 0 ? padded_rows : batch.rows(); }
 };

@@ -47,7 +47,7 @@ MlaWorkspace::MlaWorkspace(const MlaConfig& config, Arena& arena)
   index_keys = arena.per_row(indexer.width);
   index_queries = arena.per_row(indexer.heads * indexer.width);
   index_head_weights = arena.per_row(indexer.heads);
-  selection = arena.per_row<int32_t>(indexer.top_k);
+  selections = arena.per_batch_row<int32_t>(indexer.top_k);
 }
 
 std::unique_ptr<AttentionBlock> MlaWorkspace::make_block(int layer, const Loader& weights,
@@ -60,6 +60,7 @@ std::unique_ptr<AttentionBlock> MlaWorkspace::make_block(int layer, const Loader
 
 void MlaWorkspace::prepare(Device& device, const PaddedBatch& padded) {
   rope.prepare(device, padded);
+  selection = selections.slice_rows(padded.first_row, selections.rows - padded.first_row);
   runs.clear();
   int segments = 0;
   for (const Segment& segment : padded.batch.segments) {

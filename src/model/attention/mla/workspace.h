@@ -47,7 +47,8 @@ struct MlaWorkspace final : AttentionWorkspace {
   Tensor index_keys;
   Tensor index_queries;
   Tensor index_head_weights;
-  IndexTensor selection;  // It stays for any later layers that have no indexer of their own.
+  IndexTensor selection;   // This chunk's part of the next.
+  IndexTensor selections;  // They stay for any later layers that have no indexer of their own.
 };
 
 }  // namespace abyssal

@@ -1,0 +1,61 @@
+"""The page cache, and what a disk can do with one file."""
+
+import mmap
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_MIB = 1 << 20
+
+
+def make_cold(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_rate(path: Path, seconds: float = 1) -> float:
+    """Bytes a second of direct reads from random places, in the best of a few ways."""
+    return max(
+        _read_rate(path, *way, seconds) for way in ((8, _MIB), (4, 8 * _MIB), (16, 2 * _MIB))
+    )
+
+
+def _read_rate(path: Path, readers: int, size: int, seconds: float) -> float:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    places = path.stat().st_size // size
+    buffers = [_huge_pages(max(size, 2 * _MIB)) for _ in range(readers)]
+    for buffer in buffers:
+        buffer.write(bytes(len(buffer)))
+    start = time.perf_counter()
+
+    def read(buffer: mmap.mmap) -> int:
+        done = 0
+        while time.perf_counter() < start + seconds:
+            done += os.preadv(
+                descriptor, [memoryview(buffer)[:size]], random.randrange(places) * size
+            )
+        return done
+
+    with ThreadPoolExecutor(readers) as pool:
+        total = sum(pool.map(read, buffers))
+    os.close(descriptor)
+    return total / (time.perf_counter() - start)
+
+
+def seconds_to_read(path: Path) -> float:
+    """Into fresh memory, in huge pages and on one thread."""
+    start = time.perf_counter()
+    with _huge_pages(path.stat().st_size) as memory, path.open("rb", buffering=0) as file:
+        with memoryview(memory) as view:
+            while file.readinto(view[file.tell() :]):
+                pass
+        return time.perf_counter() - start
+
+
+def _huge_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

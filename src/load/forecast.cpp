@@ -1,0 +1,74 @@
+#include "load/forecast.h"
+
+#include "core/random.h"
+#include "core/stopwatch.h"
+#include "weights/weight_reader.h"
+
+namespace abyssal {
+namespace {
+
+constexpr double kUsualDiskRate = 2e9;
+// The weights in RAM are taken to be read at this rate by each thread, up to a desktop's limit.
+constexpr double kThreadRate = 8e9;
+constexpr double kMostRamRate = 80e9;
+
+// ExpertCache's on a trace of Kimi Linear's routing, by the share of the experts that it holds.
+double hit_rate(double share) {
+  constexpr std::pair<double, double> kMeasured[] = {
+      {0, 0}, {0.02, 0.27}, {0.05, 0.43}, {0.1, 0.57}, {0.2, 0.70}, {0.4, 0.84}, {1, 1}};
+  const auto* above = std::begin(kMeasured) + 1;
+  while (above->first < share) ++above;
+  const auto [less, fewer] = above[-1];
+  return fewer + (above->second - fewer) * (share - less) / (above->first - less);
+}
+
+// As misses are read: directly, in pieces from all over the file, and several at once.
+double measure_disk(const File& file, int threads) {
+  constexpr int kReads = 96;
+  const int64_t bytes = std::min(kDirectReadBytes, file.size());
+  ThreadPool pool(direct_readers(threads));
+  std::vector<ReadBuffer> buffers;
+  for (int i = 0; i < pool.size(); ++i) buffers.emplace_back(ReadBuffer::Way::kDirect);
+  const auto read = [&](int index, int worker) {
+    buffers[worker].clear();
+    const uint64_t offset = random_bits(0, index) % (file.size() - bytes + 1);
+    buffers[worker].read(file, static_cast<int64_t>(offset), bytes);
+  };
+  pool.run(2 * pool.size(), [&](int index, int worker) { read(kReads + index, worker); });
+  return static_cast<double>(kReads * bytes) / seconds_taken([&] { pool.run(kReads, read); });
+}
+
+}  // namespace
+
+DiskForecast forecast(const LoadPlan& plan, const ModelFiles& files, const Settings& settings) {
+  const ExpertPools& pools = plan.expert_pools;
+  if (pools.empty() || plan.shortfall) return {};
+  DiskForecast expected{hit_rate(static_cast<double>(pools.bytes()) / pools.bytes_on_disk()),
+                        kUsualDiskRate};
+  if (const auto path = files.largest_file()) {
+    expected.bytes_per_second = measure_disk(File(*path), settings.threads);
+    expected.is_measured = true;
+  }
+  double from_disk = 0;
+  double from_ram = 0;
+  for (const PlannedWeight& weight : plan.weights.weights) {
+    const double bytes = share_read(weight.spec, plan.config) * static_cast<double>(weight.bytes());
+    if (weight.residence == Residence::kStreamed) from_disk += bytes * (1 - expected.hit_rate);
+    if (weight.residence != Residence::kDevice) from_ram += bytes;
+  }
+  // The two overlap, but for the end of each layer. Ranks on one machine share its disk.
+  const double disk = from_disk * settings.seat.local_ranks / expected.bytes_per_second;
+  const double ram = from_ram / std::min(settings.threads * kThreadRate, kMostRamRate);
+  expected.tokens_per_second = 1 / (std::max(disk, ram) + std::min(disk, ram) / 2);
+  return expected;
+}
+
+double share_read(const WeightSpec& spec, const ModelConfig& config) {
+  if (spec.draft || spec.prefill_only || spec.parts[0].index_bound > 0) return 0;
+  if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
+  if (spec.role == Role::kRoutedExpert)
+    return 1.0 * config.moe.experts_per_token / config.moe.experts;
+  return 1;
+}
+
+}  // namespace abyssal
