@@ -53,9 +53,13 @@ class Size(NamedTuple):
     bytes_per_token: int  # Read by a decode step: all but the embeddings and the unchosen experts.
 
 
+def path_of(folder: Path, layers: int, mix: str, shape: str) -> Path:
+    return folder / f"{shape}-{layers}-layers-{mix}.gguf"
+
+
 def written(folder: Path, layers: int, mix: str = "q4_0", shape: str = SHAPE) -> Path:
     """The file in `folder`, which is written if it is not there yet."""
-    path = folder / f"{shape}-{layers}-layers-{mix}.gguf"
+    path = path_of(folder, layers, mix, shape)
     if not path.exists():
         print(f"writing {path}", file=sys.stderr)
         write(path, FAMILIES[shape], layers, mix)

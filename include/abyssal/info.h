@@ -103,10 +103,12 @@ struct Occupancy {
 
 /// What loading would give, from the config alone: the shards need not exist, and the model need
 /// not fit in memory. The path may also be a config under any file name that ends in ".json".
-/// Of a GGUF file, the headers of all shards are read.
+/// Of a GGUF file, the headers of all shards are read. If experts would stay on disk, and the files
+/// are there, about 100 MB of them are read to time the disk.
 ModelInfo describe(const ModelSource& model, const Options& options = {});
 /// The same, if that many ranks were started on this machine.
-ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks);
+ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks,
+                             bool times_disk = true);
 /// If the model would not fit, throws what loading would: an error that names an option with which
 /// it would. It reads what `describe` does.
 void require_fit(const ModelSource& model, const Options& options = {});

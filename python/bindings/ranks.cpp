@@ -21,7 +21,8 @@ void bind_ranks(nb::module_& module) {
 
   module.def("has_mpi", &has_mpi);
   module.def("join_mpi", &join_mpi, WithoutGil());
-  module.def("describe_for_ranks", &describe_for_ranks, WithoutGil());
+  module.def("describe_for_ranks", &describe_for_ranks, nb::arg("model"), nb::arg("options"),
+             nb::arg("ranks"), nb::arg("times_disk") = true, WithoutGil());
   module.def(
       "follow",
       [](const ModelSource& model, const Options& options) {

@@ -28,6 +28,14 @@ struct ExpertWork {
   // Only a CPU takes that. The result has the same bits as from RAM.
   ExpertSource* on_disk = nullptr;
 
+  ExpertWork slice_rows(int first, int count) const {
+    ExpertWork part = *this;
+    part.x = x.slice_rows(first, count);
+    part.routing = {routing.experts.slice_rows(first, count),
+                    routing.weights.slice_rows(first, count)};
+    return part;
+  }
+
   // A chosen expert's index in `routed`, or -1.
   int index_of(int32_t expert) const {
     const int index = expert - first_expert;

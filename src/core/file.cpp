@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -40,6 +41,8 @@ File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)) {
     add_part(path_);
     return;
   }
+  std::error_code ignored;
+  absolute_ = absolute(path_, ignored);
   // O_NONBLOCK keeps a pipe in a file's place from hanging the open.
   const int access = mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT;
   descriptor_ = open(path_.c_str(), O_CLOEXEC | O_NONBLOCK | access, 0666);
@@ -66,7 +69,7 @@ void File::add_part(const std::filesystem::path& path) { parts_.push_back(File(p
 File::Part File::describe() const {
   struct stat status {};
   if (fstat(descriptor_, &status) != 0) fail_to("read", errno);
-  return {path_, status.st_size, status.st_ino, stamp_of(status)};
+  return {absolute_, status.st_size, status.st_ino, stamp_of(status)};
 }
 
 std::string File::name() const { return quote(path_.string()); }
@@ -99,7 +102,7 @@ void File::require_unwritten() const {
 
 bool File::is_named() const {
   struct stat status {};
-  return stat(path_.c_str(), &status) == 0 && status.st_ino == describe().inode;
+  return stat(absolute_.c_str(), &status) == 0 && status.st_ino == describe().inode;
 }
 
 // A status time that has moved is put down to a write, unless something else explains it.
@@ -132,6 +135,21 @@ int64_t File::mapped_by_another() const {
   struct flock lock {};
   lock.l_type = F_WRLCK;
   return fcntl(descriptor_, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_RDLCK ? lock.l_len : 0;
+}
+
+bool File::is_mostly_cached() const {
+  constexpr int kSamples = 64;
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  int cached = 0;
+  for (int i = 0; i < kSamples; ++i) {
+    const int64_t offset = when_opened_.size / kSamples * i / page * page;
+    void* mapped = mmap(nullptr, page, PROT_READ, MAP_SHARED, descriptor_, offset);
+    if (mapped == MAP_FAILED) continue;
+    unsigned char state = 0;
+    if (mincore(mapped, page, &state) == 0) cached += state & 1;
+    munmap(mapped, page);
+  }
+  return cached > kSamples / 2;
 }
 
 // Calls read(file, offset in it, bytes before it, bytes) for each part that the range meets.
@@ -178,7 +196,7 @@ void File::read(int64_t offset, std::span<std::byte> out) const {
 // Or -1, if the file system has no direct reads or the name now leads to another file.
 int File::direct_descriptor() const {
   std::call_once(direct_is_tried_, [&] {
-    direct_descriptor_ = open(path_.c_str(), O_CLOEXEC | O_NONBLOCK | O_RDONLY | O_DIRECT);
+    direct_descriptor_ = open(absolute_.c_str(), O_CLOEXEC | O_NONBLOCK | O_RDONLY | O_DIRECT);
     struct stat direct {};
     struct stat plain {};
     refuses_direct_ = direct_descriptor_ < 0 || fstat(direct_descriptor_, &direct) != 0 ||

@@ -68,6 +68,9 @@ class File {
   void announce_mapped(int64_t bytes) const;
   int64_t mapped_by_another() const;
 
+  // By a sample of its pages. Linux says yes of any file that this user could not write to.
+  bool is_mostly_cached() const;
+
   void read(int64_t offset, std::span<std::byte> out) const;
   std::string read_text(int64_t offset, int64_t bytes) const;
   // Goes past the page cache, where the file system can. `room` starts on a disk block, and has two
@@ -99,6 +102,7 @@ class File {
   [[noreturn]] void fail_to(const char* verb, int error) const;
 
   std::filesystem::path path_;
+  std::filesystem::path absolute_;  // For opening it again, when the working folder may be another.
   int descriptor_ = -1;
   Stamp when_opened_;
   std::vector<Part> parts_;   // In place of the descriptor.

@@ -58,8 +58,12 @@ void Dispatcher::carry_out(PassKind kind, const Batch& batch, const LogitsReader
   communicator_.finish();
 }
 
-std::string Dispatcher::failure() const {
-  return device_has_failed_ ? device_failure_ : weights_.failure();
+std::string Dispatcher::failure() const { return has_failed_ ? failure_ : weights_.failure(); }
+
+void Dispatcher::fail_for_good(std::string reason) {
+  if (has_failed_) return;
+  failure_ = std::move(reason);
+  has_failed_ = true;
 }
 
 // A GPU that has faulted refuses every later call, even one to wait for nothing.
@@ -67,14 +71,12 @@ void Dispatcher::probe_device() {
   try {
     device_.synchronize();
   } catch (const Error& error) {
-    device_failure_ = concat("the device has failed: ", error.what());
-    device_has_failed_ = true;
+    fail_for_good(concat("the device has failed: ", error.what()));
   }
 }
 
 void Dispatcher::run_alone(PassKind kind, const Batch& batch, const LogitsReader& reader,
                            const std::vector<int32_t>& state_rows) {
-  if (const std::string reason = failure(); !reason.empty()) fail(reason);
   try {
     carry_out(kind, batch, reader, state_rows);
   } catch (...) {
@@ -86,7 +88,7 @@ void Dispatcher::run_alone(PassKind kind, const Batch& batch, const LogitsReader
   if (streams_) probe_device();
   end_reads();
   weights_.require_unchanged();
-  if (device_has_failed_) fail(device_failure_);
+  if (has_failed_) fail(failure_);
 }
 
 // The device must have come to rest, since it may run the experts from a thread of its own.
@@ -97,20 +99,23 @@ void Dispatcher::end_reads() {
 // A rank whose disk fails keeps step to the end of the pass, so only that pass is lost.
 std::string Dispatcher::gather_read_errors() {
   if (!streams_) return "";
+  constexpr char kLasts = '!';  // An error starts with this, or with a space.
   std::string own;
   try {
     end_reads();
   } catch (const Error& error) {
-    own = concat("rank ", group_->seat().rank, ": ", error.what());
+    own = concat(weights_.failure().empty() ? ' ' : kLasts, "rank ", group_->seat().rank, ": ",
+                 error.what());
   }
-  for (std::string& each : group_->exchange(own)) {
-    if (!each.empty()) return std::move(each);
-  }
-  return "";
+  const std::string worst = std::ranges::max(group_->exchange(own));
+  if (worst.empty()) return "";
+  if (worst[0] == kLasts) fail_for_good(worst.substr(1));
+  return worst.substr(1);
 }
 
 void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& reader,
                      const std::vector<int32_t>& state_rows) {
+  if (const std::string reason = failure(); !reason.empty()) fail(reason);
   if (group_ == nullptr) return run_alone(kind, batch, reader, state_rows);
 
   message_.assign(1, static_cast<int32_t>(kind));

@@ -29,12 +29,13 @@ class Dispatcher {
   void follow();
   void dismiss();
 
-  // Why this rank can run no more passes, or nothing. Any thread may ask.
+  // Why no more passes can run, or nothing. Any thread may ask.
   std::string failure() const;
 
  private:
   void run_alone(PassKind kind, const Batch& batch, const LogitsReader& reader,
                  const std::vector<int32_t>& state_rows);
+  void fail_for_good(std::string reason);
   void probe_device();
   void end_reads();
   std::string gather_read_errors();
@@ -49,8 +50,8 @@ class Dispatcher {
   int page_tokens_;
   bool streams_;
   std::vector<int32_t> message_;
-  std::string device_failure_;  // Written once, before the flag.
-  std::atomic<bool> device_has_failed_ = false;
+  std::string failure_;  // The device's, or another rank's. Written once, before the flag.
+  std::atomic<bool> has_failed_ = false;
 };
 
 // If `work` throws, this rank has fallen out of step, and so the job fails.

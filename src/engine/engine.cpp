@@ -31,7 +31,9 @@ void add_event(Completion& completion, Event& event) {
 
 struct Engine::Impl {
   Impl(const ModelSource& model, const Options& options, const Progress& progress)
-      : runner(model, options, progress), core(runner, !options.draft_tokens) {}
+      : runner(model, options, progress),
+        core(runner, !options.draft_tokens),
+        memory(options.memory) {}
 
   // Takes the cache from the requests, and calls body(batch) for every `chunks` chunks of the
   // tokens. The pages have room for `spare` more.
@@ -50,6 +52,7 @@ struct Engine::Impl {
 
   ModelRunner runner;
   EngineCore core;
+  std::optional<int64_t> memory;
 };
 
 Engine::Engine(const ModelSource& model, const Options& options, const Progress& progress)
@@ -94,7 +97,8 @@ std::vector<float> Engine::logits(std::span<const Token> tokens, const Progress&
   const int64_t count = std::ssize(tokens);
   const int64_t vocab = info().architecture.vocab_size;
   const int64_t bytes = count * vocab * int64_t{sizeof(float)};
-  require(bytes <= available_memory(), "the logits of ", count, " tokens need ",
+  const int64_t allowed = impl_->memory.value_or(INT64_MAX) - resident_memory();
+  require(bytes <= std::min(available_memory(), allowed), "the logits of ", count, " tokens need ",
           format_bytes(bytes), ", which is more memory than is available");
 
   std::vector<float> all;

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "engine/mtp_drafter.h"
 #include "load/devices.h"
+#include "load/disk.h"
 #include "load/report.h"
 
 namespace abyssal {
@@ -53,7 +54,8 @@ void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& 
                        const Progress& progress) {
   if (plan.host_expert_layers > 0)
     host_experts_ = device_->offload_to(make_backend(choose_kernels(settings), settings.threads));
-  const LoadSettings loading{settings.threads, progress, plan.expert_pools};
+  const LoadSettings loading{settings.threads, progress, plan.expert_pools,
+                             choose_way(plan, files, settings.threads)};
   if (files.converted) {
     weights_.emplace(plan.weights, files.converted, loading);
   } else {

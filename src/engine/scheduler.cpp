@@ -135,6 +135,9 @@ Scheduler::Step Scheduler::schedule() {
       add_rows(*sequence, rows, step);
     }
   }
+  // A later chunk of a sequence may have moved the table that its earlier ones were given.
+  for (size_t i = 0; i < step.requests.size(); ++i)
+    step.batch.segments[i].sliding_pages = sequences_.at(step.requests[i]).sliding;
   is_stuck_ = step.requests.empty();
   return step;
 }

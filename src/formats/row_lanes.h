@@ -43,6 +43,30 @@ struct Transposed {
 constexpr int kLaneRows = 4;
 using RowWords __attribute__((vector_size(16))) = uint32_t;  // One of each of those rows.
 
+// The processor can't foresee a transposition's strides. So while a panel is repacked, this fetches
+// the rows of the next and the room for it, bit by bit. What lies there need not exist.
+class Lookahead {
+ public:
+  Lookahead(const std::byte* rows, const std::byte* panel, int64_t bytes)
+      : rows_(reinterpret_cast<uintptr_t>(rows) + bytes),
+        panel_(reinterpret_cast<uintptr_t>(panel) + bytes) {}
+
+  template <int kBytes>
+  ABYSSAL_INLINE void advance() {
+#pragma GCC unroll 16
+    for (int at = 0; at < kBytes; at += 64) {
+      __builtin_prefetch(std::bit_cast<const void*>(rows_ + at), 0, 2);
+      __builtin_prefetch(std::bit_cast<const void*>(panel_ + at), 0, 2);
+    }
+    rows_ += kBytes;
+    panel_ += kBytes;
+  }
+
+ private:
+  uintptr_t rows_;
+  uintptr_t panel_;
+};
+
 inline bool any_of(RowWords words) { return (words[0] | words[1] | words[2] | words[3]) != 0; }
 
 // Swaps the bits of `mask` with those `distance` above them.

@@ -1,8 +1,6 @@
 #include "load/forecast.h"
 
-#include "core/random.h"
-#include "core/stopwatch.h"
-#include "weights/weight_reader.h"
+#include "load/disk.h"
 
 namespace abyssal {
 namespace {
@@ -22,31 +20,16 @@ double hit_rate(double share) {
   return fewer + (above->second - fewer) * (share - less) / (above->first - less);
 }
 
-// As misses are read: directly, in pieces from all over the file, and several at once.
-double measure_disk(const File& file, int threads) {
-  constexpr int kReads = 96;
-  const int64_t bytes = std::min(kDirectReadBytes, file.size());
-  ThreadPool pool(direct_readers(threads));
-  std::vector<ReadBuffer> buffers;
-  for (int i = 0; i < pool.size(); ++i) buffers.emplace_back(ReadBuffer::Way::kDirect);
-  const auto read = [&](int index, int worker) {
-    buffers[worker].clear();
-    const uint64_t offset = random_bits(0, index) % (file.size() - bytes + 1);
-    buffers[worker].read(file, static_cast<int64_t>(offset), bytes);
-  };
-  pool.run(2 * pool.size(), [&](int index, int worker) { read(kReads + index, worker); });
-  return static_cast<double>(kReads * bytes) / seconds_taken([&] { pool.run(kReads, read); });
-}
-
 }  // namespace
 
-DiskForecast forecast(const LoadPlan& plan, const ModelFiles& files, const Settings& settings) {
+DiskForecast forecast(const LoadPlan& plan, const std::optional<std::filesystem::path>& sample,
+                      const Settings& settings) {
   const ExpertPools& pools = plan.expert_pools;
   if (pools.empty() || plan.shortfall) return {};
   DiskForecast expected{hit_rate(static_cast<double>(pools.bytes()) / pools.bytes_on_disk()),
                         kUsualDiskRate};
-  if (const auto path = files.largest_file()) {
-    expected.bytes_per_second = measure_disk(File(*path), settings.threads);
+  if (sample) {
+    expected.bytes_per_second = measure_disk(File(*sample), settings.threads);
     expected.is_measured = true;
   }
   double from_disk = 0;

@@ -26,8 +26,10 @@ constexpr int kMostContextBesideDisk = 131072;
 constexpr int kMostChunks = 8;
 
 // Under `memory`, a process needs some beyond the plan and what it has already: for Python's
-// imports and the requests, and above all for a tokenizer while that is built.
+// imports and the requests, for each weight's reader and name, and for a tokenizer while that is
+// built.
 constexpr int64_t kProcessGrowth = 32 << 20;
+constexpr int64_t kBytesPerWeight = 1536;
 constexpr int64_t kTokenizerBytesPerToken = 2048;
 constexpr int64_t kMostSpareUnderLimit = 256 << 20;
 
@@ -307,10 +309,12 @@ class Planner {
     const int64_t shared = maps ? files_.converted->file().mapped_by_another() : 0;
     const int64_t machine =
         available_memory("/", std::min(shared, plan_.weights.bytes)) / settings_.seat.local_ranks;
-    if (!settings_.memory_left) return machine;
+    if (!settings_.memory) return machine;
     const int64_t tokenizer =
         files_.has_tokenizer() ? kTokenizerBytesPerToken * plan_.config.vocab_size : 0;
-    const int64_t allowed = *settings_.memory_left - kProcessGrowth - tokenizer;
+    plan_.process_bytes = resident_memory() + kProcessGrowth + tokenizer +
+                          kBytesPerWeight * std::ssize(plan_.weights.weights);
+    const int64_t allowed = *settings_.memory - plan_.process_bytes;
     is_under_limit_ = allowed < machine - machine / 10;
     return std::clamp<int64_t>(allowed, 0, machine);
   }
@@ -340,6 +344,7 @@ LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Devi
   const auto least = [&](int own) { return group != nullptr ? least_of_all(*group, own) : own; };
 
   const auto all = [&](bool own) { return least(own ? 1 : 0) == 1; };
+  const auto any = [&](bool own) { return !all(!own); };
   std::optional<Planner> planner;
   const auto plan = [&](bool streams) {
     planner.emplace(files, settings, device, Choices{true, streams});
@@ -349,7 +354,7 @@ LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Devi
       planner.emplace(files, settings, device, Choices{false, streams});
   };
   plan(false);
-  if (!all(!planner->should_stream())) plan(true);
+  if (any(planner->should_stream())) plan(true);
   planner->set_chunks(least(planner->plan().capacity.prompt_chunks));
   planner->set_context(least(planner->plan().max_context));
   planner->give_the_rest_to_experts();

@@ -25,7 +25,8 @@ struct LoadPlan {
   Paging paging;
   Capacity capacity;
   MemoryPlan memory;
-  int64_t host_needed = 0;  // Beside a GPU.
+  int64_t host_needed = 0;    // Beside a GPU.
+  int64_t process_bytes = 0;  // What `memory` keeps for all else.
   std::optional<Shortfall> shortfall;
 };
 

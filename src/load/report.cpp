@@ -65,17 +65,18 @@ auto with_plan(const ModelSource& model, const Settings& settings, const Use& us
   return use(plan_load(files, settings, *device), files, *device);
 }
 
-ModelInfo describe_with(const ModelSource& model, const Settings& settings) {
+ModelInfo describe_with(const ModelSource& model, const Settings& settings,
+                        bool times_disk = true) {
   return with_plan(model, settings,
                    [&](const LoadPlan& plan, const ModelFiles& files, const Device& device) {
-                     return report(plan, files, settings, device);
+                     return report(plan, files, settings, device, times_disk);
                    });
 }
 
 }  // namespace
 
 ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
-                 const Device& device) {
+                 const Device& device, bool times_disk) {
   MemoryPlan memory = plan.memory;
   double bytes_read = 0;
   for (const PlannedWeight& weight : plan.weights.weights)
@@ -102,7 +103,7 @@ ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& 
           .draft_layer = word_for(plan.draft_layer),
           .fits = !plan.shortfall,
           .step_tokens = settings.prefill_chunk * plan.capacity.prompt_chunks,
-          .disk = forecast(plan, files, settings)};
+          .disk = forecast(plan, times_disk ? files.largest_file() : std::nullopt, settings)};
 }
 
 void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& settings) {
@@ -110,28 +111,30 @@ void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& 
   const MemoryPlan& memory = plan.memory;
   const int64_t rest = memory.total - memory.weights;
   const bool streams = memory.disk_weights > 0;
-  const auto available = [&](int64_t bytes) {
-    if (!settings.memory_left || (settings.gpu && bytes != memory.host_available))
-      return format_bytes(bytes) + " is available";
-    return concat(format_bytes(bytes),
-                  " is available, with memory=", format_bytes(*settings.given.memory),
-                  " for the whole process");
+  // Rounded up, since the next process may be a little larger.
+  const auto available = [&](int64_t bytes, int64_t needed, bool is_ram) {
+    const std::string text = format_bytes(bytes) + " is available";
+    if (!is_ram || !settings.memory || bytes < *settings.memory - plan.process_bytes) return text;
+    const int64_t mebibytes = round_up<int64_t>(((needed + plan.process_bytes) >> 20) + 8, 16);
+    return concat(text, " under memory=", format_bytes(*settings.memory),
+                  ", which would have to be ", mebibytes, "MiB");
   };
-  const std::string needs = concat(
-      streams && !settings.gpu ? "even with its routed experts on disk, " : "",
-      settings.seat.ranks > 1 ? "each rank needs " : "the model needs ", format_bytes(memory.total),
-      settings.gpu ? " of GPU" : " of", " memory, but ", available(memory.available), ": ");
+  const std::string in_host = available(memory.host_available, plan.host_needed, true);
+  const std::string needs =
+      concat(streams && !settings.gpu ? "even with its routed experts on disk, " : "",
+             settings.seat.ranks > 1 ? "each rank needs " : "the model needs ",
+             format_bytes(memory.total), settings.gpu ? " of GPU" : " of", " memory, but ",
+             available(memory.available, memory.total, settings.is_on_cpu()), ": ");
   switch (*plan.shortfall) {
     case Shortfall::kHostExperts: {
       if (streams) {
         fail("even on disk, the experts that the GPU has no room for need ",
-             format_bytes(plan.host_needed), " of RAM, but ", available(memory.host_available));
+             format_bytes(plan.host_needed), " of RAM, but ", in_host);
       }
       const std::string advice =
           suggest_weights(plan, files, memory.host_available + memory.weights);
       fail("the experts that stay in RAM take ", format_bytes(memory.host_weights), ", but ",
-           available(memory.host_available), advice.empty() ? "" : ": as for all the weights, ",
-           advice);
+           in_host, advice.empty() ? "" : ": as for all the weights, ", advice);
     }
     case Shortfall::kKvCache:
       fail(needs, "cache and scratch take ", format_bytes(memory.cache + memory.scratch),
@@ -152,9 +155,10 @@ ModelInfo describe(const ModelSource& model, const Options& options) {
   return describe_with(model, Settings(options));
 }
 
-ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks) {
+ModelInfo describe_for_ranks(const ModelSource& model, const Options& options, int ranks,
+                             bool times_disk) {
   require(ranks >= 1, "ranks must be at least 1, not ", ranks);
-  return describe_with(model, Settings(options, {0, ranks, 0, ranks, ranks}));
+  return describe_with(model, Settings(options, {0, ranks, 0, ranks, ranks}), times_disk);
 }
 
 void require_fit(const ModelSource& model, const Options& options) {

@@ -78,7 +78,11 @@ std::optional<int64_t> Settings::parse_memory() const {
   if (!given.memory) return {};
   require(*given.memory >= 1 << 20, "memory is counted in bytes, so ", *given.memory,
           " is too little: give a size such as 48GiB");
-  return *given.memory - resident_memory();
+  return given.memory;
+}
+
+std::optional<int64_t> Settings::memory_left() const {
+  return memory ? std::optional(*memory - resident_memory()) : std::nullopt;
 }
 
 }  // namespace abyssal

@@ -48,6 +48,8 @@ class Settings {
 
   bool is_on_cpu() const { return given.device == "cpu" && !given.plugin; }
 
+  std::optional<int64_t> memory_left() const;  // Of `memory`, beside the process as it is now.
+
   Options given;  // For messages, and for the switches, which need no parsing.
   Seat seat;
   std::span<const Family> families = published_families();
@@ -65,7 +67,7 @@ class Settings {
   std::optional<int> max_context = bounded("max_context", given.max_context, 1, kMaxContext);
   std::optional<int> draft_tokens = bounded("draft_tokens", given.draft_tokens, 0, kMaxDrafts);
   std::optional<double> yarn_beta_fast = parse_beta_fast();
-  std::optional<int64_t> memory_left = parse_memory();  // Of `given.memory`, beside the process.
+  std::optional<int64_t> memory = parse_memory();
   // For tests, whose models are smaller than any process: experts stay on disk, with this much RAM.
   std::optional<int64_t> expert_cache;
 

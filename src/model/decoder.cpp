@@ -103,8 +103,9 @@ std::array<std::optional<Token>, kLogitRows> Decoder::sample_on_device(Tensor lo
 }
 
 void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
-  for (int first = 0; first < states.rows; first += kLogitRows) {
-    const Tensor rows = logits(states.slice_rows(first, std::min(kLogitRows, states.rows - first)));
+  const int step = workspace_.activations().logits.rows;
+  for (int first = 0; first < states.rows; first += step) {
+    const Tensor rows = logits(states.slice_rows(first, std::min(step, states.rows - first)));
     if (!reader.take) continue;
     const auto drawn = sample_on_device(rows, first, reader);
     for (int row = 0; row < rows.rows; ++row) {

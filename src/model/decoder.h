@@ -18,7 +18,8 @@ class Decoder {
   void prepare(const Batch& batch) { workspace_.prepare(batch); }
   // Returns the states of the batch's output rows. Allocates nothing and reads nothing back.
   Tensor forward();
-  // Of up to kLogitRows states; valid until the next call. Only rank 0 gets them whole.
+  // Of up to kLogitRows states, and no more than a chunk has; valid until the next call. Only rank
+  // 0 gets them whole.
   Tensor logits(Tensor states);
   // Of any number of states. Other ranks than 0 pass an empty reader.
   void read_logits(Tensor states, const LogitsReader& reader);

@@ -29,7 +29,7 @@ class Layer {
   std::unique_ptr<AttentionBlock> attention_;
   std::unique_ptr<Residual> around_mlp_;
   std::unique_ptr<Block> mlp_;
-  const MixtureOfExperts* guesser_ = nullptr;  // That, if it takes guesses.
+  const MixtureOfExperts* guesser_ = nullptr;  // `mlp_`, if it takes guesses.
 };
 
 }  // namespace abyssal

@@ -58,8 +58,12 @@ void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
   ExpertWork work = route(pass, x);
   if (runner_ == nullptr) {  // The shared expert joins the routed ones' task list.
     if (shared_) work.shared = &*shared_;
-    ops.begin_experts(work);
-    ops.finish_experts(work, out);
+    const auto run = [&](int first, int rows) {
+      const ExpertWork own = work.slice_rows(first, rows);
+      ops.begin_experts(own);
+      ops.finish_experts(own, out.slice_rows(first, rows));
+    };
+    on_disk_ != nullptr ? run(0, x.rows) : pass.in_chunks(x.rows, run);
   } else {  // It runs here while they run elsewhere.
     const Tensor shared = pass.activations.shared.first_rows(x.rows);
     runner_->begin_experts(work);

@@ -37,8 +37,9 @@ Ceilings measure_ceilings(const Options& options) {
 
   // Far more than any cache holds.
   const int64_t share = std::max((int64_t{1} << 30) / threads, int64_t{32} << 20) / 4096 * 4096;
-  require(threads * share <= std::min(available_memory(), settings.memory_left.value_or(INT64_MAX)),
-          "measuring bandwidth needs ", format_bytes(threads * share), " of memory");
+  require(
+      threads * share <= std::min(available_memory(), settings.memory_left().value_or(INT64_MAX)),
+      "measuring bandwidth needs ", format_bytes(threads * share), " of memory");
   const Mapping memory(threads * share, Mapping::Pages::kHuge);
   pool.run(threads, [&](int task, int) { std::memset(memory.data() + task * share, 1, share); });
 

@@ -25,8 +25,9 @@ class TinyModel {
       tokens_[i] = static_cast<Token>(i * i % config_.vocab_size);
   }
 
-  Decoder decoder(const Placement& placement, CacheFormat cache = CacheFormat::kF32) const {
-    return {config_, weights_, placement, cache, kCapacity};
+  Decoder decoder(const Placement& placement, CacheFormat cache = CacheFormat::kF32,
+                  const Capacity& capacity = kCapacity) const {
+    return {config_, weights_, placement, cache, capacity};
   }
 
   // Positions [begin, end) of one of two sequences, with logits for the last `outputs` of them.
@@ -90,6 +91,22 @@ TEST_P(Decoders, EveryTableAndPlacementGivesTheReferencesLogits) {
           << table->name;
     }
   }
+}
+
+// As on a GPU that holds some layers' experts, while others are on disk.
+TEST_P(Decoders, ALongBatchTakesResidentExpertsAChunkAtATime) {
+  const TinyModel model(WeightFormat::kQ4, GetParam());
+  const auto backend = make_backend(Settings());
+  Decoder decoder =
+      model.decoder({*backend}, CacheFormat::kF32,
+                    {.rows = 16, .pages = 8, .sliding_pages = 8, .streamed_rows = 240});
+  Batch whole;
+  check::Outcome expected;
+  for (int begin = 0; begin < 240; begin += 16) {
+    expected = model.run(*backend, decoder, begin, begin + 16, 1);
+    model.append(whole, 0, begin, begin + 16, begin == 224 ? 1 : 0);
+  }
+  EXPECT_EQ(model.run(*backend, decoder, whole).values, expected.values);
 }
 
 TEST_P(Decoders, DecodeRowsIgnoreEachOtherAndTheirBatchMates) {

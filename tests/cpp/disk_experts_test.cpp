@@ -58,23 +58,23 @@ Options with_short_chunks(int threads = 1) {
 }
 
 // Long steps, a prompt that is scored, drafts, and decode rows beside a prompt.
-std::vector<Request> ragged_requests() {
-  std::vector<Request> requests = {request_for(random_tokens(300, 1), 6),
+std::vector<Request> ragged_requests(int long_prompt) {
+  std::vector<Request> requests = {request_for(random_tokens(long_prompt, 1), 6),
                                    request_for(random_tokens(5, 2), 12),
                                    request_for(random_tokens(70, 3), 3)};
   requests[2].prompt_logprobs = kTinyVocab;
   return requests;
 }
 
-void expect_same_bits(const TinyCheckpoint& model, const Options& options) {
+void expect_same_bits(const TinyCheckpoint& model, const Options& options, int long_prompt = 300) {
   const std::vector<Completion> expected =
-      DiskEngine(model, options, {}).generate(ragged_requests());
+      DiskEngine(model, options, {}).generate(ragged_requests(long_prompt));
   for (const double share : {0.0, 0.3, 1.0}) {
     DiskEngine engine(model, options, share);
-    const std::vector<Completion> actual = engine.generate(ragged_requests());
+    const std::vector<Completion> actual = engine.generate(ragged_requests(long_prompt));
     for (size_t i = 0; i < expected.size(); ++i)
       EXPECT_TRUE(agree(expected[i], actual[i])) << share;
-    EXPECT_EQ(engine.runner().info().step_tokens, 8 * 32);
+    EXPECT_EQ(engine.runner().info().step_tokens, 8 * *options.prefill_chunk);
     EXPECT_GT(engine.reads().guessed, 0);
   }
 }
@@ -86,6 +86,19 @@ TEST(DiskExperts, GiveTheBitsOfResidentOnesWithSelectionsThatLayersShare) {
 TEST(DiskExperts, GiveTheBitsOfResidentOnesInV4) {
   const TinyCheckpoint model(with_changes(kTinyV4Changes, kManyExperts), WeightFormat::kFp8);
   expect_same_bits(model, with_short_chunks(2));
+}
+
+TEST(DiskExpertsAlone, GiveTheBitsOfResidentOnesWhenAStepCrossesSlidingPages) {
+  Options options = with_short_chunks();
+  options.prefill_chunk = 128;
+  expect_same_bits(TinyCheckpoint(kTinyV4Changes), options, 900);
+}
+
+TEST(DiskExpertsAlone, GiveTheBitsOfResidentOnesWithChunksOfAFewRows) {
+  Options options = with_short_chunks();
+  options.prefill_chunk = 4;
+  options.max_sequences = 1;
+  expect_same_bits(TinyCheckpoint(R"({"hidden_size": 1024})"), options, 40);
 }
 
 TEST(DiskExpertsAlone, GiveTheBitsOfResidentOnesOnTheReference) {

@@ -63,6 +63,14 @@ TEST_P(ReadBuffers, RangesStayWhileLaterOnesAreRead) {
   for (int i = 0; i < 100; ++i) EXPECT_EQ(std::memcmp(ranges[i], &contents_[i], 10000), 0);
 }
 
+TEST_P(ReadBuffers, ARelativePathOutlivesItsWorkingFolder) {
+  const std::filesystem::path before = std::filesystem::current_path();
+  current_path(folder_.path());
+  file_ = std::make_unique<File>("file", std::get<File::Mode>(GetParam()));
+  current_path(before);
+  EXPECT_TRUE(is_sound());
+}
+
 TEST_P(ReadBuffers, AFileSystemMayRefuseDirectReads) {
   const FaultyDisk disk(FaultyDisk::Fault::kNoDirectReads);
   EXPECT_TRUE(is_sound());

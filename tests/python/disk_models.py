@@ -1,7 +1,6 @@
 """Models with about 100 MB of routed experts, which is enough to keep them on disk."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from tensors import Tensor
 
 TOKENS = checkpoints.random_tokens(300)
 OPTIONS = {"threads": 2, "max_context": 512, "prefill_chunk": 32, "max_sequences": 2}
-_PROCESS_GROWTH = 33 << 20
+_PROCESS_GROWTH = 40 << 20
 _WIDE = {"hidden_size": 256, "moe_intermediate_size": 512, "n_group": 1, "topk_group": 1}
 
 
@@ -40,6 +39,18 @@ def write_safetensors(folder, name, experts, edit=lambda model: None):
     return model.write(folder)
 
 
+def write_spoiled(folder, experts):
+    """Only token 5 chooses the last expert of the first layer, which has a NaN."""
+
+    def spoil(model):
+        table = model.tensors["layers.0.ffn.gate.tid2eid"].data
+        table[:] = [1, experts - 2]
+        table[5] = [1, experts - 1]
+        model.tensors[f"layers.0.ffn.experts.{experts - 1}.w1.scale"].data[0, 0] = 255
+
+    return write_safetensors(folder, "deepseek-v4-fp4", experts, spoil)
+
+
 def write_gguf(folder, name, experts, expert_types, **changes):
     """`expert_types(tensor)` gives those of the routed experts. All else is Q8_0."""
     model = gguf_files.Model(_first_experts(name, experts, **changes))
@@ -57,12 +68,8 @@ def q4_k_m(tensor):
     return gguf_files.Type.Q6_K if "blk.1.ffn_down" in tensor else gguf_files.Type.Q4_K
 
 
-def write_v32_gguf(folder):
-    return write_gguf(folder, "deepseek-v3.2", 160, q4_k_m, qk_nope_head_dim=64, v_head_dim=32)
-
-
-def resident_bytes(field="VmRSS"):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def write_v32_gguf(folder, experts=160):
+    return write_gguf(folder, "deepseek-v3.2", experts, q4_k_m, qk_nope_head_dim=64, v_head_dim=32)
 
 
 def room_for_a_third(path, ranks=1, **options):
@@ -75,7 +82,7 @@ def room_for_a_third(path, ranks=1, **options):
 def with_a_third(path, **options):
     """The arguments of an `LLM` in this process that has about a third of the experts in RAM."""
     room = room_for_a_third(path, **options)
-    return OPTIONS | options | {"memory": resident_bytes() + room}
+    return OPTIONS | options | {"memory": engines.resident_bytes() + room}
 
 
 def outputs_of(llm):
@@ -89,5 +96,5 @@ def run_from_disk(path, options):
     llm = abyssal.LLM(path, **options)
     outputs = outputs_of(llm)
     plan = llm._engine.info.memory
-    spare = options["memory"] - resident_bytes("VmHWM")
+    spare = options["memory"] - engines.resident_bytes("VmHWM")
     return outputs, plan.expert_cache / plan.disk_weights, spare

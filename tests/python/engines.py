@@ -1,6 +1,7 @@
 """Ways to open a model, in this process or in another."""
 
 import os
+import re
 import resource
 import subprocess
 from pathlib import Path
@@ -64,6 +65,10 @@ def refusal(function, *args, **kwargs):
 def logprob_table(completion):
     """[steps, vocabulary], for a completion that asked for the log-probability of every token."""
     return np.array([[value for _, value in sorted(step.best)] for step in completion.logprobs])
+
+
+def resident_bytes(field="VmRSS"):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def refusal_under_limit(kind, size, *arguments):

@@ -11,11 +11,17 @@ import engines
 
 def run_case(folder, options, calls):
     """The results of the calls, where a refusal stands as its message."""
+    if "room" in options:  # For `memory`, beyond what this rank has already.
+        options = options | {"memory": engines.resident_bytes() + options["room"]}
+        del options["room"]
     llm = engines.load(folder, **options)
     results = []
     for method, arguments, keywords in calls:
         try:
-            results.append(getattr(llm, method)(*arguments, **keywords))
+            if method == "misses":
+                results.append(llm._engine._engine.expert_reads.misses)
+            else:
+                results.append(getattr(llm, method)(*arguments, **keywords))
         except abyssal.Error as error:
             results.append(str(error))
     return results

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 
@@ -104,7 +105,17 @@ def test_bench_reports_hits_bytes_and_waiting(model):
 def test_a_model_whose_other_weights_do_not_fit_is_refused_with_what_it_needs(model):
     message = commands.refusal_of("generate", model, "--token-ids", 1, "--memory", "10MiB")
     assert "even with its routed experts on disk, the model needs" in message
-    assert "memory=10.0 MiB" in message
+    [enough] = re.findall(r"under memory=10.0 MiB, which would have to be (\d+MiB)", message)
+    result = commands.run("generate", model, "--token-ids", 1, "-n", 1, "--memory", enough)
+    assert result.returncode == 0, result.stderr
+
+
+def test_logits_count_against_the_limit():
+    llm = engines.load("demo", memory=engines.resident_bytes() + (100 << 20))
+    ballast = np.ones(110 << 20, np.uint8)
+    assert "more memory than is available" in engines.refusal(llm.logits, [1, 2])
+    del ballast
+    assert len(llm.logits([1, 2])) == 2
 
 
 @pytest.mark.parametrize(
@@ -113,7 +124,7 @@ def test_a_model_whose_other_weights_do_not_fit_is_refused_with_what_it_needs(mo
 )
 def test_published_models_share_memory_between_experts_and_context(published_data, name, gibibytes):
     config = published_data / "configs" / f"deepseek-ai--{name}.json"
-    limit = disk_models.resident_bytes() + (gibibytes << 30)
+    limit = engines.resident_bytes() + (gibibytes << 30)
     plan = _core.describe(config, make_options(weights="q4", memory=limit))
     memory = plan.memory
     room = memory.available - memory.weights
@@ -176,19 +187,12 @@ def test_a_file_that_is_renamed_over_stays_in_use(model, scratch):
 
 
 def test_the_server_counts_reads_and_outlives_a_bad_expert(scratch):
-    def spoil(model):
-        """Only token 5 chooses expert 0 of the first layer, which has a NaN."""
-        table = model.tensors["layers.0.ffn.gate.tid2eid"].data
-        table[:] = [1, 2]
-        table[5] = [0, 1]
-        model.tensors["layers.0.ffn.experts.0.w1.scale"].data[0, 0] = 255
-
-    folder = write_safetensors(scratch, "deepseek-v4-fp4", 192, edit=spoil)
+    folder = disk_models.write_spoiled(scratch, 192)
     *flags, memory = memory_flags(folder)
     with servers.serving(*flags, memory + (30 << 20), logs="experts") as server:
         request = {"max_tokens": 1, "temperature": 0}
         message = server.refusal("/v1/completions", 500, prompt=[4, 5, 6], **request)
-        assert "layers.0.ffn.experts.0.w1.scale" in message
+        assert "layers.0.ffn.experts.191.w1.scale" in message
         assert server.http.get("/health").status_code == 200
         for _ in range(2):
             server.answer("/v1/completions", prompt=[4, 6, 7], **request)

@@ -29,7 +29,7 @@ def info(
     spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
-    """Show a model's architecture and memory, from its config alone."""
+    """Show a model's architecture and memory, without loading it."""
     options = dataclasses.replace(engine, expert_split=spread.expert_split).options()
     source = shape.source(model, locate_config)
     ranks = len(spread.processors()) or 1
@@ -50,7 +50,9 @@ def _report(
     plan: _core.ModelInfo, source: Path | _core.Shape, options: _core.Options, ranks: int
 ) -> dict[str, Any]:
     def plan_with(**formats: str) -> _core.ModelInfo:
-        return _core.describe_for_ranks(source, with_formats(options, **formats), ranks)
+        return _core.describe_for_ranks(
+            source, with_formats(options, **formats), ranks, times_disk=False
+        )
 
     interpreter = _resident_bytes()
 
@@ -68,7 +70,7 @@ def _report(
         longest = with_formats(options, cache=cache)
         longest.max_context = plan.architecture.max_positions
         longest.draft_tokens = plan.draft_tokens
-        memory = _core.describe_for_ranks(source, longest, ranks).memory
+        memory = _core.describe_for_ranks(source, longest, ranks, times_disk=False).memory
         return {"bytes_per_token": memory.cache_per_token, "windows": memory.cache_windows}
 
     sampling = fields_of(plan.default_sampling)

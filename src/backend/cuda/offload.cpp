@@ -53,9 +53,7 @@ void OffloadedExperts::HostCallback::run(void* erased) {
   int live = 0;
   while (live < out.rows && *all.routing.experts.at(live) != kNoExpert) ++live;
   std::fill(out.at(live), out.at(out.rows), 0.0F);
-  ExpertWork work = all;
-  work.x = all.x.first_rows(live);
-  work.routing = {all.routing.experts.first_rows(live), all.routing.weights.first_rows(live)};
+  const ExpertWork work = all.slice_rows(0, live);
   try {
     host.begin_experts(work);
     host.finish_experts(work, out.first_rows(live));

@@ -38,12 +38,16 @@ template <WeightFormat kFormat, int kColumns, int kBytes, auto kDecode, int kRow
   constexpr int kScaleBytes = Type{0, "", kFormat, kColumns, kBytes}.scale_bytes();
   using Scale = std::conditional_t<kScaleBytes == 4, uint32_t, uint16_t>;
   bool is_finite = true;
+  Lookahead ahead(rows.first, panel, kPanelRows * rows.stride);
   for (int64_t row = 0; row < kPanelRows; row += kLaneRows) {
     PanelWriter<kFormat> out(panel, row);
     StoredBlock in{rows.first + row * rows.stride, rows.stride};
     if constexpr (kScaleBytes > 0) out.header(kRows == 1 ? in.u32(0) : in.across<Scale>(0));
     in.bytes += kRows * (kScaleBytes + int64_t{first} * kBytes);
-    for (int i = 0; i < count; ++i, in.bytes += int64_t{kRows} * kBytes) kDecode(in, out);
+    for (int i = 0; i < count; ++i, in.bytes += int64_t{kRows} * kBytes) {
+      ahead.advance<kLaneRows * kBytes>();
+      kDecode(in, out);
+    }
     is_finite &= out.is_finite();
   }
   return is_finite;

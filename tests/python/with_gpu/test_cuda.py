@@ -8,6 +8,7 @@ import pytest
 
 import abyssal
 import commands
+import disk_models
 import engines
 import gguf_files
 import golden
@@ -75,6 +76,23 @@ def test_experts_in_ram_may_have_any_type(tmp_path):
     for experts in ("auto", "cpu"):
         logits = engines.load(path, device="cuda", experts=experts, max_context=64).logits(range(9))
         assert golden.relative_errors(logits, expected).max() < 0.05
+
+
+def test_experts_on_disk_give_the_bits_of_those_in_ram(tmp_path):
+    """A long step, replayed decode steps, and then a file that fails under the driver's thread."""
+    path = disk_models.write_v32_gguf(tmp_path)
+    options = disk_models.OPTIONS | {"device": "cuda", "prefill_chunk": 8, "draft_tokens": 0}
+
+    def logprobs_of(llm):
+        [completion] = llm.generate([disk_models.TOKENS[:20]], 4, ignore_eos=True, logprobs=96)
+        return engines.logprob_table(completion)
+
+    expected = logprobs_of(abyssal.LLM(path, **options))
+    llm = abyssal.LLM(path, memory=engines.resident_bytes() + (85 << 20), **options)
+    assert llm._engine.info.memory.disk_weights > 0
+    np.testing.assert_array_equal(logprobs_of(llm), expected)
+    os.truncate(path, 0)
+    assert "model.gguf' was truncated" in engines.refusal(logprobs_of, llm)
 
 
 def test_the_server_answers_with_experts_in_ram():

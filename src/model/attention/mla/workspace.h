@@ -47,7 +47,7 @@ struct MlaWorkspace final : AttentionWorkspace {
   Tensor index_keys;
   Tensor index_queries;
   Tensor index_head_weights;
-  IndexTensor selection;   // This chunk's part of the next.
+  IndexTensor selection;   // This chunk's rows of `selections`.
   IndexTensor selections;  // They stay for any later layers that have no indexer of their own.
 };
 
