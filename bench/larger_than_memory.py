@@ -41,7 +41,7 @@ def write_large_model() -> Path:
 def decode_round(model: Path, tokens: int, peer: Path | None) -> dict[str, float]:
     disk.make_cold(model)
     before = disk.read_rate(model)
-    # The prompt fills the cache, as a peer's warm-up does the page cache.
+    # The prompt fills the cache, as the peer's first run does the page cache.
     _, ours = programs.abyssal("bench", model, "-p", 64, "-n", tokens, "-r", 1)
     rate = (before + disk.read_rate(model)) / 2
     limit = rate / ours["disk"]["missed_bytes_per_token"]
@@ -54,7 +54,7 @@ def decode_round(model: Path, tokens: int, peer: Path | None) -> dict[str, float
     if peer is None:
         return figures
     disk.make_cold(model)
-    flags = ("-m", model, "-p", 64, "-n", tokens, "-r", 2, "--defer-experts", "-o", "json")
+    flags = ("-m", model, "-p", 0, "-n", tokens, "-r", 2, "--defer-experts", "-o", "json")
     samples = re.findall(r'"samples_ts": \[[^\]]*?([\d.]+) \]', programs.run(peer, *flags))
     theirs = float(samples[-1])
     return figures | {"the peer": theirs, "times the peer": ours["tokens_per_second"] / theirs}
@@ -109,7 +109,7 @@ def main() -> None:
         "--peer", type=Path, help="ik_llama.cpp's llama-bench, which maps the same file"
     )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=48, help="to decode in each run")
+    parser.add_argument("--tokens", type=int, default=32, help="to decode in each run")
     parser.add_argument("--keep", action="store_true", help="keep the large model")
     arguments = parser.parse_args()
 

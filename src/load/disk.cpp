@@ -1,5 +1,7 @@
 #include "load/disk.h"
 
+#include <cmath>
+
 #include "core/random.h"
 #include "core/stopwatch.h"
 #include "core/system.h"
@@ -9,7 +11,8 @@ namespace abyssal {
 
 // As misses are read: directly, in pieces from all over the file, and several at once.
 double measure_disk(const File& file, int threads) {
-  constexpr int kReads = 96;
+  constexpr int kRounds = 3;  // The first warms up, and noise only ever slows one down.
+  constexpr int kReads = 32;
   const int64_t bytes = std::min(kDirectReadBytes, file.size());
   ThreadPool pool(direct_readers(threads));
   std::vector<ReadBuffer> buffers;
@@ -19,8 +22,12 @@ double measure_disk(const File& file, int threads) {
     const uint64_t offset = random_bits(0, index) % (file.size() - bytes + 1);
     buffers[worker].read(file, static_cast<int64_t>(offset), bytes);
   };
-  pool.run(2 * pool.size(), [&](int index, int worker) { read(kReads + index, worker); });
-  return static_cast<double>(kReads * bytes) / seconds_taken([&] { pool.run(kReads, read); });
+  double least = INFINITY;
+  for (int first = 0; first < kRounds * kReads; first += kReads) {
+    const auto round = [&](int index, int worker) { read(first + index, worker); };
+    least = std::min(least, seconds_taken([&] { pool.run(kReads, round); }));
+  }
+  return static_cast<double>(kReads * bytes) / least;
 }
 
 // The page cache would hold up a fast disk, and take cores from repacking. But it keeps up with a
