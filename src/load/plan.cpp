@@ -22,7 +22,8 @@ constexpr int kLeastCachedSequences = 16;
 // With experts on disk, whatever the context takes is lost to them. So unasked it has at most a
 // fifth of what the other weights leave, or a third with V4's windows, and no more than this.
 constexpr int kMostContextBesideDisk = 131072;
-// A step then has up to so many chunks of prompts, within an eighth of that memory.
+// A step then has up to so many chunks of prompts, within a third of that memory. Where that
+// binds, a prompt's speed is in proportion to them, and decode misses nearly everything anyway.
 constexpr int kMostChunks = 8;
 
 // Under `memory`, a process needs some beyond the plan and what it has already: for Python's
@@ -191,7 +192,7 @@ class Planner {
              sliding_page_bytes_ * sliding_pages_for(plan_.paging, 0, rows_of(chunks));
     };
     chunks_ = std::clamp(kMaxContext / settings_.prefill_chunk, 1, kMostChunks);
-    while (chunks_ > 1 && bytes_for(chunks_) - bytes_for(1) > room / 8) --chunks_;
+    while (chunks_ > 1 && bytes_for(chunks_) - bytes_for(1) > room / 3) --chunks_;
   }
 
   // All that a GPU hasn't taken.
@@ -246,6 +247,10 @@ class Planner {
       const int page = plan_.paging.page_tokens;
       const int shorter = plan_.max_context * 7 / 8 / page * page;
       set_context(std::max(shorter, kLeastAutomaticContext));
+    }
+    while (chunks_ > 1 && !fits_easily()) {
+      --chunks_;
+      set_context(plan_.max_context);
     }
   }
 
