@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,18 @@ def read_rate(path: Path, seconds: float = 1) -> float:
     return max(
         _read_rate(path, *way, seconds) for way in ((8, _MIB), (4, 8 * _MIB), (16, 2 * _MIB))
     )
+
+
+def read_rate_beside_work(path: Path) -> float:
+    """While every core spins at the lowest priority. A virtual disk may share the host's cores."""
+    spin = ("chrt", "--idle", "0", "sh", "-c", "while :; do :; done")
+    spinners = [subprocess.Popen(spin) for _ in os.sched_getaffinity(0)]
+    try:
+        return read_rate(path)
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
 
 
 def _read_rate(path: Path, readers: int, size: int, seconds: float) -> float:

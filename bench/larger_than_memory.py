@@ -47,6 +47,7 @@ def decode_round(model: Path, tokens: int, peer: Path | None) -> dict[str, float
     limit = rate / ours["disk"]["missed_bytes_per_token"]
     figures = {
         "the disk, GB/s": rate / 1e9,
+        "the disk while the cores are busy": disk.read_rate_beside_work(model) / 1e9,
         "hits": ours["disk"]["hit_rate"],
         "decode, tokens/s": ours["tokens_per_second"],
         "that, of what the disk allows": ours["tokens_per_second"] / limit,
@@ -60,24 +61,21 @@ def decode_round(model: Path, tokens: int, peer: Path | None) -> dict[str, float
     return figures | {"the peer": theirs, "times the peer": ours["tokens_per_second"] / theirs}
 
 
-def third_round(model: Path, tokens: int) -> dict[str, float]:
+def prompt_round(model: Path) -> dict[str, float]:
     """On a model that fits, so that there is a resident speed to compare with."""
-    third = ("--memory", model.stat().st_size // 3)
-    sizes = ("-p", PROMPT, "-n", tokens, "-r", 1)
-    resident = [each["tokens_per_second"] for each in programs.abyssal("bench", model, *sizes)]
+    command = ("bench", model, "-p", PROMPT, "-n", 0, "-r", 1)
+    [resident] = programs.abyssal(*command)
     disk.make_cold(model)
     rate = disk.read_rate(model)
-    streamed = programs.abyssal("bench", model, *sizes, *third)
-    figures = {"the disk, GB/s": rate / 1e9}
-    for own, in_ram in zip(streamed, resident, strict=True):
-        limit = min(in_ram, rate / own["disk"]["missed_bytes_per_token"])
-        figures |= {
-            f"{own['phase']} in RAM, tokens/s": in_ram,
-            f"{own['phase']} with a third": own["tokens_per_second"],
-            f"{own['phase']}, of the lower of RAM's and the disk's": own["tokens_per_second"]
-            / limit,
-        }
-    return figures
+    [streamed] = programs.abyssal(*command, "--memory", model.stat().st_size // 3)
+    allowed = rate / streamed["disk"]["missed_bytes_per_token"]
+    return {
+        "prefill in RAM, tokens/s": resident["tokens_per_second"],
+        "what the disk allows": allowed,
+        "with memory at a third": streamed["tokens_per_second"],
+        "that, of the lower": streamed["tokens_per_second"]
+        / min(resident["tokens_per_second"], allowed),
+    }
 
 
 def serve(model: Path) -> None:
@@ -114,7 +112,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     small = peer_model.written(programs.BUILD, FEW_LAYERS, MIX, SHAPE)
-    report(small, arguments.rounds, lambda: third_round(small, arguments.tokens))
+    report(small, arguments.rounds, lambda: prompt_round(small))
     large = write_large_model()
     try:
         report(

@@ -29,7 +29,7 @@ def seconds_to_load(model: Path) -> float:
 
 def one_round(model: Path, file: Path) -> dict[str, float]:
     disk.make_cold(file)
-    rate = disk.read_rate(file)
+    busy_rate, rate = disk.read_rate_beside_work(file), disk.read_rate(file)
     cold = file.stat().st_size / seconds_to_load(model)
     disk.seconds_to_read(file)
     reading, first_token = disk.seconds_to_read(file), seconds_to_first_token(model)
@@ -39,6 +39,7 @@ def one_round(model: Path, file: Path) -> dict[str, float]:
         "the whole command, to its first token, s": first_token,
         "that, in readings": first_token / reading,
         "the disk, GB/s": rate / 1e9,
+        "the disk while the cores are busy": busy_rate / 1e9,
         "loading it cold, GB/s": cold / 1e9,
         "that, of the disk's rate": cold / rate,
     }

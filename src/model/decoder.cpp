@@ -44,14 +44,19 @@ void Decoder::run_layers() {
   const Activations& activations = pass.activations;
   const Tensor stream = activations.stream.first_rows(workspace_.rows());
   workspace_.embed(*embedding_, stream);
-  for (const Layer& layer : layers_) {
-    const bool is_last = &layer == &layers_.back();
-    if (!is_last || draft_layer_ || workspace_.output_rows() == stream.rows)
-      layer.guess_experts(pass, stream);
+  // The last layer's experts may see only the rows that need logits.
+  const bool needs_all = draft_layer_ || workspace_.output_rows() == stream.rows;
+  const std::span<const Layer> guessed =
+      std::span(layers_).first(layers_.size() - (needs_all ? 0 : 1));
+  for (size_t index = 0; index < layers_.size(); ++index) {
+    const Layer& layer = layers_[index];
+    // With the next layer's too, the disk has work even where this one misses nothing.
+    for (size_t ahead = index; ahead < std::min(index + 2, guessed.size()); ++ahead)
+      guessed[ahead].guess_experts(pass, stream);
     workspace_.for_each_chunk([&](const Pass& own, int first, int rows) {
       layer.add_attention(own, stream.slice_rows(first, rows));
     });
-    if (!is_last) layer.add_mlp(pass, stream);
+    if (&layer != &layers_.back()) layer.add_mlp(pass, stream);
   }
 
   const Tensor kept = activations.kept.first_rows(workspace_.output_rows());

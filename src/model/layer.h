@@ -14,7 +14,8 @@ class Layer {
   Layer(const ModelConfig& config, int index, const Loader& weights,
         const AttentionWorkspace& workspace, CacheFormat format, const Capacity& capacity);
 
-  // Routes the stream as it is before attention, so that experts on disk are read meanwhile.
+  // Routes the stream as it is some time before the MLP, so that experts on disk are read
+  // meanwhile.
   void guess_experts(const Pass& pass, Tensor stream) const;
   void add_attention(const Pass& pass, Tensor stream) const;
   void add_mlp(const Pass& pass, Tensor stream) const;

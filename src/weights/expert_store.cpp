@@ -22,7 +22,7 @@ class ExpertStore::Layer final : public ExpertSource {
         store_(store),
         // Enough to keep a disk busy, and too few for a prompt to flush the pool.
         most_ahead_(std::clamp(pool_slots / 8, 8, 32)),
-        most_guesses_(std::min(most_ahead_, pool_slots / 2)) {}
+        most_guesses_(std::min(most_ahead_, std::max(pool_slots / 4, 1))) {}
 
   void guess(std::span<const int> likely) override {
     if (has_failed()) return;
@@ -38,8 +38,11 @@ class ExpertStore::Layer final : public ExpertSource {
   }
 
   void want(std::span<const int> choices, int rows) override {
-    store_.queue().settle_guesses(
-        [&](int slot) { return choices[store_.slots_[slot].expert] > 0; });
+    store_.queue().judge_guesses([&](int index) {
+      using enum ReadQueue::Verdict;
+      const Slot& slot = store_.slots_[index];
+      return slot.layer != this ? kOpen : choices[slot.expert] > 0 ? kRight : kWrong;
+    });
     store_.collect(false);
     cache().count(place, choices, rows);
     for (int expert = 0; expert < std::ssize(choices); ++expert) {
@@ -99,18 +102,14 @@ class ExpertStore::Layer final : public ExpertSource {
 
 ExpertStore::ExpertStore(const WeightPlan& plan, const ExpertPools& pools, const OpenWeight& open,
                          ThreadPool& pool, int threads)
-    : threads_(direct_readers(threads)), memory_(pools.bytes(), Mapping::Pages::kHuge) {
+    : threads_(direct_readers(threads)),
+      bytes_(pools.bytes()),
+      memory_(bytes_, Mapping::Pages::kHuge) {
   std::vector<int> pool_slots;
   for (std::byte* next = memory_.data(); const ExpertPools::Pool& each : pools.pools) {
     pool_slots.push_back(each.slots);
     for (int i = 0; i < each.slots; ++i, next += each.slot_bytes) slots_.push_back({next});
   }
-  // Taken now, or whoever plans next would count on this memory too.
-  constexpr int64_t kRun = 32 << 20;
-  pool.run(static_cast<int>(ceil_div(pools.bytes(), kRun)), [&](int run, int) {
-    for (int64_t at = run * kRun; at < std::min((run + 1) * kRun, pools.bytes()); at += 4096)
-      memory_.data()[at] = std::byte{0};
-  });
 
   // The plan has them by layer and expert, each as gate, up and down.
   std::vector<int> pool_of_layer;
@@ -128,6 +127,19 @@ ExpertStore::ExpertStore(const WeightPlan& plan, const ExpertPools& pools, const
   }
   cache_.emplace(pools.experts_in_layer, std::move(pool_of_layer), pool_slots);
   queue();
+}
+
+void ExpertStore::take_memory(ThreadPool& pool, const std::function<void(int64_t)>& advance) {
+  constexpr int64_t kRun = 16 << 20;
+  for (int64_t first = 0; first < bytes_; first += pool.size() * kRun) {
+    const int64_t end = std::min(first + pool.size() * kRun, bytes_);
+    pool.run(pool.size(), [&](int run, int) {
+      for (int64_t at = first + run * kRun; at < std::min(first + (run + 1) * kRun, end);
+           at += 4096)
+        memory_.data()[at] = std::byte{0};
+    });
+    advance(end - first);
+  }
 }
 
 ExpertStore::~ExpertStore() { leave_parents_queue(); }
@@ -156,7 +168,11 @@ bool ExpertStore::start_read(const Layer& layer, int expert, bool is_guess) {
   const int index = cache_->claim(layer.place, expert);
   if (index == ExpertCache::kNone) return false;
   Slot& slot = slots_[index];
-  slot = {.data = slot.data, .expert = expert, .is_reading = true, .is_guess = is_guess};
+  slot = {.data = slot.data,
+          .layer = &layer,
+          .expert = expert,
+          .is_reading = true,
+          .is_guess = is_guess};
   std::array<ReadQueue::Target, 3> targets{};
   for (int i = 0; i < 3; ++i) {
     const Layer::Matrix& matrix = layer.matrices[3L * expert + i];

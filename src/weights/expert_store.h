@@ -20,6 +20,10 @@ class ExpertStore {
   ExpertStore(ExpertStore&&) = delete;
   ~ExpertStore();
 
+  // Before the first pass, or whoever plans next would count on that memory too. `advance` is told
+  // of each so many bytes.
+  void take_memory(ThreadPool& pool, const std::function<void(int64_t)>& advance);
+
   ExpertSource* layer(int index) const;  // Null if its experts aren't streamed.
 
   // After every pass, however it ended. Leaves no read under way, and throws what made one fail.
@@ -34,7 +38,8 @@ class ExpertStore {
 
   struct Slot {
     std::byte* data = nullptr;
-    int expert = 0;  // In its layer.
+    const Layer* layer = nullptr;
+    int expert = 0;
     bool is_reading = false;
     bool is_guess = false;  // It was read on a guess for this turn of its layer.
     bool is_held = false;
@@ -50,6 +55,7 @@ class ExpertStore {
   int threads_;
   std::vector<std::unique_ptr<Layer>> layers_;  // In the cache's order.
   std::optional<ExpertCache> cache_;
+  int64_t bytes_;
   Mapping memory_;
   std::vector<Slot> slots_;
   int reading_ = 0;  // Slots.

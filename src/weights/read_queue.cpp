@@ -43,11 +43,14 @@ void ReadQueue::add(int id, std::span<const Target> targets, bool is_guess) {
   has_work_.notify_all();
 }
 
-void ReadQueue::settle_guesses(const std::function<bool(int)>& keep) {
+void ReadQueue::judge_guesses(const std::function<Verdict(int)>& verdict_on) {
   const std::lock_guard lock(mutex_);
-  for (const Piece& piece : guessed_)
-    keep(piece.id) ? wanted_.push_back(piece) : end_piece(piece.id, false);
-  guessed_.clear();
+  std::erase_if(guessed_, [&](const Piece& piece) {
+    const Verdict verdict = verdict_on(piece.id);
+    if (verdict == Verdict::kRight) wanted_.push_back(piece);
+    if (verdict == Verdict::kWrong) end_piece(piece.id, false);
+    return verdict != Verdict::kOpen;
+  });
 }
 
 void ReadQueue::drop_all() {

@@ -32,8 +32,9 @@ class ReadQueue {
 
   // A guess is read only while nothing else waits.
   void add(int id, std::span<const Target> targets, bool is_guess);
-  // Guesses for which keep(id) holds become ordinary reads, and the others are dropped.
-  void settle_guesses(const std::function<bool(int)>& keep);
+  enum class Verdict : uint8_t { kOpen, kRight, kWrong };
+  // Right guesses become ordinary reads, and wrong ones are dropped.
+  void judge_guesses(const std::function<Verdict(int id)>& verdict_on);
   void drop_all();
 
   // Moves the reads that have ended to `out`. With `waits`, there is then at least one, if any was

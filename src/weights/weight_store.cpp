@@ -46,6 +46,7 @@ WeightStore::WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetenso
 void WeightStore::settle(const WeightPlan& plan, const OpenWeight& open,
                          const LoadSettings& settings) {
   loading_ = std::make_unique<Loading>(open, settings);
+  loading_->total = settings.pools.bytes();
   int64_t packed_bytes = 0;
   for (const PlannedWeight& weight : plan.weights) {
     if (weight.residence != Residence::kStreamed) loading_->total += weight.bytes();
@@ -78,9 +79,11 @@ void WeightStore::settle(const WeightPlan& plan, const OpenWeight& open,
   const auto advance = [&](int64_t bytes) { loading_->advance(bytes); };
   loading_->loader.load(to_pack, advance);
   if (mapped_) mapped_->keep(in_place, loading_->loader.pool(), advance);
-  if (!settings.pools.empty())
-    streamed_ = std::make_unique<ExpertStore>(plan, settings.pools, open, loading_->loader.pool(),
-                                              settings.threads);
+  if (!settings.pools.empty()) {
+    ThreadPool& pool = loading_->loader.pool();
+    streamed_ = std::make_unique<ExpertStore>(plan, settings.pools, open, pool, settings.threads);
+    streamed_->take_memory(pool, advance);
+  }
   if (loading_->passing.empty()) finish_loading();
 }
 
