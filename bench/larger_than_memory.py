@@ -88,8 +88,8 @@ def serve(model: Path) -> None:
         with urllib.request.urlopen(address, json.dumps(body).encode()) as response:
             usage = json.load(response)["usage"]
         print(
-            f"`serve` is ready in {ready - start:.1f} s, and answers {usage['prompt_tokens']} tokens "
-            f"with {usage['completion_tokens']} in {time.perf_counter() - ready:.1f} s"
+            f"`serve` is ready in {ready - start:.1f} s, and answers {usage['prompt_tokens']} "
+            f"tokens with {usage['completion_tokens']} in {time.perf_counter() - ready:.1f} s"
         )
 
 

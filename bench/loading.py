@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 import abyssal
-
 import disk
 import peer_model
 import programs
@@ -30,6 +29,9 @@ def seconds_to_load(model: Path) -> float:
 def one_round(model: Path, file: Path) -> dict[str, float]:
     disk.make_cold(file)
     busy_rate, rate = disk.read_rate_beside_work(file), disk.read_rate(file)
+    # A virtual machine may be slow to get back memory that has been free for a while.
+    first = file.stat().st_size / seconds_to_load(model)
+    disk.make_cold(file)
     cold = file.stat().st_size / seconds_to_load(model)
     disk.seconds_to_read(file)
     reading, first_token = disk.seconds_to_read(file), seconds_to_first_token(model)
@@ -40,7 +42,8 @@ def one_round(model: Path, file: Path) -> dict[str, float]:
         "that, in readings": first_token / reading,
         "the disk, GB/s": rate / 1e9,
         "the disk while the cores are busy": busy_rate / 1e9,
-        "loading it cold, GB/s": cold / 1e9,
+        "loading it cold into idle memory, GB/s": first / 1e9,
+        "loading it cold again, GB/s": cold / 1e9,
         "that, of the disk's rate": cold / rate,
     }
 

@@ -53,11 +53,12 @@ def load_engine(path: Path, options: _core.Options) -> _core.Engine:
 def streaming_of(info: _core.ModelInfo) -> str:
     """What to expect of experts on disk, as the end of a sentence."""
     disk = info.disk
+    given = "at" if disk.is_measured else "if the disk reads"
     return (
         f"its {format_bytes(info.memory.disk_weights)} of routed experts are read from disk as "
         f"needed, with {format_bytes(info.memory.expert_cache)} in RAM: expect about "
         f"{format_rate(disk.tokens_per_second)} tokens/s, "
-        f"{'at' if disk.is_measured else 'if the disk reads'} {disk.bytes_per_second / 1e9:.1f} GB/s"
+        f"{given} {disk.bytes_per_second / 1e9:.1f} GB/s"
     )
 
 
