@@ -9,6 +9,7 @@ constexpr double kUsualDiskRate = 2e9;
 // The weights in RAM are taken to be read at this rate by each thread, up to a desktop's limit.
 constexpr double kThreadRate = 8e9;
 constexpr double kMostRamRate = 80e9;
+constexpr double kRoundingRate = 0.3e9;  // Weights a second that a thread gives another format.
 
 // ExpertCache's on a trace of Kimi Linear's routing, by the share of the experts that it holds.
 double hit_rate(double share) {
@@ -22,26 +23,35 @@ double hit_rate(double share) {
 
 }  // namespace
 
-DiskForecast forecast(const LoadPlan& plan, const std::optional<std::filesystem::path>& sample,
-                      const Settings& settings) {
+DiskForecast forecast(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
+                      bool times_disk) {
   const ExpertPools& pools = plan.expert_pools;
   if (pools.empty() || plan.shortfall) return {};
   DiskForecast expected{hit_rate(static_cast<double>(pools.bytes()) / pools.bytes_on_disk()),
                         kUsualDiskRate};
-  if (sample) {
+  if (const auto sample = times_disk ? files.largest_file() : std::nullopt) {
     expected.bytes_per_second = measure_disk(File(*sample), settings.threads);
     expected.is_measured = true;
   }
   double from_disk = 0;
   double from_ram = 0;
+  double rounded = 0;
   for (const PlannedWeight& weight : plan.weights.weights) {
-    const double bytes = share_read(weight.spec, plan.config) * static_cast<double>(weight.bytes());
-    if (weight.residence == Residence::kStreamed) from_disk += bytes * (1 - expected.hit_rate);
-    if (weight.residence != Residence::kDevice) from_ram += bytes;
+    const double share = share_read(weight.spec, plan.config);
+    if (weight.residence != Residence::kDevice)
+      from_ram += share * static_cast<double>(weight.bytes());
+    if (weight.residence != Residence::kStreamed) continue;
+    MatrixLayout stored = weight.layout;
+    if (files.source && settings.weights)
+      stored.format = files.source->open(weight.spec.parts[0], weight.spec.role)->encoding().format;
+    const double missed = share * (1 - expected.hit_rate);
+    from_disk += missed * static_cast<double>(stored.bytes());
+    if (stored != weight.layout) rounded += missed * static_cast<double>(weight.elements());
   }
   // The two overlap, but for the end of each layer. Ranks on one machine share its disk.
   const double disk = from_disk * settings.seat.local_ranks / expected.bytes_per_second;
-  const double ram = from_ram / std::min(settings.threads * kThreadRate, kMostRamRate);
+  const double ram = from_ram / std::min(settings.threads * kThreadRate, kMostRamRate) +
+                     rounded / (settings.threads * kRoundingRate);
   expected.tokens_per_second = 1 / (std::max(disk, ram) + std::min(disk, ram) / 2);
   return expected;
 }

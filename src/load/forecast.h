@@ -4,9 +4,9 @@
 
 namespace abyssal {
 
-// Reads a little of `sample`, a file of the model, to learn the disk's rate.
-DiskForecast forecast(const LoadPlan& plan, const std::optional<std::filesystem::path>& sample,
-                      const Settings& settings);
+// `times_disk` reads a little of the model's largest file, if that is there.
+DiskForecast forecast(const LoadPlan& plan, const ModelFiles& files, const Settings& settings,
+                      bool times_disk);
 
 // How much of a weight one token's decode step multiplies with.
 double share_read(const WeightSpec& spec, const ModelConfig& config);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/system.h"
 #include "formats/names.h"
 #include "load/agreement.h"
 #include "model/sharding.h"
@@ -25,14 +24,6 @@ constexpr int kMostContextBesideDisk = 131072;
 // A step then has up to so many chunks of prompts, within a third of that memory. Where that
 // binds, a prompt's speed is in proportion to them, and decode misses nearly everything anyway.
 constexpr int kMostChunks = 8;
-
-// Under `memory`, a process needs some beyond the plan and what it has already: for Python's
-// imports and the requests, for each weight's reader and name, and for a tokenizer while that is
-// built.
-constexpr int64_t kProcessGrowth = 32 << 20;
-constexpr int64_t kBytesPerWeight = 1536;
-constexpr int64_t kTokenizerBytesPerToken = 2048;
-constexpr int64_t kMostSpareUnderLimit = 256 << 20;
 
 struct Choices {
   bool has_room_for_drafts = true;
@@ -79,19 +70,22 @@ class Planner {
     const int tokens = pages * plan_.paging.page_tokens;
     const int sequences =
         std::max(settings_.max_sequences, settings_.given.prefix_cache ? kLeastCachedSequences : 0);
-    const int sliding =
-        sliding_pages_for(plan_.paging, sequences, settings_.prefill_chunk * chunks_);
+    const auto sliding_for = [&](int chunks) {
+      const int rows = chunks * settings_.prefill_chunk;
+      return std::min(sliding_pages_for(plan_.paging, sequences, rows), pages);
+    };
     plan_.max_context = context;
-    plan_.capacity = {std::min(rows_of(1), tokens), pages, std::min(sliding, pages),
+    plan_.capacity = {std::min(rows_of(1), tokens), pages, sliding_for(chunks_),
                       streams_ ? std::min(rows_of(chunks_), tokens) : 0, chunks_};
 
     const Capacity& capacity = plan_.capacity;
     const Limits limits = limits_of(plan_.config, capacity.rows, tokens, capacity.streamed_rows);
     MemoryPlan& memory = plan_.memory;
-    memory.cache_windows = sliding_page_bytes_ * capacity.sliding_pages;
+    memory.cache_windows = sliding_page_bytes_ * sliding_for(1);
     memory.cache = page_bytes_ * pages + memory.cache_windows;
     memory.scratch = activation_bytes(plan_.config, capacity.rows, capacity.batch_rows()) +
-                     device_.scratch_bytes(limits);
+                     device_.scratch_bytes(limits) +
+                     sliding_page_bytes_ * (sliding_for(chunks_) - sliding_for(1));
     memory.total = memory.weights + memory.cache + memory.scratch;
     plan_.host_needed = memory.host_weights;
     memory.expert_cache = 0;
@@ -122,8 +116,9 @@ class Planner {
   int64_t room_for_experts() const {
     const MemoryPlan& memory = plan_.memory;
     const int64_t left =
-        own_memory_ ? memory.host_available - plan_.host_needed - spare(memory.host_available)
-                    : memory.available - memory.total - spare(memory.available - memory.weights);
+        own_memory_
+            ? memory.host_available - plan_.host_needed - plan_.ram.spare(memory.host_available)
+            : memory.available - memory.total - plan_.ram.spare(memory.available - memory.weights);
     return settings_.expert_cache.value_or(memory.expert_cache + left);
   }
 
@@ -177,7 +172,8 @@ class Planner {
     for (PlannedWeight& weight : plan_.weights.weights)
       weight.residence = own_memory_ ? Residence::kDevice : in_ram();
     plan_.memory.weights = plan_.weights.bytes;
-    plan_.memory.available = own_memory_ ? *own_memory_ : own_ram();
+    plan_.ram = RamBudget(files_, settings_, plan_.weights, in_ram() == Residence::kMapped);
+    plan_.memory.available = own_memory_.value_or(plan_.ram.available);
     if (streams_) choose_chunks();
     if (offloads) offload_experts();
     if (streams_) leave_experts_on_disk();
@@ -209,7 +205,7 @@ class Planner {
 
   void offload_experts() {
     using enum Settings::Experts;
-    plan_.memory.host_available = own_ram();
+    plan_.memory.host_available = plan_.ram.available;
     if (settings_.experts == kGpu) return;
     const bool all = settings_.experts == kCpu ||
                      std::ranges::any_of(plan_.weights.weights, [&](const PlannedWeight& weight) {
@@ -279,15 +275,11 @@ class Planner {
     return could_offload ? Shortfall::kDeviceExperts : Shortfall::kWeights;
   }
 
-  // A tenth of what the weights leave is kept for the rest of the process and the machine.
-  int64_t spare(int64_t room) const {
-    return is_under_limit_ ? std::min(room / 10, kMostSpareUnderLimit) : room / 10;
-  }
-
+  // A tenth of what the weights leave is kept spare.
   bool fits_easily() const {
     const MemoryPlan& memory = plan_.memory;
     const int64_t room = memory.available - memory.weights;
-    return memory.total <= memory.available - (own_memory_ ? room / 10 : spare(room));
+    return memory.total <= memory.available - (own_memory_ ? room / 10 : plan_.ram.spare(room));
   }
 
   int modest_context() const {
@@ -307,29 +299,11 @@ class Planner {
     return maps ? Residence::kMapped : Residence::kHost;
   }
 
-  // The ranks on a machine all plan before any of them loads. Engines that map one file share its
-  // pages.
-  int64_t own_ram() {
-    const bool maps = in_ram() == Residence::kMapped;
-    const int64_t shared = maps ? files_.converted->file().mapped_by_another() : 0;
-    const int64_t machine =
-        available_memory("/", std::min(shared, plan_.weights.bytes)) / settings_.seat.local_ranks;
-    if (!settings_.memory) return machine;
-    const int64_t tokenizer =
-        files_.has_tokenizer() ? kTokenizerBytesPerToken * plan_.config.vocab_size : 0;
-    plan_.process_bytes = resident_memory() + kProcessGrowth + tokenizer +
-                          kBytesPerWeight * std::ssize(plan_.weights.weights);
-    const int64_t allowed = *settings_.memory - plan_.process_bytes;
-    is_under_limit_ = allowed < machine - machine / 10;
-    return std::clamp<int64_t>(allowed, 0, machine);
-  }
-
   const ModelFiles& files_;
   const Settings& settings_;
   const Device& device_;
   std::optional<int64_t> own_memory_;
   bool streams_;
-  bool is_under_limit_ = false;  // `memory` leaves the machine enough to spare.
   int chunks_ = 1;
   int64_t page_bytes_ = 0;  // These two are of every layer's caches.
   int64_t sliding_page_bytes_ = 0;

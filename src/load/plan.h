@@ -4,6 +4,7 @@
 
 #include "abyssal/info.h"
 #include "load/model_files.h"
+#include "load/ram_budget.h"
 #include "model/decoder.h"
 #include "weights/expert_pools.h"
 
@@ -25,8 +26,8 @@ struct LoadPlan {
   Paging paging;
   Capacity capacity;
   MemoryPlan memory;
-  int64_t host_needed = 0;    // Beside a GPU.
-  int64_t process_bytes = 0;  // What `memory` keeps for all else.
+  int64_t host_needed = 0;  // Beside a GPU.
+  RamBudget ram;
   std::optional<Shortfall> shortfall;
 };
 

@@ -103,7 +103,7 @@ ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& 
           .draft_layer = word_for(plan.draft_layer),
           .fits = !plan.shortfall,
           .step_tokens = settings.prefill_chunk * plan.capacity.prompt_chunks,
-          .disk = forecast(plan, times_disk ? files.largest_file() : std::nullopt, settings)};
+          .disk = forecast(plan, files, settings, times_disk)};
 }
 
 void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& settings) {
@@ -114,8 +114,9 @@ void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& 
   // Rounded up, since the next process may be a little larger.
   const auto available = [&](int64_t bytes, int64_t needed, bool is_ram) {
     const std::string text = format_bytes(bytes) + " is available";
-    if (!is_ram || !settings.memory || bytes < *settings.memory - plan.process_bytes) return text;
-    const int64_t mebibytes = round_up<int64_t>(((needed + plan.process_bytes) >> 20) + 8, 16);
+    if (!is_ram || !settings.memory || bytes < *settings.memory - plan.ram.process_bytes)
+      return text;
+    const int64_t mebibytes = round_up<int64_t>(((needed + plan.ram.process_bytes) >> 20) + 8, 16);
     return concat(text, " under memory=", format_bytes(*settings.memory),
                   ", which would have to be ", mebibytes, "MiB");
   };
