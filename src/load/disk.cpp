@@ -16,6 +16,7 @@ double measure_disk(const File& file, int threads) {
   const int64_t bytes = std::min(kDirectReadBytes, file.size());
   ThreadPool pool(direct_readers(threads));
   std::vector<ReadBuffer> buffers;
+  buffers.reserve(pool.size());
   for (int i = 0; i < pool.size(); ++i) buffers.emplace_back(ReadBuffer::Way::kDirect);
   const auto read = [&](int index, int worker) {
     buffers[worker].clear();

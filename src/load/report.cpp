@@ -113,7 +113,7 @@ void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& 
   const bool streams = memory.disk_weights > 0;
   // Rounded up, since the next process may be a little larger.
   const auto available = [&](int64_t bytes, int64_t needed, bool is_ram) {
-    const std::string text = format_bytes(bytes) + " is available";
+    std::string text = format_bytes(bytes) + " is available";
     if (!is_ram || !settings.memory || bytes < *settings.memory - plan.ram.process_bytes)
       return text;
     const int64_t mebibytes = round_up<int64_t>(((needed + plan.ram.process_bytes) >> 20) + 8, 16);

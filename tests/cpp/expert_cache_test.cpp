@@ -42,6 +42,7 @@ TEST(ExpertCache, ItsHitsOnARealTraceAreWithinAPointOfTheBestSimplePolicy) {
   if (data == nullptr) GTEST_SKIP() << "ABYSSAL_TEST_DATA is not set";
   const TemporaryFolder folder;
   const std::string unzip = "python3 -m zipfile -e \"$ABYSSAL_TEST_DATA/routing_kimi_linear.npz\" ";
+  // NOLINTNEXTLINE(bugprone-command-processor): the trace is zipped, and C++ has no unzip.
   ASSERT_EQ(std::system((unzip + folder.path().string()).c_str()), 0);
   const File file(folder.path() / "experts.npy");
   const int count = kTokens * kLayers * kChosen;

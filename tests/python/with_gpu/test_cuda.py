@@ -92,7 +92,7 @@ def test_experts_on_disk_give_the_bits_of_those_in_ram(tmp_path):
     assert llm._engine.info.memory.disk_weights > 0
     np.testing.assert_array_equal(logprobs_of(llm), expected)
     os.truncate(path, 0)
-    assert "model.gguf' was truncated" in engines.refusal(logprobs_of, llm)
+    assert "model.gguf' was truncated" in engines.refusal(llm.generate, [range(40, 80)], 1)
 
 
 def test_the_server_answers_with_experts_in_ram():
