@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/error.h"
 #include "core/random.h"
 
 namespace abyssal {
@@ -76,6 +77,8 @@ void Decoder::run_layers() {
 }
 
 Tensor Decoder::logits(Tensor states) {
+  require(states.rows <= workspace_.activations().logits.rows,
+          "internal error: more rows of logits than there is room for");
   const int rows = std::min(workspace_.bucket(states.rows), kLogitRows);
   const Tensor logits = workspace_.activations().logits.first_rows(rows);
   const Range held = workspace_.config().shard.of_width(logits.width);
