@@ -14,6 +14,7 @@ import programs
 from contestants import Abyssal, Contestant, open_peer
 from workload import SHAPE, Workload
 
+SHAPES = [SHAPE, "deepseek-v3", "glm-4.7-flash", "deepseek-v4-flash"]
 FAIR_BYTES_GAP = 0.12  # Beyond this, decoding speed says more about formats than about engines.
 
 Ceilings = dict[str, float]
@@ -29,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--skip", metavar="NAME", help="a peer's setting that is known to lose, as results name it")
     add("--gguf", type=Path, help="the peers' model; by default one is written under build/")
     add("--same-file", metavar="TYPE", help="run the peers' file too: q4_k_m, or one such as q2_k")
-    add("--shape", default=SHAPE, choices=[SHAPE, "deepseek-v4-flash"])
+    add("--shape", default=SHAPE, choices=SHAPES)
     add("--layers", type=int, default=8)
     add("--threads", type=int, help="by default, the physical cores")
     add("--rounds", type=int, default=5)

@@ -12,11 +12,11 @@ import gguf
 import numpy as np
 from gguf import TokenType
 
-import v2_lite
+import mla
 import v4_flash
 from block_types import TYPES
 from weights import Weight
-from workload import SHAPE, VOCAB
+from workload import SHAPE
 
 
 class Family(NamedTuple):
@@ -29,14 +29,16 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    SHAPE: Family(
+    name: Family(
         "deepseek2",
-        VOCAB,
-        v2_lite.EXPERTS_PER_TOKEN / v2_lite.EXPERTS,
+        shape.vocab,
+        shape.experts_per_token / shape.experts,
         ["q4_k_m", *TYPES],
-        v2_lite.describe,
-        v2_lite.weights,
-    ),
+        shape.describe,
+        shape.weights,
+    )
+    for name, shape in mla.SHAPES.items()
+} | {
     "deepseek-v4-flash": Family(
         "deepseek4",
         v4_flash.VOCAB,
