@@ -110,7 +110,7 @@ class Operations {
   // Stores the two parts, [rows, groups, *], of the record of every row of the batch that has one.
   virtual void write_cache(KvCache& cache, Tensor first, Tensor second) = 0;
   // Causal attention over the records as they are. `out` is [rows, heads, value width], and may be
-  // `queries.first`. With a q8 cache, here and below, operands may be rounded to 16-bit integers.
+  // `queries.first`. Unless the cache is float32, here and below, operands may be rounded to 16-bit integers.
   virtual void attend(const KvCache& cache, SegmentRange segments, const Queries& queries,
                       Tensor out) = 0;
 

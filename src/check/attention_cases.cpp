@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "check/cases.h"
 #include "check/scene.h"
@@ -13,9 +14,9 @@ namespace {
 constexpr float kPeakedQueries = 12;
 // A score's rounding error grows with its size, and becomes a relative error of its weight.
 constexpr double kPeakedRounding = 5e-5;
-// Queries and keys in 14 bits each move such a score by a deviation of about 4 / (2 * 8191)
-// = 2.4e-4, and the worst row by some four of those. The q8 cache's own rounding is 64 times as
-// coarse.
+// In integers, a query's codes average 2900 and a key's reach 11585. That moves such a score by a
+// deviation of about 4e-4, and the worst row by under four of those. A BF16 cache's own rounding is
+// 16 times as coarse, and a q8 cache's 40 times.
 constexpr double kIntegerRounding = 1.5e-3;
 // The reference rounds queries, keys and values as the tensor cores' operands are. That leaves the
 // softmax's weights, each of which BF16 moves by up to 2^-8, and FP16 by up to 2^-11.
@@ -112,18 +113,22 @@ void add_windowed_operations(std::vector<Operation>& operations) {
                                        {900, 1}, {250, 20}, {0, 12}};
   for (const CacheFormat format :
        {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kFp8, CacheFormat::kQ8}) {
-    const bool integers = format == CacheFormat::kQ8;
-    operations.push_back(
-        {concat("attend_windowed ", name_of(format)),
-         integers ? kIntegerRounding : kPeakedRounding,
-         {attend_windowed(format, {448, 64, 40, 128, 4, 70}, {{0, 1}, {400, 1}, {280, 9}}),
-          attend_windowed(format, {32, 32, 3, 128, 128}, mixed),
-          attend_windowed(format, {36, 10, 5, 20, 4}, mixed),
-          attend_windowed(format, {22, 8, 2, 128}, mixed),
-          attend_windowed(format, {32, 32, 3, 9, 4, 5}, {{0, 1}, {70, 1}, {2, 12}})}});
-    operations.back().attention_tolerance = (integers ? 4 : 1) * weight_rounding(format);
-    operations.back().needs = optional_operation::kCompress;
-    if (format == CacheFormat::kBf16) operations.back().quick_cases = {4};
+    const auto add = [&](const char* suffix, double tolerance, int rotary) {
+      operations.push_back(
+          {concat("attend_windowed ", name_of(format), suffix),
+           tolerance,
+           {attend_windowed(format, {448, 32 + rotary, 40, 128, 4, 70}, {{0, 1}, {400, 1}, {280, 9}}),
+            attend_windowed(format, {32, rotary, 3, 128, 128}, mixed),
+            attend_windowed(format, {rotary + 2, rotary - 2, 5, 20, 4}, mixed),
+            attend_windowed(format, {32, rotary, 2, 128}, mixed),
+            attend_windowed(format, {32, rotary, 3, 9, 4, 5}, {{0, 1}, {70, 1}, {2, 12}})}});
+      operations.back().attention_tolerance =
+          (format == CacheFormat::kQ8 ? 4 : 1) * weight_rounding(format);
+      operations.back().needs = optional_operation::kCompress;
+      if (format == CacheFormat::kBf16) operations.back().quick_cases = {4};
+    };
+    add("", kPeakedRounding, format == CacheFormat::kF32 ? 32 : 30);
+    if (format != CacheFormat::kF32) add(" in integers", kIntegerRounding, 32);
   }
 }
 
@@ -144,6 +149,52 @@ Case attend_expanded(const RecordSpec& spec, const MatrixLayout& key_layout, int
   };
 }
 
+// With widths that are multiples of 64, x86 attends to all but a float32 cache in integers.
+void add_integer_operations(const std::vector<Sequence>& mixed, std::vector<Operation>& operations) {
+  using enum RecordSpec::Kind;
+  using enum WeightFormat;
+  for (const CacheFormat format :
+       {CacheFormat::kBf16, CacheFormat::kF16, CacheFormat::kFp8, CacheFormat::kQ8}) {
+    const RecordSpec narrow{kLatent, format, 1, 64, 64};
+    const RecordSpec wide{kLatent, format, 1, 512, 64};
+    const size_t first = operations.size();
+    operations.push_back({concat("attend ", name_of(format), " in integers"),
+                          kIntegerRounding,
+                          {attend(narrow, 3, {{0, 1}, {70, 1}, {2, 12}}),
+                           attend(wide, 20, {{0, 1}, {300, 1}, {60, 10}}),
+                           attend(narrow, 133, {{0, 1}, {1500, 8}, {5, 9}}),
+                           attend({kKeyValue, format, 3, 64, 64}, 9, mixed),
+                           attend({kKeyValue, format, 2, 128, 192}, 2, {{0, 1}, {10, 300}, {2000, 2}}),
+                           attend({kKeyValue, format, 2, 128, 128}, 8, {{0, 1}, {400, 1}, {30, 40}})}});
+    operations.push_back({concat("attend sparse ", name_of(format), " in integers"),
+                          kIntegerRounding,
+                          {attend(wide, 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
+                           attend(narrow, 3, mixed, 65)}});
+    operations.back().needs = optional_operation::kSelect;
+    operations.push_back({concat("attend_expanded ", name_of(format), " in integers"),
+                          kIntegerRounding,
+                          {attend_expanded(narrow, {kQ8, 1, 64, 64}, 64, {{0, 1}, {60, 9}}),
+                           attend_expanded(wide, {kQ8, 2, 192, 512}, 256, {{0, 1}, {50, 20}}),
+                           attend_expanded(narrow, {kQ4, 3, 64, 64}, 128, mixed)}});
+    operations.back().needs = optional_operation::kAttendExpanded;
+    // These weights are rounded as queries are, and latents as keys: twice the roundings in all.
+    operations.push_back({concat("attend_expanded ", name_of(format), " wholly in integers"),
+                          std::numbers::sqrt2 * kIntegerRounding,
+                          {attend_expanded(narrow, {kBf16, 1, 64, 64}, 64, {{0, 1}, {60, 9}}),
+                           attend_expanded(narrow, {kF32, 1, 64, 64}, 64, {{0, 1}, {9, 600}}),
+                           attend_expanded(narrow, {kFp8, 3, 128, 64}, 128, {{0, 1}, {200, 20}}),
+                           attend_expanded(wide, {kFp8, 2, 64, 512, 32}, 64, {{0, 1}, {50, 20}})}});
+    operations.back().needs = optional_operation::kAttendExpanded;
+    for (Operation& operation : std::span(operations).subspan(first)) {
+      const bool expands = operation.needs == optional_operation::kAttendExpanded;
+      operation.attention_tolerance =
+          (expands || format == CacheFormat::kQ8 ? 4 : 1) * weight_rounding(format);
+      if (operation.needs != optional_operation::kSelect && (format == CacheFormat::kBf16 || (format == CacheFormat::kQ8 && !expands)))
+        operation.quick_cases = {0};
+    }
+  }
+}
+
 }  // namespace
 
 void add_attention_operations(std::vector<Operation>& operations) {
@@ -155,7 +206,7 @@ void add_attention_operations(std::vector<Operation>& operations) {
   for (const CacheFormat format : {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kF16,
                                    CacheFormat::kFp8, CacheFormat::kQ8}) {
     const size_t first = operations.size();
-    const int ragged = format == CacheFormat::kQ8 ? 8 : 0;  // Keeps a q8 cache on the float kernel.
+    const int ragged = format == CacheFormat::kF32 ? 0 : 8;  // Keeps a CPU on its float kernel.
     operations.push_back(
         {concat("attend ", name_of(format)),
          kPeakedRounding,
@@ -212,32 +263,7 @@ void add_attention_operations(std::vector<Operation>& operations) {
   operations.back().attention_tolerance = weight_rounding(CacheFormat::kBf16);
   operations.back().needs = optional_operation::kSelect;
 
-  // With widths that are multiples of 32, a q8 cache is attended to in integers.
-  const auto q8 = [](RecordSpec::Kind record, int groups, int first_width, int second_width) {
-    return RecordSpec{record, CacheFormat::kQ8, groups, first_width, second_width};
-  };
-  operations.push_back(
-      {"attend in integers",
-       kIntegerRounding,
-       {attend(q8(kLatent, 1, 64, 32), 3, {{0, 1}, {70, 1}, {2, 12}}),
-        attend_expanded(q8(kLatent, 1, 32, 32), {WeightFormat::kQ8, 1, 32, 32}, 32,
-                        {{0, 1}, {60, 9}}),
-        attend(q8(kLatent, 1, 512, 64), 20, {{0, 1}, {300, 1}, {60, 10}}),
-        attend(q8(kLatent, 1, 32, 32), 133, {{0, 1}, {1500, 8}, {5, 9}}),
-        attend(q8(kKeyValue, 3, 64, 64), 9, mixed),
-        attend(q8(kKeyValue, 2, 32, 96), 2, {{0, 1}, {10, 300}, {2000, 2}}),
-        attend(q8(kLatent, 1, 512, 64), 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
-        attend(q8(kLatent, 1, 96, 32), 3, mixed, 65),
-        attend_expanded(q8(kLatent, 1, 512, 64), {WeightFormat::kQ8, 2, 192, 512}, 256,
-                        {{0, 1}, {50, 20}}),
-        attend_expanded(q8(kLatent, 1, 32, 32), {WeightFormat::kF32, 1, 32, 32}, 32,
-                        {{0, 1}, {9, 600}}),
-        attend_expanded(q8(kLatent, 1, 44, 32), {WeightFormat::kQ4, 3, 64, 44}, 32, mixed)},
-       false,
-       {0, 1}});
-  operations.back().attention_tolerance = 4 * weight_rounding(CacheFormat::kQ8);
-  operations.back().needs = optional_operation::kAttendExpanded;
-
+  add_integer_operations(mixed, operations);
   add_windowed_operations(operations);
 }
 

@@ -6,6 +6,7 @@
 #include "check/cases.h"
 #include "check/scene.h"
 #include "core/random.h"
+#include "formats/names.h"
 #include "load/devices.h"
 #include "stand_in/tables.h"
 
@@ -13,7 +14,7 @@ namespace abyssal::check {
 namespace {
 
 constexpr int kLatent = 128;
-constexpr int kRotary = 32;
+constexpr int kRotary = 64;
 constexpr int kWidth = kLatent + kRotary;
 constexpr int kHeads = 4;
 
@@ -67,20 +68,24 @@ float uniform(uint64_t seed, int row, int column) {
 }
 
 // The largest distance from the reference, over the kernel tables and both forms of attention.
-double worst_error(Sequence sequence, const Values& record, const Values& query) {
-  const Outcome expected = attend(nullptr, CacheFormat::kQ8, false, sequence, record, query);
+double worst_error(CacheFormat format, Sequence sequence, const Values& record, const Values& query) {
+  const Outcome expected = attend(nullptr, format, false, sequence, record, query);
   double worst = 0;
   for (const cpu::KernelTable* table : cpu::tables_under_test()) {
     for (const bool expanded : {false, true})
-      worst = std::max(worst, distance(expected, attend(table, CacheFormat::kQ8, expanded, sequence,
+      worst = std::max(worst, distance(expected, attend(table, format, expanded, sequence,
                                                         record, query)));
   }
   return worst;
 }
 
+class IntegerAttention : public testing::TestWithParam<CacheFormat> {};
+INSTANTIATE_TEST_SUITE_P(Caches, IntegerAttention, testing::Values(CacheFormat::kQ8, CacheFormat::kBf16, CacheFormat::kFp8),
+   [](const auto& info) { return std::string(name_of(info.param)); });
+
 // Trained models have a few huge channels, and a first token that draws most of the weight while
-// its value is tiny.
-TEST(IntegerAttention, RoundsFarLessThanTheCacheDoes) {
+// its value is tiny. That is the worst case for integers, and costs BF16 nothing.
+TEST_P(IntegerAttention, RoundsLittleBesideTheCache) {
   const Values record = [](int row, int column) {
     if (column == kLatent) return row == 0 ? 12.0F : 0.0F;
     return uniform(1, row, column) * (column % 50 == 7 ? 30.0F : 1.0F) * (row == 0 ? 0.01F : 1.0F);
@@ -93,21 +98,21 @@ TEST(IntegerAttention, RoundsFarLessThanTheCacheDoes) {
   for (const Sequence sequence : {Sequence{1500, 2}, {100, 40}}) {
     const double of_the_cache =
         distance(attend(nullptr, CacheFormat::kF32, false, sequence, record, query),
-                 attend(nullptr, CacheFormat::kQ8, false, sequence, record, query));
-    EXPECT_LT(worst_error(sequence, record, query), of_the_cache / 10);
+                 attend(nullptr, GetParam(), false, sequence, record, query));
+    EXPECT_LT(worst_error(GetParam(), sequence, record, query), of_the_cache * (GetParam() == CacheFormat::kBf16 ? 1.5 : 0.1));
   }
 }
 
 // The sums are at their fullest when all codes are the largest and a tile's weights are equal.
-TEST(IntegerAttention, SumsDoNotOverflow) {
+TEST_P(IntegerAttention, SumsDoNotOverflow) {
   for (const float sign : {1.0F, -1.0F}) {
     const Values record = [&](int row, int) { return row < 70 ? sign : sign * 0.75F; };
     for (const Sequence sequence : {Sequence{0, 8}, {127, 1}})
-      EXPECT_LT(worst_error(sequence, record, [](int, int) { return 0.03125F; }), 1e-4);
+      EXPECT_LT(worst_error(GetParam(), sequence, record, [](int, int) { return 0.03125F; }), 1e-4);
   }
 }
 
-TEST(IntegerAttention, ZerosStayZeroAndANanIsNotHidden) {
+TEST_P(IntegerAttention, ZerosStayZeroAndANanIsNotHidden) {
   const Values random = [](int row, int column) { return uniform(3, row, column); };
   const Values zero = [](int, int) { return 0.0F; };
   const auto spoilt = [&](int bad_row, int bad_column) -> Values {
@@ -115,9 +120,9 @@ TEST(IntegerAttention, ZerosStayZeroAndANanIsNotHidden) {
       return row == bad_row && column == bad_column ? NAN : random(row, column);
     };
   };
-  EXPECT_EQ(worst_error({70, 2}, zero, zero), 0);
-  EXPECT_EQ(worst_error({70, 2}, spoilt(5, 40), random), 0);             // Every result is NaN.
-  EXPECT_LT(worst_error({70, 2}, random, spoilt(1, kWidth + 3)), 1e-3);  // One is.
+  EXPECT_EQ(worst_error(GetParam(), {70, 2}, zero, zero), 0);
+  EXPECT_EQ(worst_error(GetParam(), {70, 2}, spoilt(5, 40), random), 0);             // Every result is NaN.
+  EXPECT_LT(worst_error(GetParam(), {70, 2}, random, spoilt(1, kWidth + 3)), 1e-3);  // One is.
 }
 
 }  // namespace

@@ -178,13 +178,13 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
                 floats.attend = [](const cpu::QueryBlock&, const cpu::KeyTile&) {};
               }),
               tables[0]);
-    if (table->integers->attend_records != nullptr) {
+    if (table->integers->attend != nullptr) {
       EXPECT_EQ(choice_beside([](auto& integers, auto&) {
-                  integers.attend_records = [](const cpu::QueryBlock&, const cpu::RecordTile&) {};
+                  integers.attend = [](const cpu::QueryBlock&, const cpu::IntegerTile&) {};
                 }),
                 tables[0]);
       EXPECT_EQ(choice_beside([](auto& integers, auto&) {
-                  integers.pack_tile = [](const cpu::KeyTile&, const cpu::IntegerTile&) {};
+                  integers.round_key = [](const float*, int, int, cpu::TileSlice*) {};
                 }),
                 tables[0]);
     }

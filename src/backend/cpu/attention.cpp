@@ -2,19 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <numeric>
 
 #include "backend/cpu/expander.h"
+#include "backend/cpu/record_tiles.h"
 #include "backend/cpu/tiling.h"
 
 namespace abyssal::cpu {
 namespace {
 
 // The most queries that share one reading or expansion of the keys.
-constexpr int kDecodeQueries = 32;
-constexpr int kPromptQueries = 128;
+constexpr int kAbsorbedQueries = 128;
 constexpr int kExpandedQueries = 512;
-constexpr int kRecordsAhead = 3;
+constexpr int kUnitsPerThread = 16;  // At once.
 constexpr int kMergedColumns = 16;  // The fewest in a task: a cache line of each result.
 
 // A function of the row's own position alone, so that its result is the same in any batch and with
@@ -25,40 +25,51 @@ int keys_per_split(int visible) {
 
 int splits_of(int visible) { return ceil_div(visible, keys_per_split(visible)); }
 
-// The integer kernels round a little, so only a cache that is in integers already gets them.
-bool suits_integers(const IntegerKernels& kernels, const RecordSpec& spec, int key_width,
-                    int value_width) {
-  return kernels.attend_records != nullptr && spec.format == CacheFormat::kQ8 &&
-         spec.width() <= kMostRecordBlocks * kBlockColumns &&
-         spec.second_width % kBlockColumns == 0 && key_width % kBlockColumns == 0 &&
-         value_width % kBlockColumns == 0;
+// For one tile in floats, or two in integers.
+int64_t tile_floats(int width) {
+  return std::max(kTileKeys * row_stride(width), 2 * slice_floats(width));
 }
 
 }  // namespace
 
-int Attention::slots_for(const Limits& limits) const {
+bool Attention::suits_integers(const IntegerKernels& kernels, CacheFormat format,
+                               std::initializer_list<int> widths) {
+  return kernels.attend != nullptr && format != CacheFormat::kF32 &&
+         std::ranges::all_of(widths, [](int width) {
+           return width % kSliceColumns == 0 && width <= kMostIntegerColumns;
+         });
+}
+
+// Those who ask for statistics hold them to float32's rounding.
+const IntegerKernels* Attention::integers_for(const Call& call) const {
+  const RecordSpec& spec = call.either().spec();
+  const bool suits = suits_integers(workers_.integers(), spec.format, {first_part(spec), spec.width() - first_part(spec)});
+  return suits && call.queries.max_and_lse.width == 0 ? &workers_.integers() : nullptr;
+}
+
+// For the largest unit, and enough small ones to keep the threads busy.
+int64_t Attention::decode_floats(const Limits& limits) const {
   const int tiles = ceil_div(limits.context + limits.window, kTileKeys);
   const int most_splits = 2 * static_cast<int>(std::sqrt(tiles)) + 3;
-  return most_splits + kTasksPerThread * workers_.count();
+  return most_splits * RunningSoftmax::state_floats(kAbsorbedQueries, limits.record_width) +
+         int64_t{kTasksPerThread} * workers_.count() *
+             RunningSoftmax::state_floats(2 * kMaxVectorLanes, limits.record_width);
 }
 
-int64_t Attention::scratch_bytes(const Limits& limits) const {
-  return slots_for(limits) * RunningSoftmax::state_floats(kDecodeQueries, limits.record_width) * 4;
-}
+int64_t Attention::scratch_bytes(const Limits& limits) const { return 4 * decode_floats(limits); }
 
 int64_t Attention::worker_floats(const Limits& limits) {
-  const int64_t absorbed = 2 * RunningSoftmax::state_floats(kPromptQueries, limits.record_width) +
-                           kTileKeys * row_stride(limits.record_width);
+  const int64_t absorbed = 2 * RunningSoftmax::state_floats(kAbsorbedQueries, limits.record_width) +
+                           tile_floats(limits.record_width);
   if (limits.expanded_width == 0) return absorbed;
   return std::max(absorbed, RunningSoftmax::state_floats(kExpandedQueries, limits.expanded_width) +
                                 Expander::floats(limits.record_width, limits.expanded_width));
 }
 
 void Attention::reserve(const Limits& limits) {
-  slots_ = slots_for(limits);
-  slot_floats_ = RunningSoftmax::state_floats(kDecodeQueries, limits.record_width);
-  slot_memory_ = Mapping(scratch_bytes(limits));
-  units_.reserve(slots_);
+  decode_floats_ = decode_floats(limits);
+  states_ = Mapping(scratch_bytes(limits));
+  units_.reserve(int64_t{kUnitsPerThread} * workers_.count());
 }
 
 void Attention::attend(const Call& call, std::span<const Segment> segments) {
@@ -68,58 +79,44 @@ void Attention::attend(const Call& call, std::span<const Segment> segments) {
   }
 }
 
-// Starts `softmax` and shows it the keys [begin, end) of those that the set attends to.
-void Attention::scan(const Call& call, const QuerySet& set, RunningSoftmax& softmax, int begin,
-                     int end, float* scratch) const {
+void Attention::scan(const Call& call, const QuerySet& set, const KeyRange& keys,
+                     float* scratch) const {
   const RecordSpec& spec = call.either().spec();
   const int group = set.first_head / call.heads_per_group();
-  const int64_t stride = row_stride(spec.width());
-  float* widened = carve(scratch, kTileKeys * stride);
   const int32_t* selected = call.queries.selection.at(set.segment->first_row + set.first_index);
   const int recent = call.window_keys(set.visible());
   const auto record = [&](int key) {
-    key = std::min(key, end - 1) - recent;
+    key -= recent;
     if (key < 0) return call.window->record(*set.segment, group, set.visible() + key);
     return call.cache->record(*set.segment, group, call.sparse() ? selected[key] : key);
   };
-  const RecordLayout& layout = call.either().layout();
-  const auto fetch = [&](const std::byte* upcoming) {
-    for (int at = 0; at < layout.bytes; at += 64) __builtin_prefetch(upcoming + at);
-  };
-  const bool integers =
-      suits_integers(workers_.integers(), spec, spec.key_width(), spec.value_width());
-
-  const std::byte* records[2 * kTileKeys];  // This tile's and the next's.
-  for (int i = 0; i < kTileKeys; ++i) records[kTileKeys + i] = record(begin + i);
-  // The integer kernel reads across the records, and fetches only the tile after its own.
-  for (int i = 0; integers && i < std::min(kTileKeys, end - begin); ++i)
-    fetch(records[kTileKeys + i]);
+  const IntegerKernels* integers = integers_for(call);
+  float* const buffer = carve(scratch, tile_floats(spec.width()));
+  RecordTiles tiles(workers_, call.either(), keys.begin, keys.end, record,
+                    integers != nullptr ? reinterpret_cast<TileSlice*>(buffer) : nullptr);
+  float* state = keys.states;
+  RunningSoftmax softmax(workers_.floats(), integers, set, call.out.width, state);
   softmax.start(call.queries, call.is_causal_prefix(), scratch);
-  if (integers) softmax.pack_queries(workers_.integers(), spec.key_width() - layout.tail);
 
-  for (int first = begin; first < end; first += kTileKeys) {
-    for (int i = 0; i < kTileKeys; ++i)
-      records[i] = std::exchange(records[kTileKeys + i], record(first + kTileKeys + i));
-    const TileExtent extent{spec.key_width(), spec.value_width(), first,
-                            std::min(kTileKeys, end - first)};
-    if (integers) {
-      softmax.attend(workers_.integers().attend_records, {extent, &layout, records});
-      continue;
+  while (tiles.advance()) {
+    if (tiles.first() > keys.begin && tiles.first() % keys.split == 0)
+      softmax.restart(state += keys.state_stride);
+    const TileExtent extent{spec.key_width(), spec.value_width(), tiles.first(), tiles.count()};
+    if (integers != nullptr) {
+      softmax.attend(IntegerTile{extent, tiles.slices(),
+                                 tiles.slices() + spec.value_offset() / kSliceColumns, tiles.next()});
+    } else {
+      const int64_t stride = row_stride(spec.width());
+      for (int i = 0; i < extent.count; ++i) tiles.widen(i, buffer + i * stride);
+      softmax.attend(KeyTile{extent, buffer, buffer + spec.value_offset(), stride});
     }
-    for (int i = 0; i < extent.count; ++i) {
-      // The processor can't guess the next page, still less the next selected record.
-      fetch(records[i + kRecordsAhead]);
-      workers_.floats().widen_record(layout, records[i], widened + i * stride);
-    }
-    softmax.attend(workers_.floats().attend,
-                   {extent, widened, widened + spec.value_offset(), stride});
   }
 }
 
 void Attention::attend_prompt(const Call& call, const Segment& segment) const {
-  const int head_shares = ceil_div(call.heads_per_group(), kPromptQueries);
+  const int head_shares = ceil_div(call.heads_per_group(), kAbsorbedQueries);
   const int rows_per_task =
-      call.is_causal_prefix() ? kPromptQueries / ceil_div(call.heads_per_group(), head_shares) : 1;
+      call.is_causal_prefix() ? kAbsorbedQueries / ceil_div(call.heads_per_group(), head_shares) : 1;
   const int row_tasks = ceil_div(segment.rows, rows_per_task);
   const int head_tasks = call.either().spec().groups * head_shares;
   workers_.pool().run(row_tasks * head_tasks, [&](int task, int worker) {
@@ -129,59 +126,85 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
     const QuerySet set{&segment, first, std::min(rows_per_task, segment.rows - first),
                        group * call.heads_per_group() + heads.begin, heads.size};
     float* scratch = workers_.scratch(worker);
-    RunningSoftmax softmax(
-        workers_.floats(), set, call.out.width,
-        carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width)));
-    scan(call, set, softmax, 0, call.keys(set.visible()), scratch);
-    softmax.finish({1, 0, 0, call.out.width}, call.queries, call.out);
+    float* state = carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width));
+    const int keys = call.keys(set.visible());
+    scan(call, set, {0, keys, keys, state}, scratch);
+    RunningSoftmax(workers_.floats(), integers_for(call), set, call.out.width, state)
+        .finish({1, 0, 0, call.out.width}, call.queries, call.out);
   });
 }
 
 void Attention::attend_decode(const Call& call, std::span<const Segment> segments) {
-  const int groups = call.either().spec().groups;
-  const auto for_each_row = [&](const auto& body) {
+  const int heads_per_group = call.heads_per_group();
+  // Calls body(set) for each unit of up to that many queries. A step's drafts join its row, as long
+  // as their keys are split alike.
+  const auto for_each_set = [&](int queries, const auto& body) {
+    const int heads = std::min(queries, heads_per_group);
+    const int most_rows = call.is_causal_prefix() ? queries / heads : 1;
     for (const Segment& segment : segments) {
-      for (int i = 0; i < segment.rows && segment.rows <= kMaxDecodeRows; ++i) {
-        body(segment, i, splits_of(call.keys(segment.cached + i + 1)));
+      const auto split = [&](int index) {
+        return keys_per_split(call.keys(segment.cached + index + 1));
+      };
+      for (int index = 0, rows = 0; index < segment.rows && segment.rows <= kMaxDecodeRows;
+           index += rows) {
+        rows = std::min(most_rows, segment.rows - index);
+        while (split(index + rows - 1) != split(index)) --rows;
+        for (int head = 0, count = 0; head < call.out.heads; head += count) {
+          count = std::min(heads, heads_per_group - head % heads_per_group);
+          body(QuerySet{&segment, index, rows, head, count});
+        }
       }
     }
   };
+  const auto splits_for = [&](const QuerySet& set) { return splits_of(call.keys(set.visible())); };
 
-  // Heads stay together, sharing the reading of the keys, unless that would leave threads idle.
-  int64_t key_tasks = 0;
-  for_each_row([&](const Segment&, int, int splits) { key_tasks += int64_t{splits} * groups; });
-  int heads = kDecodeQueries;
-  while (heads > workers_.floats().lanes &&
-         key_tasks * ceil_div(call.heads_per_group(), heads) < 2L * workers_.count()) {
-    heads /= 2;
+  // Queries stay together, sharing the reading of the keys, unless that would leave threads idle.
+  int queries = kAbsorbedQueries;
+  for (; queries > workers_.floats().lanes; queries /= 2) {
+    int64_t splits = 0;
+    for_each_set(queries, [&](const QuerySet& set) { splits += splits_for(set); });
+    if (splits >= 2L * workers_.count()) break;
   }
 
-  int used = 0;
-  for_each_row([&](const Segment& segment, int index, int splits) {
-    for (int head = 0, count = 0; head < call.out.heads; head += count) {
-      count = std::min(heads, call.heads_per_group() - head % call.heads_per_group());
-      if (used + splits > slots_) {
-        run_units(call);
-        used = 0;
-      }
-      units_.push_back({{&segment, index, 1, head, count}, used, splits});
-      used += splits;
+  int64_t used = 0;
+  for_each_set(queries, [&](const QuerySet& set) {
+    const int64_t stride = RunningSoftmax::state_floats(set.size(), call.out.width);
+    const int splits = splits_for(set);
+    if (used + splits * stride > decode_floats_ || units_.size() == units_.capacity()) {
+      run_units(call);
+      used = 0;
     }
+    units_.push_back({set, states_.as<float>() + used, stride, splits});
+    used += splits * stride;
   });
   run_units(call);
 }
 
 void Attention::run_units(const Call& call) {
   if (units_.empty()) return;
-  workers_.pool().run(units_.back().first_slot + units_.back().slots, [&](int task, int worker) {
+  const auto pairs_of = [&](const DecodeUnit& unit) {
+    return int64_t{unit.set.size()} * call.keys(unit.set.visible());
+  };
+  const int64_t pairs =
+      std::transform_reduce(units_.begin(), units_.end(), int64_t{0}, std::plus(), pairs_of);
+  int tasks = 0;
+  for (DecodeUnit& unit : units_) {
+    const int64_t wanted = ceil_div(pairs_of(unit) * 2 * workers_.count(), pairs);
+    unit.first_task = tasks;
+    tasks += unit.tasks = static_cast<int>(std::min<int64_t>(wanted, unit.splits));
+  }
+  workers_.pool().run(tasks, [&](int task, int worker) {
     const DecodeUnit& unit =
-        *std::prev(std::ranges::upper_bound(units_, task, {}, &DecodeUnit::first_slot));
+        *std::prev(std::ranges::upper_bound(units_, task, {}, &DecodeUnit::first_task));
     const int keys = call.keys(unit.set.visible());
-    const int step = keys_per_split(keys);
-    const int begin = (task - unit.first_slot) * step;
-    RunningSoftmax partial(workers_.floats(), unit.set, call.out.width, slot(task));
-    scan(call, unit.set, partial, begin, std::min(begin + step, keys), workers_.scratch(worker));
+    const int split = keys_per_split(keys);
+    const Share own(unit.splits, unit.tasks, task - unit.first_task);
+    scan(call, unit.set,
+         {own.begin * split, std::min((own.begin + own.size) * split, keys), split,
+          unit.states + own.begin * unit.state_stride, unit.state_stride},
+         workers_.scratch(worker));
   });
+
   const auto units = static_cast<int>(units_.size());
   const int lines = ceil_div(call.out.width, kMergedColumns);
   const int shares = std::min(ceil_div(workers_.count(), units), lines);
@@ -189,8 +212,8 @@ void Attention::run_units(const Call& call) {
     const DecodeUnit& unit = units_[task / shares];
     const Share share(lines, shares, task % shares);
     const int end = std::min((share.begin + share.size) * kMergedColumns, call.out.width);
-    RunningSoftmax(workers_.floats(), unit.set, call.out.width, slot(unit.first_slot))
-        .finish({unit.slots, slot_floats_, share.begin * kMergedColumns, end}, call.queries,
+    RunningSoftmax(workers_.floats(), integers_for(call), unit.set, call.out.width, unit.states)
+        .finish({unit.splits, unit.state_stride, share.begin * kMergedColumns, end}, call.queries,
                 call.out);
   });
   units_.clear();
@@ -199,6 +222,8 @@ void Attention::run_units(const Call& call) {
 void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
                                 const Queries& queries, const PackedMatrix& key_up,
                                 const PackedMatrix& value_up, Tensor out) const {
+  const bool integers = suits_integers(workers_.integers(), cache.spec().format,
+                                       {cache.spec().first_width, queries.first.width, queries.second.width, out.width});
   // Each share of the rows expands the keys again, so there are only as many as idle threads ask
   // for.
   const int shares = std::max(ceil_div(segment.rows, kExpandedQueries),
@@ -208,22 +233,14 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
     const QuerySet set{&segment, rows.begin, rows.size, task % out.heads, 1};
     const int key_width = queries.first.width + queries.second.width;
     float* scratch = workers_.scratch(worker);
-    RunningSoftmax softmax(workers_.floats(), set, out.width,
+    RunningSoftmax softmax(workers_.floats(), integers ? &workers_.integers() : nullptr, set, out.width,
                            carve(scratch, RunningSoftmax::state_floats(set.size(), out.width)));
     softmax.start(queries, true,
                   carve(scratch, RunningSoftmax::query_floats(set.size(), key_width)));
-    const bool integers = suits_integers(workers_.integers(), cache.spec(), key_width, out.width);
-    if (integers) softmax.pack_queries(workers_.integers(), key_width);
-    const Expander expander(workers_, worker, cache, key_up, value_up, scratch);
-    for (int first = 0; first < set.visible(); first += kTileKeys) {
-      const KeyTile tile = expander.expand(segment, set.first_head, first,
-                                           std::min(kTileKeys, set.visible() - first));
-      if (integers) {
-        softmax.attend(workers_.integers().attend_packed, expander.pack(tile));
-      } else {
-        softmax.attend(workers_.floats().attend, tile);
-      }
-    }
+    Expander expander(workers_, worker, {cache, segment, set.visible()}, key_up, value_up,
+                      set.first_head, integers, scratch);
+    while (expander.advance())
+      integers ? softmax.attend(expander.integer_tile()) : softmax.attend(expander.tile());
     softmax.finish({1, 0, 0, out.width}, queries, out);
   });
 }

@@ -42,32 +42,47 @@ class Attention {
   static int64_t worker_floats(const Limits& limits);
   void reserve(const Limits& limits);
 
+  // Whether heads of these widths are attended to in 16-bit integers. That rounds a little, so a
+  // float32 cache never is.
+  static bool suits_integers(const IntegerKernels& kernels, CacheFormat format,
+                             std::initializer_list<int> widths);
+
   void attend(const Call& call, std::span<const Segment> segments);
   void attend_expanded(const HostCache& cache, const Segment& segment, const Queries& queries,
                        const PackedMatrix& key_up, const PackedMatrix& value_up, Tensor out) const;
 
  private:
-  // Heads of one decode row. Its keys are split over tasks, each with a slot for its partial
-  // result.
+  // Queries of one decode step. Their keys are split, and each split leaves a state of its own. A
+  // task takes some splits in a row.
   struct DecodeUnit {
     QuerySet set;
-    int first_slot;
-    int slots;
+    float* states;
+    int64_t state_stride;
+    int splits;
+    int first_task = 0;
+    int tasks = 0;
   };
 
-  int slots_for(const Limits& limits) const;
-  float* slot(int index) const { return slot_memory_.as<float>() + index * slot_floats_; }
+  // The keys [begin, end) of those that a set attends to. Every `split` of them have a state.
+  struct KeyRange {
+    int begin;
+    int end;
+    int split;
+    float* states;
+    int64_t state_stride = 0;
+  };
+
+  int64_t decode_floats(const Limits& limits) const;
+  const IntegerKernels* integers_for(const Call& call) const;
 
   void attend_prompt(const Call& call, const Segment& segment) const;
   void attend_decode(const Call& call, std::span<const Segment> segments);
   void run_units(const Call& call);
-  void scan(const Call& call, const QuerySet& set, RunningSoftmax& softmax, int begin, int end,
-            float* scratch) const;
+  void scan(const Call& call, const QuerySet& set, const KeyRange& keys, float* scratch) const;
 
   const Workers& workers_;
-  int slots_ = 0;
-  int64_t slot_floats_ = 0;
-  Mapping slot_memory_;
+  int64_t decode_floats_ = 0;
+  Mapping states_;
   std::vector<DecodeUnit> units_;
 };
 

@@ -10,77 +10,121 @@ static_assert(kTileKeys <= kTileInputs);
 // What a product may write for `rows` outputs.
 int product_width(int rows) { return round_up(rows, kPanelGroup * kPanelRows); }
 
-template <typename Block>
 int64_t block_floats(int width) {
-  return int64_t{sizeof(Block) / sizeof(float)} * ceil_div(width, kBlockColumns);
+  return int64_t{sizeof(QuantizedBlock) / sizeof(float)} * ceil_div(width, kBlockColumns);
 }
 
 }  // namespace
 
 int64_t Expander::floats(int record_width, int expanded_width) {
-  static_assert(sizeof(ValueBlock) <= sizeof(KeyBlock));
   const int padded = expanded_width + 2 * kPanelGroup * kPanelRows;
-  return kTileKeys * (row_stride(record_width) + row_stride(padded) +
-                      block_floats<QuantizedBlock>(record_width) + 1) +
-         block_floats<KeyBlock>(expanded_width);
+  return kTileKeys * (row_stride(record_width) + row_stride(padded) + block_floats(record_width)) +
+         int64_t{expanded_width} * record_width + 2 * slice_floats(record_width) +
+         slice_floats(expanded_width);
 }
 
-Expander::Expander(const Workers& workers, int worker, const HostCache& cache,
-                   const PackedMatrix& key_up, const PackedMatrix& value_up, float* scratch)
+Expander::Expander(const Workers& workers, int worker, const Latents& latents,
+                   const PackedMatrix& key_up, const PackedMatrix& value_up, int head,
+                   bool integers, float* scratch)
     : workers_(workers),
       worker_(worker),
-      cache_(cache),
-      key_up_(key_up),
-      value_up_(value_up),
-      value_offset_(product_width(key_up.layout.rows + cache.spec().second_width)),
-      record_stride_(row_stride(cache.spec().width())),
+      spec_(latents.cache.spec()),
+      head_(head),
+      key_up_(prepare(key_up, integers, scratch)),
+      value_up_(prepare(value_up, integers, scratch)),
+      value_offset_(product_width(key_up.layout.rows + spec_.second_width)),
+      record_stride_(row_stride(spec_.width())),
       stride_(row_stride(value_offset_ + product_width(value_up.layout.rows))),
       records_(carve(scratch, kTileKeys * record_stride_)),
       expanded_(carve(scratch, kTileKeys * stride_)),
       blocks_(reinterpret_cast<QuantizedBlock*>(
-          carve(scratch, kTileKeys * block_floats<QuantizedBlock>(cache.spec().first_width)))),
-      packed_(scratch) {}
+          carve(scratch, kTileKeys * block_floats(spec_.first_width)))),
+      tiles_(workers, latents.cache, 0, latents.count, latents,
+             key_up_.rounded != nullptr || value_up_.rounded != nullptr
+                 ? reinterpret_cast<TileSlice*>(carve(scratch, 2 * slice_floats(spec_.width())))
+                 : nullptr),
+      slices_(reinterpret_cast<TileSlice*>(scratch)) {}
 
-KeyTile Expander::expand(const Segment& segment, int head, int first, int count) const {
-  const RecordSpec& spec = cache_.spec();
-  const bool quantize = is_integer(key_up_.layout.format) || is_integer(value_up_.layout.format);
-  for (int i = 0; i < count; ++i) {
-    workers_.floats().widen_record(cache_.layout(), cache_.record(segment, 0, first + i),
-                                   record(i));
-    if (quantize) workers_.integers().quantize(record(i), spec.first_width, blocks(i));
+Expander::Projection Expander::prepare(const PackedMatrix& weights, bool integers,
+                                       float*& scratch) const {
+  const MatrixLayout& layout = weights.layout;
+  if (!integers || is_integer(layout.format)) return {weights, nullptr};
+  const Projection projection{weights, carve(scratch, int64_t{layout.rows} * layout.columns)};
+  workers_.floats().widen_weights.by_format[static_cast<int>(layout.format)](
+      {weights.panel(head_, 0), layout.panel_bytes(), layout.panels_per_head(), layout.columns,
+       layout.scale_group, nullptr, 0, projection.rounded, 0, nullptr, false});
+  for (int row = 0; row < layout.rows; row += 2 * workers_.floats().lanes)
+    workers_.integers().round_queries(rows_from(projection, row), layout.columns);
+  return projection;
+}
+
+QueryBlock Expander::rows_from(const Projection& projection, int64_t row) const {
+  QueryBlock block{};
+  block.count = block.lanes = 2 * workers_.floats().lanes;
+  block.queries = projection.rounded + row * spec_.first_width;
+  return block;
+}
+
+bool Expander::advance() {
+  if (!tiles_.advance()) return false;
+  const bool quantizes =
+      is_integer(key_up_.weights.layout.format) || is_integer(value_up_.weights.layout.format);
+  const bool widens = key_up_.rounded == nullptr || value_up_.rounded == nullptr;
+  for (int i = 0; widens && i < tiles_.count(); ++i) {
+    tiles_.widen(i, record(i));
+    if (quantizes) workers_.integers().quantize(record(i), spec_.first_width, blocks(i));
   }
-  multiply(key_up_, head, count, expanded_);
-  multiply(value_up_, head, count, expanded_ + value_offset_);
-  const int key_rows = key_up_.layout.rows;
-  for (int i = 0; i < count; ++i)
-    std::copy_n(record(i) + spec.first_width, spec.second_width,
-                expanded_ + i * stride_ + key_rows);
-  return {{key_rows + spec.second_width, value_up_.layout.rows, first, count},
+  multiply(key_up_, expanded_);
+  multiply(value_up_, expanded_ + value_offset_);
+  for (int i = 0; tiles_.slices() == nullptr && i < tiles_.count(); ++i) {
+    std::copy_n(record(i) + spec_.first_width, spec_.second_width,
+                expanded_ + i * stride_ + key_up_.weights.layout.rows);
+  }
+  return true;
+}
+
+KeyTile Expander::tile() const {
+  return {{key_up_.weights.layout.rows + spec_.second_width, value_up_.weights.layout.rows,
+           tiles_.first(), tiles_.count()},
           expanded_,
           expanded_ + value_offset_,
           stride_};
 }
 
-IntegerTile Expander::pack(const KeyTile& tile) const {
-  float* scratch = packed_;
-  const IntegerTile packed{
-      tile, reinterpret_cast<KeyBlock*>(carve(scratch, block_floats<KeyBlock>(tile.key_width))),
-      reinterpret_cast<ValueBlock*>(carve(scratch, block_floats<ValueBlock>(tile.value_width))),
-      scratch};
-  workers_.integers().pack_tile(tile, packed);
-  return packed;
+IntegerTile Expander::integer_tile() {
+  const KeyTile floats = tile();
+  const int content = key_up_.weights.layout.rows;
+  TileSlice* const rotary = slices_ + content / kSliceColumns;
+  TileSlice* const values = slices_ + floats.key_width / kSliceColumns;
+  if (tiles_.slices() != nullptr)
+    std::copy_n(tiles_.slices() + spec_.first_width / kSliceColumns, values - rotary, rotary);
+  const auto round_key = workers_.integers().round_key;
+  for (int i = 0; i < floats.count; ++i) {
+    const float* key = floats.keys + i * stride_;
+    round_key(key, content, i, slices_);
+    if (tiles_.slices() == nullptr) round_key(key + content, spec_.second_width, i, rotary);
+    round_key(floats.values + i * stride_, floats.value_width, i, values);
+  }
+  return {floats, slices_, values, tiles_.next()};
 }
 
 QuantizedBlock* Expander::blocks(int64_t i) const {
-  return blocks_ + i * ceil_div(cache_.spec().first_width, kBlockColumns);
+  return blocks_ + i * ceil_div(spec_.first_width, kBlockColumns);
 }
 
-void Expander::multiply(const PackedMatrix& weights, int head, int count, float* out) const {
+void Expander::multiply(const Projection& projection, float* out) const {
+  const MatrixLayout& layout = projection.weights.layout;
+  if (projection.rounded != nullptr) {
+    const IntegerTile latents{{spec_.first_width, 0, 0, tiles_.count()}, tiles_.slices()};
+    for (int row = 0; row < layout.rows; row += 2 * workers_.floats().lanes)
+      workers_.integers().score(rows_from(projection, row), latents, out + row, stride_);
+    return;
+  }
   const auto input = [&](int i) {
-    return is_integer(weights.layout.format) ? static_cast<const void*>(blocks(i)) : record(i);
+    return is_integer(layout.format) ? static_cast<const void*>(blocks(i)) : record(i);
   };
-  workers_.multiply(worker_, weights, head, {0, count, 0, weights.layout.panels_per_head()}, input,
-                    out, stride_);
+  workers_.multiply(worker_, projection.weights, head_,
+                    {0, tiles_.count(), 0, layout.panels_per_head()}, input, out, stride_);
 }
 
 }  // namespace abyssal::cpu

@@ -59,11 +59,13 @@ constexpr ProductTable products_of(const ProductOf (&kernels)[kCount]) {
 // query doesn't depend on which others share its block.
 struct QueryBlock {
   int lanes;         // One or two vectors.
+  int count;         // The lanes past this repeat the last query.
   float* queries;    // [key width][lanes], already scaled.
   int32_t* visible;  // [lanes]: a query sees the positions below this.
   float* largest;    // [lanes]: the largest score so far.
   float* total;      // [lanes]: the sum of exp(score - largest).
-  float* sums;       // [value width][lanes]: the sum of exp(score - largest) * value.
+  // The sum of exp(score - largest) * value: [value width][lanes], or in integers the transpose.
+  float* sums;
 };
 
 constexpr int kTileKeys = 64;
@@ -82,28 +84,41 @@ struct KeyTile : TileExtent {
   int64_t stride = 0;
 };
 
-struct KeyBlock {
-  int16_t codes[kTileKeys][kBlockColumns];
+constexpr int kSliceColumns = 64;
+constexpr int kMostIntegerColumns = 1024;
+
+// Some columns of a tile's keys or values, in 16-bit integers.
+struct TileSlice {
+  int16_t codes[kTileKeys][kSliceColumns];
   float scales[kTileKeys];
 };
 
-struct ValueBlock {
-  int16_t codes[kTileKeys / 2][kBlockColumns][2];
+struct KeyScale {
+  float unit;
+  float inverse;
 };
 
-// A tile in 16-bit integers. Both widths are multiples of 32.
-struct IntegerTile : TileExtent {
-  KeyBlock* keys = nullptr;
-  ValueBlock* values = nullptr;
-  float* value_scales = nullptr;  // [kTileKeys]
-};
-
-constexpr int kMostRecordBlocks = 32;
-
-// Records of a q8 cache, whose parts' widths are multiples of 32.
-struct RecordTile : TileExtent {
+// Records on their way into slices. Columns [0, first_part) have one scale, and the rest another.
+struct RecordQueue {
   const RecordLayout* layout = nullptr;
-  const std::byte* const* records = nullptr;  // [2 * kTileKeys], all valid: these, then the next.
+  int first_part = 0;
+  const std::byte* const* records = nullptr;  // With kRecordsAhead more to fetch.
+  int count = 0;
+  TileSlice* slices = nullptr;  // If null, they are only fetched.
+  int done = 0;
+  KeyScale scales[2] = {};  // Of the two parts of record `done`, unless that is the first.
+};
+
+constexpr int kRecordsAhead = 8;
+
+// Both widths are whole slices. A value has the same scale in all of its slices.
+struct IntegerTile : TileExtent {
+  const TileSlice* keys = nullptr;
+  const TileSlice* values = nullptr;
+  // The next tile. Up to `quota` of its records are rounded between the loops of this one, whose
+  // arithmetic then hides their trips to memory.
+  RecordQueue* next = nullptr;
+  int quota = 0;
 };
 
 // out[row][j] = x[row] . weights[j], and after those comes x[row] . x[row]. A weight's row is as
@@ -135,13 +150,13 @@ struct IntegerKernels {
   // Writes ceil(count / 32) blocks, the last padded with zeros.
   void (*quantize)(const float* x, int count, QuantizedBlock* out);
   ProductTable products;
-  // These four are null where attention gains nothing from integers.
-  void (*pack_tile)(const KeyTile& tile, const IntegerTile& out);
-  // Rounds the queries' first `width` columns: all for attend_packed, and for attend_records all
-  // but the rotary ones.
-  void (*pack_queries)(const QueryBlock& block, int width);
-  void (*attend_packed)(const QueryBlock& block, const IntegerTile& tile);
-  void (*attend_records)(const QueryBlock& block, const RecordTile& tile);
+  // These five are null where attention gains nothing from integers.
+  void (*round_key)(const float* x, int width, int key, TileSlice* out);
+  void (*round_records)(RecordQueue& queue);  // All that are left.
+  void (*round_queries)(const QueryBlock& block, int width);
+  void (*attend)(const QueryBlock& block, const IntegerTile& tile);
+  // out[key][lane] = that key, dotted with that lane's query, for a block of two vectors.
+  void (*score)(const QueryBlock& block, const IntegerTile& tile, float* out, int64_t out_stride);
   int64_t (*peak_loop)(int64_t iterations);  // Returns the multiply-adds done, all in registers.
   int64_t (*byte_peak_loop)(int64_t iterations);
 };
@@ -149,6 +164,8 @@ struct IntegerKernels {
 struct FloatKernels {
   int lanes;
   ProductTable products;
+  // These multiply nothing. For every two vectors of rows, they write `out` as a QueryBlock's queries.
+  ProductTable widen_weights;
   // May read and write up to one vector too many.
   void (*widen_record)(const RecordLayout& layout, const std::byte* record, float* out);
   void (*attend)(const QueryBlock& block, const KeyTile& tile);
@@ -159,6 +176,8 @@ struct FloatKernels {
   // sums[i][lane] += terms[i][lane] * weights[lane], or if `first` just =.
   void (*add_weighted)(const float* terms, const float* weights, int lanes, int width, bool first,
                        float* sums);
+  // The same with one weight.
+  void (*add_scaled)(const float* terms, float weight, int count, bool first, float* sums);
   // out[key] += the sum over heads of weights[head] * max(0, products[head][key]), for kTileKeys
   // keys.
   void (*add_rectified)(const float* products, const float* weights, int heads, float* out);

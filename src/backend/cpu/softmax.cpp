@@ -10,6 +10,14 @@ namespace {
 constexpr int kMaxBlockLanes = 2 * kMaxVectorLanes;
 constexpr int kStateRows = 3;  // visible, largest and total, ahead of the sums.
 
+// Leaves out the keys that even the block's last query doesn't see.
+template <typename Tile>
+void attend_visible(void (*kernel)(const QueryBlock&, const Tile&), const QueryBlock& block,
+                    Tile tile) {
+  tile.count = std::min(tile.count, block.visible[block.lanes - 1] - tile.first_position);
+  if (tile.count > 0) kernel(block, tile);
+}
+
 }  // namespace
 
 int64_t RunningSoftmax::query_floats(int queries, int key_width) {
@@ -22,9 +30,10 @@ int64_t RunningSoftmax::state_floats(int queries, int value_width) {
 
 QueryBlock RunningSoftmax::block_at(int first_query, float* state) const {
   const int64_t lanes =
-      std::min(block_lanes(), round_up(set_.size() - first_query, kernels_.lanes));
+      std::min(block_lanes(), round_up(set_.size() - first_query, floats_.lanes));
   state += int64_t{first_query} * (kStateRows + value_width_);
   return {.lanes = static_cast<int>(lanes),
+          .count = std::min(block_lanes(), set_.size() - first_query),
           .queries = queries_ + int64_t{first_query} * key_width_,
           .visible = reinterpret_cast<int32_t*>(state),
           .largest = state + lanes,
@@ -34,31 +43,50 @@ QueryBlock RunningSoftmax::block_at(int first_query, float* state) const {
 
 void RunningSoftmax::start(const Queries& queries, bool causal, float* scratch) {
   key_width_ = queries.first.width + queries.second.width;
+  causal_ = causal;
   queries_ = scratch;
-
   for (int first = 0; first < set_.size(); first += block_lanes()) {
     const QueryBlock block = block_at(first, state_);
-    std::fill_n(block.largest, block.lanes, std::numeric_limits<float>::lowest());
-    std::fill_n(block.total, block.lanes, 0.0F);
-    std::fill_n(block.sums, block.lanes * value_width_, 0.0F);
     float* out = block.queries;
     for (const Tensor& part : {queries.first, queries.second}) {
       const float* rows[kMaxBlockLanes];
-      for (int lane = 0; lane < block.lanes; ++lane) {
-        const int query = std::min(first + lane, set_.size() - 1);  // Spare lanes repeat the last.
-        const int position = set_.segment->cached + set_.first_index + query / set_.heads;
-        block.visible[lane] = causal ? position + 1 : INT32_MAX;
-        rows[lane] = row_of(part, query);
-      }
-      kernels_.rows_to_lanes(rows, block.lanes, part.width, queries.scale, out);
+      for (int lane = 0; lane < block.lanes; ++lane)
+        rows[lane] = row_of(part, first + std::min(lane, block.count - 1));
+      floats_.rows_to_lanes(rows, block.lanes, part.width, queries.scale, out);
       out += int64_t{part.width} * block.lanes;
     }
+    if (integers_ != nullptr) integers_->round_queries(block, key_width_);
+  }
+  restart(state_);
+}
+
+void RunningSoftmax::restart(float* state) {
+  state_ = state;
+  for (int first = 0; first < set_.size(); first += block_lanes()) {
+    const QueryBlock block = block_at(first, state_);
+    for (int lane = 0; lane < block.lanes; ++lane) {
+      const int row = (first + std::min(lane, block.count - 1)) / set_.heads;
+      block.visible[lane] = causal_ ? set_.segment->cached + set_.first_index + row + 1 : INT32_MAX;
+    }
+    std::fill_n(block.largest, block.lanes, std::numeric_limits<float>::lowest());
+    std::fill_n(block.total, block.lanes, 0.0F);
+    std::fill_n(block.sums, block.lanes * value_width_, 0.0F);
   }
 }
 
-void RunningSoftmax::pack_queries(const IntegerKernels& kernels, int width) const {
+void RunningSoftmax::attend(const KeyTile& tile) const {
   for (int first = 0; first < set_.size(); first += block_lanes())
-    kernels.pack_queries(block_at(first, state_), width);
+    attend_visible(floats_.attend, block_at(first, state_), tile);
+}
+
+void RunningSoftmax::attend(IntegerTile tile) const {
+  RecordQueue& next = *tile.next;
+  for (int first = 0; first < set_.size(); first += block_lanes()) {
+    const QueryBlock block = block_at(first, state_);
+    tile.quota = next.count * (first + block.count) / set_.size() - next.done;
+    attend_visible(integers_->attend, block, tile);
+  }
+  integers_->round_records(next);
 }
 
 void RunningSoftmax::finish(const Parts& parts, const Queries& queries, Tensor out) const {
@@ -74,21 +102,25 @@ void RunningSoftmax::finish(const Parts& parts, const Queries& queries, Tensor o
         largest[lane] = std::max(largest[lane], part(i).largest[lane]);
     }
 
-    const int offset = parts.first_column * lanes;
+    const int count = part(0).count;
     const int width = parts.end_column - parts.first_column;
+    const int offset = parts.first_column * (integers_ != nullptr ? 1 : lanes);
     float* const sums = part(0).sums + offset;
     for (int i = 0; i < parts.states; ++i) {
       const QueryBlock block = part(i);
-      float weights[kMaxBlockLanes];
-      for (int lane = 0; lane < lanes; ++lane) {
+      float weights[kMaxBlockLanes] = {};
+      for (int lane = 0; lane < count; ++lane) {
         weights[lane] = std::exp(block.largest[lane] - largest[lane]);
         total[lane] += weights[lane] * block.total[lane];
       }
-      if (parts.states > 1)
-        kernels_.add_weighted(block.sums + offset, weights, lanes, width, i == 0, sums);
+      if (integers_ == nullptr) {
+        floats_.add_weighted(block.sums + offset, weights, lanes, width, i == 0, sums);
+        continue;
+      }
+      for (int64_t lane = 0, at = 0; lane < count; ++lane, at += value_width_)
+        floats_.add_scaled(block.sums + offset + at, weights[lane], width, i == 0, sums + at);
     }
 
-    const int count = std::min(lanes, set_.size() - first);
     float factors[kMaxBlockLanes] = {};
     float* rows[kMaxBlockLanes];
     for (int lane = 0; lane < count; ++lane) {
@@ -102,7 +134,12 @@ void RunningSoftmax::finish(const Parts& parts, const Queries& queries, Tensor o
       row_of(max_and_lse, first + lane)[0] = largest[lane];
       row_of(max_and_lse, first + lane)[1] = largest[lane] + std::log(total[lane]);
     }
-    kernels_.lanes_to_rows(sums, lanes, width, factors, rows, count);
+    if (integers_ == nullptr) {
+      floats_.lanes_to_rows(sums, lanes, width, factors, rows, count);
+      continue;
+    }
+    for (int64_t lane = 0; lane < count; ++lane)
+      floats_.add_scaled(sums + lane * value_width_, factors[lane], width, true, rows[lane]);
   }
 }
 

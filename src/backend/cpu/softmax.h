@@ -26,23 +26,19 @@ class RunningSoftmax {
   static int64_t query_floats(int queries, int key_width);
   static int64_t state_floats(int queries, int value_width);
 
-  RunningSoftmax(const FloatKernels& kernels, const QuerySet& set, int value_width, float* state)
-      : kernels_(kernels), set_(set), value_width_(value_width), state_(state) {}
+  // With `integers`, it takes only IntegerTiles, and without them only KeyTiles.
+  RunningSoftmax(const FloatKernels& floats, const IntegerKernels* integers, const QuerySet& set,
+                 int value_width, float* state)
+      : floats_(floats), integers_(integers), set_(set), value_width_(value_width), state_(state) {}
 
   // `scratch` holds the queries until the last call of attend(). If `causal`, key i is the
   // sequence's token i, and a query sees none after its own.
   void start(const Queries& queries, bool causal, float* scratch);
-  void pack_queries(const IntegerKernels& kernels, int width) const;
+  // Leaves its state as it is, and goes on with the same queries in a fresh one.
+  void restart(float* state);
 
-  template <typename Tile>
-  void attend(void (*kernel)(const QueryBlock&, const Tile&), const Tile& tile) const {
-    for (int first = 0; first < set_.size(); first += block_lanes()) {
-      const QueryBlock block = block_at(first, state_);
-      Tile seen = tile;
-      seen.count = std::min(tile.count, block.visible[block.lanes - 1] - tile.first_position);
-      if (seen.count > 0) kernel(block, seen);
-    }
-  }
+  void attend(const KeyTile& tile) const;
+  void attend(IntegerTile tile) const;  // Leaves the next one rounded.
 
   // Some columns of `states` states of the same queries over different keys, this being the first.
   struct Parts {
@@ -60,14 +56,16 @@ class RunningSoftmax {
     return tensor.at(set_.segment->first_row + set_.first_index + query / set_.heads,
                      set_.first_head + query % set_.heads);
   }
-  int block_lanes() const { return 2 * kernels_.lanes; }
+  int block_lanes() const { return 2 * floats_.lanes; }
   QueryBlock block_at(int first_query, float* state) const;
 
-  const FloatKernels& kernels_;
+  const FloatKernels& floats_;
+  const IntegerKernels* integers_;
   QuerySet set_;
   int value_width_;
   float* state_;
   int key_width_ = 0;
+  bool causal_ = false;
   float* queries_ = nullptr;
 };
 

@@ -37,6 +37,10 @@ inline float* carve(float*& scratch, int64_t floats) {
 // Room for a kernel's overrun, and an odd number of cache lines so that rows spread over the sets.
 inline int64_t row_stride(int width) { return ((ceil_div(width, 16) + 1) | 1) * int64_t{16}; }
 
+inline int64_t slice_floats(int width) {
+  return int64_t{sizeof(TileSlice) / sizeof(float)} * ceil_div(width, kSliceColumns);
+}
+
 // The threads, their kernels, and scratch that each thread has to itself during one operation.
 class Workers {
  public:

@@ -154,6 +154,26 @@ static inline WideIntegers madd_epi16(WideIntegers a, WideIntegers b) {
       [](auto... v) -> Integers { return _mm256_madd_epi16(v...); }, a, b);
 }
 
+static inline WideIntegers packs_epi32(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_packs_epi32(v...); }, a, b);
+}
+
+static inline WideIntegers mulhrs_epi16(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_mulhrs_epi16(v...); }, a, b);
+}
+
+static inline WideIntegers unpacklo_epi16(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_unpacklo_epi16(v...); }, a, b);
+}
+
+static inline WideIntegers unpackhi_epi16(WideIntegers a, WideIntegers b) {
+  return by_halves<WideIntegers, Integers>(
+      [](auto... v) -> Integers { return _mm256_unpackhi_epi16(v...); }, a, b);
+}
+
 // Unlike maddubs it never saturates, so each of the four byte positions is widened first.
 template <typename Vector>
 static inline Vector dpbusd_epi32(Vector sums, Vector unsigned_bytes, Vector signed_bytes) {
@@ -224,6 +244,10 @@ static inline WideFloats dpbf16_ps(WideFloats sums, WideBf16 a, WideBf16 b) {
 #define _mm512_add_epi32 stand_in::add_epi32
 #define _mm512_maddubs_epi16 stand_in::maddubs_epi16
 #define _mm512_madd_epi16 stand_in::madd_epi16
+#define _mm512_packs_epi32 stand_in::packs_epi32
+#define _mm512_mulhrs_epi16 stand_in::mulhrs_epi16
+#define _mm512_unpacklo_epi16 stand_in::unpacklo_epi16
+#define _mm512_unpackhi_epi16 stand_in::unpackhi_epi16
 #define _mm512_dpbusd_epi32 stand_in::dpbusd_epi32
 #define _mm256_dpbusd_avx_epi32 stand_in::dpbusd_epi32
 #define _mm512_cvtepi8_epi16 stand_in::cvtepi8_epi16

@@ -10,10 +10,11 @@ template <typename Isa>
 constexpr IntegerKernels kArmIntegerKernels = {
     .quantize = quantize<Isa>,
     .products = products_for<Isa, ArmIntegerFormat, Coding::kLinear, Coding::kGrid>(),
-    .pack_tile = nullptr,
-    .pack_queries = nullptr,
-    .attend_packed = nullptr,
-    .attend_records = nullptr,
+    .round_key = nullptr,
+    .round_records = nullptr,
+    .round_queries = nullptr,
+    .attend = nullptr,
+    .score = nullptr,
     .peak_loop = integer_peak_loop<Isa>,
     .byte_peak_loop = byte_peak_loop<Isa>,
 };

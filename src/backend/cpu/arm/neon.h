@@ -91,6 +91,13 @@ struct Neon {
     return vpadalq_s16(sums, vmlal_high_s8(low, Bytes(a), Bytes(b)));
   }
 
+  ABYSSAL_INLINE static void write_bytes(const I* values, int8_t* out) {
+    for (const I* four = values; four != values + 8; four += 4, out += 16) {
+      write(out, vuzp1q_s8(int8x16_t(vuzp1q_s16(int16x8_t(four[0]), int16x8_t(four[1]))),
+                           int8x16_t(vuzp1q_s16(int16x8_t(four[2]), int16x8_t(four[3])))));
+    }
+  }
+
   ABYSSAL_INLINE static I widen_sums(I sums, int16_t factor) { return sums * int32_t{factor}; }
 
  private:

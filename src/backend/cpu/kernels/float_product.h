@@ -264,4 +264,23 @@ struct FloatFormat : FloatTiles<Isa> {
   }
 };
 
+// The columns are whole runs.
+template <typename Isa, WeightFormat kFormat>
+void widen_weights(const Product& product) {
+  using Format = FloatFormat<Isa, kFormat>;
+  using Tile = PanelTile<Isa, 2>;
+  const int step = Format::chunk_columns(product);
+  float* out = product.out;
+  for (int panel = 0; panel < product.panel_count; panel += Tile::kPanels) {
+    const typename Format::template Packed<2, false> weights{Tile(product, panel, 1)};
+    for (int first = 0; first < product.columns; first += step) {
+      const auto run = weights.run(product, first);
+      for (int i = 0; i < step; ++i) {
+        for (int v = 0; v < 2; ++v, out += Isa::kLanes)
+          write(out, run.values(i & ~1, i % 2, v) * run.scales(v));
+      }
+    }
+  }
+}
+
 }  // namespace abyssal::cpu

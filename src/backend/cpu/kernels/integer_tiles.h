@@ -1,14 +1,12 @@
-// Keys and values as 16-bit integers, 32 columns at a time, for integer_attention.h. A key has a
-// scale for each such block. A value has one scale in all, so that it can go into the weights.
+// Rounds keys and values to 16-bit integers, for integer_attention.h.
 #pragma once
 
 #include "backend/cpu/kernels/attention.h"
-#include "backend/cpu/kernels/lanes.h"
 
 namespace abyssal::cpu {
 
-constexpr int kLargestKey = 8191;
-constexpr int kLargestValue = 16383;
+// It shares 31 bits with kLargestTotal, so that keys and queries err about equally.
+constexpr int kLargestKey = 11585;
 
 // Two vectors, each times its inverse scale and rounded, in the two halves of each lane.
 template <typename Isa, typename F = typename Isa::F, typename I = typename Isa::I>
@@ -17,147 +15,139 @@ ABYSSAL_INLINE I round_pair(F low, F low_inverse, F high, F high_inverse) {
          I(Isa::fma(high, high_inverse, splat<F>(kRounder))) << 16;
 }
 
+// From the bits of each lane's largest size, so that a NaN reaches it.
 template <typename Isa>
-void pack_key(const float* __restrict x, int key, KeyBlock& __restrict out) {
-  out.scales[key] = largest_magnitude(x, kBlockColumns) / kLargestKey;
-  const float inverse = inverse_of(out.scales[key]);
-  for (int i = 0; i < kBlockColumns; ++i) {
-    out.codes[key][i] =
-        static_cast<int16_t>(__builtin_bit_cast(int32_t, x[i] * inverse + kRounder));
+ABYSSAL_INLINE KeyScale scale_for(typename Isa::I sizes, float factor = 1.0F / kLargestKey) {
+  const float unit = typename Isa::F(largest_lane(sizes))[0] * factor;
+  return {unit, inverse_of(unit)};
+}
+
+// Writes code(column) for every vector of a key's codes.
+template <typename Isa>
+ABYSSAL_INLINE void write_key(int width, int key, float unit, TileSlice* out, const auto& code) {
+  for (int64_t first = 0; first < width; first += kSliceColumns, ++out) {
+    out->scales[key] = unit;
+    ABYSSAL_UNROLL
+    for (int i = 0; i < kSliceColumns; i += 2 * Isa::kLanes)
+      write(out->codes[key] + i, code(first, i));
   }
 }
 
 template <typename Isa>
-void pack_tile(const KeyTile& tile, const IntegerTile& out) {
-  using F = typename Isa::F;
-  for (int key = 0; key < tile.count; ++key) {
-    for (int first = 0; first < tile.key_width; first += kBlockColumns)
-      pack_key<Isa>(tile.keys + key * tile.stride + first, key, out.keys[first / kBlockColumns]);
-    out.value_scales[key] =
-        largest_magnitude(tile.values + key * tile.stride, tile.value_width) / kLargestValue;
-  }
-  for (int key = 0; key < tile.count; key += 2) {
-    const int next = lesser(key + 1, tile.count - 1);
-    const F low_inverse = splat<F>(inverse_of(out.value_scales[key]));
-    const F high_inverse = splat<F>(inverse_of(out.value_scales[next]));
-    for (int i = 0; i < tile.value_width; i += Isa::kLanes) {
-      write(out.values[i / kBlockColumns].codes[key / 2][i % kBlockColumns],
-            round_pair<Isa>(read<F>(tile.values + key * tile.stride + i), low_inverse,
-                            read<F>(tile.values + next * tile.stride + i), high_inverse));
-    }
-  }
-}
-
-template <typename Isa, typename Tile>
-struct TileReader;
-
-// Reads what pack_tile() wrote, which pays when many queries share it.
-template <typename Isa>
-struct TileReader<Isa, IntegerTile> {
-  ABYSSAL_INLINE explicit TileReader(const IntegerTile& tile) : tile(tile) {}
-
-  ABYSSAL_INLINE int float_width() const { return 0; }
-  ABYSSAL_INLINE const float* float_keys(int /*first*/) const { return nullptr; }
-  ABYSSAL_INLINE const KeyBlock& keys(int block) const { return tile.keys[block]; }
-  ABYSSAL_INLINE const ValueBlock& values(int block) const { return tile.values[block]; }
-  ABYSSAL_INLINE float value_scale(int key) const { return tile.value_scales[key]; }
-  ABYSSAL_INLINE void fetch_ahead() const {}
-
-  const IntegerTile& tile;
-};
-
-// Converts q8 records one block at a time, which then stays in the first-level cache. Their keys
-// are exact: the codes are only widened, and a rotary key stays in floats.
-template <typename Isa>
-struct TileReader<Isa, RecordTile> {
+void round_key(const float* x, int width, int key, TileSlice* out) {
   using F = typename Isa::F;
   using I = typename Isa::I;
+  I largest{};
+  for (int i = 0; i < width; i += Isa::kLanes)
+    largest = greater(largest, read<I>(x + i) & INT32_MAX);
+  const KeyScale scale = scale_for<Isa>(largest);
+  const auto rounded = [&](int64_t i) ABYSSAL_INLINE_LAMBDA {
+    return I(Isa::fma(read<F>(x + i), splat<F>(scale.inverse), splat<F>(kRounder))) -
+           I(splat<F>(kRounder));
+  };
+  write_key<Isa>(width, key, scale.unit, out, [&](int64_t first, int i) ABYSSAL_INLINE_LAMBDA {
+    return Isa::narrow(rounded(first + i), rounded(first + i + Isa::kLanes));
+  });
+}
 
-  ABYSSAL_INLINE explicit TileReader(const RecordTile& tile)
-      : records(tile.records),
-        count(tile.count),
-        layout(*tile.layout),
-        first_value_block((layout.coded - tile.value_width) / kBlockColumns) {
-    const int blocks = layout.coded / kBlockColumns;
-    const float* rows[kTileKeys];
-    for (int key = 0; key < kTileKeys; ++key)
-      rows[key] = reinterpret_cast<const float*>(records[key] + layout.scales_offset);
-    rows_to_lanes<Isa>(rows, kTileKeys, blocks, 1, scales[0]);
-    for (int key = 0; key < kTileKeys; key += Isa::kLanes) {
-      I largest{};  // Compared as bits, to keep a NaN.
-      for (int b = first_value_block; b < blocks; ++b)
-        largest = greater(largest, read<I>(scales[b] + key) & INT32_MAX);
-      write(value_scales + key, F(largest) * (127.0F / kLargestValue));
+// Columns of a BF16 or q8 record that share a scale. These go to integers without being widened.
+template <typename Isa>
+class RecordPart {
+ public:
+  ABYSSAL_INLINE RecordPart(const RecordLayout& layout, int64_t first, int width)
+      : q8_(layout.format == CacheFormat::kQ8 && first < layout.coded),
+        width_(width),
+        codes_(q8_ ? first : layout.tail > 0 ? layout.tail_offset : 2 * first),
+        scales_(layout.scales_offset + first / kBlockColumns * 4) {}
+
+  ABYSSAL_INLINE KeyScale scale(const std::byte* record) const {
+    if (q8_) {
+      I largest{};
+      for (int b = 0; b < blocks(); b += Isa::kLanes)
+        largest = greater(largest, block_scales(record, b));
+      return scale_for<Isa>(largest, 127.0F / kLargestKey);
     }
-  }
-
-  ABYSSAL_INLINE int float_width() const { return layout.tail; }
-
-  // [count][32], from that column of the rotary keys.
-  ABYSSAL_INLINE const float* float_keys(int64_t first) {
-    for (int key = 0; key < count; ++key) {
-      widen_bf16<Isa>(records[key] + layout.tail_offset + 2 * first, kBlockColumns,
-                      buffer.floats[key]);
-    }
-    return buffer.floats[0];
-  }
-
-  ABYSSAL_INLINE const KeyBlock& keys(int64_t block) {
-    __builtin_memcpy(buffer.keys.scales, scales[block], sizeof buffer.keys.scales);
-    const std::byte* const* record = records;
-    for (auto *out = buffer.keys.codes, *end = out + count; out != end; ++out) {
-      const std::byte* codes = *record++ + block * kBlockColumns;
-      // A whole tile overflows the first-level cache.
-      prefetch(codes + kBlockColumns + kCacheLine);
-      ABYSSAL_UNROLL
-      for (int i = 0; i < kBlockColumns; i += 2 * Isa::kLanes)
-        write(*out + i, Isa::widen_i8_pairs(codes + i));
-    }
-    return buffer.keys;
-  }
-
-  ABYSSAL_INLINE const ValueBlock& values(int64_t block) {
-    block += first_value_block;
-    float factors[kTileKeys];
-    for (int key = 0; key < kTileKeys; key += Isa::kLanes)
-      write(factors + key, read<F>(scales[block] + key) * inverse_of(read<F>(value_scales + key)));
-    const std::byte* const* pair = records;
-    for (int64_t key = 0, end = count; key < end; key += 2, pair += 2) {
-      const std::byte* low = pair[0] + block * kBlockColumns;
-      const std::byte* high = pair[1] + block * kBlockColumns;
-      prefetch((block % 2 == 1 ? low : high) + kCacheLine);  // A line lasts for two blocks.
-      ABYSSAL_UNROLL
-      for (int i = 0; i < kBlockColumns; i += Isa::kLanes) {
-        write(buffer.values.codes[key / 2][i],
-              round_pair<Isa>(
-                  __builtin_convertvector(Isa::widen_i8(low + i), F), splat<F>(factors[key]),
-                  __builtin_convertvector(Isa::widen_i8(high + i), F), splat<F>(factors[key + 1])));
+    Halves largest[2] = {};
+    for (const std::byte *at = record + codes_, *end = at + 2L * width_; at != end;) {
+      for (Halves& own : largest) {
+        own = greater(own, Halves(read<Halves>(at) & INT16_MAX));
+        at += sizeof own;
       }
     }
-    return buffer.values;
+    const I both = I(greater(largest[0], largest[1]));
+    return scale_for<Isa>(greater(both << 16, both & ~0xFFFF));
   }
 
-  ABYSSAL_INLINE float value_scale(int key) const { return value_scales[key]; }
-
-  // One record of the next tile, which the processor can't guess.
-  ABYSSAL_INLINE void fetch_ahead() {
-    if (fetched == kTileKeys) return;
-    const std::byte* record = records[kTileKeys + fetched++];
-    for (int at = 0; at < layout.bytes; at += kCacheLine) prefetch(record + at);
+  ABYSSAL_INLINE void round(const std::byte* record, KeyScale scale, int key, TileSlice* out) const {
+    const std::byte* codes = record + codes_;
+    const F inverse = splat<F>(scale.inverse);
+    if (!q8_) {
+      return write_key<Isa>(width_, key, scale.unit, out, [&](int64_t first, int i) ABYSSAL_INLINE_LAMBDA {
+        const I pairs = read<I>(codes + 2 * (first + i));
+        return round_pair<Isa>(F(pairs << 16), inverse, F(pairs & ~0xFFFF), inverse);
+      });
+    }
+    // A block's codes are multiplied by its share of the largest scale, as a 16-bit fraction.
+    int32_t fractions[kMostIntegerColumns / kBlockColumns];
+    for (int b = 0; b < blocks(); b += Isa::kLanes) {
+      const F own = F(block_scales(record, b));
+      write(fractions + b, round_pair<Isa>(own, 256 * inverse, own, 256 * inverse));
+    }
+    write_key<Isa>(width_, key, scale.unit, out, [&](uint64_t first, int i) ABYSSAL_INLINE_LAMBDA {
+      return Isa::multiply_fractions(
+          I(Halves(Isa::widen_i8_pairs(codes + first + i)) * 128),
+          splat<I>(fractions[first / kBlockColumns + i / kBlockColumns]));
+    });
   }
 
-  const std::byte* const* records;
-  int count;
-  RecordLayout layout;
-  int first_value_block;  // The value is the end of the coded part.
-  int fetched = 0;
-  alignas(kCacheLine) float scales[kMostRecordBlocks][kTileKeys];
-  float value_scales[kTileKeys];
-  union alignas(kCacheLine) {
-    KeyBlock keys;
-    ValueBlock values;
-    float floats[kTileKeys][kBlockColumns];
-  } buffer;
+ private:
+  using F = typename Isa::F;
+  using I = typename Isa::I;
+  using Halves = typename Isa::Halves;
+
+  ABYSSAL_INLINE int blocks() const { return width_ / kBlockColumns; }
+  ABYSSAL_INLINE I block_scales(const std::byte* record, int first) const {
+    return read<I>(record + scales_ + 4L * first) & (lane_numbers<I>() < blocks() - first) &
+           INT32_MAX;
+  }
+
+  bool q8_;
+  int width_;
+  int64_t codes_;  // These two are offsets.
+  int64_t scales_;
 };
+
+// A scale takes long to arrive, so each is found a record ahead of its use.
+template <typename Isa>
+[[gnu::noinline]] void round_next_record(RecordQueue& queue) {
+  const int key = queue.done++;
+  if (queue.slices == nullptr) return;
+  const RecordLayout& layout = *queue.layout;
+  const std::byte* record = queue.records[key];
+  const int widths[] = {queue.first_part, layout.coded + layout.tail - queue.first_part};
+  if (layout.format != CacheFormat::kBf16 && layout.format != CacheFormat::kQ8) {
+    alignas(kCacheLine) float widened[2 * kMostIntegerColumns + Isa::kLanes];
+    widen_record<Isa>(layout, record, widened);
+    round_key<Isa>(widened, widths[0], key, queue.slices);
+    round_key<Isa>(widened + widths[0], widths[1], key, queue.slices + widths[0] / kSliceColumns);
+    return;
+  }
+  ABYSSAL_UNROLL
+  for (int p = 0; p < 2; ++p) {
+    const RecordPart<Isa> part(layout, p * widths[0], widths[p]);
+    part.round(record, key == 0 ? part.scale(record) : queue.scales[p], key,
+               queue.slices + p * widths[0] / kSliceColumns);
+    queue.scales[p] = part.scale(queue.records[key + 1]);
+  }
+}
+
+template <typename Isa>
+void round_records(RecordQueue& queue) {
+  while (queue.done < queue.count) {
+    const std::byte* upcoming = queue.records[queue.done + kRecordsAhead];
+    for (int at = 0; at < queue.layout->bytes; at += kCacheLine) prefetch(upcoming + at);
+    round_next_record<Isa>(queue);
+  }
+}
 
 }  // namespace abyssal::cpu

@@ -6,64 +6,81 @@
 
 namespace abyssal::cpu {
 
-// Of 16 codes, the sums that a lane keeps apart if they are narrow: the first two of every four,
-// and the last two.
-struct PairSums {
-  int first;
-  int second;
-};
-
-ABYSSAL_INLINE PairSums pair_sums(const int8_t* codes) {
-  constexpr uint64_t kAlternate = 0x00FF00FF00FF00FF;
-  uint64_t sums = 0;  // Four, of 16 bits.
-  for (int at = 0; at < 16; at += 8) {
-    const uint64_t raised = read<uint64_t>(codes + at) ^ 0x8080808080808080;
-    sums += (raised & kAlternate) + (raised >> 8 & kAlternate);
+// Folds a vector for each lane into one, whose lane i is the `combine` of all of vector i.
+template <typename Isa, int kCount = Isa::kLanes, typename I = typename Isa::I>
+ABYSSAL_INLINE I fold_lanes(I* vectors, const auto& combine) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    [&]<int... kLane>(std::integer_sequence<int, kLane...>) ABYSSAL_INLINE_LAMBDA {
+      ABYSSAL_UNROLL
+      for (int64_t i = 0; i < kCount / 2; ++i) {
+        const I a = vectors[2 * i];
+        const I b = vectors[2 * i + 1];
+        vectors[i] = combine(__builtin_shufflevector(a, b, (2 * kLane)...),
+                             __builtin_shufflevector(a, b, (2 * kLane + 1)...));
+      }
+    }(std::make_integer_sequence<int, Isa::kLanes>{});
+    return fold_lanes<Isa, kCount / 2>(vectors, combine);
   }
-  sums += sums >> 32;
-  return {static_cast<uint16_t>(sums) - 8 * 128, static_cast<uint16_t>(sums >> 16) - 8 * 128};
 }
 
-// For codes that are 8 too high. Narrow sums may wrap around on their way from here.
+// Up to a vector of blocks. Whatever there is one of for each block is computed in their lanes.
 template <typename Isa>
-int32_t start_for(PairSums sums) {
-  if (!Isa::kNarrowSums) return -8 * (sums.first + sums.second);
-  return static_cast<int32_t>(static_cast<uint16_t>(-8 * sums.first) |
-                              static_cast<uint32_t>(-8 * sums.second) << 16);
-}
-
-// Each step waits long for the one before, so each is taken for several blocks in a row.
-constexpr int kBlocksAtOnce = 16;
-
-template <typename Isa>
-void quantize_blocks(const float* __restrict x, int64_t count, QuantizedBlock* __restrict out) {
-  float scales[kBlocksAtOnce] = {};
-  float inverses[kBlocksAtOnce];
-  for (int64_t b = 0; b < count; ++b)
-    scales[b] = largest_magnitude(x + b * kBlockColumns, kBlockColumns);
-  for (int b = 0; b < kBlocksAtOnce; ++b) inverses[b] = inverse_of(scales[b] /= 127);
+void quantize_blocks(const float* x, int64_t count, QuantizedBlock* out) {
+  using F = typename Isa::F;
+  using I = typename Isa::I;
+  using U = typename Isa::U;
+  constexpr int kLanes = Isa::kLanes;
+  I sizes[kLanes] = {};  // Compared as bits, so that a NaN reaches the scale.
   for (int64_t b = 0; b < count; ++b) {
-    for (int i = 0; i < kBlockColumns; ++i) {
-      const float rounded = x[b * kBlockColumns + i] * inverses[b] + kRounder;
-      out[b].codes[i] = static_cast<int8_t>(__builtin_bit_cast(int32_t, rounded));
+    ABYSSAL_UNROLL
+    for (int i = 0; i < kBlockColumns; i += kLanes)
+      sizes[b] = greater(sizes[b], read<I>(x + b * kBlockColumns + i) & INT32_MAX);
+  }
+  const F scales = F(fold_lanes<Isa>(sizes, [](I a, I b) ABYSSAL_INLINE_LAMBDA { return greater(a, b); })) / 127;
+  const F inverses = inverse_of(scales);
+
+  // Narrow sums keep the first two codes of every four apart from the last two. So do these.
+  const I apart = (lane_numbers<I>() & 2) != 0;
+  I sums[2][kLanes] = {};  // Of each half of a block.
+  for (int64_t b = 0; b < count; ++b) {
+    I codes[kBlockColumns / kLanes];
+    ABYSSAL_UNROLL
+    for (int i = 0; i < kBlockColumns; i += kLanes) {
+      const F rounded = read<F>(x + b * kBlockColumns + i) * inverses[b] + kRounder;
+      const I own = codes[i / kLanes] = I(U(rounded) << 24) >> 24;
+      sums[2 * i / kBlockColumns][b] += apart ? I(U(own) << 16) : own;
     }
+    Isa::write_bytes(codes, out[b].codes);
   }
+  const auto add = [](I a, I b) ABYSSAL_INLINE_LAMBDA { return a + b; };
+  const I half = fold_lanes<Isa>(sums[0], add);
+  const I whole = half + fold_lanes<Isa>(sums[1], add);
+
+  const auto first = [](I both) ABYSSAL_INLINE_LAMBDA { return I(U(both) << 16) >> 16; };
+  const auto second = [&](I both) ABYSSAL_INLINE_LAMBDA { return (both - first(both)) >> 16; };
+  // For codes that are 8 too high. Narrow sums may wrap around on their way from here.
+  const auto start_for = [&](I both) ABYSSAL_INLINE_LAMBDA {
+    if (!Isa::kNarrowSums) return -8 * (first(both) + second(both));
+    return (-8 * first(both) & 0xFFFF) | I(U(-8 * second(both)) << 16);
+  };
+  const I starts = start_for(whole);
+  const I half_starts = start_for(half);
+  const F totals = __builtin_convertvector(first(whole) + second(whole), F) * scales;
   for (int64_t b = 0; b < count; ++b) {
-    const PairSums half = pair_sums(out[b].codes);
-    const PairSums rest = pair_sums(out[b].codes + 16);
-    const PairSums all = {half.first + rest.first, half.second + rest.second};
+    out[b].start = starts[b];
     out[b].scale = scales[b];
-    out[b].half_start = start_for<Isa>(half);
-    out[b].start = start_for<Isa>(all);
-    out[b].sum = static_cast<float>(all.first + all.second) * scales[b];
+    out[b].half_start = half_starts[b];
+    out[b].sum = totals[b];
   }
 }
 
 template <typename Isa>
 void quantize(const float* x, int count, QuantizedBlock* out) {
   const int64_t whole = count / kBlockColumns;
-  for (int64_t b = 0; b < whole; b += kBlocksAtOnce)
-    quantize_blocks<Isa>(x + b * kBlockColumns, lesser<int64_t>(kBlocksAtOnce, whole - b), out + b);
+  for (int64_t b = 0; b < whole; b += Isa::kLanes)
+    quantize_blocks<Isa>(x + b * kBlockColumns, lesser<int64_t>(Isa::kLanes, whole - b), out + b);
   if (const int rest = count % kBlockColumns; rest > 0) {
     float padded[kBlockColumns] = {};
     __builtin_memcpy(padded, x + whole * kBlockColumns, rest * sizeof(float));

@@ -27,14 +27,29 @@ consteval ProductTable products_for() {
   }
 }
 
+// Only attention in integers needs them.
+template <typename Isa>
+consteval ProductTable widenings() {
+  using enum WeightFormat;
+  if constexpr (requires { typename Isa::Halves; }) {
+    return products_of({{kQ8T, widen_weights<Isa, kQ8T>},
+                        {kFp8, widen_weights<Isa, kFp8>},
+                        {kBf16, widen_weights<Isa, kBf16>},
+                        {kF16, widen_weights<Isa, kF16>},
+                        {kF32, widen_weights<Isa, kF32>}});
+  }
+  return {};
+}
+
 template <typename Isa>
 constexpr IntegerKernels kIntegerKernels = {
     .quantize = quantize<Isa>,
     .products = products_for<Isa, IntegerFormat, Coding::kLinear, Coding::kGrid>(),
-    .pack_tile = pack_tile<Isa>,
-    .pack_queries = pack_queries<Isa>,
-    .attend_packed = attend_in_integers<Isa, IntegerTile>,
-    .attend_records = attend_in_integers<Isa, RecordTile>,
+    .round_key = round_key<Isa>,
+    .round_records = round_records<Isa>,
+    .round_queries = round_queries<Isa>,
+    .attend = attend_in_integers<Isa>,
+    .score = score_in_integers<Isa>,
     .peak_loop = integer_peak_loop<Isa>,
     .byte_peak_loop = byte_peak_loop<Isa>,
 };
@@ -43,11 +58,13 @@ template <typename Isa>
 constexpr FloatKernels kFloatKernels = {
     .lanes = Isa::kLanes,
     .products = products_for<Isa, FloatFormat, Coding::kFloat, Coding::kFloat>(),
+    .widen_weights = widenings<Isa>(),
     .widen_record = widen_record<Isa>,
     .attend = attend<Isa>,
     .rows_to_lanes = rows_to_lanes<Isa>,
     .lanes_to_rows = lanes_to_rows<Isa>,
     .add_weighted = add_weighted<Isa>,
+    .add_scaled = add_scaled<Isa>,
     .add_rectified = add_rectified<Isa>,
     .rms_norm = rms_norm<Isa>,
     .silu_multiply = silu_multiply<Isa>,

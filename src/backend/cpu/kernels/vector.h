@@ -10,7 +10,12 @@
 //   lookup<n>(slices, codes) for each byte, an entry of a LevelTable with n slices
 //   gather<T>(table, memory) for each lane, the entry whose index is a T at 4 * lane
 //   widen_u16, _u8, _i8      kLanes integers from memory as int32s
+//   write_bytes(vectors, out) 32 int32s that fit, as int8s
 //   widen_i8_pairs           twice as many as int16s
+//   Halves                   on x86, a vector of int16s. These three go with it:
+//   narrow(a, b)             the int32s of both, in order, as int16s
+//   multiply_fractions(a, b) the int16s' products over 2^15, rounded
+//   zip_halves(a, b, upper)  in each 128 bits, the lower or upper four int16s of both, in turns
 //   dot_pairs(sums, a, b)    adds each lane's two int16 products to its int32 in `sums`
 //   dot(sums, u8, i8)        adds each lane's four byte products to `sums`
 //   kNarrowSums              whether a lane of `sums` is two int16s and not one int32
@@ -29,6 +34,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "core/vectorize.h"
 
@@ -75,11 +81,23 @@ ABYSSAL_INLINE T greater(T a, T b) {
 
 ABYSSAL_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line); }
 
-// Compared as bits, so that a NaN reaches the scale made from it.
-ABYSSAL_INLINE float largest_magnitude(const float* x, int count) {
-  int32_t largest = 0;
-  for (int i = 0; i < count; ++i) largest = greater(largest, read<int32_t>(x + i) & INT32_MAX);
-  return read<float>(&largest);
+template <typename I>
+ABYSSAL_INLINE I lane_numbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<I>(kNumbers);
+}
+
+// In every lane.
+template <typename I, int kDistance = sizeof(I) / 8>
+ABYSSAL_INLINE I largest_lane(I x) {
+  if constexpr (kDistance == 0) {
+    return x;
+  } else {
+    const I other = [&]<int... kLane>(std::integer_sequence<int, kLane...>) ABYSSAL_INLINE_LAMBDA {
+      return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+    }(std::make_integer_sequence<int, sizeof(I) / 4>{});
+    return largest_lane<I, kDistance / 2>(greater(x, other));
+  }
 }
 
 // Zero for a scale so small that its inverse would overflow.

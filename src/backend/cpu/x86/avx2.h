@@ -13,8 +13,9 @@ struct Avx2 {
   using I = int32_t __attribute__((vector_size(32)));
   using U = uint32_t __attribute__((vector_size(32)));
   using UnsignedBytes = uint8_t __attribute__((vector_size(32)));
+  using Halves = int16_t __attribute__((vector_size(32)));
   using Sums = uint16_t __attribute__((vector_size(32)));
-  using SignedSums = int16_t __attribute__((vector_size(32)));
+  using SignedSums = Halves;
 
   static constexpr int kLanes = 8;
   static constexpr int kRegisters = 16;
@@ -100,6 +101,26 @@ struct Avx2 {
 
   ABYSSAL_INLINE static I widen_i8_pairs(const std::byte* codes) {
     return I(_mm256_cvtepi8_epi16(read<__m128i>(codes)));
+  }
+
+  ABYSSAL_INLINE static I narrow(I a, I b) {
+    const __m256i packed = _mm256_packs_epi32(__m256i(a), __m256i(b));
+    return I(__builtin_shufflevector(packed, packed, 0, 2, 1, 3));
+  }
+
+  ABYSSAL_INLINE static void write_bytes(const I* values, int8_t* out) {
+    const I bytes = I(_mm256_packs_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
+                                         _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3]))));
+    write(out, __builtin_shufflevector(bytes, bytes, 0, 4, 1, 5, 2, 6, 3, 7));
+  }
+
+  ABYSSAL_INLINE static I multiply_fractions(I a, I b) {
+    return I(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+  }
+
+  ABYSSAL_INLINE static I zip_halves(I a, I b, bool upper) {
+    return I(upper ? _mm256_unpackhi_epi16(__m256i(a), __m256i(b))
+                   : _mm256_unpacklo_epi16(__m256i(a), __m256i(b)));
   }
 
   ABYSSAL_INLINE static I dot_pairs(I sums, I a, I b) {

@@ -14,8 +14,9 @@ struct Avx512 {
   using I = int32_t __attribute__((vector_size(64)));
   using U = uint32_t __attribute__((vector_size(64)));
   using UnsignedBytes = uint8_t __attribute__((vector_size(64)));
+  using Halves = int16_t __attribute__((vector_size(64)));
   using Sums = uint16_t __attribute__((vector_size(64)));
-  using SignedSums = int16_t __attribute__((vector_size(64)));
+  using SignedSums = Halves;
 
   static constexpr int kLanes = 16;
   static constexpr int kRegisters = 32;
@@ -97,6 +98,25 @@ struct Avx512 {
 
   ABYSSAL_INLINE static I widen_i8_pairs(const std::byte* codes) {
     return I(_mm512_cvtepi8_epi16(read<__m256i>(codes)));
+  }
+
+  ABYSSAL_INLINE static I narrow(I a, I b) {
+    const __m512i packed = _mm512_packs_epi32(__m512i(a), __m512i(b));
+    return I(__builtin_shufflevector(packed, packed, 0, 2, 4, 6, 1, 3, 5, 7));
+  }
+
+  ABYSSAL_INLINE static void write_bytes(const I* values, int8_t* out) {
+    using Bytes = int8_t __attribute__((vector_size(32)));
+    write(out, __builtin_convertvector(Halves(narrow(values[0], values[1])), Bytes));
+  }
+
+  ABYSSAL_INLINE static I multiply_fractions(I a, I b) {
+    return I(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+  }
+
+  ABYSSAL_INLINE static I zip_halves(I a, I b, bool upper) {
+    return I(upper ? _mm512_unpackhi_epi16(__m512i(a), __m512i(b))
+                   : _mm512_unpacklo_epi16(__m512i(a), __m512i(b)));
   }
 
   ABYSSAL_INLINE static I dot_pairs(I sums, I a, I b) {
