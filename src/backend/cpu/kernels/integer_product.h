@@ -38,21 +38,27 @@ struct IntegerFormat {
   using Unpacked = typename Many::Unpacked;
 
   // Each count of inputs is compiled apart, so the longer a format takes to decode, the fewer it
-  // streams. A fused dot product leaves room to decode q4, q8 and MXFP4 every time, which matters
-  // most where a prompt gives each of many experts only a dozen rows.
+  // streams. With a fused dot product and 32 registers, most decoding hides behind the arithmetic.
+  // That matters most where a prompt gives each of many experts only a dozen rows.
+  static constexpr bool kRoomy = !Isa::kNarrowSums && Isa::kRegisters == 32 &&
+                                 (kTraits.coding == Coding::kLinear || PermutesBytes<Isa>);
   static constexpr bool kPlain = kFormat == WeightFormat::kQ4 || kFormat == WeightFormat::kQ8 ||
                                  (kFormat == WeightFormat::kMxfp4 && !Isa::kNarrowSums);
   static constexpr bool kLight = kPlain || (kTraits.coding == Coding::kLinear && kTraits.bits >= 4);
   static constexpr bool kHeavy = Blocks::kGrid || (kTraits.shift > 0 && !PermutesBytes<Isa>);
-  static constexpr int kMostStreamedInputs = kHeavy             ? 1
-                                             : !kPlain          ? 4
-                                             : Isa::kNarrowSums ? 16 / kStored.planes
-                                                                : kAnyInputs;
-  // The vectors of a tile share the loads of a grid that is permuted.
-  static constexpr int kManyInputVectors = Blocks::kGrid && PermutesBytes<Isa> ? 4 : 2;
-  static constexpr int kStreamedSums = kHeavy   ? kManyInputVectors
-                                       : kLight ? Isa::kRegisters / 2 / kStored.planes
-                                                : 4;
+  static constexpr bool kWide = kRoomy && !kHeavy && kTraits.shift == 0;
+  static constexpr int kMostStreamedInputs =
+      kWide ? (kTraits.parts == 1 ? kAnyInputs : 16)
+      : kHeavy           ? (kRoomy ? 4 : 1)
+      : !kPlain          ? 4
+      : Isa::kNarrowSums ? 16 / kStored.planes
+                         : kAnyInputs;
+  static constexpr bool kOnlyEvenPasses = !kPlain;
+  static constexpr bool kSharesDecoding = Blocks::kGrid && PermutesBytes<Isa>;
+  static constexpr int kManyInputVectors = 2;
+  static constexpr int kStreamedSums = kHeavy ? (kRoomy ? 8 : 2)
+                                       : kLight || kWide ? Isa::kRegisters / 2 / kStored.planes
+                                       : kRoomy ? 8 : 4;
   static constexpr int64_t kInputBytes = sizeof(QuantizedBlock);
   static constexpr int kUnpackedVectors = Many::kUnpackedVectors;
   // Sums that carry two numbers to the end of a block would not all stay in registers.

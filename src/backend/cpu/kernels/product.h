@@ -5,6 +5,8 @@
 //   accumulate<kInputs>(...)    adds some columns' products to the outputs; column 0 starts afresh
 //   offset(product, column)     where a column starts in its panel
 //   kInputBytes                 of 32 columns of an input
+//   kOnlyEvenPasses             optional: from 4 inputs up, which halves the code to compile
+//   kSharesDecoding             optional: between a tile's vectors, so that more are quicker
 //
 // Either reader leads to the same arithmetic in the same order, so an output never depends on how
 // many inputs were multiplied together.
@@ -89,6 +91,28 @@ struct OneVector {
   int64_t first_row;
 };
 
+// Cuts some inputs into passes of up to kMost, as evenly as the format has them.
+template <typename Format, int kMost>
+struct Passes {
+  ABYSSAL_INLINE static constexpr bool has(int inputs) {
+    if constexpr (requires { Format::kOnlyEvenPasses; })
+      return !Format::kOnlyEvenPasses || inputs < 4 || inputs % 2 == 0;
+    return true;
+  }
+
+  ABYSSAL_INLINE static int next(int left) {
+    const int fewest = (left + kMost - 1) / kMost;
+    const int even = (left + fewest - 1) / fewest;
+    return has(even) ? even : even < left ? even + 1 : (even + 1) / 2;
+  }
+
+  ABYSSAL_INLINE static int count(int inputs) {
+    int passes = 0;
+    for (; inputs > 0; inputs -= next(inputs)) ++passes;
+    return passes;
+  }
+};
+
 // Unpacks the weights straight into registers, in streams that lie far apart and each run on from
 // one panel into the next.
 template <typename Isa, typename Format, int kVectors>
@@ -98,7 +122,7 @@ void multiply_streaming(const Product& product) {
   const int steps = (product.panel_count + Tile::kPanels - 1) / Tile::kPanels;
   constexpr int kRoom = Format::kStreamedSums / kVectors;
   constexpr int kInputs = kRoom < Format::kMostStreamedInputs ? kRoom : Format::kMostStreamedInputs;
-  const int passes = (product.input_count + kInputs - 1) / kInputs;
+  const int passes = Passes<Format, kInputs>::count(product.input_count);
   for (int step = 0; step < steps; ++step) {
     const Tile tile(product, step, steps);
     for (int at = 0; step == 0 && at < kAhead; at += kCacheLine) {  // What no lookahead covers.
@@ -107,11 +131,13 @@ void multiply_streaming(const Product& product) {
     for (int pass = 0, input = 0; pass < passes; ++pass) {
       const typename Format::template Packed<kVectors> weights{
           tile, Lookahead::of_pass(pass, passes, step == 0, kAhead, product.panel_bytes)};
-      with_constant<kInputs>((product.input_count - input) / (passes - pass), [&](auto inputs) {
-        Format::template accumulate<inputs.value>(weights, tile, product, input, 0,
-                                                  product.columns);
-        input += inputs.value;
+      const int count = Passes<Format, kInputs>::next(product.input_count - input);
+      with_constant<kInputs>(count, [&](auto inputs) {
+        if constexpr (Passes<Format, kInputs>::has(inputs.value))
+          Format::template accumulate<inputs.value>(weights, tile, product, input, 0,
+                                                    product.columns);
       });
+      input += count;
     }
   }
 }
@@ -168,7 +194,7 @@ template <typename Isa, typename Format>
 void multiply(const Product& product) {
   if constexpr (constexpr int kFew = Format::kStreamedSums / kStreamedVectors; kFew > 0) {
     const bool too_many_streams =
-        product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2;
+        product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2 && !requires { requires Format::kSharesDecoding; };
     if (product.input_count <= kFew && product.panel_count > 1 && !too_many_streams)
       return multiply_streaming<Isa, Format, kStreamedVectors>(product);
   }
