@@ -17,23 +17,44 @@ struct Workload {
   int tokens = 0;  ///< For each sequence.
   int depth = 0;   ///< Tokens that each sequence has cached beforehand.
   int batch = 1;   ///< Sequences.
+
+  bool operator==(const Workload&) const = default;
 };
 
 /// What the hardware can do with the threads and the instruction set of `Options`. On a GPU,
-/// the tensor cores' BF16 stands for float32, and their 8-bit rate for both of the others.
+/// the tensor cores' 8-bit rate stands for both integer products, and their BF16 for the others.
 struct Ceilings {
   double read_bytes_per_second = 0;          ///< Several far-apart streams a thread, from RAM.
   double f32_multiply_adds_per_second = 0;   ///< In registers.
   double int8_multiply_adds_per_second = 0;  ///< In registers, 4-bit by 8-bit, scaled every 32.
   double q8_multiply_adds_per_second = 0;    ///< In registers, 8-bit by 8-bit, unscaled.
+  /// Of attention over an 8- or 16-bit cache: 16-bit integers on x86, and otherwise float32.
+  double attention_multiply_adds_per_second = 0;
+  /// Of FP8 and BF16 weights: float32, unless the instruction set rounds their inputs.
+  double bf16_multiply_adds_per_second = 0;
 };
 
-/// Takes a few seconds and 1 GiB.
+/// Measures again and again, so that it can take turns with the work. On a CPU it holds 1 GiB.
+class CeilingMeter {
+ public:
+  explicit CeilingMeter(const Options& options = {});
+  CeilingMeter(CeilingMeter&&) noexcept;
+  CeilingMeter& operator=(CeilingMeter&&) noexcept;
+  ~CeilingMeter();
+
+  Ceilings measure();  ///< Takes some tenths of a second.
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+/// Measures once.
 Ceilings measure_ceilings(const Options& options = {});
 
 /// The tokens a second that the ceilings allow, from the model's config alone. Decoding reads every
-/// active weight, a prompt multiplies at the peak of each weight's format, and both then attend at
-/// the float32 peak.
+/// active weight, a prompt multiplies at the peak of each weight's format, and both then attend.
+/// Benchmark::ceiling() counts instead what a loaded model really does.
 double speed_limit(const ModelSource& model, const Options& options, const Workload& workload,
                    const Ceilings& ceilings);
 
@@ -45,6 +66,14 @@ struct OperationProfile {
   int64_t bytes = 0;  ///< Of the weights or records that it needs, or else of its input.
   int64_t multiply_adds = 0;
   double least_seconds = 0;  ///< For each call, by the bandwidth or by the arithmetic.
+};
+
+/// One call of an operation on a CPU.
+struct OperationTrace {
+  std::string operation;
+  int64_t bytes = 0;          ///< Of weights and records.
+  double serial_seconds = 0;  ///< Outside its parallel regions, since the operation before.
+  std::vector<std::vector<double>> regions;  ///< The seconds of each task, in the order they start.
 };
 
 /// Times forward passes over random tokens, as llama-bench does: logits are computed for the last
@@ -67,6 +96,12 @@ class Benchmark {
   double tokens_per_second(const Workload& workload);
   /// One run, by operation, the slowest first.
   std::vector<OperationProfile> profile(const Workload& workload, const Ceilings& ceilings);
+  /// The tokens a second if each product and each attention took only as long as its bytes or its
+  /// arithmetic, and all else no time. To count those, it runs a workload that isn't the last one.
+  double ceiling(const Workload& workload, const Ceilings& ceilings);
+  /// One run that is cut into tasks for all the threads, and done by one. So there may be more
+  /// threads than cores.
+  std::vector<OperationTrace> trace(const Workload& workload);
 
  private:
   struct Impl;

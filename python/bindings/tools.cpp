@@ -78,6 +78,12 @@ void bind_benchmark(nb::module_& module) {
       .def_ro("multiply_adds", &OperationProfile::multiply_adds)
       .def_ro("least_seconds", &OperationProfile::least_seconds);
 
+  nb::class_<OperationTrace>(module, "OperationTrace")
+      .def_ro("operation", &OperationTrace::operation)
+      .def_ro("bytes", &OperationTrace::bytes)
+      .def_ro("serial_seconds", &OperationTrace::serial_seconds)
+      .def_ro("regions", &OperationTrace::regions);
+
   nb::class_<Benchmark>(module, "Benchmark")
       .def_static(
           "load",
@@ -88,7 +94,9 @@ void bind_benchmark(nb::module_& module) {
       .def_prop_ro("info", &Benchmark::info)
       .def_prop_ro("expert_reads", &Benchmark::expert_reads)
       .def("tokens_per_second", &Benchmark::tokens_per_second, WithoutGil())
-      .def("profile", &Benchmark::profile, WithoutGil());
+      .def("profile", &Benchmark::profile, WithoutGil())
+      .def("ceiling", &Benchmark::ceiling, WithoutGil())
+      .def("trace", &Benchmark::trace, WithoutGil());
 
   nb::class_<AttentionTiming>(module, "AttentionTiming")
       .def_ro("depth", &AttentionTiming::depth)
@@ -111,7 +119,13 @@ void bind_benchmark(nb::module_& module) {
       .def_ro("read_bytes_per_second", &Ceilings::read_bytes_per_second)
       .def_ro("f32_multiply_adds_per_second", &Ceilings::f32_multiply_adds_per_second)
       .def_ro("int8_multiply_adds_per_second", &Ceilings::int8_multiply_adds_per_second)
-      .def_ro("q8_multiply_adds_per_second", &Ceilings::q8_multiply_adds_per_second);
+      .def_ro("q8_multiply_adds_per_second", &Ceilings::q8_multiply_adds_per_second)
+      .def_ro("attention_multiply_adds_per_second", &Ceilings::attention_multiply_adds_per_second)
+      .def_ro("bf16_multiply_adds_per_second", &Ceilings::bf16_multiply_adds_per_second);
+
+  nb::class_<CeilingMeter>(module, "CeilingMeter")
+      .def(nb::init<const Options&>(), WithoutGil())
+      .def("measure", &CeilingMeter::measure, WithoutGil());
 
   module.def("speed_limit", &speed_limit, WithoutGil());
   module.def("measure_ceilings", &measure_ceilings, "options"_a, WithoutGil());

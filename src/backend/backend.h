@@ -24,6 +24,9 @@ class Backend : public Device, public Operations {
   std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend>) override {
     lack("offload_to");
   }
+  void linear_in_part(Tensor, const Matrix&, std::span<const int32_t>, Tensor) override {
+    lack("linear_in_part");
+  }
   void layer_norm(Tensor, Tensor, Tensor, float) override { lack("layer_norm"); }
   void hadamard(Tensor) override { lack("hadamard"); }
   void attend_expanded(const KvCache&, SegmentRange, const Queries&, const Matrix&, const Matrix&,

@@ -73,6 +73,7 @@ constexpr std::string_view kLayerNorm = "layer_norm";
 constexpr std::string_view kHadamard = "hadamard";
 constexpr std::string_view kAttendExpanded = "attend_expanded";
 constexpr std::string_view kSelect = "select";  // With write_index_keys(), and Queries::selection.
+constexpr std::string_view kLinearInPart = "linear_in_part";
 constexpr std::string_view kSample = "sample";  // Only where that beats a download of the logits.
 // With attend_windowed(), and all caches that have a ratio, a window or pages of their own size.
 constexpr std::string_view kCompress = "compress";
@@ -125,6 +126,9 @@ class Operations {
 
   // Optional operations.
 
+  // As linear() with one head, for the outputs of these panels, which rise. The others get kLeftOut.
+  virtual void linear_in_part(Tensor x, const Matrix& weight, std::span<const int32_t> panels,
+                              Tensor out) = 0;
   // In place. `weight` and `bias` are one row each.
   virtual void layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) = 0;
   // The orthonormal Walsh-Hadamard transform of every head, in place. If the width isn't a power of

@@ -98,6 +98,7 @@ struct SamplingParams {
 };
 
 constexpr int32_t kNotDrawn = -1;
+constexpr float kLeftOut = -1e30F;  // The logit of a token that a draft was not to be.
 
 // What a back end rounds to 16 bits on its way into a product.
 struct Rounding {

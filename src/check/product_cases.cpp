@@ -26,6 +26,24 @@ Case linear(const MatrixLayout& layout, int rows, float limit = 1) {
   };
 }
 
+// Lone panels, runs longer than a tile, and the last panel, which is short.
+Case linear_in_part(WeightFormat format, int rows) {
+  return [=](Backend& backend) {
+    constexpr int kPanels = 900;
+    std::vector<int32_t> panels;
+    for (int i = 1; i < kPanels; ++i) {
+      if (i > 40 || i % 7 == 1 || i % 5 == 0) panels.push_back(i);
+    }
+    Operands make(backend);
+    const auto weight = make.matrix({format, 1, kPanels * kPanelRows - 3, 32});
+    const Tensor out = make.poisoned(rows, 1, weight->layout().rows);
+    backend.linear_in_part(make.random(rows, 1, 32), *weight, panels, out);
+    Outcome outcome = make.outcome(out);
+    std::ranges::replace(outcome.values, kLeftOut, 9.0F);  // Or it would hide the others.
+    return outcome;
+  };
+}
+
 Mlp make_mlp(Operands& make, WeightFormat format, int hidden, int width, float limit) {
   return {make.matrix({format, 1, width, hidden}), make.matrix({format, 1, width, hidden}),
           make.matrix({format, 1, hidden, width}), limit};
@@ -140,6 +158,10 @@ void add_product_operations(std::vector<Operation>& operations) {
     operations.back().whole_bf16_tolerance = kBf16Results;  // One shared expert is BF16.
     if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
   }
+
+  operations.push_back(
+      {"linear_in_part", kRounding, {linear_in_part(kQ4, 1), linear_in_part(kF32, 2)}});
+  operations.back().needs = optional_operation::kLinearInPart;
 
   constexpr float kLimit = 0.5;  // Four in ten products pass it.
   operations.push_back({"clamped experts",

@@ -123,7 +123,7 @@ void add_row_operations(std::vector<Operation>& operations) {
   };
   add_sizes("embed", embed);
   add_sizes("gather_rows", gather_rows);
-  add_sizes("add", add);
+  add_sizes("add", add, false);
   add_sizes("silu_multiply", silu_multiply, false);
   add_sizes("clamped_swiglu", clamped_swiglu, false);
   operations.back().needs = optional_operation::kClampedSwiglu;

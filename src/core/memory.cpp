@@ -7,12 +7,15 @@
 
 #include "core/error.h"
 #include "core/file.h"
+#include "core/numa.h"
 
 namespace abyssal {
 
-Mapping::Mapping(int64_t bytes, Pages pages) {
+Mapping::Mapping(int64_t bytes, Pages pages, Readers readers) {
   map(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
-  if (bytes > 0) madvise(data(), bytes, pages == Pages::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  if (bytes == 0) return;
+  madvise(data(), bytes, pages == Pages::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  if (readers == Readers::kAll) interleave({data(), static_cast<size_t>(bytes)});
 }
 
 Mapping::Mapping(const File& file, int64_t bytes) {

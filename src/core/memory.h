@@ -12,9 +12,11 @@ class File;
 class Mapping {
  public:
   enum class Pages { kSmall, kHuge };  // Huge pages suit memory that will be touched throughout.
+  // What all threads read is spread over their NUMA nodes. The rest lies near whoever touches it.
+  enum class Readers { kAll, kOneEach };
 
   Mapping() = default;
-  explicit Mapping(int64_t bytes, Pages pages = Pages::kSmall);  // Zeros.
+  explicit Mapping(int64_t bytes, Pages pages = Pages::kSmall, Readers readers = Readers::kAll);  // Zeros.
   Mapping(const File& file, int64_t bytes);                      // For MappedFile.
 
   std::byte* data() const { return memory_.get(); }

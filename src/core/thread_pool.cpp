@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/numbers.h"
+#include "core/stopwatch.h"
 
 namespace abyssal {
 namespace {
@@ -62,35 +64,58 @@ void ThreadPool::start_threads() {
   }
 }
 
+void ThreadPool::run_recorded(const Loop& loop) {
+  std::vector<double>& seconds = regions_->emplace_back(loop.tasks);
+  for (int task = 0; task < loop.tasks; ++task)
+    seconds[task] = seconds_taken([&] { loop.call(loop.body, task, 0); });
+}
+
 void ThreadPool::share(const Loop& loop) {
+  if (regions_ != nullptr) return run_recorded(loop);
   start_threads();
   loop_ = loop;
-  unfinished_ = loop.tasks;
-  // A sleeper counts itself and then looks for tasks, so one of us sees what the other wrote.
-  unclaimed_ = loop.tasks;
+  const auto crews = static_cast<int>(crews_.size());
+  for (int index = 0; Crew& crew : crews_) {
+    const int dealt = ceil_div(loop.tasks - std::min(index++, loop.tasks), crews);
+    crew.unfinished = dealt;
+    crew.unclaimed = dealt;
+  }
+  // A sleeper counts itself and then looks for a loop, so one of us sees what the other wrote.
+  ++loops_;
   if (sleepers_ > 0) wake();
   take_tasks(0);
-  while (!poll([&] { return unfinished_ == 0; })) {
+  for (const Crew& crew : crews_) {
+    while (!poll([&] { return crew.unfinished == 0; })) {
+    }
   }
   if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 void ThreadPool::take_tasks(int worker) {
-  int finished = 0;
-  for (int left = unclaimed_--; left > 0; left = unclaimed_--, ++finished) {
-    try {
-      if (!failed_) loop_.call(loop_.body, loop_.tasks - left, worker);
-    } catch (...) {
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
+  const auto crews = static_cast<int>(crews_.size());
+  for (int turn = 0; turn < crews; ++turn) {
+    const int index = (worker + turn) % crews;
+    Crew& crew = crews_[index];
+    if (crew.unclaimed <= 0) continue;
+    int finished = 0;
+    for (int left = crew.unclaimed--; left > 0; left = crew.unclaimed--, ++finished) {
+      const int task = index + (ceil_div(loop_.tasks - index, crews) - left) * crews;
+      try {
+        if (!failed_) loop_.call(loop_.body, task, worker);
+      } catch (...) {
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+      }
     }
+    if (finished > 0) crew.unfinished -= finished;
   }
-  if (finished > 0) unfinished_ -= finished;
 }
 
 void ThreadPool::serve(int worker) {
   using Clock = std::chrono::steady_clock;
-  const auto needed = [&] { return unclaimed_ > 0 || stopping_; };
+  uint32_t seen = 0;
+  const auto needed = [&] { return loops_ != seen || stopping_; };
   while (!stopping_) {
+    seen = loops_;
     take_tasks(worker);
     for (auto deadline = Clock::now() + kSpinTime; !poll(needed);) {
       if (Clock::now() < deadline) continue;

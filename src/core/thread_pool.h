@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-
 #include <exception>
 #include <memory>
 #include <thread>
@@ -17,13 +16,23 @@ namespace abyssal {
 // One thread at a time may run loops, and a task may not run one on the same pool.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads) : size_(threads) {}  // They start with the first loop.
+  // The threads of one crew take tasks from one counter. More would queue up for its cache line.
+  static constexpr int kCrewSize = 8;
+
+  using Regions = std::vector<std::vector<double>>;  // For each loop, the seconds of its tasks.
+
+  // They start with the first loop.
+  explicit ThreadPool(int threads) : size_(threads), crews_((threads + kCrewSize - 1) / kCrewSize) {}
   ~ThreadPool();
 
   int size() const { return size_; }
 
+  // Until it is given null, the caller runs all tasks itself, and adds to `regions` each loop that
+  // it would have shared.
+  void record(Regions* regions) { regions_ = regions; }
+
   // Runs body(task, worker) for every task; `worker` is below size() and names whose scratch to
-  // use. Tasks start in order, so put the long ones first. After an exception the rest are skipped,
+  // use. Tasks start roughly in order, so put the long ones first. After an exception the rest are skipped,
   // and it reaches the caller.
   template <typename Body>
   void run(int tasks, const Body& body) {
@@ -52,13 +61,22 @@ class ThreadPool {
     void (*call)(const void* body, int task, int worker) = nullptr;
   };
 
+  // Crew c of n is dealt tasks c, c + n, and so on. When those are gone, it helps the others.
+  struct Crew {
+    alignas(64) std::atomic<int> unclaimed = 0;  // Goes below zero as threads find nothing left.
+    alignas(64) std::atomic<int> unfinished = 0;
+  };
+
   void start_threads();
+  void run_recorded(const Loop& loop);
   void share(const Loop& loop);
   void take_tasks(int worker);
   void serve(int worker);
   void wake();
 
   const int size_;
+  std::vector<Crew> crews_;
+  Regions* regions_ = nullptr;
   std::unique_ptr<std::vector<std::thread>> threads_;
   pid_t process_ = 0;  // That started them. In a forked child the caller does all the work.
   Loop loop_;          // Read only by a thread that holds an unfinished task.
@@ -67,8 +85,7 @@ class ThreadPool {
   std::atomic<bool> stopping_ = false;
   std::atomic<int> sleepers_ = 0;
   std::atomic<uint32_t> wake_calls_ = 0;
-  alignas(64) std::atomic<int> unclaimed_ = 0;  // Goes below zero as threads find nothing left.
-  alignas(64) std::atomic<int> unfinished_ = 0;
+  alignas(64) std::atomic<uint32_t> loops_ = 0;  // Idle threads watch this.
 };
 
 }  // namespace abyssal

@@ -17,6 +17,13 @@ Settings settings_for(const Options& options, ModelRunner::Part part) {
   return Settings(options);
 }
 
+double head_bytes(const LoadPlan& plan) {
+  const Role role = plan.config.tied_head ? Role::kEmbedding : Role::kHead;
+  const auto head = std::ranges::find(plan.weights.weights, role,
+                                      [](const PlannedWeight& each) { return each.spec.role; });
+  return static_cast<double>(head->bytes());
+}
+
 }  // namespace
 
 ModelRunner::ModelRunner(const ModelSource& model, const Options& options, const Progress& progress,
@@ -43,7 +50,11 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
   load(plan, files, settings, progress);
   dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_, paging_,
                       capacity_.streamed_rows > 0);
-  if (plan.draft_tokens > 0) drafter_ = std::make_unique<MtpDrafter>(*dispatcher_, capacity_.rows);
+  if (plan.draft_tokens > 0) {
+    drafter_ = std::make_unique<MtpDrafter>(
+        *dispatcher_, capacity_.rows, plan.config.vocab_size,
+        head_bytes(plan) / static_cast<double>(info_.memory.weights_read_per_token));
+  }
   // Loading may take one rank minutes more than another, which no step may.
   if (group_ != nullptr) group_->exchange("");
   if (device_->capabilities().static_shapes.warm_up) decoder_->warm_up();

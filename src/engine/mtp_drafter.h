@@ -11,8 +11,9 @@ namespace abyssal {
 // sequence, and the next step's true entries replace them before anything reads them.
 class MtpDrafter final : public Drafter {
  public:
-  MtpDrafter(Dispatcher& dispatcher, int most_rows)
-      : dispatcher_(dispatcher), most_rows_(most_rows) {}
+  // `head_share`: of the bytes that a token reads, those of the output head.
+  MtpDrafter(Dispatcher& dispatcher, int most_rows, int vocab_size, double head_share)
+      : dispatcher_(dispatcher), most_rows_(most_rows), vocab_size_(vocab_size), head_share_(head_share) {}
 
   void propose(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 
@@ -21,6 +22,8 @@ class MtpDrafter final : public Drafter {
 
   Dispatcher& dispatcher_;
   int most_rows_;  // In a pass.
+  int vocab_size_;
+  double head_share_;
 };
 
 }  // namespace abyssal

@@ -76,14 +76,20 @@ void Decoder::run_layers() {
   }
 }
 
-Tensor Decoder::logits(Tensor states) {
+Tensor Decoder::logits(Tensor states, std::span<const int32_t> shortlist) {
   require(states.rows <= workspace_.activations().logits.rows,
           "internal error: more rows of logits than there is room for");
   const int rows = std::min(workspace_.bucket(states.rows), kLogitRows);
   const Tensor logits = workspace_.activations().logits.first_rows(rows);
   const Range held = workspace_.config().shard.of_width(logits.width);
-  workspace_.pass().ops.linear(states.first_rows(rows), head_ ? *head_ : *embedding_,
-                               logits.columns(held.first, held.count));
+  Operations& ops = workspace_.pass().ops;
+  const Matrix& head = head_ ? *head_ : *embedding_;
+  if (shortlist.empty() || held.count < logits.width ||
+      !workspace_.device().capabilities().has(optional_operation::kLinearInPart)) {
+    ops.linear(states.first_rows(rows), head, logits.columns(held.first, held.count));
+  } else {
+    ops.linear_in_part(states.first_rows(rows), head, shortlist, logits);
+  }
   workspace_.pass().communicator.gather(logits, vocabulary_cuts_);
   return logits.first_rows(states.rows);
 }
@@ -113,7 +119,7 @@ std::array<std::optional<Token>, kLogitRows> Decoder::sample_on_device(Tensor lo
 void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
   const int step = workspace_.activations().logits.rows;
   for (int first = 0; first < states.rows; first += step) {
-    const Tensor rows = logits(states.slice_rows(first, std::min(step, states.rows - first)));
+    const Tensor rows = logits(states.slice_rows(first, std::min(step, states.rows - first)), reader.shortlist);
     if (!reader.take) continue;
     const auto drawn = sample_on_device(rows, first, reader);
     for (int row = 0; row < rows.rows; ++row) {

@@ -20,7 +20,7 @@ class Decoder {
   Tensor forward();
   // Of up to kLogitRows states, and no more than a chunk has; valid until the next call. Only rank
   // 0 gets them whole.
-  Tensor logits(Tensor states);
+  Tensor logits(Tensor states, std::span<const int32_t> shortlist = {});
   // Of any number of states. Other ranks than 0 pass an empty reader.
   void read_logits(Tensor states, const LogitsReader& reader);
 

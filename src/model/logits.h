@@ -35,6 +35,8 @@ struct LogitsReader {
   // How a device that samples should do so. Unset, or giving nothing, leaves it to the host. It is
   // called for several rows before any of them is taken.
   std::function<std::optional<SamplingParams>(int row)> draw = {};
+  // If not empty, only the tokens in these panels of the head need logits.
+  std::span<const int32_t> shortlist = {};
 };
 
 }  // namespace abyssal

@@ -1,5 +1,9 @@
 #include "abyssal/benchmark.h"
 
+#include <map>
+#include <numeric>
+
+#include "backend/host/host_backend.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "core/stopwatch.h"
@@ -48,7 +52,15 @@ struct Benchmark::Impl {
   // Fills the KV cache, and returns how long the workload then takes. `profiler` may be null.
   double seconds_for(const Workload& workload, Profiler* profiler);
 
+  std::vector<Profiler::Call> calls_of(const Workload& workload, ThreadPool* pool = nullptr) {
+    Profiler profiler(runner, pool);
+    seconds_for(workload, &profiler);
+    return profiler.take_calls();
+  }
+
   ModelRunner runner;
+  std::optional<Workload> counted;
+  std::vector<Profiler::Call> counted_calls;
   uint64_t draws = 0;
 };
 
@@ -111,9 +123,46 @@ double Benchmark::tokens_per_second(const Workload& workload) {
 
 std::vector<OperationProfile> Benchmark::profile(const Workload& workload,
                                                  const Ceilings& ceilings) {
-  Profiler profiler(impl_->runner, ceilings);
-  impl_->seconds_for(workload, &profiler);
-  return profiler.results();
+  std::map<std::string, OperationProfile> by_name;
+  for (const Profiler::Call& call : impl_->calls_of(workload)) {
+    OperationProfile& profile = by_name[call.work.name];
+    profile.operation = call.work.name;
+    profile.calls += 1;
+    profile.seconds += call.seconds;
+    profile.bytes += call.work.bytes;
+    profile.multiply_adds += call.work.multiply_adds();
+    profile.least_seconds += call.work.least_seconds(ceilings);
+  }
+  std::vector<OperationProfile> sorted;
+  sorted.reserve(by_name.size());
+  for (const auto& [name, profile] : by_name) sorted.push_back(profile);
+  std::ranges::sort(sorted, std::greater(), &OperationProfile::seconds);
+  return sorted;
+}
+
+double Benchmark::ceiling(const Workload& workload, const Ceilings& ceilings) {
+  if (impl_->counted != workload) impl_->counted_calls = impl_->calls_of(workload);
+  impl_->counted = workload;
+  double seconds = 0;
+  for (const Profiler::Call& call : impl_->counted_calls) {
+    // The others' inputs are in the processor's caches.
+    if (call.work.multiply_adds() > 0) seconds += call.work.least_seconds(ceilings);
+  }
+  return workload.batch * workload.tokens / seconds;
+}
+
+std::vector<OperationTrace> Benchmark::trace(const Workload& workload) {
+  auto* const host = dynamic_cast<HostBackend*>(&impl_->runner.device());
+  require(host != nullptr && info().ranks == 1, "only one rank on a CPU can be traced");
+  std::vector<OperationTrace> traces;
+  for (Profiler::Call& call : impl_->calls_of(workload, &host->pool())) {
+    double serial = call.seconds_before + call.seconds;
+    for (const std::vector<double>& tasks : call.regions)
+      serial -= std::reduce(tasks.begin(), tasks.end());
+    traces.push_back({call.work.name, call.work.multiply_adds() > 0 ? call.work.bytes : 0, serial,
+                      std::move(call.regions)});
+  }
+  return traces;
 }
 
 }  // namespace abyssal

@@ -1,6 +1,7 @@
 #include "tools/profiler.h"
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <utility>
 
@@ -10,41 +11,23 @@
 
 namespace abyssal {
 
-double product_peak(WeightFormat format, const Ceilings& ceilings) {
-  if (!is_integer(format)) return ceilings.f32_multiply_adds_per_second;
-  // Every integer format scales its blocks, and wide levels also need products of whole bytes.
-  const double scaled = ceilings.int8_multiply_adds_per_second;
-  if (traits(format).largest_level() <= 32) return scaled;
-  return std::min(scaled, ceilings.q8_multiply_adds_per_second);
-}
-
-namespace {
-
-struct Work {
-  std::string name;
-  int64_t bytes = 0;
-  std::map<WeightFormat, int64_t> multiply_adds = {};
-  int64_t pairs = 0;  // Of a row and a key.
-
-  void add_product(const Matrix& weights, int64_t rows) {
-    const MatrixLayout& layout = weights.layout();
-    bytes += layout.bytes();
-    multiply_adds[layout.format] += rows * layout.heads * layout.rows * layout.columns;
-  }
-};
-
-}  // namespace
-
 class Profiler::Timed final : public Instrument {
  public:
-  Timed(ModelRunner& runner, const Ceilings& ceilings)
+  Timed(ModelRunner& runner, ThreadPool* pool)
       : device_(runner.device()),
         ops_(device_.operations()),
         communicator_(runner.communicator()),
-        ceilings_(ceilings) {}
+        pool_(pool) {
+    if (pool_ != nullptr) pool_->record(&regions_);
+  }
+  Timed(Timed&&) = delete;
+  ~Timed() override {
+    if (pool_ != nullptr) pool_->record(nullptr);
+  }
 
   void watch(const Batch& batch) override { batch_ = &batch; }
-  const std::map<std::string, OperationProfile>& profiles() const { return profiles_; }
+  void start_pass() { last_end_ = Clock::now(); }
+  std::vector<Call> take_calls() { return std::move(calls_); }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override {
     measure_rows("embed", out, [&] { ops_.embed(table, tokens, out); });
@@ -92,9 +75,9 @@ class Profiler::Timed final : public Instrument {
     measure([&] { ops_.weigh_streams(streams, weights, spec, mix); },
             [&] {
               const int64_t width = weights.projection.width;
-              return Work{"weigh_streams",
-                          4 * width * (mix.width + mix.rows),
-                          {{WeightFormat::kF32, width * mix.width * mix.rows}}};
+              Work work{"weigh_streams", 4 * width * mix.width};
+              work.add(Arithmetic::kF32, width * mix.width * mix.rows);
+              return work;
             });
   }
 
@@ -130,14 +113,27 @@ class Profiler::Timed final : public Instrument {
             });
   }
 
+  void linear_in_part(Tensor x, const Matrix& weight, std::span<const int32_t> panels,
+                      Tensor out) override {
+    measure([&] { ops_.linear_in_part(x, weight, panels, out); },
+            [&] {
+              const MatrixLayout& layout = weight.layout();
+              Work work{"linear_in_part", std::ssize(panels) * layout.panel_bytes()};
+              work.add(arithmetic_of(layout.format),
+                       std::ssize(panels) * kPanelRows * layout.columns * x.rows);
+              return work;
+            });
+  }
+
   void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
               Tensor out) override {
     measure([&] { ops_.attend(cache, range, queries, out); },
             [&] {
               const int top_k = queries.selection.width;
-              Work work = keys_read(top_k > 0 ? "attend, sparse" : "attend", cache, range, top_k);
-              work.multiply_adds[WeightFormat::kF32] =
-                  work.pairs * out.heads * (cache.spec().key_width() + out.width);
+              Work work{top_k > 0 ? "attend, sparse" : "attend"};
+              const int64_t pairs = read_keys(work, cache, range, top_k);
+              work.add(arithmetic_of(cache.spec()),
+                       pairs * out.heads * (cache.spec().key_width() + out.width));
               return work;
             });
   }
@@ -146,14 +142,13 @@ class Profiler::Timed final : public Instrument {
                        const Queries& queries, Tensor out) override {
     measure([&] { ops_.attend_windowed(window, entries, range, queries, out); },
             [&] {
-              Work work = keys_read("attend window", window, range, window.spec().window);
+              Work work{"attend window"};
+              int64_t pairs = read_keys(work, window, range, window.spec().window);
               if (entries != nullptr) {
-                const Work more = keys_read("", *entries, range, queries.selection.width);
                 work.name += concat(" + ", entries->spec().ratio, ":1");
-                work.bytes += more.bytes;
-                work.pairs += more.pairs;
+                pairs += read_keys(work, *entries, range, queries.selection.width);
               }
-              work.multiply_adds[WeightFormat::kF32] = work.pairs * out.heads * 2 * out.width;
+              work.add(arithmetic_of(window.spec()), pairs * out.heads * 2 * out.width);
               return work;
             });
   }
@@ -162,12 +157,16 @@ class Profiler::Timed final : public Instrument {
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override {
     measure([&] { ops_.attend_expanded(cache, range, queries, key_up, value_up, out); },
             [&] {
-              Work work = keys_read("attend_expanded", cache, range, 0);
-              const int64_t keys = work.bytes / device_.record_bytes(cache.spec());
-              work.multiply_adds[WeightFormat::kF32] =
-                  work.pairs * out.heads * (queries.first.width + queries.second.width + out.width);
-              work.add_product(key_up, keys);
-              work.add_product(value_up, keys);
+              Work work{"attend_expanded"};
+              const RecordSpec& spec = cache.spec();
+              const int64_t pairs = read_keys(work, cache, range, 0);
+              const int64_t keys = work.bytes / device_.record_bytes(spec);
+              const Arithmetic own = arithmetic_of(spec.format, {spec.first_width, queries.first.width, queries.second.width, out.width});
+              work.add(own, pairs * out.heads * (queries.first.width + queries.second.width + out.width));
+              for (const Matrix* weights : {&key_up, &value_up}) {
+                const WeightFormat format = weights->layout().format;
+                work.add_product(*weights, keys, own == Arithmetic::kAttention && !is_integer(format) ? own : arithmetic_of(format));
+              }
               return work;
             });
   }
@@ -176,10 +175,12 @@ class Profiler::Timed final : public Instrument {
               IndexTensor out) override {
     measure([&] { ops_.select(cache, range, queries, head_weights, out); },
             [&] {
-              Work work = keys_read("select", cache, range, 0);
-              const bool integer = cache.spec().format == CacheFormat::kQ8;
-              work.multiply_adds[integer ? WeightFormat::kQ8 : WeightFormat::kF32] =
-                  work.pairs * queries.heads * queries.width;
+              Work work{"select"};
+              const CacheFormat format = cache.spec().format;
+              work.add(format == CacheFormat::kQ8    ? Arithmetic::kWideCodes
+                       : format == CacheFormat::kF32 ? Arithmetic::kF32
+                                                     : Arithmetic::kBf16,
+                       read_keys(work, cache, range, out.width, true) * queries.heads * queries.width);
               return work;
             });
   }
@@ -236,47 +237,41 @@ class Profiler::Timed final : public Instrument {
   }
 
  private:
-  template <typename Call, typename Count>
-  void measure(const Call& call, const Count& count) {
+  using Clock = std::chrono::steady_clock;
+
+  template <typename Body, typename Count>
+  void measure(const Body& body, const Count& count) {
     device_.synchronize();
+    const double before = std::chrono::duration<double>(Clock::now() - last_end_).count();
     const double seconds = seconds_taken([&] {
-      call();
+      body();
       device_.synchronize();
     });
-    const Work work = count();
-    OperationProfile& profile = profiles_[work.name];
-    double arithmetic_seconds = 0;
-    for (const auto& [format, multiply_adds] : work.multiply_adds) {
-      profile.multiply_adds += multiply_adds;
-      arithmetic_seconds += static_cast<double>(multiply_adds) / product_peak(format, ceilings_);
-    }
-    profile.operation = work.name;
-    profile.calls += 1;
-    profile.seconds += seconds;
-    profile.bytes += work.bytes;
-    profile.least_seconds += std::max(
-        arithmetic_seconds, static_cast<double>(work.bytes) / ceilings_.read_bytes_per_second);
+    calls_.push_back({count(), seconds, before, std::exchange(regions_, {})});
+    last_end_ = Clock::now();
   }
 
-  template <typename Call>
-  void measure_rows(const char* name, Tensor rows, const Call& call) {
-    measure(call, [&] { return Work{name, int64_t{4} * rows.rows * rows.heads * rows.width}; });
+  template <typename Body>
+  void measure_rows(const char* name, Tensor rows, const Body& body) {
+    measure(body, [&] { return Work{name, int64_t{4} * rows.rows * rows.heads * rows.width}; });
   }
 
-  Work keys_read(std::string name, const KvCache& cache, SegmentRange range, int most_keys) const {
-    Work work{std::move(name)};
-    const int64_t record_bytes = device_.record_bytes(cache.spec());
+  // Adds the bytes of the keys, and returns how many pairs they make with the rows. Unless `top_k`
+  // is 0, a row takes only so many, or if it `ranks` them, all unless it has no more than that.
+  int64_t read_keys(Work& work, const KvCache& cache, SegmentRange range, int top_k,
+                    bool ranks = false) const {
+    int64_t all = 0;
     for (const Segment& segment : std::span(batch_->segments).subspan(range.first, range.count)) {
       int64_t pairs = 0;
       for (int tokens = segment.cached + 1; tokens <= segment.length(); ++tokens) {
         const int keys = cache.spec().records_in(tokens);
-        pairs += most_keys > 0 ? std::min(keys, most_keys) : keys;
+        pairs += ranks ? (keys > top_k ? keys : 0) : top_k > 0 ? std::min(keys, top_k) : keys;
       }
-      work.pairs += pairs;
-      work.bytes +=
-          record_bytes * std::min<int64_t>(pairs, cache.spec().records_in(segment.length()));
+      all += pairs;
+      work.bytes += device_.record_bytes(cache.spec()) *
+                    std::min<int64_t>(pairs, cache.spec().records_in(segment.length()));
     }
-    return work;
+    return all;
   }
 
   // Calls product(work, expert, rows) for each expert that has rows.
@@ -295,26 +290,24 @@ class Profiler::Timed final : public Instrument {
   Device& device_;
   Operations& ops_;
   Communicator& communicator_;
-  Ceilings ceilings_;
+  ThreadPool* pool_;
+  ThreadPool::Regions regions_;
   const Batch* batch_ = nullptr;
-  std::map<std::string, OperationProfile> profiles_;
+  Clock::time_point last_end_;
+  std::vector<Call> calls_;
 };
 
-Profiler::Profiler(ModelRunner& runner, const Ceilings& ceilings)
-    : runner_(runner), timed_(std::make_unique<Timed>(runner, ceilings)) {}
+Profiler::Profiler(ModelRunner& runner, ThreadPool* pool)
+    : runner_(runner), timed_(std::make_unique<Timed>(runner, pool)) {}
 
 Profiler::~Profiler() { runner_.instrument(nullptr); }
 
 void Profiler::run(const Batch& batch, const LogitsReader& reader) {
   runner_.instrument(timed_.get());
+  timed_->start_pass();
   runner_.run(batch, reader);
 }
 
-std::vector<OperationProfile> Profiler::results() const {
-  std::vector<OperationProfile> sorted;
-  for (const auto& [name, profile] : timed_->profiles()) sorted.push_back(profile);
-  std::ranges::sort(sorted, std::greater(), &OperationProfile::seconds);
-  return sorted;
-}
+std::vector<Profiler::Call> Profiler::take_calls() { return timed_->take_calls(); }
 
 }  // namespace abyssal

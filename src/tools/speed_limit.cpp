@@ -4,8 +4,9 @@
 #include "core/error.h"
 #include "formats/names.h"
 #include "load/forecast.h"
+#include "load/plan.h"
 #include "model/sharding.h"
-#include "tools/profiler.h"
+#include "tools/work.h"
 
 namespace abyssal {
 namespace {
@@ -32,7 +33,7 @@ double product_seconds(const WeightPlan& plan, const ModelConfig& config,
         (in_mlp && spec.layer == config.layers() - 1))
       continue;
     seconds += share_read(spec, config) * static_cast<double>(weight.elements()) /
-               product_peak(weight.layout.format, ceilings);
+               peak_of(arithmetic_of(weight.layout.format), ceilings);
   }
   return seconds;
 }
@@ -47,12 +48,15 @@ double speed_limit(const ModelSource& model, const Options& options, const Workl
   const ModelConfig config = shard_config(files.config, settings.shard);
   const WeightPlan plan = shard_weights(files.weights, files.config, settings.shard);
 
-  const double peak = product_peak(weight_format_named(plan.label).value(), ceilings);
+  const RecordSpec records =
+      config.attention->caches(0, choose_cache_format(settings, files.weights)).at(0);
+  const double with_records = peak_of(arithmetic_of(records), ceilings);
+  const double with_weights = std::max(
+      with_records, peak_of(arithmetic_of(weight_format_named(plan.label).value()), ceilings));
   double attention = INFINITY;
   for (const AttentionCost& cost : config.attention->costs(workload)) {
-    const double products = cost.with_weights > 0 ? cost.with_weights / peak : 0;
     attention =
-        std::min(attention, products + cost.with_records / ceilings.f32_multiply_adds_per_second);
+        std::min(attention, cost.with_weights / with_weights + cost.with_records / with_records);
   }
   if (workload.phase == Phase::kPrefill)
     return 1 / (product_seconds(plan, config, ceilings) + attention);

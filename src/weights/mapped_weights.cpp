@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/numa.h"
 
 namespace abyssal {
 namespace {
@@ -22,7 +23,9 @@ MappedWeights::MappedWeights(std::shared_ptr<const Safetensors> file, int thread
 void MappedWeights::check(std::span<const Piece> pieces, ThreadPool& pool) const {
   const int64_t count = std::ssize(pieces);
   const int64_t step = std::clamp<int64_t>(count / (2L * pool.size()), 1, kMostPiecesInTask);
+  const NodeSet nodes = nodes_to_interleave();
   pool.run(static_cast<int>(ceil_div(count, step)), [&](int task, int) {
+    const InterleavedReads placement(nodes);
     for (const Piece& piece : pieces.subspan(task * step, std::min(step, count - task * step)))
       checked_.check(piece, mapping_.data() + piece.offset);
   });

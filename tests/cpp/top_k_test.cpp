@@ -36,6 +36,16 @@ TEST(TopK, NearlyEqualScores) {
   }
 }
 
+TEST(TopK, ASampleThatMisleads) {
+  std::vector<float> scores(32768);
+  fill_random(3, 1, scores.data(), std::ssize(scores));
+  expect_a_full_sorts_choice(scores);
+  for (const float change : {10.0F, -20.0F}) {
+    for (size_t i = 0; i < scores.size(); i += 49) scores[i] += change;
+    expect_a_full_sorts_choice(scores);
+  }
+}
+
 TEST(TopK, BothSignsZerosAndInfinities) {
   std::vector<float> scores(1000);
   fill_random(2, 50, scores.data(), 1000);

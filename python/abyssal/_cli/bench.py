@@ -2,7 +2,7 @@ import contextlib
 import itertools
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -94,22 +94,27 @@ def bench(
     process_group.follow_unless_first(options, locate)
     source = locate()
     _core.describe(source, options)  # A mistake should not wait for the ceilings.
-    limits = _ceilings(options, required=profile)
+    earlier = _ceilings(options, required=profile)
     with progress_bar("Loading", in_bytes=True) as report:
         benchmark = _core.Benchmark.load(source, options, report)
+    meter = _meter(options, earlier) if earlier else None
 
-    results = _measure(benchmark, workloads, repeats)
-    for workload, result in zip(workloads, results, strict=True):
-        work = _core.Workload(*workload)
-        result["ceiling_share"] = limits and result["tokens_per_second"] / min(
-            _core.speed_limit(source, options, work, limits), _disk_limit(benchmark.info, result)
-        )
-        if profile and limits:
-            with _ended_by_ctrl_c():
-                result["profile"] = [
-                    fields_of(each) | {"ceiling_share": each.least_seconds / each.seconds}
-                    for each in benchmark.profile(work, limits)
-                ]
+    results = []
+    with progress_bar("Measuring") as report:
+        runs = itertools.count(1)
+
+        def count_run() -> None:
+            if report:
+                report(next(runs), len(workloads) * (1 + repeats))
+
+        for workload in workloads:
+            results.append(_measure(benchmark, workload, repeats, meter, count_run))
+            if profile and meter:
+                with _ended_by_ctrl_c():
+                    results[-1]["profile"] = [
+                        fields_of(each) | {"ceiling_share": each.least_seconds / each.seconds}
+                        for each in benchmark.profile(_core.Workload(*workload), meter())
+                    ]
     if json:
         print_json(results)
     else:
@@ -124,6 +129,14 @@ def _ceilings(options: _core.Options, required: bool) -> _core.Ceilings | None:
         if required:
             raise
         return None
+
+
+def _meter(options: _core.Options, earlier: _core.Ceilings) -> Callable[[], _core.Ceilings]:
+    """If the model has left no memory to measure in, the earlier figures must serve."""
+    try:
+        return _core.CeilingMeter(options).measure
+    except Error:
+        return lambda: earlier
 
 
 def _disk_limit(info: _core.ModelInfo, result: dict[str, Any]) -> float:
@@ -154,35 +167,50 @@ def _counts(flag: str, listed: str, least: int) -> list[int]:
 
 
 def _measure(
-    benchmark: _core.Benchmark, workloads: list[_Workload], repeats: int
-) -> list[dict[str, Any]]:
+    benchmark: _core.Benchmark,
+    workload: _Workload,
+    repeats: int,
+    meter: Callable[[], _core.Ceilings] | None,
+    count_run: Callable[[], None],
+) -> dict[str, Any]:
+    """The runs take turns with the ceilings, and each is held to the higher of its neighbours."""
     import statistics  # Slow to import, and every command imports this module.
 
-    results = []
-    runs = 1 + repeats
-    with progress_bar("Measuring") as report:
-        for index, workload in enumerate(workloads):
-            rates = []
-            for run in range(runs):
-                if run == 1:
-                    before = fields_of(benchmark.expert_reads)
-                with _ended_by_ctrl_c():
-                    rates.append(benchmark.tokens_per_second(_core.Workload(*workload)))
-                if report:
-                    report(index * runs + run + 1, len(workloads) * runs)
-            results.append(
-                workload._asdict()
-                | {
-                    "phase": workload.phase.name.lower(),
-                    "tokens_per_second": statistics.median(rates[1:]),
-                    "weights_read_per_token": benchmark.info.memory.weights_read_per_token,
-                }
-            )
-            if benchmark.info.memory.disk_weights:
-                after = fields_of(benchmark.expert_reads)
-                reads = {name: total - before[name] for name, total in after.items()}
-                results[-1]["disk"] = _disk_use(reads, workload.tokens * workload.batch, rates[1:])
-    return results
+    work = _core.Workload(*workload)
+
+    def run() -> float:
+        with _ended_by_ctrl_c():
+            rate = benchmark.tokens_per_second(work)
+        count_run()
+        return rate
+
+    def ceiling() -> list[float]:
+        with _ended_by_ctrl_c():
+            return [benchmark.ceiling(work, meter())] if meter else []
+
+    ceiling()  # The first call counts the work, in a run that also warms a CPU up.
+    if not meter or benchmark.info.device != "cpu":
+        run()
+    else:
+        count_run()
+    before = fields_of(benchmark.expert_reads)
+    rates, limits = [], ceiling()
+    for _ in range(repeats):
+        rates.append(run())
+        limits += ceiling()
+
+    result = workload._asdict() | {
+        "phase": workload.phase.name.lower(),
+        "tokens_per_second": statistics.median(rates),
+        "weights_read_per_token": benchmark.info.memory.weights_read_per_token,
+    }
+    if benchmark.info.memory.disk_weights:
+        after = fields_of(benchmark.expert_reads)
+        reads = {name: total - before[name] for name, total in after.items()}
+        result["disk"] = _disk_use(reads, workload.tokens * workload.batch, rates)
+    disk = _disk_limit(benchmark.info, result)
+    shares = [rate / min(max(around), disk) for rate, around in zip(rates, itertools.pairwise(limits), strict=False)]
+    return result | {"ceiling_share": statistics.median(shares) if shares else None}
 
 
 def _disk_use(reads: dict[str, float], tokens: int, rates: list[float]) -> dict[str, float]:

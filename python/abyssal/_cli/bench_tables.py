@@ -92,5 +92,6 @@ def print_ceilings(ceilings: _core.Ceilings, json: bool) -> None:
             "Float32": f"{ceilings.f32_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
             "Int8": f"{ceilings.int8_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s with "
             f"4-bit weights, {ceilings.q8_multiply_adds_per_second / 1e9:.1f} with 8-bit",
+            "Attention": f"{ceilings.attention_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
         }
     )

@@ -32,19 +32,21 @@ int64_t tile_floats(int width) {
 
 }  // namespace
 
-bool Attention::suits_integers(const IntegerKernels& kernels, CacheFormat format,
-                               std::initializer_list<int> widths) {
-  return kernels.attend != nullptr && format != CacheFormat::kF32 &&
-         std::ranges::all_of(widths, [](int width) {
+bool suits_integers(CacheFormat format, std::initializer_list<int> widths) {
+  return format != CacheFormat::kF32 && std::ranges::all_of(widths, [](int width) {
            return width % kSliceColumns == 0 && width <= kMostIntegerColumns;
          });
 }
 
+bool suits_integers(const RecordSpec& spec) {
+  return suits_integers(spec.format, {first_part(spec), spec.width() - first_part(spec)});
+}
+
 // Those who ask for statistics hold them to float32's rounding.
 const IntegerKernels* Attention::integers_for(const Call& call) const {
-  const RecordSpec& spec = call.either().spec();
-  const bool suits = suits_integers(workers_.integers(), spec.format, {first_part(spec), spec.width() - first_part(spec)});
-  return suits && call.queries.max_and_lse.width == 0 ? &workers_.integers() : nullptr;
+  const IntegerKernels& kernels = workers_.integers();
+  const bool suits = suits_integers(call.either().spec()) && call.queries.max_and_lse.width == 0;
+  return suits && kernels.attend != nullptr ? &kernels : nullptr;
 }
 
 // For the largest unit, and enough small ones to keep the threads busy.
@@ -222,7 +224,7 @@ void Attention::run_units(const Call& call) {
 void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
                                 const Queries& queries, const PackedMatrix& key_up,
                                 const PackedMatrix& value_up, Tensor out) const {
-  const bool integers = suits_integers(workers_.integers(), cache.spec().format,
+  const bool integers = workers_.integers().attend != nullptr && suits_integers(cache.spec().format,
                                        {cache.spec().first_width, queries.first.width, queries.second.width, out.width});
   // Each share of the rows expands the keys again, so there are only as many as idle threads ask
   // for.

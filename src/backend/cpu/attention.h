@@ -9,6 +9,11 @@
 
 namespace abyssal::cpu {
 
+// Whether heads of these widths are attended to in 16-bit integers, where the kernels can. That
+// rounds a little, so a float32 cache never is.
+bool suits_integers(CacheFormat format, std::initializer_list<int> widths);
+bool suits_integers(const RecordSpec& spec);
+
 // Shares attention out over threads, and feeds the kernel one page of records at a time.
 class Attention {
  public:
@@ -41,11 +46,6 @@ class Attention {
   int64_t scratch_bytes(const Limits& limits) const;
   static int64_t worker_floats(const Limits& limits);
   void reserve(const Limits& limits);
-
-  // Whether heads of these widths are attended to in 16-bit integers. That rounds a little, so a
-  // float32 cache never is.
-  static bool suits_integers(const IntegerKernels& kernels, CacheFormat format,
-                             std::initializer_list<int> widths);
 
   void attend(const Call& call, std::span<const Segment> segments);
   void attend_expanded(const HostCache& cache, const Segment& segment, const Queries& queries,

@@ -43,6 +43,23 @@ void CpuBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
   });
 }
 
+void CpuBackend::add(Tensor x, float factor, Tensor sum) {
+  pool().run_rows(sum.rows, sum.width, [&](int row) {
+    workers_.floats().add_scaled(x.at(row), factor, sum.width, false, sum.at(row));
+  });
+}
+
+void CpuBackend::multiply_tile(const PackedMatrix& matrix, int head, const Tile& tile, Tensor out,
+                               int worker) const {
+  const auto input = [&](int row) { return inputs_.for_weights(matrix, row, head); };
+  float* results = workers_.scratch(worker);
+  workers_.multiply(worker, matrix, head, tile, input, results, tile.stride());
+  for (int i = 0; i < tile.inputs; ++i) {
+    std::copy_n(results + i * tile.stride(), tile.outputs(matrix.layout),
+                out.at(tile.first_input + i, head) + tile.first_output());
+  }
+}
+
 void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   const PackedMatrix& matrix = host(weight);
   inputs_.stage(workers_, x, is_integer(matrix.layout.format));
@@ -50,14 +67,25 @@ void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
                       ceil_div(tasks_for(x.rows, matrix.layout.bytes(), pool().size()), x.heads),
                       ceil_div(pool().size(), x.heads));
   pool().run(x.heads * tiling.tiles(), [&](int task, int worker) {
-    const int head = task / tiling.tiles();
-    const Tile tile = tiling.tile(task % tiling.tiles());
-    const auto input = [&](int row) { return inputs_.for_weights(matrix, row, head); };
-    float* results = workers_.scratch(worker);
-    workers_.multiply(worker, matrix, head, tile, input, results, tile.stride());
-    for (int i = 0; i < tile.inputs; ++i) {
-      std::copy_n(results + i * tile.stride(), tile.outputs(matrix.layout),
-                  out.at(tile.first_input + i, head) + tile.first_output());
+    multiply_tile(matrix, task / tiling.tiles(), tiling.tile(task % tiling.tiles()), out, worker);
+  });
+}
+
+void CpuBackend::linear_in_part(Tensor x, const Matrix& weight, std::span<const int32_t> panels,
+                                Tensor out) {
+  constexpr int kMostPanels = kTileOutputs / kPanelRows / 4;
+  const PackedMatrix& matrix = host(weight);
+  inputs_.stage(workers_, x, is_integer(matrix.layout.format));
+  for (int row = 0; row < out.rows; ++row) std::fill_n(out.at(row), out.width, kLeftOut);
+  const auto count = static_cast<int>(panels.size());
+  const int tasks = std::min(count, kTasksPerThread * pool().size());
+  pool().run(tasks * x.rows, [&](int task, int worker) {
+    const Share share(count, tasks, task % tasks);
+    for (int i = share.begin, end = i + share.size; i < end;) {
+      Tile run{task / tasks, 1, panels[i], 0};
+      for (; i < end && panels[i] == run.first_panel + run.panels && run.panels < kMostPanels; ++i)
+        ++run.panels;
+      multiply_tile(matrix, 0, run, out, worker);
     }
   });
 }

@@ -173,8 +173,7 @@ void Experts::combine_tile(const ExpertTask& expert, const Tile& tile, Tensor ou
 
   const int outputs = tile.outputs(down.layout);
   for (const auto [row, weight] : expert.members.subspan(tile.first_input, tile.inputs)) {
-    float* sums = out.at(row) + tile.first_output();
-    for (int i = 0; i < outputs; ++i) sums[i] += weight * terms[i];
+    workers_.floats().add_scaled(terms, weight, outputs, false, out.at(row) + tile.first_output());
     terms += tile.stride();
   }
 }

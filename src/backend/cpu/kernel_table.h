@@ -159,6 +159,7 @@ struct IntegerKernels {
   void (*score)(const QueryBlock& block, const IntegerTile& tile, float* out, int64_t out_stride);
   int64_t (*peak_loop)(int64_t iterations);  // Returns the multiply-adds done, all in registers.
   int64_t (*byte_peak_loop)(int64_t iterations);
+  int64_t (*pair_peak_loop)(int64_t iterations);  // Null where `attend` is.
 };
 
 struct FloatKernels {
@@ -196,6 +197,7 @@ struct SpecialProducts {
   int least_inputs = 1;
   bool rounds_to_bf16 = false;  // The inputs of FP8 and BF16 weights. So it must be asked for.
   ProductTable products;
+  int64_t (*peak_loop)(int64_t iterations) = nullptr;  // If they can beat the table's own.
 };
 
 enum class Trust : uint8_t { kEmulatedOnly, kRunOnHardware };

@@ -55,7 +55,7 @@ class Workers {
 
   void reserve(int64_t floats_each) {
     stride_ = stride_for(floats_each);
-    memory_ = Mapping(count() * stride_);
+    memory_ = Mapping(count() * stride_, Mapping::Pages::kSmall, Mapping::Readers::kOneEach);
   }
 
   float* scratch(int worker) const {

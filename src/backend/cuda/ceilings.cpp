@@ -36,7 +36,7 @@ Ceilings measure_ceilings(int ordinal) {
       best_rate([&](int rounds) { return bf16_loop(stream, memory.get(), rounds); });
   const double int8 =
       best_rate([&](int rounds) { return int8_loop(stream, memory.get(), rounds); });
-  return {read, bf16, int8, int8};
+  return {read, bf16, int8, int8, bf16, bf16};
 }
 
 }  // namespace abyssal::cuda

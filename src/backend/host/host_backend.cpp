@@ -62,7 +62,7 @@ HostBackend::HostBackend(std::string name, const Rounding& rounding, int threads
   using namespace optional_operation;
   declare({.name = std::move(name),
            .multiplies = [](WeightFormat) { return true; },
-           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress, kStreams,
+           .operations = {kLinearInPart, kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress, kStreams,
                           kRouteByToken, kClampedSwiglu},
            .rounding = rounding});
 }
@@ -119,13 +119,6 @@ void HostBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {
 void HostBackend::gather_rows(Tensor x, IndexTensor rows, Tensor out) {
   pool_.run_rows(out.rows, out.width,
                  [&](int row) { std::copy_n(x.at(*rows.at(row)), out.width, out.at(row)); });
-}
-
-void HostBackend::add(Tensor x, float factor, Tensor sum) {
-  pool_.run_rows(sum.rows, sum.width, [&](int row) {
-    std::transform(x.at(row), x.at(row) + x.width, sum.at(row), sum.at(row),
-                   [factor](float term, float total) { return total + factor * term; });
-  });
 }
 
 void HostBackend::layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) {

@@ -30,7 +30,6 @@ class HostBackend : public Backend {
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
   void gather_rows(Tensor x, IndexTensor rows, Tensor out) override;
-  void add(Tensor x, float factor, Tensor sum) override;
   void layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) override;
   void hadamard(Tensor x) override;
   void rope(Tensor x, Tensor angles, RopeLayout layout) override;

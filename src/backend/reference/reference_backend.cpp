@@ -155,6 +155,12 @@ void score_row(const Rounding& rounding, const KeyRun& run, Tensor queries, Tens
 
 }  // namespace
 
+void ReferenceBackend::add(Tensor x, float factor, Tensor sum) {
+  for (int row = 0; row < sum.rows; ++row) {
+    for (int i = 0; i < sum.width; ++i) sum.at(row)[i] += factor * x.at(row)[i];
+  }
+}
+
 void ReferenceBackend::silu_multiply(Tensor gate, Tensor up, float limit) {
   for (int row = 0; row < gate.rows; ++row) {
     for (int i = 0; i < gate.width; ++i) {
@@ -181,6 +187,15 @@ void ReferenceBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   for (int head = 0; head < x.heads; ++head) {
     multiply(pool(), precision_of(capabilities().rounding, Precision::kBf16Operands), x, head,
              host(weight), head, out, head);
+  }
+}
+
+void ReferenceBackend::linear_in_part(Tensor x, const Matrix& weight,
+                                      std::span<const int32_t> panels, Tensor out) {
+  linear(x, weight, out);
+  for (int i = 0; i < out.width; ++i) {
+    if (std::ranges::binary_search(panels, i / kPanelRows)) continue;
+    for (int row = 0; row < out.rows; ++row) out.at(row)[i] = kLeftOut;
   }
 }
 

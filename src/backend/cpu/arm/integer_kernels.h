@@ -17,6 +17,7 @@ constexpr IntegerKernels kArmIntegerKernels = {
     .score = nullptr,
     .peak_loop = integer_peak_loop<Isa>,
     .byte_peak_loop = byte_peak_loop<Isa>,
+    .pair_peak_loop = nullptr,
 };
 
 }  // namespace abyssal::cpu

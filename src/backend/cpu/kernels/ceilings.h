@@ -5,21 +5,49 @@
 
 namespace abyssal::cpu {
 
-template <typename Isa>
-int64_t float_peak_loop(int64_t iterations) {
-  using F = typename Isa::F;
+// Repeats sum = step(sum, operand), in enough chains to hide its latency. Returns the lanes done.
+template <typename Isa, typename Vector>
+ABYSSAL_INLINE int64_t repeat_step(int64_t iterations, const auto& step) {
   constexpr int kChains = 12;
-  F sums[kChains] = {};
-  F operand{};
+  Vector sums[kChains] = {};
+  Vector operand{};
   for (int64_t i = 0; i < iterations; ++i) {
-    Isa::pin(operand);
     ABYSSAL_UNROLL
-    for (F& sum : sums) {
-      sum = Isa::fma(operand, operand, sum);
+    for (Vector& sum : sums) {
+      Isa::pin(operand);
+      sum = step(sum, operand);
       Isa::pin(sum);
     }
   }
   return iterations * kChains * Isa::kLanes;
+}
+
+template <typename Isa, typename F = typename Isa::F>
+int64_t float_peak_loop(int64_t iterations) {
+  return repeat_step<Isa, F>(iterations,
+                             [](F sum, F x) ABYSSAL_INLINE_LAMBDA { return Isa::fma(x, x, sum); });
+}
+
+template <typename Isa, typename F = typename Isa::F, typename I = typename Isa::I>
+int64_t bf16_peak_loop(int64_t iterations) {
+  return 2 * repeat_step<Isa, F>(iterations, [](F sum, F x) ABYSSAL_INLINE_LAMBDA {
+           return Isa::dot_bf16(sum, I(x), I(x));
+         });
+}
+
+template <typename Isa, typename I = typename Isa::I>
+int64_t pair_peak_loop(int64_t iterations) {
+  return 2 * repeat_step<Isa, I>(iterations, [](I sum, I x) ABYSSAL_INLINE_LAMBDA {
+           return Isa::dot_pairs(sum, x, x);
+         });
+}
+
+// What is left for the vector unit when a matrix unit sums each block.
+template <typename Isa, typename F = typename Isa::F, typename I = typename Isa::I>
+int64_t scaling_peak_loop(int64_t iterations) {
+  return kBlockColumns * repeat_step<Isa, F>(iterations, [](F sum, F x) ABYSSAL_INLINE_LAMBDA {
+           return Isa::fma(__builtin_convertvector(I(x), F), x * x, sum);
+         });
 }
 
 // How many times a plain dot()'s multiply-adds an instruction set's does.
@@ -61,22 +89,12 @@ int64_t integer_peak_loop(int64_t iterations) {
 
 // The least arithmetic that sums products of two whole bytes, with no scaling. Without a fused dot
 // product, each pair of them fills 16 bits and must be widened at once.
-template <typename Isa>
+template <typename Isa, typename I = typename Isa::I>
 int64_t byte_peak_loop(int64_t iterations) {
-  using I = typename Isa::I;
-  constexpr int kChains = 12;
-  I sums[kChains] = {};
-  I operand{};
-  for (int64_t i = 0; i < iterations; ++i) {
-    ABYSSAL_UNROLL
-    for (I& sum : sums) {
-      Isa::pin(operand);
-      sum = Isa::kNarrowSums ? sum + Isa::widen_sums(Isa::dot(I{}, operand, operand), 1)
-                             : Isa::dot(sum, operand, operand);
-      Isa::pin(sum);
-    }
-  }
-  return iterations * kChains * Isa::kLanes * 4 * kDotDepth<Isa>;
+  return 4 * kDotDepth<Isa> * repeat_step<Isa, I>(iterations, [](I sum, I x) ABYSSAL_INLINE_LAMBDA {
+           return Isa::kNarrowSums ? sum + Isa::widen_sums(Isa::dot(I{}, x, x), 1)
+                                   : Isa::dot(sum, x, x);
+         });
 }
 
 template <typename Isa, int kStreams>

@@ -52,6 +52,7 @@ constexpr IntegerKernels kIntegerKernels = {
     .score = score_in_integers<Isa>,
     .peak_loop = integer_peak_loop<Isa>,
     .byte_peak_loop = byte_peak_loop<Isa>,
+    .pair_peak_loop = pair_peak_loop<Isa>,
 };
 
 template <typename Isa>
@@ -84,6 +85,7 @@ constexpr SpecialProducts kTileProducts = {
     .least_inputs = kTileRows,
     .products = products_of({{WeightFormat::kQ4, multiply_on_tiles<Isa, WeightFormat::kQ4>},
                              {WeightFormat::kQ8, multiply_on_tiles<Isa, WeightFormat::kQ8>}}),
+    .peak_loop = scaling_peak_loop<Isa>,
 };
 
 template <typename Isa>
@@ -92,6 +94,7 @@ constexpr SpecialProducts kBf16Products = {
     .products =
         products_of({{WeightFormat::kFp8, multiply<Isa, FloatFormat<Isa, WeightFormat::kFp8>>},
                      {WeightFormat::kBf16, multiply<Isa, FloatFormat<Isa, WeightFormat::kBf16>>}}),
+    .peak_loop = bf16_peak_loop<Isa>,
 };
 
 }  // namespace abyssal::cpu
