@@ -20,17 +20,6 @@ BUILD = Path(__file__).resolve().parents[1] / "build"
 SETTINGS: tuple[int | Literal["auto"], ...] = (0, 1, 2, 3, "auto")
 
 
-def random_model(layers: int, weights: str) -> Path:
-    folder = BUILD / f"{SHAPE}-{layers}-layers-{weights}-drafting"
-    if not (folder / "model.abyssal").exists():
-        print(f"writing {folder}", file=sys.stderr)
-        shape = ("--shape", SHAPE, "--layers", layers, "--draft-tokens", 1)
-        programs.run(
-            sys.executable, "-m", "abyssal", "convert", *shape, folder, "--weights", weights
-        )
-    return folder
-
-
 def decode(
     llm: abyssal.LLM, prompts: list[list[int]], tokens: int, temperature: float, seed: int
 ) -> tuple[float, list[abyssal.Completion]]:
@@ -80,7 +69,7 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    model = arguments.model or random_model(arguments.layers, arguments.weights)
+    model = arguments.model or programs.converted(SHAPE, arguments.layers, arguments.weights, drafts=True)
     llms = [
         abyssal.LLM(
             model,

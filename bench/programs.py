@@ -66,3 +66,13 @@ def _is_healthy(port: int) -> bool:
             return connection.getresponse().status == http.HTTPStatus.OK
         except OSError:
             return False
+
+
+def converted(shape: str, layers: int, weights: str, drafts: bool) -> Path:
+    """A folder of random weights under BUILD, which is written if it is not there yet."""
+    folder = BUILD / f"{shape}-{layers}-layers-{weights}{'-drafting' if drafts else ''}"
+    if not (folder / "model.abyssal").exists():
+        print(f"writing {folder}", file=sys.stderr)
+        flags = ("--shape", shape, "--layers", layers, "--draft-tokens", int(drafts))
+        run(sys.executable, "-m", "abyssal", "convert", *flags, folder, "--weights", weights)
+    return folder

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import programs
 from abyssal import _core
 from abyssal._runtime.options import make_options
 
@@ -89,16 +90,23 @@ def record(benchmark: _core.Benchmark, work: _core.Workload, rounds: int) -> lis
 
 def whole_model(operations: list[Operation]) -> Iterator[Operation]:
     """Repeats the recorded branches, each of which ends by adding to the residual stream."""
-    branch = 0
+    branch: list[Operation] = []
+    had_experts = False
     for operation in operations:
-        layer, is_mlp = divmod(branch, 2)
-        repeats = 1.0
-        if layer < RECORDED_LAYERS and not is_mlp and operation.name != "embed":
-            repeats = LAYERS / RECORDED_LAYERS
-        elif layer == DENSE_LAYERS and is_mlp:
-            repeats = LAYERS - DENSE_LAYERS - 1
-        yield operation._replace(repeats=repeats)
-        branch += operation.name == "add"
+        if operation.name == "embed":  # A pass begins.
+            yield from [*branch, operation]
+            branch, had_experts = [], False
+            continue
+        branch.append(operation)
+        if operation.name != "add":
+            continue
+        names = " ".join(each.name for each in branch)
+        repeats = LAYERS / RECORDED_LAYERS if "attend" in names else 1
+        if "experts" in names and not had_experts:
+            repeats, had_experts = LAYERS - DENSE_LAYERS - 1, True
+        yield from (each._replace(repeats=repeats) for each in branch)
+        branch = []
+    yield from branch
 
 
 def print_operations(operations: list[Operation], machine: Machine) -> None:
@@ -135,7 +143,7 @@ def main() -> None:
     add("--core-bandwidth", type=float, default=20, help="GB/s, of one")
     add("--barrier", type=float, default=3, help="microseconds")
     add("--claim", type=float, default=0.1, help="microseconds")
-    add("-p", dest="prefill", type=int, default=512, help="prompt tokens")
+    add("-p", dest="prefill", type=int, default=2048, help="prompt tokens")
     add("-d", dest="depth", type=int, default=512, help="tokens cached before decoding")
     add("--rounds", type=int, default=3, help="recordings of each step")
     add("--profile", action="store_true", help="list the operations that lose most")
@@ -153,10 +161,12 @@ def main() -> None:
         "prefill": _core.Workload(_core.Phase.PREFILL, arguments.prefill, 0, 1),
     }
 
+    model = programs.converted(SHAPE, RECORDED_LAYERS, "q4", drafts=False)
+
     def load(threads: int | None) -> _core.Benchmark:
         context = max(arguments.depth, arguments.prefill) + 256
-        options = make_options(weights="q4", threads=threads, max_context=context, draft_tokens=0)
-        return _core.Benchmark.load(_core.Shape(SHAPE, RECORDED_LAYERS), options)
+        options = make_options(threads=threads, max_context=context, draft_tokens=0)
+        return _core.Benchmark.load(model, options)
 
     # With this machine's own cores, the replay can be held to the real thing.
     bandwidth = _core.measure_ceilings(make_options()).read_bytes_per_second

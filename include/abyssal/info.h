@@ -76,7 +76,7 @@ struct ModelInfo {
   std::string draft_layer;
   bool fits = true;  ///< In the memory that is available. If not, loading would refuse it.
   int step_tokens =
-      0;  ///< Of prompts: `prefill_chunk`, or several times that with experts on disk.
+      0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads or experts on disk.
   DiskForecast disk;
 };
 

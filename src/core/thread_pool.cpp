@@ -8,7 +8,6 @@
 
 #include "core/error.h"
 #include "core/numbers.h"
-#include "core/stopwatch.h"
 
 namespace abyssal {
 namespace {
@@ -65,9 +64,14 @@ void ThreadPool::start_threads() {
 }
 
 void ThreadPool::run_recorded(const Loop& loop) {
+  using Clock = std::chrono::steady_clock;
+  auto start = Clock::now();  // With no gaps, which would pass for serial time.
   std::vector<double>& seconds = regions_->emplace_back(loop.tasks);
-  for (int task = 0; task < loop.tasks; ++task)
-    seconds[task] = seconds_taken([&] { loop.call(loop.body, task, 0); });
+  for (int task = 0; task < loop.tasks; ++task) {
+    loop.call(loop.body, task, 0);
+    const auto end = Clock::now();
+    seconds[task] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
+  }
 }
 
 void ThreadPool::share(const Loop& loop) {

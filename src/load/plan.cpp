@@ -24,6 +24,7 @@ constexpr int kMostContextBesideDisk = 131072;
 // A step then has up to so many chunks of prompts, within a third of that memory. Where that
 // binds, a prompt's speed is in proportion to them, and decode misses nearly everything anyway.
 constexpr int kMostChunks = 8;
+constexpr int kStepTokensPerThread = 32;
 
 struct Choices {
   bool has_room_for_drafts = true;
@@ -42,6 +43,7 @@ class Planner {
     plan_caches();
     place_weights();
     shrink_context_to_fit();
+    lengthen_steps();
     require_formats();
   }
 
@@ -75,11 +77,12 @@ class Planner {
       return std::min(sliding_pages_for(plan_.paging, sequences, rows), pages);
     };
     plan_.max_context = context;
+    const int batch_rows = std::min(rows_of(chunks_), tokens);
     plan_.capacity = {std::min(rows_of(1), tokens), pages, sliding_for(chunks_),
-                      streams_ ? std::min(rows_of(chunks_), tokens) : 0, chunks_};
+                      streams_ ? batch_rows : 0, chunks_, !streams_ && chunks_ > 1 ? batch_rows : 0};
 
     const Capacity& capacity = plan_.capacity;
-    const Limits limits = limits_of(plan_.config, capacity.rows, tokens, capacity.streamed_rows);
+    const Limits limits = limits_of(plan_.config, capacity.rows, tokens, capacity);
     MemoryPlan& memory = plan_.memory;
     memory.cache_windows = sliding_page_bytes_ * sliding_for(1);
     memory.cache = page_bytes_ * pages + memory.cache_windows;
@@ -247,6 +250,19 @@ class Planner {
     while (chunks_ > 1 && !fits_easily()) {
       --chunks_;
       set_context(plan_.max_context);
+    }
+  }
+
+  // A step reads every expert once, which many threads would outrun with one chunk. Whoever sets
+  // `prefill_chunk` has chosen a step's length.
+  void lengthen_steps() {
+    if (streams_ || settings_.given.prefill_chunk || !settings_.is_on_cpu() ||
+        plan_.config.moe_layers() == 0)
+      return;
+    const int wanted = kStepTokensPerThread * settings_.threads / settings_.prefill_chunk;
+    for (chunks_ = std::clamp(wanted, 1, kMostChunks);; --chunks_) {
+      set_context(plan_.max_context);
+      if (chunks_ == 1 || fits_easily()) return;
     }
   }
 

@@ -47,7 +47,7 @@ std::vector<std::string_view> operations_needed(const ModelConfig& config) {
   return needed;
 }
 
-Limits limits_of(const ModelConfig& config, int rows, int context, int streamed_rows) {
+Limits limits_of(const ModelConfig& config, int rows, int context, const Capacity& capacity) {
   const MoeConfig& moe = config.moe;
   Limits limits{.rows = rows,
                 .context = context,
@@ -59,7 +59,8 @@ Limits limits_of(const ModelConfig& config, int rows, int context, int streamed_
                 .experts_per_token = moe.experts_per_token,
                 .stream_width = padded_width(config.hidden_size),
                 .mix_width = config.has_streams() ? config.residual.mix_width() : 0,
-                .streamed_rows = streamed_rows};
+                .expert_rows = capacity.expert_rows,
+.streamed_rows = capacity.streamed_rows};
   if (config.draft_layer) limits.allow_input(config.residual.streams, config.hidden_size);
   for (int layer = 0; layer < config.all_layers(); ++layer) {
     for (const RecordSpec& cache : config.attention->caches(layer, CacheFormat::kF32)) {

@@ -3,6 +3,7 @@
 #include "backend/operations.h"
 #include "model/arena.h"
 #include "model/config.h"
+#include "model/paging.h"
 
 namespace abyssal {
 
@@ -44,6 +45,6 @@ int64_t activation_bytes(const ModelConfig& config, int rows, int batch_rows);
 std::vector<std::string_view> operations_needed(const ModelConfig& config);
 
 // What a device must be ready for.
-Limits limits_of(const ModelConfig& config, int rows, int context, int streamed_rows = 0);
+Limits limits_of(const ModelConfig& config, int rows, int context, const Capacity& capacity = {});
 
 }  // namespace abyssal

@@ -14,7 +14,7 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
     vocabulary_cuts_.push_back(each.of_width(config.vocab_size).end());
   const Limits limits =
       limits_of(config, workspace_.chunk_rows(), capacity.pages * paging_of(config).page_tokens,
-                capacity.streamed_rows);
+                capacity);
   placement.device.reserve(limits);
   if (placement.host_experts != nullptr) placement.host_experts->reserve(limits);
 

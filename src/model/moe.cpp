@@ -58,12 +58,12 @@ void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
   ExpertWork work = route(pass, x);
   if (runner_ == nullptr) {  // The shared expert joins the routed ones' task list.
     if (shared_) work.shared = &*shared_;
-    const auto run = [&](int first, int rows) {
-      const ExpertWork own = work.slice_rows(first, rows);
+    const int step = on_disk_ != nullptr ? x.rows : pass.expert_rows;
+    for (int first = 0; first < x.rows; first += step) {
+      const ExpertWork own = work.slice_rows(first, std::min(step, x.rows - first));
       ops.begin_experts(own);
-      ops.finish_experts(own, out.slice_rows(first, rows));
-    };
-    on_disk_ != nullptr ? run(0, x.rows) : pass.in_chunks(x.rows, run);
+      ops.finish_experts(own, out.slice_rows(first, own.x.rows));
+    }
   } else {  // It runs here while they run elsewhere.
     const Tensor shared = pass.activations.shared.first_rows(x.rows);
     runner_->begin_experts(work);

@@ -86,7 +86,8 @@ class Workspace {
   Communicator& communicator_;
   Instrument* instrument_ = nullptr;
   std::vector<int> buckets_;
-  int most_rows_;  // In a chunk.
+  int most_rows_;
+  int expert_rows_;  // In a chunk.
   std::unique_ptr<Buffer> memory_;
   Arena arena_;
   Activations activations_;

@@ -62,11 +62,15 @@ void CpuBackend::multiply_tile(const PackedMatrix& matrix, int head, const Tile&
 
 void CpuBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   const PackedMatrix& matrix = host(weight);
-  inputs_.stage(workers_, x, is_integer(matrix.layout.format));
   const Tiling tiling(x.rows, matrix.layout.panels_per_head(),
                       ceil_div(tasks_for(x.rows, matrix.layout.bytes(), pool().size()), x.heads),
                       ceil_div(pool().size(), x.heads));
+  // A task that has a head to itself rounds that head's inputs too.
+  const bool rounds = is_integer(matrix.layout.format);
+  const bool by_head = tiling.tiles() == 1;
+  inputs_.stage(workers_, x, rounds && !by_head);
   pool().run(x.heads * tiling.tiles(), [&](int task, int worker) {
+    for (int row = 0; rounds && by_head && row < x.rows; ++row) inputs_.round(workers_, row, task);
     multiply_tile(matrix, task / tiling.tiles(), tiling.tile(task % tiling.tiles()), out, worker);
   });
 }

@@ -17,15 +17,17 @@ int64_t input_bytes(const Matrix& weights, int columns) {
                              : columns * sizeof(float);
 }
 
+int64_t most_rows(const Limits& limits) { return std::max(limits.rows, limits.expert_rows); }
+
 }  // namespace
 
 int64_t Experts::scratch_bytes(const Limits& limits) {
-  return int64_t{limits.rows} * limits.hidden_width * sizeof(float);
+  return most_rows(limits) * limits.hidden_width * sizeof(float);
 }
 
 void Experts::reserve(const Limits& limits) {
   hidden_ = Mapping(scratch_bytes(limits));
-  members_.resize(limits.rows * (limits.experts_per_token + 1L));
+  members_.resize(most_rows(limits) * (limits.experts_per_token + 1));
   cursors_.resize(limits.experts + 1);
   experts_.reserve(limits.experts + 1);
 }
@@ -137,10 +139,12 @@ void Experts::combine(Tensor out) {
   const Tiling columns(std::min(out.rows, usual_rows), layout.panels(),
                        tasks_for(out.rows, layout.bytes(), workers_.count()),
                        out.rows <= kFewInputs ? workers_.count() : 1);
-  // Rows are shared out only if columns alone can't keep the threads busy, because that leaves each
-  // expert fewer rows to a pass over its weights.
-  const int row_shares =
-      std::min(ceil_div(2 * workers_.count(), columns.tiles()), ceil_div(out.rows, kFewInputs));
+  // Rows are shared out only if columns alone would leave threads idle for long, because each share
+  // reads the weights again.
+  int row_shares = 1;
+  while (row_shares < ceil_div(out.rows, kFewInputs) &&
+         !fills_waves(columns.tiles() * row_shares, workers_.count()))
+    ++row_shares;
 
   workers_.pool().run(columns.tiles() * row_shares, [&](int task, int worker) {
     Tile tile = columns.tile(task / row_shares);

@@ -10,7 +10,9 @@ namespace abyssal::cpu {
 class Inputs {
  public:
   static int64_t scratch_bytes(const Limits& limits) {
-    return int64_t{limits.rows} * limits.input_width / kBlockColumns * sizeof(QuantizedBlock);
+    const int64_t values = std::max(int64_t{limits.rows} * limits.input_width,
+                                    int64_t{limits.expert_rows} * limits.stream_width);
+    return values / kBlockColumns * int64_t{sizeof(QuantizedBlock)};
   }
 
   void reserve(const Limits& limits) { blocks_ = Mapping(scratch_bytes(limits)); }
@@ -18,11 +20,14 @@ class Inputs {
   void stage(const Workers& workers, Tensor x, bool quantize) {
     x_ = x;
     if (!quantize) return;
-    workers.pool().run_rows(x.rows * x.heads, x.width, [&](int index) {
-      const int row = index % x.rows;
-      const int head = index / x.rows;
-      workers.integers().quantize(x.at(row, head), x.width, blocks(row, head));
-    });
+    constexpr int kLeastCost = 16 * kBlockColumns;  // Fewer blocks take as long.
+    workers.pool().run_rows(x.rows * x.heads, std::max(x.width, kLeastCost),
+                            [&](int index) { round(workers, index % x.rows, index / x.rows); });
+  }
+
+  // For what was staged without quantising.
+  void round(const Workers& workers, int row, int head) const {
+    workers.integers().quantize(x_.at(row, head), x_.width, blocks(row, head));
   }
 
   const void* for_weights(const PackedMatrix& weights, int row, int head = 0) const {
@@ -30,12 +35,12 @@ class Inputs {
     return x_.at(row, head);
   }
 
- private:
   QuantizedBlock* blocks(int row, int head) const {
     return blocks_.as<QuantizedBlock>() +
            (int64_t{head} * x_.rows + row) * ceil_div(x_.width, kBlockColumns);
   }
 
+ private:
   Tensor x_;
   Mapping blocks_;
 };

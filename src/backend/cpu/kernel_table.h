@@ -145,11 +145,25 @@ struct RowSums {
   int width;
 };
 
+// out[key] = the sum over heads of weights[head] * max(0, that head's query . key), for a tile of
+// q8 keys. It has the bits of a product and FloatKernels::add_rectified.
+struct IndexScores {
+  const std::byte* panels;
+  int64_t panel_bytes;
+  int columns;
+  const QuantizedBlock* queries;
+  int64_t head_stride;  // In blocks.
+  const float* weights;
+  int heads;
+  float* out;
+};
+
 // The kernels that depend on the integer dot product instruction.
 struct IntegerKernels {
   // Writes ceil(count / 32) blocks, the last padded with zeros.
   void (*quantize)(const float* x, int count, QuantizedBlock* out);
   ProductTable products;
+  void (*score_index_keys)(const IndexScores& scores);  // Null where a product is as quick.
   // These five are null where attention gains nothing from integers.
   void (*round_key)(const float* x, int width, int key, TileSlice* out);
   void (*round_records)(RecordQueue& queue);  // All that are left.

@@ -20,6 +20,9 @@ inline int tasks_for(int inputs, int64_t weight_bytes, int threads) {
   return threads * static_cast<int>(std::clamp<int64_t>(each, 2, kTasksPerThread));
 }
 
+// Whether that many equal tasks keep the threads busy for five sixths of the time.
+inline bool fills_waves(int tasks, int threads) { return 6 * tasks >= 5 * round_up(tasks, threads); }
+
 // Share `index` of `count` things in `shares` nearly equal shares.
 struct Share {
   Share(int count, int shares, int index)
@@ -45,6 +48,7 @@ class Tiling {
     const int widest = kTileOutputs / (ceil_div(inputs, input_shares_) * kPanelRows * kPanelGroup);
     panel_shares_ =
         std::clamp(ceil_div(wanted, input_shares_), ceil_div(groups(), widest), groups());
+    while (!fills_waves(tiles(), threads) && input_shares_ < most_shares) ++input_shares_;
   }
 
   int tiles() const { return input_shares_ * panel_shares_; }

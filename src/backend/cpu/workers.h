@@ -48,6 +48,11 @@ class Workers {
 
   const FloatKernels& floats() const { return *kernels_.floats; }
   const IntegerKernels& integers() const { return *kernels_.integers; }
+  // A matrix unit's products are quicker.
+  auto index_scorer() const {
+    const bool has_unit = kernels_.special != nullptr && !kernels_.rounds_to_bf16();
+    return has_unit ? nullptr : integers().score_index_keys;
+  }
   ThreadPool& pool() const { return pool_; }
   int count() const { return pool_.size(); }
 

@@ -10,6 +10,7 @@ template <typename Isa>
 constexpr IntegerKernels kArmIntegerKernels = {
     .quantize = quantize<Isa>,
     .products = products_for<Isa, ArmIntegerFormat, Coding::kLinear, Coding::kGrid>(),
+    .score_index_keys = nullptr,
     .round_key = nullptr,
     .round_records = nullptr,
     .round_queries = nullptr,

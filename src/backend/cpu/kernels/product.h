@@ -101,6 +101,7 @@ struct Passes {
   }
 
   ABYSSAL_INLINE static int next(int left) {
+    if (left >= 3 * kMost) return kMost;  // Spares a division.
     const int fewest = (left + kMost - 1) / kMost;
     const int even = (left + fewest - 1) / fewest;
     return has(even) ? even : even < left ? even + 1 : (even + 1) / 2;

@@ -5,6 +5,7 @@
 #include "backend/cpu/kernels/ceilings.h"
 #include "backend/cpu/kernels/elementwise.h"
 #include "backend/cpu/kernels/float_product.h"
+#include "backend/cpu/kernels/index_scores.h"
 #include "backend/cpu/kernels/integer_attention.h"
 #include "backend/cpu/kernels/integer_product.h"
 #include "backend/cpu/kernels/lanes.h"
@@ -45,6 +46,7 @@ template <typename Isa>
 constexpr IntegerKernels kIntegerKernels = {
     .quantize = quantize<Isa>,
     .products = products_for<Isa, IntegerFormat, Coding::kLinear, Coding::kGrid>(),
+    .score_index_keys = index_scorer<Isa>(),
     .round_key = round_key<Isa>,
     .round_records = round_records<Isa>,
     .round_queries = round_queries<Isa>,
