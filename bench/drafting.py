@@ -1,23 +1,68 @@
 """Measures what drafting gains or loses, as a ratio to the same model without it.
 
-With MODEL, the prompts go through its chat template. Without, the model is V2-Lite's shape with
-random weights and a random draft layer. Drafts and tokens are drawn with the same random numbers,
-so that layer is never right when the temperature is low, and nearly always when it is very high.
+With MODEL, the prompts go through its chat template. Without, the model has random Q4_0 weights
+and a random draft layer. Drafts and tokens are drawn with the same random numbers, so that layer is
+never right when the temperature is low, and nearly always when it is very high.
 """
 
 import argparse
 import statistics
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import abyssal
+import mla
+import peer_model
 import programs
 from workload import SHAPE
 
-BUILD = Path(__file__).resolve().parents[1] / "build"
 SETTINGS: tuple[int | Literal["auto"], ...] = (0, 1, 2, 3, "auto")
+MIX = "q4_0"
+# With their layers, of which the last drafts. The first has V3's shares of the bytes that a token
+# reads, for the head, attention, experts and the draft layer, at a fiftieth of its size.
+SHAPES = {
+    "small-v3": (mla.Shape(12288, 1024, 8, 256, 7168, 256, 256, 8, drafts=True), 62),
+    SHAPE: (replace(mla.SHAPES[SHAPE], drafts=True), 9),
+}
+
+
+def random_model(name: str) -> Path:
+    shape, layers = SHAPES[name]
+    file = programs.BUILD / f"{name}-drafting.gguf"
+
+    def write() -> list[Path]:
+        peer_model.write(file, peer_model.family_of(shape), layers, MIX)
+        return [file]
+
+    folder = programs.converted(file.stem, write)
+    file.unlink(missing_ok=True)
+    return folder
+
+
+def best_gain(name: str, acceptance: float) -> float:
+    """With the best count of drafts, if a step cost only its distinct bytes, for one sequence."""
+    shape, layers = SHAPES[name]
+    chosen = shape.experts_per_token / shape.experts
+
+    def step_bytes(drafts: int) -> float:
+        total = 0.0
+        for weight in shape.weights(layers, MIX):
+            is_expert = "_exps." in weight.name
+            if weight.name.startswith(f"blk.{layers - 1}."):
+                total += weight.bytes * drafts * (chosen if is_expert else 1)
+            elif weight.name == "output.weight":
+                total += weight.bytes * (1 + drafts)
+            elif weight.name != "token_embd.weight":
+                total += weight.bytes * (1 - (1 - chosen) ** (1 + drafts) if is_expert else 1)
+        return total
+
+    return max(
+        sum(acceptance**place for place in range(1 + drafts)) * step_bytes(0) / step_bytes(drafts)
+        for drafts in range(4)
+    )
 
 
 def decode(
@@ -37,7 +82,8 @@ def decode(
 
 def compare(
     llms: list[abyssal.LLM], prompts: list[list[int]], temperature: float, tokens: int, rounds: int
-) -> str:
+) -> tuple[float, float, list[float]]:
+    """The share of first drafts accepted, the speed without drafts, and each setting's gain."""
     rates: list[list[float]] = [[] for _ in llms]
     firsts = []
     for seed in range(rounds):
@@ -48,9 +94,8 @@ def compare(
             own.append(rate)
         firsts += [count for completion in results[1][1] for count in completion.drafts]
     accepted = sum(count.accepted for count in firsts) / max(sum(c.checked for c in firsts), 1)
-    gains = (statistics.median(map(float.__truediv__, own, rates[0])) for own in rates[1:])
-    plain = f"{temperature:11g} {accepted:8.0%} {statistics.median(rates[0]):8.1f}"
-    return plain + "".join(f"{gain:8.2f}" for gain in gains)
+    gains = [statistics.median(map(float.__truediv__, own, rates[0])) for own in rates[1:]]
+    return accepted, statistics.median(rates[0]), gains
 
 
 def main() -> None:
@@ -60,7 +105,7 @@ def main() -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a folder, a hub name or demo")
     add("-p", dest="prompt", default="What is 418 + 267?")
-    add("--layers", type=int, default=27, help="of the random model")
+    add("--shape", choices=SHAPES, default="small-v3", help="of the random model")
     add("--weights", default="auto")
     add("--temperature", type=float, nargs="+", default=[0.0])
     add("--batch", type=int, default=1, help="sequences that run together")
@@ -69,7 +114,7 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    model = arguments.model or programs.converted(SHAPE, arguments.layers, arguments.weights, drafts=True)
+    model = arguments.model or random_model(arguments.shape)
     llms = [
         abyssal.LLM(
             model,
@@ -84,9 +129,13 @@ def main() -> None:
     if arguments.model:
         prompt = llms[0].apply_chat_template([{"role": "user", "content": arguments.prompt}])
         prompts = [prompt] * arguments.batch
-    print("temperature accepted tokens/s", *(f"{drafts:>7}" for drafts in SETTINGS[1:]))
+    has_bound = not arguments.model and arguments.batch == 1
+    columns = [*SETTINGS[1:], *["bytes"] * has_bound]
+    print("temperature accepted tokens/s", *(f"{column:>7}" for column in columns))
     for temperature in arguments.temperature:
-        print(compare(llms, prompts, temperature, arguments.tokens, arguments.rounds), flush=True)
+        accepted, plain, gains = compare(llms, prompts, temperature, arguments.tokens, arguments.rounds)
+        gains += [best_gain(arguments.shape, accepted)] if has_bound else []
+        print(f"{temperature:11g} {accepted:8.0%} {plain:8.1f}", *(f"{gain:7.2f}" for gain in gains), flush=True)
 
 
 if __name__ == "__main__":

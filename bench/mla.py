@@ -30,6 +30,7 @@ class Shape:
     shared_experts: int = 1
     content: int = 128
     value: int = 128
+    drafts: bool = False  # Whether its last layer is a draft layer.
 
     def describe(self, writer: gguf.GGUFWriter, layers: int, mix: str) -> None:
         writer.add_context_length(163840)
@@ -53,6 +54,8 @@ class Shape:
         writer.add_rope_scaling_orig_ctx_len(4096)
         writer.add_rope_scaling_yarn_log_mul(0.1 * 0.707)
 
+        if self.drafts:
+            writer.add_nextn_predict_layers(1)
         writer.add_leading_dense_block_count(1)
         writer.add_feed_forward_length(_widened(self.dense_width, mix))
         writer.add_expert_feed_forward_length(_widened(self.expert_width, mix))
@@ -67,7 +70,8 @@ class Shape:
         table = (self.vocab, self.hidden)
         listed = [Weight("token_embd.weight", table, gain=math.sqrt(self.hidden))]
         for layer in range(layers):
-            for weight in [*self._attention(), *self._mlp(layer == 0, mix)]:
+            join = self._join() if self.drafts and layer == layers - 1 else ()
+            for weight in [*self._attention(), *self._mlp(layer == 0, mix), *join]:
                 listed.append(weight._replace(name=f"blk.{layer}.{weight.name}"))
         listed.append(Weight("output_norm.weight", (self.hidden,), "f32"))
         listed.append(Weight("output.weight", table, "q6_k"))
@@ -87,6 +91,11 @@ class Shape:
         yield Weight("attn_k_b.weight", (self.heads, LATENT, self.content))
         yield Weight("attn_v_b.weight", (self.heads, self.value, LATENT))
         yield Weight("attn_output.weight", (self.hidden, self.heads * self.value), gain=FAINT)
+
+    def _join(self) -> Iterator[Weight]:
+        for norm in ("enorm", "hnorm", "shared_head_norm"):
+            yield Weight(f"nextn.{norm}.weight", (self.hidden,), "f32")
+        yield Weight("nextn.eh_proj.weight", (self.hidden, 2 * self.hidden))
 
     def _mlp(self, dense: bool, mix: str) -> Iterator[Weight]:
         yield Weight("ffn_norm.weight", (self.hidden,), "f32")

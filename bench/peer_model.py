@@ -28,17 +28,12 @@ class Family(NamedTuple):
     weights: Callable[[int, str], list[Weight]]
 
 
-FAMILIES = {
-    name: Family(
-        "deepseek2",
-        shape.vocab,
-        shape.experts_per_token / shape.experts,
-        ["q4_k_m", *TYPES],
-        shape.describe,
-        shape.weights,
-    )
-    for name, shape in mla.SHAPES.items()
-} | {
+def family_of(shape: mla.Shape) -> Family:
+    chosen = shape.experts_per_token / shape.experts
+    return Family("deepseek2", shape.vocab, chosen, ["q4_k_m", *TYPES], shape.describe, shape.weights)
+
+
+FAMILIES = {name: family_of(shape) for name, shape in mla.SHAPES.items()} | {
     "deepseek-v4-flash": Family(
         "deepseek4",
         v4_flash.VOCAB,

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +69,10 @@ def _is_healthy(port: int) -> bool:
             return False
 
 
-def converted(shape: str, layers: int, weights: str, drafts: bool) -> Path:
-    """A folder of random weights under BUILD, which is written if it is not there yet."""
-    folder = BUILD / f"{shape}-{layers}-layers-{weights}{'-drafting' if drafts else ''}"
+def converted(name: str, source: Callable[[], Sequence[object]]) -> Path:
+    """A folder under BUILD, which engines share. If it is new, `source` gives `convert`'s flags."""
+    folder = BUILD / name
     if not (folder / "model.abyssal").exists():
         print(f"writing {folder}", file=sys.stderr)
-        flags = ("--shape", shape, "--layers", layers, "--draft-tokens", int(drafts))
-        run(sys.executable, "-m", "abyssal", "convert", *flags, folder, "--weights", weights)
+        run(sys.executable, "-m", "abyssal", "convert", *source(), folder)
     return folder

@@ -74,7 +74,6 @@ def seconds_of(operation: Operation, machine: Machine) -> float:
 
 def record(benchmark: _core.Benchmark, work: _core.Workload, rounds: int) -> list[Operation]:
     """Each time is the median of its rounds, wherever they were cut into the same tasks."""
-    benchmark.trace(work)
     operations = []
     for calls in zip(*(benchmark.trace(work) for _ in range(rounds)), strict=True):
         all_regions = [call.regions for call in calls]
@@ -161,7 +160,8 @@ def main() -> None:
         "prefill": _core.Workload(_core.Phase.PREFILL, arguments.prefill, 0, 1),
     }
 
-    model = programs.converted(SHAPE, RECORDED_LAYERS, "q4", drafts=False)
+    shape = ("--shape", SHAPE, "--layers", RECORDED_LAYERS, "--weights", "q4", "--draft-tokens", 0)
+    model = programs.converted(f"{SHAPE}-{RECORDED_LAYERS}-layers-q4", lambda: shape)
 
     def load(threads: int | None) -> _core.Benchmark:
         context = max(arguments.depth, arguments.prefill) + 256
@@ -169,14 +169,16 @@ def main() -> None:
         return _core.Benchmark.load(model, options)
 
     # With this machine's own cores, the replay can be held to the real thing.
-    bandwidth = _core.measure_ceilings(make_options()).read_bytes_per_second
     benchmark = load(None)
-    here = replace(machine, threads=benchmark.info.threads, bandwidth=bandwidth)
-    here = replace(here, core_bandwidth=math.inf)
+    here = replace(machine, threads=benchmark.info.threads, core_bandwidth=math.inf)
     alone = {}
     for name, work in workloads.items():
         operations = record(benchmark, work, arguments.rounds)
+        bandwidth = _core.measure_ceilings(make_options()).read_bytes_per_second
+        here = replace(here, bandwidth=bandwidth)
         replayed = tokens[name] / sum(seconds_of(each, here) for each in operations)
+        if name == "decode":  # One step would be over before the threads had woken.
+            work = _core.Workload(_core.Phase.DECODE, 16, arguments.depth, 1)
         real = statistics.median(benchmark.tokens_per_second(work) for _ in range(arguments.rounds))
         alone[name] = work_seconds([*whole_model(operations)])
         print(

@@ -26,7 +26,9 @@ class Profiler::Timed final : public Instrument {
   }
 
   void watch(const Batch& batch) override { batch_ = &batch; }
-  void start_pass() { last_end_ = Clock::now(); }
+  void start_pass() {
+regions_.clear();  // Those that filled the cache.
+ last_end_ = Clock::now(); }
   std::vector<Call> take_calls() { return std::move(calls_); }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override {

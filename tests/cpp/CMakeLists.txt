@@ -24,6 +24,7 @@ add_executable(abyssal_tests
   faulty_disk.cpp
   integer_attention_test.cpp
   mapped_weights_test.cpp
+  numa_test.cpp
   numbers_test.cpp
   operations_test.cpp
   ops_test.cpp
@@ -37,6 +38,7 @@ add_executable(abyssal_tests
   sampler_test.cpp
   scheduler_property_test.cpp
   scheduler_test.cpp
+  shortlist_test.cpp
   sliding_pages_test.cpp
   stop_tokens_test.cpp
   system_test.cpp

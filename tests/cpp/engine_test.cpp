@@ -6,7 +6,7 @@
 #include "abyssal/abyssal.h"
 #include "checkpoint/random_source.h"
 #include "model/weight_table.h"
-#include "support.h"
+#include "tiny_engine.h"
 #include "weights/converter.h"
 
 namespace abyssal {
@@ -121,6 +121,41 @@ TEST_F(Engines, RanksOfAnotherKindAreRefused) {
   Options options;
   options.ranks = std::make_shared<Homemade>();
   EXPECT_TRUE(fails_with("join_mpi", [&] { Engine(folder.path(), options); }));
+}
+
+// Drafts share their row's reading of the keys, also across a new split and a change of its size.
+TEST(Engine, AttentionInIntegersIgnoresDraftsAndThreads) {
+  const TinyCheckpoint model(R"({"kv_lora_rank": 64, "qk_rope_head_dim": 64,
+                                 "qk_nope_head_dim": 64, "v_head_dim": 64,
+                                 "model_type": "deepseek_v3"})");
+  for (const char* cache : {"bf16", "q8"}) {
+    for (const int prompt : {55, 245}) {
+      const auto reply = [&](int drafts, int threads) {
+        Options options = serving(5, 256);
+        options.cache = cache;
+        options.draft_tokens = drafts;
+        options.threads = threads;
+        return model.load(options).generate({request_for(random_tokens(prompt, 1), 20)}).at(0);
+      };
+      EXPECT_TRUE(agree(reply(0, 1), reply(3, 1))) << cache << prompt;
+      EXPECT_TRUE(agree(reply(0, 1), reply(2, 3))) << cache << prompt;
+    }
+  }
+}
+
+TEST(Engine, ManyThreadsTakeLongerStepsWithTheSameBits) {
+  const TinyCheckpoint model(R"({"max_position_embeddings": 2048})", WeightFormat::kQ8);
+  Options options = serving(18, 512);
+  options.weights = "auto";
+  options.prefill_chunk.reset();
+  const Request request = request_for(random_tokens(1100, 1), 4);
+  const Completion expected = model.load(options).generate({request}).at(0);
+  options.threads = 32;
+  Engine many = model.load(options);
+  EXPECT_EQ(many.info().step_tokens, 1024);
+  EXPECT_TRUE(agree(expected, many.generate({request}).at(0)));
+  options.prefill_chunk = 512;
+  EXPECT_EQ(describe(model.path(), options).step_tokens, 512);
 }
 
 }  // namespace

@@ -84,8 +84,8 @@ INSTANTIATE_TEST_SUITE_P(Caches, IntegerAttention, testing::Values(CacheFormat::
    [](const auto& info) { return std::string(name_of(info.param)); });
 
 // Trained models have a few huge channels, and a first token that draws most of the weight while
-// its value is tiny. That is the worst case for integers, and costs BF16 nothing.
-TEST_P(IntegerAttention, RoundsLittleBesideTheCache) {
+// its value is tiny.
+TEST_P(IntegerAttention, RoundsFarLessThanAQ8CacheDoes) {
   const Values record = [](int row, int column) {
     if (column == kLatent) return row == 0 ? 12.0F : 0.0F;
     return uniform(1, row, column) * (column % 50 == 7 ? 30.0F : 1.0F) * (row == 0 ? 0.01F : 1.0F);
@@ -98,8 +98,8 @@ TEST_P(IntegerAttention, RoundsLittleBesideTheCache) {
   for (const Sequence sequence : {Sequence{1500, 2}, {100, 40}}) {
     const double of_the_cache =
         distance(attend(nullptr, CacheFormat::kF32, false, sequence, record, query),
-                 attend(nullptr, GetParam(), false, sequence, record, query));
-    EXPECT_LT(worst_error(GetParam(), sequence, record, query), of_the_cache * (GetParam() == CacheFormat::kBf16 ? 1.5 : 0.1));
+                 attend(nullptr, CacheFormat::kQ8, false, sequence, record, query));
+    EXPECT_LT(worst_error(GetParam(), sequence, record, query), of_the_cache / 10);
   }
 }
 
@@ -109,6 +109,17 @@ TEST_P(IntegerAttention, SumsDoNotOverflow) {
     const Values record = [&](int row, int) { return row < 70 ? sign : sign * 0.75F; };
     for (const Sequence sequence : {Sequence{0, 8}, {127, 1}})
       EXPECT_LT(worst_error(GetParam(), sequence, record, [](int, int) { return 0.03125F; }), 1e-4);
+  }
+}
+
+TEST(DecodeAttention, ADraftsNanDoesNotReachTheRowBeforeIt) {
+  const Values query = [](int row, int column) { return uniform(4, row, column); };
+  const Values record = [&](int row, int column) { return row == 71 ? NAN : query(row, column); };
+  for (const cpu::KernelTable* table : cpu::tables_under_test()) {
+    for (const CacheFormat format : {CacheFormat::kF32, CacheFormat::kBf16, CacheFormat::kQ8}) {
+      const Outcome alone = attend(table, format, false, {70, 1}, record, query);
+      EXPECT_EQ(distance(alone, attend(table, format, false, {70, 2}, record, query)), 0);
+    }
   }
 }
 

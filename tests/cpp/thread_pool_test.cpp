@@ -9,7 +9,7 @@ namespace abyssal {
 namespace {
 
 TEST(ThreadPool, RunsEachTaskOnceOnAWorkerOfItsOwn) {
-  for (const auto [threads, rounds] : {std::pair(5, 3000), {2 * ThreadPool::kCrewSize + 3, 400}}) {
+  for (const auto& [threads, rounds] : {std::pair(5, 3000), {2 * ThreadPool::kCrewSize + 3, 400}}) {
     ThreadPool pool(threads);
     std::vector<std::atomic<bool>> busy(threads);
     for (int round = 0; round < rounds; ++round) {

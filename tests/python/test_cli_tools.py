@@ -219,6 +219,7 @@ def test_the_speed_limit_follows_from_the_shape_and_the_ceilings():
     reads = 1 / ceilings.read_bytes_per_second
     floats = 1 / ceilings.f32_multiply_adds_per_second
     integers = 1 / ceilings.int8_multiply_adds_per_second
+    pairs = 1 / ceilings.attention_multiply_adds_per_second
     one_token = _core.describe(shape, options).memory.weights_read_per_token
     more_experts = 7 * (34.9 - 6) * 3 * 2048 * 1408 * 4.5 / 8
     # A prompt skips the last MLP's 69.3 M. W_UK and W_UV are q8, and the routers are floats.
@@ -226,14 +227,46 @@ def test_the_speed_limit_follows_from_the_shape_and_the_ceilings():
     products = (663e6 - 69.3e6 - 16.8e6 - 0.8e6) * integers + 16.8e6 * bytes_ + 0.8e6 * floats
     for phase, tokens, depth, batch, seconds in [
         ("DECODE", 1, 0, 1, one_token * reads),
-        ("DECODE", 1, 8192, 1, one_token * reads + 1141e6 * floats),
+        ("DECODE", 1, 8192, 1, one_token * reads + 1141e6 * pairs),
         ("DECODE", 1, 0, 8, (one_token + more_experts) / 8 * reads),
-        ("PREFILL", 512, 0, 1, products + 10.5e6 * floats),
-        ("PREFILL", 512, 8192, 1, products + 268e6 * integers + 346e6 * floats),
+        ("PREFILL", 512, 0, 1, products + 10.5e6 * pairs),
+        ("PREFILL", 512, 8192, 1, products + 268e6 * min(integers, pairs) + 346e6 * pairs),
     ]:
         workload = _core.Workload(_core.Phase[phase], tokens, depth, batch)
         limit = _core.speed_limit(shape, options, workload, ceilings)
         assert limit == pytest.approx(1 / seconds, rel=0.005)
+
+
+def test_a_ceiling_counts_the_products_and_the_attention_that_ran(checkpoint):
+    options = make_options(weights="f32", max_context=256, draft_tokens=0)
+    ceilings = _core.measure_ceilings(options)
+    benchmark = _core.Benchmark.load(checkpoint("deepseek-v3"), options)
+    workload = _core.Workload(_core.Phase.DECODE, 3, 20, 1)
+    profile = benchmark.profile(workload, ceilings)
+    least = sum(each.least_seconds for each in profile if each.multiply_adds)
+    assert benchmark.ceiling(workload, ceilings) == pytest.approx(3 / least)
+    deeper = _core.Workload(_core.Phase.DECODE, 3, 200, 1)
+    assert benchmark.ceiling(deeper, ceilings) < benchmark.ceiling(workload, ceilings)
+
+
+def test_a_trace_has_the_tasks_of_more_threads_than_there_are_cores(checkpoint):
+    def most_tasks(threads):
+        options = make_options(weights="f32", max_context=256, draft_tokens=0, threads=threads)
+        benchmark = _core.Benchmark.load(checkpoint("deepseek-v3"), options)
+        trace = benchmark.trace(_core.Workload(_core.Phase.PREFILL, 200, 0, 1))
+        assert [each.operation for each in trace].count("add") == 6
+        down = next(each for each in trace if each.operation == "experts, down")
+        assert down.bytes > 0
+        return max(map(len, down.regions), default=0)
+
+    assert most_tasks(1) == 0 < most_tasks(2) < most_tasks(12)
+
+
+def test_a_trace_leaves_out_the_filling_of_the_cache(checkpoint):
+    options = make_options(weights="f32", max_context=256, draft_tokens=0, threads=2)
+    benchmark = _core.Benchmark.load(checkpoint("deepseek-v3"), options)
+    first = benchmark.trace(_core.Workload(_core.Phase.DECODE, 1, 200, 1))[0]
+    assert (first.operation, first.regions) == ("embed", [])
 
 
 def test_the_scalar_kernels_have_no_ceiling(folder):

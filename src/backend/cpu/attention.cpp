@@ -138,11 +138,11 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
 
 void Attention::attend_decode(const Call& call, std::span<const Segment> segments) {
   const int heads_per_group = call.heads_per_group();
-  // Calls body(set) for each unit of up to that many queries. A step's drafts join its row, as long
-  // as their keys are split alike.
+  // Calls body(set) for each unit of up to that many queries. A step's drafts join its row while
+  // their keys are split alike, but not in floats, where a masked value's NaN would spread.
   const auto for_each_set = [&](int queries, const auto& body) {
     const int heads = std::min(queries, heads_per_group);
-    const int most_rows = call.is_causal_prefix() ? queries / heads : 1;
+    const int most_rows = call.is_causal_prefix() && integers_for(call) != nullptr ? queries / heads : 1;
     for (const Segment& segment : segments) {
       const auto split = [&](int index) {
         return keys_per_split(call.keys(segment.cached + index + 1));

@@ -77,7 +77,9 @@ void Indexer::score(const KeyRun& run, Tensor queries, Tensor head_weights, Tens
 void Indexer::score_tile(const PackedMatrix& keys, Tensor head_weights, Tensor out,
                          int worker) const {
   const int heads = head_weights.width;
-  if (const auto fused = workers_.index_scorer(); fused != nullptr && keys.layout.format == WeightFormat::kQ8) {
+  const auto fused = workers_.integers().score_index_keys;
+  if (const WeightFormat format = keys.layout.format;
+      fused != nullptr && format == WeightFormat::kQ8 && !workers_.has_special(format)) {
     for (int row = 0; row < out.rows; ++row) {
       fused({keys.data, keys.layout.panel_bytes(), keys.layout.columns, inputs_.blocks(row, 0),
              inputs_.blocks(row, 1) - inputs_.blocks(row, 0), head_weights.at(row), heads, out.at(row)});

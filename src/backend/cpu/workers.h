@@ -48,10 +48,10 @@ class Workers {
 
   const FloatKernels& floats() const { return *kernels_.floats; }
   const IntegerKernels& integers() const { return *kernels_.integers; }
-  // A matrix unit's products are quicker.
-  auto index_scorer() const {
-    const bool has_unit = kernels_.special != nullptr && !kernels_.rounds_to_bf16();
-    return has_unit ? nullptr : integers().score_index_keys;
+  // Whether a further unit of the processor multiplies it, which other kernels shouldn't stand in for.
+  bool has_special(WeightFormat format) const {
+    return kernels_.special != nullptr &&
+           kernels_.special->products.by_format[static_cast<int>(format)] != nullptr;
   }
   ThreadPool& pool() const { return pool_; }
   int count() const { return pool_.size(); }

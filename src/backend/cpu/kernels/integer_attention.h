@@ -204,7 +204,8 @@ class IntegerAttention {
     const float* value_scales = tile.values->scales;
     for (int key = 0; key < count; ++key) {
       const F weight = rough_exp<Isa>(scores[key][v] - largest);
-      const F scaled = scores[key][v] = weight * value_scales[key];
+      // A masked key may be a rejected draft's, whose NaN must not spread.
+      const F scaled = scores[key][v] = weight == 0 ? F{} : weight * value_scales[key];
       total += weight;
       scaled_total += scaled;
       scaled_largest = greater(scaled_largest, scaled);
