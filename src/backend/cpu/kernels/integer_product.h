@@ -47,12 +47,12 @@ struct IntegerFormat {
   static constexpr bool kLight = kPlain || (kTraits.coding == Coding::kLinear && kTraits.bits >= 4);
   static constexpr bool kHeavy = Blocks::kGrid || (kTraits.shift > 0 && !PermutesBytes<Isa>);
   static constexpr bool kWide = kRoomy && !kHeavy && kTraits.shift == 0;
-  static constexpr int kMostStreamedInputs =
-      kWide ? (kTraits.parts == 1 ? kAnyInputs : 16)
-      : kHeavy           ? (kRoomy ? 4 : 1)
-      : !kPlain          ? 4
-      : Isa::kNarrowSums ? 16 / kStored.planes
-                         : kAnyInputs;
+  static constexpr int kMostStreamedInputs = [] {
+    if (kPlain) return Isa::kNarrowSums ? 16 / kStored.planes : kAnyInputs;
+    if (kHeavy) return kRoomy ? 4 : 1;
+    if (kWide) return kTraits.parts == 1 ? kAnyInputs : 16;
+    return kRoomy || (kLight && Isa::kRegisters == 16) ? 8 : 4;
+  }();
   static constexpr bool kOnlyEvenPasses = !kPlain;
   static constexpr bool kSharesDecoding = Blocks::kGrid && PermutesBytes<Isa>;
   static constexpr int kManyInputVectors = 2;
