@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("-n", dest="decode", type=int, default=64, help="decoded tokens; 0 skips")
     add("-d", dest="depths", type=int, nargs="+", default=[0], help="tokens cached beforehand")
     add("--batch", type=int, default=1, help="also decode this many sequences together")
-    add("--cache", default="q8", help="our cache format")
+    add("--cache", default="auto", help="our cache format")
     add("--plot", type=Path, help="an image to write")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or max(arguments.prefill, arguments.decode) < 1:

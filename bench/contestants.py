@@ -31,11 +31,11 @@ class Abyssal:
 
     def __init__(self, model: Sequence[object], threads: int | None, cache: str) -> None:
         self._flags = [*model, "--cache", cache]
-        self.cache = cache
         if threads is not None:
             self._flags += ["--threads", threads]
         info = programs.abyssal("info", *self._flags)
         self.bytes_per_token: int = info["memory"]["weights_read_per_token"]
+        self.cache: str = info["cache"]
         self.threads: int = info["threads"]
         self.kernels: str = info["kernels"]
         self.ceiling_shares: dict[Workload, list[float]] = defaultdict(list)

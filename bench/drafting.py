@@ -7,7 +7,6 @@ never right when the temperature is low, and nearly always when it is very high.
 
 import argparse
 import statistics
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -133,9 +132,15 @@ def main() -> None:
     columns = [*SETTINGS[1:], *["bytes"] * has_bound]
     print("temperature accepted tokens/s", *(f"{column:>7}" for column in columns))
     for temperature in arguments.temperature:
-        accepted, plain, gains = compare(llms, prompts, temperature, arguments.tokens, arguments.rounds)
+        accepted, plain, gains = compare(
+            llms, prompts, temperature, arguments.tokens, arguments.rounds
+        )
         gains += [best_gain(arguments.shape, accepted)] if has_bound else []
-        print(f"{temperature:11g} {accepted:8.0%} {plain:8.1f}", *(f"{gain:7.2f}" for gain in gains), flush=True)
+        print(
+            f"{temperature:11g} {accepted:8.0%} {plain:8.1f}",
+            *(f"{gain:7.2f}" for gain in gains),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

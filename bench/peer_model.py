@@ -30,7 +30,9 @@ class Family(NamedTuple):
 
 def family_of(shape: mla.Shape) -> Family:
     chosen = shape.experts_per_token / shape.experts
-    return Family("deepseek2", shape.vocab, chosen, ["q4_k_m", *TYPES], shape.describe, shape.weights)
+    return Family(
+        "deepseek2", shape.vocab, chosen, ["q4_k_m", *TYPES], shape.describe, shape.weights
+    )
 
 
 FAMILIES = {name: family_of(shape) for name, shape in mla.SHAPES.items()} | {

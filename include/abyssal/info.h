@@ -74,9 +74,9 @@ struct ModelInfo {
   /// "absent" if the files lack it in a form that runs, "no_room" beside the whole context, or
   /// "dspark" if the model has that drafter instead, which is not supported.
   std::string draft_layer;
-  bool fits = true;  ///< In the memory that is available. If not, loading would refuse it.
-  int step_tokens =
-      0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads or experts on disk.
+  bool fits = true;     ///< In the memory that is available. If not, loading would refuse it.
+  int step_tokens = 0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads or
+                        ///< experts on disk.
   DiskForecast disk;
 };
 

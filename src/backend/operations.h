@@ -111,7 +111,8 @@ class Operations {
   // Stores the two parts, [rows, groups, *], of the record of every row of the batch that has one.
   virtual void write_cache(KvCache& cache, Tensor first, Tensor second) = 0;
   // Causal attention over the records as they are. `out` is [rows, heads, value width], and may be
-  // `queries.first`. Unless the cache is float32, here and below, operands may be rounded to 16-bit integers.
+  // `queries.first`. Unless the cache is float32, here and below, operands may be rounded to 16-bit
+  // integers.
   virtual void attend(const KvCache& cache, SegmentRange segments, const Queries& queries,
                       Tensor out) = 0;
 
@@ -126,7 +127,8 @@ class Operations {
 
   // Optional operations.
 
-  // As linear() with one head, for the outputs of these panels, which rise. The others get kLeftOut.
+  // As linear() with one head, for the outputs of these panels, which rise. The others get
+  // kLeftOut.
   virtual void linear_in_part(Tensor x, const Matrix& weight, std::span<const int32_t> panels,
                               Tensor out) = 0;
   // In place. `weight` and `bias` are one row each.

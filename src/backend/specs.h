@@ -134,7 +134,7 @@ struct Limits {
   int stream_width = 0;   // One residual stream, padded to 32.
   int mix_width = 0;      // 0 without hyper-connections.
   int window = 0;         // The widest of any cache.
-  int expert_rows = 0;  // For a CPU's experts in RAM, if that is more than `rows`.
+  int expert_rows = 0;    // For a CPU's experts in RAM, if that is more than `rows`.
   int streamed_rows = 0;  // For experts on disk, and for operations that need no scratch.
 
   // For a product whose input has that many heads of that width.

@@ -117,7 +117,8 @@ void add_windowed_operations(std::vector<Operation>& operations) {
       operations.push_back(
           {concat("attend_windowed ", name_of(format), suffix),
            tolerance,
-           {attend_windowed(format, {448, 32 + rotary, 40, 128, 4, 70}, {{0, 1}, {400, 1}, {280, 9}}),
+           {attend_windowed(format, {448, 32 + rotary, 40, 128, 4, 70},
+                            {{0, 1}, {400, 1}, {280, 9}}),
             attend_windowed(format, {32, rotary, 3, 128, 128}, mixed),
             attend_windowed(format, {rotary + 2, rotary - 2, 5, 20, 4}, mixed),
             attend_windowed(format, {32, rotary, 2, 128}, mixed),
@@ -150,7 +151,8 @@ Case attend_expanded(const RecordSpec& spec, const MatrixLayout& key_layout, int
 }
 
 // With widths that are multiples of 64, x86 attends to all but a float32 cache in integers.
-void add_integer_operations(const std::vector<Sequence>& mixed, std::vector<Operation>& operations) {
+void add_integer_operations(const std::vector<Sequence>& mixed,
+                            std::vector<Operation>& operations) {
   using enum RecordSpec::Kind;
   using enum WeightFormat;
   for (const CacheFormat format :
@@ -158,18 +160,19 @@ void add_integer_operations(const std::vector<Sequence>& mixed, std::vector<Oper
     const RecordSpec narrow{kLatent, format, 1, 64, 64};
     const RecordSpec wide{kLatent, format, 1, 512, 64};
     const size_t first = operations.size();
-    operations.push_back({concat("attend ", name_of(format), " in integers"),
-                          kIntegerRounding,
-                          {attend(narrow, 3, {{0, 1}, {70, 1}, {2, 12}}),
-                           attend(wide, 20, {{0, 1}, {300, 1}, {60, 10}}),
-                           attend(narrow, 133, {{0, 1}, {1500, 8}, {5, 9}}),
-                           attend({kKeyValue, format, 3, 64, 64}, 9, mixed),
-                           attend({kKeyValue, format, 2, 128, 192}, 2, {{0, 1}, {10, 300}, {2000, 2}}),
-                           attend({kKeyValue, format, 2, 128, 128}, 8, {{0, 1}, {400, 1}, {30, 40}})}});
-    operations.push_back({concat("attend sparse ", name_of(format), " in integers"),
-                          kIntegerRounding,
-                          {attend(wide, 20, {{0, 1}, {300, 2}, {60, 10}}, 100),
-                           attend(narrow, 3, mixed, 65)}});
+    operations.push_back(
+        {concat("attend ", name_of(format), " in integers"),
+         kIntegerRounding,
+         {attend(narrow, 3, {{0, 1}, {70, 1}, {2, 12}}),
+          attend(wide, 20, {{0, 1}, {300, 1}, {60, 10}}),
+          attend(narrow, 133, {{0, 1}, {1500, 8}, {5, 9}}),
+          attend({kKeyValue, format, 3, 64, 64}, 9, mixed),
+          attend({kKeyValue, format, 2, 128, 192}, 2, {{0, 1}, {10, 300}, {2000, 2}}),
+          attend({kKeyValue, format, 2, 128, 128}, 8, {{0, 1}, {400, 1}, {30, 40}})}});
+    operations.push_back(
+        {concat("attend sparse ", name_of(format), " in integers"),
+         kIntegerRounding,
+         {attend(wide, 20, {{0, 1}, {300, 2}, {60, 10}}, 100), attend(narrow, 3, mixed, 65)}});
     operations.back().needs = optional_operation::kSelect;
     operations.push_back({concat("attend_expanded ", name_of(format), " in integers"),
                           kIntegerRounding,
@@ -189,7 +192,8 @@ void add_integer_operations(const std::vector<Sequence>& mixed, std::vector<Oper
       const bool expands = operation.needs == optional_operation::kAttendExpanded;
       operation.attention_tolerance =
           (expands || format == CacheFormat::kQ8 ? 4 : 1) * weight_rounding(format);
-      if (operation.needs != optional_operation::kSelect && (format == CacheFormat::kBf16 || (format == CacheFormat::kQ8 && !expands)))
+      if (operation.needs != optional_operation::kSelect &&
+          (format == CacheFormat::kBf16 || (format == CacheFormat::kQ8 && !expands)))
         operation.quick_cases = {0};
     }
   }

@@ -16,8 +16,9 @@ class Mapping {
   enum class Readers { kAll, kOneEach };
 
   Mapping() = default;
-  explicit Mapping(int64_t bytes, Pages pages = Pages::kSmall, Readers readers = Readers::kAll);  // Zeros.
-  Mapping(const File& file, int64_t bytes);                      // For MappedFile.
+  explicit Mapping(int64_t bytes, Pages pages = Pages::kSmall,
+                   Readers readers = Readers::kAll);  // Zeros.
+  Mapping(const File& file, int64_t bytes);           // For MappedFile.
 
   std::byte* data() const { return memory_.get(); }
 

@@ -15,9 +15,10 @@ using NodeSet = std::bitset<1024>;
 NodeSet nodes_to_interleave(const std::filesystem::path& root = "/");
 
 // Any thread may read any weight or record, so their pages are dealt out to the nodes in turn.
-// Otherwise the thread that touches them first would decide, and the kernel would go on moving them.
-// Where the system forbids these calls, as containers may, they do nothing.
-void interleave(std::span<std::byte> anonymous_memory, const NodeSet& nodes = nodes_to_interleave());
+// Otherwise the thread that touches them first would decide, and the kernel would go on moving
+// them. Where the system forbids these calls, as containers may, they do nothing.
+void interleave(std::span<std::byte> anonymous_memory,
+                const NodeSet& nodes = nodes_to_interleave());
 
 // The page cache follows the policy of the thread that fills it, which this sets for its lifetime.
 class InterleavedReads {

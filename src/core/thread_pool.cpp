@@ -79,7 +79,7 @@ void ThreadPool::share(const Loop& loop) {
   start_threads();
   loop_ = loop;
   const auto crews = static_cast<int>(crews_.size());
-  for (int index = 0; Crew& crew : crews_) {
+  for (int index = 0; Crew & crew : crews_) {
     const int dealt = ceil_div(loop.tasks - std::min(index++, loop.tasks), crews);
     crew.unfinished = dealt;
     crew.unclaimed = dealt;

@@ -22,7 +22,8 @@ class ThreadPool {
   using Regions = std::vector<std::vector<double>>;  // For each loop, the seconds of its tasks.
 
   // They start with the first loop.
-  explicit ThreadPool(int threads) : size_(threads), crews_((threads + kCrewSize - 1) / kCrewSize) {}
+  explicit ThreadPool(int threads)
+      : size_(threads), crews_((threads + kCrewSize - 1) / kCrewSize) {}
   ~ThreadPool();
 
   int size() const { return size_; }
@@ -32,8 +33,8 @@ class ThreadPool {
   void record(Regions* regions) { regions_ = regions; }
 
   // Runs body(task, worker) for every task; `worker` is below size() and names whose scratch to
-  // use. Tasks start roughly in order, so put the long ones first. After an exception the rest are skipped,
-  // and it reaches the caller.
+  // use. Tasks start roughly in order, so put the long ones first. After an exception the rest are
+  // skipped, and it reaches the caller.
   template <typename Body>
   void run(int tasks, const Body& body) {
     if (size_ == 1 || tasks <= 1) {

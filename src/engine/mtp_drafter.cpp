@@ -31,9 +31,10 @@ void MtpDrafter::propose(std::span<DraftJob> jobs, const LogitsReader& reader) {
   write_kv(jobs);
 
   // Several sequences share one reading of the head, and none's drafts may show another's tokens.
-  const std::vector<int32_t> shortlist = jobs.size() == 1 && jobs[0].wanted > 0
-                                             ? shortlist_for(jobs[0].tokens, vocab_size_, head_share_)
-                                             : std::vector<int32_t>();
+  const std::vector<int32_t> shortlist =
+      jobs.size() == 1 && jobs[0].wanted > 0
+          ? shortlist_for(jobs[0].tokens, vocab_size_, head_share_)
+          : std::vector<int32_t>();
   std::vector<int32_t> state_row_of(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i)
     state_row_of[i] = jobs[i].accepted.first_row + jobs[i].accepted.rows - 1;

@@ -13,7 +13,10 @@ class MtpDrafter final : public Drafter {
  public:
   // `head_share`: of the bytes that a token reads, those of the output head.
   MtpDrafter(Dispatcher& dispatcher, int most_rows, int vocab_size, double head_share)
-      : dispatcher_(dispatcher), most_rows_(most_rows), vocab_size_(vocab_size), head_share_(head_share) {}
+      : dispatcher_(dispatcher),
+        most_rows_(most_rows),
+        vocab_size_(vocab_size),
+        head_share_(head_share) {}
 
   void propose(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 

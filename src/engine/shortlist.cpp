@@ -15,7 +15,8 @@ constexpr size_t kJudgedTokens = 256;
 
 }  // namespace
 
-std::vector<int32_t> shortlist_for(std::span<const Token> tokens, int vocab_size, double head_share) {
+std::vector<int32_t> shortlist_for(std::span<const Token> tokens, int vocab_size,
+                                   double head_share) {
   if (vocab_size < 2 * (kCommonTokens + kLastTokens)) return {};
   std::vector<char> listed(ceil_div(vocab_size, kPanelRows));
   std::fill_n(listed.begin(), kCommonTokens / kPanelRows, 1);

@@ -12,6 +12,7 @@ namespace abyssal {
 //
 // Each token that it lacks can cost a draft, and reading the whole head costs `head_share` of a
 // step. So if it would have lacked more than that share of the latest tokens, it is empty.
-std::vector<int32_t> shortlist_for(std::span<const Token> tokens, int vocab_size, double head_share);
+std::vector<int32_t> shortlist_for(std::span<const Token> tokens, int vocab_size,
+                                   double head_share);
 
 }  // namespace abyssal

@@ -78,8 +78,9 @@ class Planner {
     };
     plan_.max_context = context;
     const int batch_rows = std::min(rows_of(chunks_), tokens);
-    plan_.capacity = {std::min(rows_of(1), tokens), pages, sliding_for(chunks_),
-                      streams_ ? batch_rows : 0, chunks_, !streams_ && chunks_ > 1 ? batch_rows : 0};
+    plan_.capacity = {
+        std::min(rows_of(1), tokens), pages,   sliding_for(chunks_),
+        streams_ ? batch_rows : 0,    chunks_, !streams_ && chunks_ > 1 ? batch_rows : 0};
 
     const Capacity& capacity = plan_.capacity;
     const Limits limits = limits_of(plan_.config, capacity.rows, tokens, capacity);

@@ -60,7 +60,7 @@ Limits limits_of(const ModelConfig& config, int rows, int context, const Capacit
                 .stream_width = padded_width(config.hidden_size),
                 .mix_width = config.has_streams() ? config.residual.mix_width() : 0,
                 .expert_rows = capacity.expert_rows,
-.streamed_rows = capacity.streamed_rows};
+                .streamed_rows = capacity.streamed_rows};
   if (config.draft_layer) limits.allow_input(config.residual.streams, config.hidden_size);
   for (int layer = 0; layer < config.all_layers(); ++layer) {
     for (const RecordSpec& cache : config.attention->caches(layer, CacheFormat::kF32)) {

@@ -12,9 +12,8 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
     : workspace_(config, placement, capacity), host_logits_(config.vocab_size) {
   for (Shard each{0, config.shard.ranks}; each.rank < each.ranks; ++each.rank)
     vocabulary_cuts_.push_back(each.of_width(config.vocab_size).end());
-  const Limits limits =
-      limits_of(config, workspace_.chunk_rows(), capacity.pages * paging_of(config).page_tokens,
-                capacity);
+  const Limits limits = limits_of(config, workspace_.chunk_rows(),
+                                  capacity.pages * paging_of(config).page_tokens, capacity);
   placement.device.reserve(limits);
   if (placement.host_experts != nullptr) placement.host_experts->reserve(limits);
 
@@ -119,7 +118,8 @@ std::array<std::optional<Token>, kLogitRows> Decoder::sample_on_device(Tensor lo
 void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
   const int step = workspace_.activations().logits.rows;
   for (int first = 0; first < states.rows; first += step) {
-    const Tensor rows = logits(states.slice_rows(first, std::min(step, states.rows - first)), reader.shortlist);
+    const Tensor rows =
+        logits(states.slice_rows(first, std::min(step, states.rows - first)), reader.shortlist);
     if (!reader.take) continue;
     const auto drawn = sample_on_device(rows, first, reader);
     for (int row = 0; row < rows.rows; ++row) {

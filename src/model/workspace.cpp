@@ -114,9 +114,10 @@ void Workspace::embed(const Matrix& table, Tensor out) const {
 Pass Workspace::pass() const {
   const SegmentRange segments{0, static_cast<int>(batch_->segments.size())};
   if (instrument_ != nullptr)
-    return {*instrument_, *instrument_, activations_, segments, activations_.token_ids, most_rows_, expert_rows_};
+    return {*instrument_,           *instrument_, activations_, segments,
+            activations_.token_ids, most_rows_,   expert_rows_};
   return {device_.operations(),   communicator_, activations_, segments,
-          activations_.token_ids, most_rows_, expert_rows_};
+          activations_.token_ids, most_rows_,    expert_rows_};
 }
 
 }  // namespace abyssal

@@ -27,8 +27,9 @@ class Profiler::Timed final : public Instrument {
 
   void watch(const Batch& batch) override { batch_ = &batch; }
   void start_pass() {
-regions_.clear();  // Those that filled the cache.
- last_end_ = Clock::now(); }
+    regions_.clear();  // Those that filled the cache.
+    last_end_ = Clock::now();
+  }
   std::vector<Call> take_calls() { return std::move(calls_); }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override {
@@ -157,20 +158,25 @@ regions_.clear();  // Those that filled the cache.
 
   void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override {
-    measure([&] { ops_.attend_expanded(cache, range, queries, key_up, value_up, out); },
-            [&] {
-              Work work{"attend_expanded"};
-              const RecordSpec& spec = cache.spec();
-              const int64_t pairs = read_keys(work, cache, range, 0);
-              const int64_t keys = work.bytes / device_.record_bytes(spec);
-              const Arithmetic own = arithmetic_of(spec.format, {spec.first_width, queries.first.width, queries.second.width, out.width});
-              work.add(own, pairs * out.heads * (queries.first.width + queries.second.width + out.width));
-              for (const Matrix* weights : {&key_up, &value_up}) {
-                const WeightFormat format = weights->layout().format;
-                work.add_product(*weights, keys, own == Arithmetic::kAttention && !is_integer(format) ? own : arithmetic_of(format));
-              }
-              return work;
-            });
+    measure(
+        [&] { ops_.attend_expanded(cache, range, queries, key_up, value_up, out); },
+        [&] {
+          Work work{"attend_expanded"};
+          const RecordSpec& spec = cache.spec();
+          const int64_t pairs = read_keys(work, cache, range, 0);
+          const int64_t keys = work.bytes / device_.record_bytes(spec);
+          const Arithmetic own = arithmetic_of(spec.format, {spec.first_width, queries.first.width,
+                                                             queries.second.width, out.width});
+          work.add(own,
+                   pairs * out.heads * (queries.first.width + queries.second.width + out.width));
+          for (const Matrix* weights : {&key_up, &value_up}) {
+            const WeightFormat format = weights->layout().format;
+            work.add_product(
+                *weights, keys,
+                own == Arithmetic::kAttention && !is_integer(format) ? own : arithmetic_of(format));
+          }
+          return work;
+        });
   }
 
   void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
@@ -179,10 +185,11 @@ regions_.clear();  // Those that filled the cache.
             [&] {
               Work work{"select"};
               const CacheFormat format = cache.spec().format;
-              work.add(format == CacheFormat::kQ8    ? Arithmetic::kWideCodes
-                       : format == CacheFormat::kF32 ? Arithmetic::kF32
-                                                     : Arithmetic::kBf16,
-                       read_keys(work, cache, range, out.width, true) * queries.heads * queries.width);
+              work.add(
+                  format == CacheFormat::kQ8    ? Arithmetic::kWideCodes
+                  : format == CacheFormat::kF32 ? Arithmetic::kF32
+                                                : Arithmetic::kBf16,
+                  read_keys(work, cache, range, out.width, true) * queries.heads * queries.width);
               return work;
             });
   }

@@ -50,7 +50,8 @@ double Work::least_seconds(const Ceilings& ceilings) const {
   double seconds = 0;
   for (size_t i = 0; i < by_arithmetic.size(); ++i) {
     if (by_arithmetic[i] > 0)
-      seconds += static_cast<double>(by_arithmetic[i]) / peak_of(static_cast<Arithmetic>(i), ceilings);
+      seconds +=
+          static_cast<double>(by_arithmetic[i]) / peak_of(static_cast<Arithmetic>(i), ceilings);
   }
   return std::max(seconds, static_cast<double>(bytes) / ceilings.read_bytes_per_second);
 }

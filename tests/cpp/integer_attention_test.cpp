@@ -68,20 +68,22 @@ float uniform(uint64_t seed, int row, int column) {
 }
 
 // The largest distance from the reference, over the kernel tables and both forms of attention.
-double worst_error(CacheFormat format, Sequence sequence, const Values& record, const Values& query) {
+double worst_error(CacheFormat format, Sequence sequence, const Values& record,
+                   const Values& query) {
   const Outcome expected = attend(nullptr, format, false, sequence, record, query);
   double worst = 0;
   for (const cpu::KernelTable* table : cpu::tables_under_test()) {
     for (const bool expanded : {false, true})
-      worst = std::max(worst, distance(expected, attend(table, format, expanded, sequence,
-                                                        record, query)));
+      worst = std::max(
+          worst, distance(expected, attend(table, format, expanded, sequence, record, query)));
   }
   return worst;
 }
 
 class IntegerAttention : public testing::TestWithParam<CacheFormat> {};
-INSTANTIATE_TEST_SUITE_P(Caches, IntegerAttention, testing::Values(CacheFormat::kQ8, CacheFormat::kBf16, CacheFormat::kFp8),
-   [](const auto& info) { return std::string(name_of(info.param)); });
+INSTANTIATE_TEST_SUITE_P(Caches, IntegerAttention,
+                         testing::Values(CacheFormat::kQ8, CacheFormat::kBf16, CacheFormat::kFp8),
+                         [](const auto& info) { return std::string(name_of(info.param)); });
 
 // Trained models have a few huge channels, and a first token that draws most of the weight while
 // its value is tiny.
@@ -132,7 +134,7 @@ TEST_P(IntegerAttention, ZerosStayZeroAndANanIsNotHidden) {
     };
   };
   EXPECT_EQ(worst_error(GetParam(), {70, 2}, zero, zero), 0);
-  EXPECT_EQ(worst_error(GetParam(), {70, 2}, spoilt(5, 40), random), 0);             // Every result is NaN.
+  EXPECT_EQ(worst_error(GetParam(), {70, 2}, spoilt(5, 40), random), 0);  // Every result is NaN.
   EXPECT_LT(worst_error(GetParam(), {70, 2}, random, spoilt(1, kWidth + 3)), 1e-3);  // One is.
 }
 

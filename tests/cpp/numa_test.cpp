@@ -24,7 +24,8 @@ class Numa : public testing::Test {
   NodeSet chosen(const char* with_memory, const std::vector<std::string>& processors) {
     root.write("sys/devices/system/node/has_memory", with_memory);
     for (size_t node = 0; node < processors.size(); ++node)
-      root.write("sys/devices/system/node/node" + std::to_string(node) + "/cpulist", processors[node]);
+      root.write("sys/devices/system/node/node" + std::to_string(node) + "/cpulist",
+                 processors[node]);
     return nodes_to_interleave(root.path());
   }
 

@@ -209,7 +209,10 @@ def _measure(
         reads = {name: total - before[name] for name, total in after.items()}
         result["disk"] = _disk_use(reads, workload.tokens * workload.batch, rates)
     disk = _disk_limit(benchmark.info, result)
-    shares = [rate / min(max(around), disk) for rate, around in zip(rates, itertools.pairwise(limits), strict=False)]
+    shares = [
+        rate / min(max(around), disk)
+        for rate, around in zip(rates, itertools.pairwise(limits), strict=False)
+    ]
     return result | {"ceiling_share": statistics.median(shares) if shares else None}
 
 

@@ -86,12 +86,13 @@ def print_ceilings(ceilings: _core.Ceilings, json: bool) -> None:
     if json:
         print_json(fields_of(ceilings))
         return
+    attention = ceilings.attention_multiply_adds_per_second
     print_facts(
         {
             "Memory": f"{ceilings.read_bytes_per_second / 1e9:.1f} GB/s",
             "Float32": f"{ceilings.f32_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
             "Int8": f"{ceilings.int8_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s with "
             f"4-bit weights, {ceilings.q8_multiply_adds_per_second / 1e9:.1f} with 8-bit",
-            "Attention": f"{ceilings.attention_multiply_adds_per_second / 1e9:.1f} G multiply-adds/s",
+            "Attention": f"{attention / 1e9:.1f} G multiply-adds/s",
         }
     )

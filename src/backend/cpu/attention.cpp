@@ -15,7 +15,7 @@ namespace {
 constexpr int kAbsorbedQueries = 128;
 constexpr int kExpandedQueries = 512;
 constexpr int kUnitsPerThread = 16;  // At once.
-constexpr int kMergedColumns = 16;  // The fewest in a task: a cache line of each result.
+constexpr int kMergedColumns = 16;   // The fewest in a task: a cache line of each result.
 
 // A function of the row's own position alone, so that its result is the same in any batch and with
 // any number of threads. The square root balances work for more threads against a longer merge.
@@ -106,7 +106,8 @@ void Attention::scan(const Call& call, const QuerySet& set, const KeyRange& keys
     const TileExtent extent{spec.key_width(), spec.value_width(), tiles.first(), tiles.count()};
     if (integers != nullptr) {
       softmax.attend(IntegerTile{extent, tiles.slices(),
-                                 tiles.slices() + spec.value_offset() / kSliceColumns, tiles.next()});
+                                 tiles.slices() + spec.value_offset() / kSliceColumns,
+                                 tiles.next()});
     } else {
       const int64_t stride = row_stride(spec.width());
       for (int i = 0; i < extent.count; ++i) tiles.widen(i, buffer + i * stride);
@@ -117,8 +118,9 @@ void Attention::scan(const Call& call, const QuerySet& set, const KeyRange& keys
 
 void Attention::attend_prompt(const Call& call, const Segment& segment) const {
   const int head_shares = ceil_div(call.heads_per_group(), kAbsorbedQueries);
-  const int rows_per_task =
-      call.is_causal_prefix() ? kAbsorbedQueries / ceil_div(call.heads_per_group(), head_shares) : 1;
+  const int rows_per_task = call.is_causal_prefix()
+                                ? kAbsorbedQueries / ceil_div(call.heads_per_group(), head_shares)
+                                : 1;
   const int row_tasks = ceil_div(segment.rows, rows_per_task);
   const int head_tasks = call.either().spec().groups * head_shares;
   workers_.pool().run(row_tasks * head_tasks, [&](int task, int worker) {
@@ -142,7 +144,8 @@ void Attention::attend_decode(const Call& call, std::span<const Segment> segment
   // their keys are split alike, but not in floats, where a masked value's NaN would spread.
   const auto for_each_set = [&](int queries, const auto& body) {
     const int heads = std::min(queries, heads_per_group);
-    const int most_rows = call.is_causal_prefix() && integers_for(call) != nullptr ? queries / heads : 1;
+    const int most_rows =
+        call.is_causal_prefix() && integers_for(call) != nullptr ? queries / heads : 1;
     for (const Segment& segment : segments) {
       const auto split = [&](int index) {
         return keys_per_split(call.keys(segment.cached + index + 1));
@@ -224,8 +227,10 @@ void Attention::run_units(const Call& call) {
 void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
                                 const Queries& queries, const PackedMatrix& key_up,
                                 const PackedMatrix& value_up, Tensor out) const {
-  const bool integers = workers_.integers().attend != nullptr && suits_integers(cache.spec().format,
-                                       {cache.spec().first_width, queries.first.width, queries.second.width, out.width});
+  const bool integers =
+      workers_.integers().attend != nullptr &&
+      suits_integers(cache.spec().format, {cache.spec().first_width, queries.first.width,
+                                           queries.second.width, out.width});
   // Each share of the rows expands the keys again, so there are only as many as idle threads ask
   // for.
   const int shares = std::max(ceil_div(segment.rows, kExpandedQueries),
@@ -235,7 +240,8 @@ void Attention::attend_expanded(const HostCache& cache, const Segment& segment,
     const QuerySet set{&segment, rows.begin, rows.size, task % out.heads, 1};
     const int key_width = queries.first.width + queries.second.width;
     float* scratch = workers_.scratch(worker);
-    RunningSoftmax softmax(workers_.floats(), integers ? &workers_.integers() : nullptr, set, out.width,
+    RunningSoftmax softmax(workers_.floats(), integers ? &workers_.integers() : nullptr, set,
+                           out.width,
                            carve(scratch, RunningSoftmax::state_floats(set.size(), out.width)));
     softmax.start(queries, true,
                   carve(scratch, RunningSoftmax::query_floats(set.size(), key_width)));

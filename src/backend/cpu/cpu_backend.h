@@ -22,7 +22,8 @@ class CpuBackend final : public HostBackend {
   void rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) override;
   void add(Tensor x, float factor, Tensor sum) override;
   void linear(Tensor x, const Matrix& weight, Tensor out) override;
-  void linear_in_part(Tensor x, const Matrix& weight, std::span<const int32_t> panels, Tensor out) override;
+  void linear_in_part(Tensor x, const Matrix& weight, std::span<const int32_t> panels,
+                      Tensor out) override;
   void attend(const KvCache& cache, SegmentRange range, const Queries& queries,
               Tensor out) override;
   void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
@@ -42,7 +43,8 @@ class CpuBackend final : public HostBackend {
 
  private:
   // Of the staged inputs.
-  void multiply_tile(const PackedMatrix& matrix, int head, const Tile& tile, Tensor out, int worker) const;
+  void multiply_tile(const PackedMatrix& matrix, int head, const Tile& tile, Tensor out,
+                     int worker) const;
 
   void pool_inputs(std::span<const PooledInput> inputs, std::span<float> out) const override;
 

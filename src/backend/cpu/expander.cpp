@@ -48,7 +48,8 @@ Expander::Expander(const Workers& workers, int worker, const Latents& latents,
 Expander::Projection Expander::prepare(const PackedMatrix& weights, bool integers,
                                        float*& scratch) const {
   const MatrixLayout& layout = weights.layout;
-  if (!integers || is_integer(layout.format) || workers_.has_special(layout.format)) return {weights, nullptr};
+  if (!integers || is_integer(layout.format) || workers_.has_special(layout.format))
+    return {weights, nullptr};
   const Projection projection{weights, carve(scratch, int64_t{layout.rows} * layout.columns)};
   workers_.floats().widen_weights.by_format[static_cast<int>(layout.format)](
       {weights.panel(head_, 0), layout.panel_bytes(), layout.panels_per_head(), layout.columns,

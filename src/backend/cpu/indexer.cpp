@@ -82,7 +82,8 @@ void Indexer::score_tile(const PackedMatrix& keys, Tensor head_weights, Tensor o
       fused != nullptr && format == WeightFormat::kQ8 && !workers_.has_special(format)) {
     for (int row = 0; row < out.rows; ++row) {
       fused({keys.data, keys.layout.panel_bytes(), keys.layout.columns, inputs_.blocks(row, 0),
-             inputs_.blocks(row, 1) - inputs_.blocks(row, 0), head_weights.at(row), heads, out.at(row)});
+             inputs_.blocks(row, 1) - inputs_.blocks(row, 0), head_weights.at(row), heads,
+             out.at(row)});
     }
     return;
   }

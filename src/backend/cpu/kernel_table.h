@@ -179,7 +179,8 @@ struct IntegerKernels {
 struct FloatKernels {
   int lanes;
   ProductTable products;
-  // These multiply nothing. For every two vectors of rows, they write `out` as a QueryBlock's queries.
+  // These multiply nothing. For every two vectors of rows, they write `out` as a QueryBlock's
+  // queries.
   ProductTable widen_weights;
   // May read and write up to one vector too many.
   void (*widen_record)(const RecordLayout& layout, const std::byte* record, float* out);

@@ -29,8 +29,7 @@ int64_t RunningSoftmax::state_floats(int queries, int value_width) {
 }
 
 QueryBlock RunningSoftmax::block_at(int first_query, float* state) const {
-  const int64_t lanes =
-      std::min(block_lanes(), round_up(set_.size() - first_query, floats_.lanes));
+  const int64_t lanes = std::min(block_lanes(), round_up(set_.size() - first_query, floats_.lanes));
   state += int64_t{first_query} * (kStateRows + value_width_);
   return {.lanes = static_cast<int>(lanes),
           .count = std::min(block_lanes(), set_.size() - first_query),

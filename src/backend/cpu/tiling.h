@@ -21,7 +21,9 @@ inline int tasks_for(int inputs, int64_t weight_bytes, int threads) {
 }
 
 // Whether that many equal tasks keep the threads busy for five sixths of the time.
-inline bool fills_waves(int tasks, int threads) { return 6 * tasks >= 5 * round_up(tasks, threads); }
+inline bool fills_waves(int tasks, int threads) {
+  return 6 * tasks >= 5 * round_up(tasks, threads);
+}
 
 // Share `index` of `count` things in `shares` nearly equal shares.
 struct Share {

@@ -48,7 +48,8 @@ class Workers {
 
   const FloatKernels& floats() const { return *kernels_.floats; }
   const IntegerKernels& integers() const { return *kernels_.integers; }
-  // Whether a further unit of the processor multiplies it, which other kernels shouldn't stand in for.
+  // Whether a further unit of the processor multiplies it, which other kernels shouldn't stand in
+  // for.
   bool has_special(WeightFormat format) const {
     return kernels_.special != nullptr &&
            kernels_.special->products.by_format[static_cast<int>(format)] != nullptr;

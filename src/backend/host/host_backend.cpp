@@ -62,8 +62,8 @@ HostBackend::HostBackend(std::string name, const Rounding& rounding, int threads
   using namespace optional_operation;
   declare({.name = std::move(name),
            .multiplies = [](WeightFormat) { return true; },
-           .operations = {kLinearInPart, kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress, kStreams,
-                          kRouteByToken, kClampedSwiglu},
+           .operations = {kLinearInPart, kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress,
+                          kStreams, kRouteByToken, kClampedSwiglu},
            .rounding = rounding});
 }
 

@@ -73,7 +73,8 @@ template <typename Isa>
 void add_scaled(const float* terms, float weight, int count, bool first, float* sums) {
   using F = typename Isa::F;
   for_each_vector<Isa>(count, [&](int i, size_t bytes) ABYSSAL_INLINE_LAMBDA {
-    const F sum = (first ? F{} : read_part<F>(sums + i, bytes)) + read_part<F>(terms + i, bytes) * weight;
+    const F sum =
+        (first ? F{} : read_part<F>(sums + i, bytes)) + read_part<F>(terms + i, bytes) * weight;
     __builtin_memcpy(sums + i, &sum, bytes);
   });
 }

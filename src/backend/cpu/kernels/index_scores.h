@@ -7,8 +7,8 @@
 namespace abyssal::cpu {
 
 template <typename Isa, int kHeads, typename Keys, typename F = typename Isa::F>
-ABYSSAL_INLINE void add_head_scores(const IndexScores& call, const Product& product, const Keys& keys,
-                                    int first, F (&scores)[Keys::kVectors]) {
+ABYSSAL_INLINE void add_head_scores(const IndexScores& call, const Product& product,
+                                    const Keys& keys, int first, F (&scores)[Keys::kVectors]) {
   const QuantizedBlock* queries[kHeads];
   F products[kHeads][Keys::kVectors];
   ABYSSAL_UNROLL
@@ -25,7 +25,8 @@ ABYSSAL_INLINE void add_head_scores(const IndexScores& call, const Product& prod
   for (int h = 0; h < kHeads; ++h) {
     ABYSSAL_UNROLL
     for (int v = 0; v < Keys::kVectors; ++v)
-      scores[v] = Isa::fma(greater(products[h][v], F{}), splat<F>(call.weights[first + h]), scores[v]);
+      scores[v] =
+          Isa::fma(greater(products[h][v], F{}), splat<F>(call.weights[first + h]), scores[v]);
   }
 }
 
@@ -44,7 +45,8 @@ void score_index_keys(const IndexScores& call) {
   const int64_t share = call.panel_bytes / passes;
   for (int panel = 0; panel < kPanels; panel += Keys::Tile::kPanels) {
     // Each pass fetches a share of the tile that lies next, which is usually the next to be scored.
-    Keys keys{{product, panel, 1}, {kPanels * call.panel_bytes, (1 << Lookahead::kPaceBits) / passes}};
+    Keys keys{{product, panel, 1},
+              {kPanels * call.panel_bytes, (1 << Lookahead::kPaceBits) / passes}};
     typename Isa::F scores[kVectors] = {};
     int head = 0;
     for (; head + kHeads <= call.heads; head += kHeads, keys.lookahead.start += share)

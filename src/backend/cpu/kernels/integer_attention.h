@@ -11,8 +11,7 @@ namespace abyssal::cpu {
 // Whatever multiplies keys or values is scaled by the sum of its sizes, so that no int32 sum can
 // overflow. Rounding adds up to a half to each term.
 constexpr int kLargestTotal = 64 * 2895;
-static_assert(int64_t{kLargestKey} * (kLargestTotal + kSliceColumns / 2) <=
-              INT32_MAX);
+static_assert(int64_t{kLargestKey} * (kLargestTotal + kSliceColumns / 2) <= INT32_MAX);
 
 template <typename F>
 ABYSSAL_INLINE F unit_for(F total, F largest) {
@@ -107,8 +106,8 @@ class IntegerAttention {
     Row shrink;  // The factor for earlier sums.
   };
 
-  // Before each inner loop, rounds one of the next tile's records. During it, a later one is fetched
-  // a little with every step, since a burst would stall the core.
+  // Before each inner loop, rounds one of the next tile's records. During it, a later one is
+  // fetched a little with every step, since a burst would stall the core.
   class Fetcher {
    public:
     struct Walk {
@@ -188,7 +187,8 @@ class IntegerAttention {
     const F masked = splat<F>(-__builtin_inff());
     if (block.visible[lane] - tile.first_position < count) {  // The first lane sees least.
       const I visible = read<I>(block.visible + lane) - tile.first_position;
-      for (int key = 0; key < count; ++key) scores[key][v] = key < visible ? scores[key][v] : masked;
+      for (int key = 0; key < count; ++key)
+        scores[key][v] = key < visible ? scores[key][v] : masked;
     }
     if (count % 2 == 1) scores[count][v] = masked;
     F halves[2] = {before, before};
@@ -225,7 +225,8 @@ class IntegerAttention {
   template <int kHalf, int... kLane>
   ABYSSAL_INLINE static I in_order(I lower, I upper, std::integer_sequence<int, kLane...>) {
     return __builtin_shufflevector(
-        lower, upper, (kHalf * Isa::kLanes / 2 + kLane / 8 * 4 + kLane % 4 + kLane / 4 % 2 * Isa::kLanes)...);
+        lower, upper,
+        (kHalf * Isa::kLanes / 2 + kLane / 8 * 4 + kLane % 4 + kLane / 4 % 2 * Isa::kLanes)...);
   }
 
   // To two vectors of columns of that many queries' sums.

@@ -56,9 +56,10 @@ struct IntegerFormat {
   static constexpr bool kOnlyEvenPasses = !kPlain;
   static constexpr bool kSharesDecoding = Blocks::kGrid && PermutesBytes<Isa>;
   static constexpr int kManyInputVectors = 2;
-  static constexpr int kStreamedSums = kHeavy ? (kRoomy ? 8 : 2)
+  static constexpr int kStreamedSums = kHeavy            ? (kRoomy ? 8 : 2)
                                        : kLight || kWide ? Isa::kRegisters / 2 / kStored.planes
-                                       : kRoomy ? 8 : 4;
+                                       : kRoomy          ? 8
+                                                         : 4;
   static constexpr int64_t kInputBytes = sizeof(QuantizedBlock);
   static constexpr int kUnpackedVectors = Many::kUnpackedVectors;
   // Sums that carry two numbers to the end of a block would not all stay in registers.

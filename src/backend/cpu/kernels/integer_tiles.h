@@ -57,7 +57,9 @@ class RecordPart {
   ABYSSAL_INLINE RecordPart(const RecordLayout& layout, int64_t first, int width)
       : q8_(layout.format == CacheFormat::kQ8 && first < layout.coded),
         width_(width),
-        codes_(q8_ ? first : layout.tail > 0 ? layout.tail_offset : 2 * first),
+        codes_(q8_               ? first
+               : layout.tail > 0 ? layout.tail_offset
+                                 : 2 * first),
         scales_(layout.scales_offset + first / kBlockColumns * 4) {}
 
   ABYSSAL_INLINE KeyScale scale(const std::byte* record) const {
@@ -78,14 +80,16 @@ class RecordPart {
     return scale_for<Isa>(greater(both << 16, both & ~0xFFFF));
   }
 
-  ABYSSAL_INLINE void round(const std::byte* record, KeyScale scale, int key, TileSlice* out) const {
+  ABYSSAL_INLINE void round(const std::byte* record, KeyScale scale, int key,
+                            TileSlice* out) const {
     const std::byte* codes = record + codes_;
     const F inverse = splat<F>(scale.inverse);
     if (!q8_) {
-      return write_key<Isa>(width_, key, scale.unit, out, [&](int64_t first, int i) ABYSSAL_INLINE_LAMBDA {
-        const I pairs = read<I>(codes + 2 * (first + i));
-        return round_pair<Isa>(F(pairs << 16), inverse, F(pairs & ~0xFFFF), inverse);
-      });
+      return write_key<Isa>(
+          width_, key, scale.unit, out, [&](int64_t first, int i) ABYSSAL_INLINE_LAMBDA {
+            const I pairs = read<I>(codes + 2 * (first + i));
+            return round_pair<Isa>(F(pairs << 16), inverse, F(pairs & ~0xFFFF), inverse);
+          });
     }
     // A block's codes are multiplied by its share of the largest scale, as a 16-bit fraction.
     int32_t fractions[kMostIntegerColumns / kBlockColumns];

@@ -195,7 +195,9 @@ template <typename Isa, typename Format>
 void multiply(const Product& product) {
   if constexpr (constexpr int kFew = Format::kStreamedSums / kStreamedVectors; kFew > 0) {
     const bool too_many_streams =
-        product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2 && !requires { requires Format::kSharesDecoding; };
+        product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2 && !requires {
+      requires Format::kSharesDecoding;
+    };
     if (product.input_count <= kFew && product.panel_count > 1 && !too_many_streams)
       return multiply_streaming<Isa, Format, kStreamedVectors>(product);
   }

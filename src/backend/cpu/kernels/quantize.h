@@ -20,7 +20,8 @@ ABYSSAL_INLINE I fold_lanes(I* vectors, const auto& combine) {
         vectors[i] = combine(__builtin_shufflevector(a, b, (2 * kLane)...),
                              __builtin_shufflevector(a, b, (2 * kLane + 1)...));
       }
-    }(std::make_integer_sequence<int, Isa::kLanes>{});
+    }
+    (std::make_integer_sequence<int, Isa::kLanes>{});
     return fold_lanes<Isa, kCount / 2>(vectors, combine);
   }
 }
@@ -38,7 +39,8 @@ void quantize_blocks(const float* x, int64_t count, QuantizedBlock* out) {
     for (int i = 0; i < kBlockColumns; i += kLanes)
       sizes[b] = greater(sizes[b], read<I>(x + b * kBlockColumns + i) & INT32_MAX);
   }
-  const F scales = F(fold_lanes<Isa>(sizes, [](I a, I b) ABYSSAL_INLINE_LAMBDA { return greater(a, b); })) / 127;
+  const F scales =
+      F(fold_lanes<Isa>(sizes, [](I a, I b) ABYSSAL_INLINE_LAMBDA { return greater(a, b); })) / 127;
   const F inverses = inverse_of(scales);
 
   // Narrow sums keep the first two codes of every four apart from the last two. So do these.

@@ -95,7 +95,8 @@ ABYSSAL_INLINE I largest_lane(I x) {
   } else {
     const I other = [&]<int... kLane>(std::integer_sequence<int, kLane...>) ABYSSAL_INLINE_LAMBDA {
       return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
-    }(std::make_integer_sequence<int, sizeof(I) / 4>{});
+    }
+    (std::make_integer_sequence<int, sizeof(I) / 4>{});
     return largest_lane<I, kDistance / 2>(greater(x, other));
   }
 }

@@ -109,8 +109,9 @@ struct Avx2 {
   }
 
   ABYSSAL_INLINE static void write_bytes(const I* values, int8_t* out) {
-    const I bytes = I(_mm256_packs_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
-                                         _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3]))));
+    const I bytes =
+        I(_mm256_packs_epi16(_mm256_packs_epi32(__m256i(values[0]), __m256i(values[1])),
+                             _mm256_packs_epi32(__m256i(values[2]), __m256i(values[3]))));
     write(out, __builtin_shufflevector(bytes, bytes, 0, 4, 1, 5, 2, 6, 3, 7));
   }
 
