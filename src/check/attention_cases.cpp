@@ -196,6 +196,10 @@ void add_integer_operations(const std::vector<Sequence>& mixed,
           (format == CacheFormat::kBf16 || (format == CacheFormat::kQ8 && !expands)))
         operation.quick_cases = {0};
     }
+    if (format == CacheFormat::kBf16 || format == CacheFormat::kFp8) {  // At MLA's own widths.
+      operations[first].quick_gpu_cases = operations[first + 2].quick_gpu_cases = {1};
+      operations[first + 1].quick_gpu_cases = {0};
+    }
   }
 }
 
@@ -246,11 +250,8 @@ void add_attention_operations(std::vector<Operation>& operations) {
     operations.push_back(
         {concat("attend_expanded ", name_of(format)), kPeakedRounding, std::move(expanded)});
     operations.back().needs = optional_operation::kAttendExpanded;
-    for (Operation& operation : std::span(operations).subspan(first)) {
+    for (Operation& operation : std::span(operations).subspan(first))
       operation.attention_tolerance = weight_rounding(format);
-      if (format == CacheFormat::kBf16 || format == CacheFormat::kFp8)
-        operation.quick_gpu_cases = {0};
-    }
     // A sum in another order can round an expanded key's element the other way. One step of it,
     // times a peaked query's, moves a score by up to three times the weights' rounding.
     if (format != CacheFormat::kF32)

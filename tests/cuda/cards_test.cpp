@@ -33,7 +33,7 @@ TEST_F(Cards, KernelsFitAnRtxCardsSharedMemory) {
   EXPECT_EQ(check::fails_quick_cases(*backend), std::nullopt);
   // The largest buffers: a q8 cache at MLA's width, and 32 rows of BF16 inputs.
   const std::vector<check::Operation> all = check::operations();
-  for (const auto& [name, index] : {std::pair("attend in integers", 2), {"linear bf16", 139}}) {
+  for (const auto& [name, index] : {std::pair("attend q8 in integers", 1), {"linear bf16", 139}}) {
     const check::Operation& operation = *std::ranges::find(all, name, &check::Operation::name);
     EXPECT_NO_THROW(operation.cases.at(index)(*backend)) << name;
   }
