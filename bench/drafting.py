@@ -20,37 +20,36 @@ from workload import SHAPE
 
 SETTINGS: tuple[int | Literal["auto"], ...] = (0, 1, 2, 3, "auto")
 MIX = "q4_0"
-# With their layers, of which the last drafts. The first has V3's shares of the bytes that a token
-# reads, for the head, attention, experts and the draft layer, at a fiftieth of its size.
+# The second has V3's shares of the bytes that a token reads, for the head, attention, experts and
+# the draft layer, at a fiftieth of its size.
 SHAPES = {
-    "small-v3": (mla.Shape(12288, 1024, 8, 256, 7168, 256, 256, 8, drafts=True), 62),
-    SHAPE: (replace(mla.SHAPES[SHAPE], drafts=True), 9),
+    SHAPE: replace(mla.SHAPES[SHAPE], drafts=True),
+    "small-v3": mla.Shape(12288, 1024, 8, 256, 7168, 256, 256, 8, drafts=True),
 }
+LAYERS = {SHAPE: 27, "small-v3": 61}
 
 
-def random_model(name: str) -> Path:
-    shape, layers = SHAPES[name]
-    file = programs.BUILD / f"{name}-drafting.gguf"
+def random_model(name: str, layers: int, weights: str) -> Path:
+    file = programs.BUILD / f"{name}-{layers}-layers-{weights}-drafting.gguf"
 
-    def write() -> list[Path]:
-        peer_model.write(file, peer_model.family_of(shape), layers, MIX)
-        return [file]
+    def write() -> list[object]:
+        peer_model.write(file, peer_model.family_of(SHAPES[name]), layers + 1, MIX)
+        return [file, "--weights", weights]
 
     folder = programs.converted(file.stem, write)
     file.unlink(missing_ok=True)
     return folder
 
 
-def best_gain(name: str, acceptance: float) -> float:
+def best_gain(shape: mla.Shape, layers: int, acceptance: float) -> float:
     """With the best count of drafts, if a step cost only its distinct bytes, for one sequence."""
-    shape, layers = SHAPES[name]
     chosen = shape.experts_per_token / shape.experts
 
     def step_bytes(drafts: int) -> float:
         total = 0.0
-        for weight in shape.weights(layers, MIX):
+        for weight in shape.weights(layers + 1, MIX):
             is_expert = "_exps." in weight.name
-            if weight.name.startswith(f"blk.{layers - 1}."):
+            if weight.name.startswith(f"blk.{layers}."):
                 total += weight.bytes * drafts * (chosen if is_expert else 1)
             elif weight.name == "output.weight":
                 total += weight.bytes * (1 + drafts)
@@ -104,7 +103,8 @@ def main() -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a folder, a hub name or demo")
     add("-p", dest="prompt", default="What is 418 + 267?")
-    add("--shape", choices=SHAPES, default="small-v3", help="of the random model")
+    add("--shape", choices=SHAPES, default=SHAPE, help="of the random model")
+    add("--layers", type=int, help="the same; by default all")
     add("--weights", default="auto")
     add("--temperature", type=float, nargs="+", default=[0.0])
     add("--batch", type=int, default=1, help="sequences that run together")
@@ -113,7 +113,8 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    model = arguments.model or random_model(arguments.shape)
+    layers = arguments.layers or LAYERS[arguments.shape]
+    model = arguments.model or random_model(arguments.shape, layers, arguments.weights)
     llms = [
         abyssal.LLM(
             model,
@@ -128,14 +129,14 @@ def main() -> None:
     if arguments.model:
         prompt = llms[0].apply_chat_template([{"role": "user", "content": arguments.prompt}])
         prompts = [prompt] * arguments.batch
-    has_bound = not arguments.model and arguments.batch == 1
+    has_bound = not arguments.model and arguments.batch == 1 and arguments.weights == "auto"
     columns = [*SETTINGS[1:], *["bytes"] * has_bound]
     print("temperature accepted tokens/s", *(f"{column:>7}" for column in columns))
     for temperature in arguments.temperature:
         accepted, plain, gains = compare(
             llms, prompts, temperature, arguments.tokens, arguments.rounds
         )
-        gains += [best_gain(arguments.shape, accepted)] if has_bound else []
+        gains += [best_gain(SHAPES[arguments.shape], layers, accepted)] if has_bound else []
         print(
             f"{temperature:11g} {accepted:8.0%} {plain:8.1f}",
             *(f"{gain:7.2f}" for gain in gains),
