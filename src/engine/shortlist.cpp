@@ -12,6 +12,8 @@ constexpr int kCommonTokens = 32768;
 constexpr int kLastTokens = 4096;  // Vocabularies are padded after their special tokens.
 constexpr size_t kRememberedTokens = 2048;
 constexpr size_t kJudgedTokens = 256;
+// Past this, so much weight is missing that a random number no longer picks the same token.
+constexpr double kMostLacked = 0.1;
 
 }  // namespace
 
@@ -30,7 +32,7 @@ std::vector<int32_t> shortlist_for(std::span<const Token> tokens, int vocab_size
     lacked += is_listed == 0 && i + judged >= tokens.size() ? 1 : 0;
     is_listed = 1;
   }
-  if (lacked > head_share * static_cast<double>(judged)) return {};
+  if (lacked > std::min(head_share, kMostLacked) * static_cast<double>(judged)) return {};
 
   std::vector<int32_t> panels;
   for (int32_t panel = 0; panel < std::ssize(listed); ++panel) {

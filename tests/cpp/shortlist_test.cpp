@@ -27,6 +27,8 @@ TEST(Shortlist, IsDroppedWhereItWouldLoseMoreThanItSaves) {
   for (int i = 0; i < 20; ++i) tokens[i] = tokens[100 + i] = 40000 + 100 * i;
   EXPECT_TRUE(shortlist_for(tokens, kLargeVocab, 0.07).empty());
   EXPECT_FALSE(shortlist_for(tokens, kLargeVocab, 0.08).empty());
+  for (int i = 20; i < 30; ++i) tokens[i] = 40000 + 100 * i;
+  EXPECT_TRUE(shortlist_for(tokens, kLargeVocab, 0.7).empty());
 }
 
 TEST(Shortlist, ChangesNoOutput) {
