@@ -65,7 +65,8 @@ def write(folder, template, special=False, reply=(), name="deepseek-v3", **confi
     It is random, unless it has a `reply`: tokens that all differ, which it writes after any prompt.
     After a prompt that ends in one of them, it goes on from there.
     """
-    model = checkpoints.build(name, vocab_size=VOCAB_SIZE, max_position_embeddings=4096, **config)
+    sizes = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 4096}
+    model = checkpoints.build(name, **sizes | config)
     tokenizer = texts.write_tokenizer(folder, adds_bos=False, chat_template=template)
     tags = sorted(set(TAG.findall(template)) - {texts.BOS, texts.EOS})
     tokenizer.add_tokens([AddedToken(tag, normalized=False, special=special) for tag in tags])

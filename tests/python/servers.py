@@ -1,6 +1,7 @@
 """Runs `abyssal serve` as a user would, and talks to it."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -21,6 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import commands
 
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+RESPONSES = "/v1/responses"
 PATIENCE = 60  # In seconds. Only a failing test waits this long.
 
 _USUAL_LINE = re.compile(r"[-\d]+ [:\d]+ (.* has a context of .*|\w+ \S+( \w+=\S+)+)")
@@ -39,6 +41,12 @@ class Server:
     @property
     def port(self):
         return httpx.URL(self.url).port
+
+    @functools.cached_property
+    def recipes(self):
+        """The commands that it printed, by their program."""
+        lines = [self.process.stdout.readline().strip() for _ in range(6)]
+        return {"codex": lines[2], "claude": lines[5]}
 
     def log(self):
         return os.pread(self.log_file.fileno(), 1 << 24, 0).decode()

@@ -14,9 +14,9 @@ JULY = APRIL | {"dspark_block_size": 5}
 _TAGS = "<think></think>｜DSML｜<｜latest_reminder｜><｜action｜><｜title｜>"
 
 
-def write(folder, reply=()):
+def write(folder, reply=(), **config):
     """As `families.write`, but a V4 of the 0731 release."""
-    families.write(folder, _TAGS, reply=reply, name="deepseek-v4", **JULY)
+    families.write(folder, _TAGS, reply=reply, name="deepseek-v4", **JULY | config)
     texts.write_config(folder, {"bos_token": texts.BOS, "eos_token": texts.EOS})
     return folder
 

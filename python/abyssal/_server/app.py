@@ -1,6 +1,7 @@
 """The routes."""
 
 import datetime
+import functools
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ from abyssal._server.apis import (
     openai_chat,
     openai_completions,
     openai_request,
+    responses,
+    responses_request,
     tokens,
 )
 from abyssal._server.encoding import json_response
@@ -25,6 +28,7 @@ from abyssal._server.errors import ApiError
 from abyssal._server.guard import Guard, error_response
 from abyssal._server.route import Post
 from abyssal._server.service import Service
+from abyssal._server.store import Shelf, Store
 
 _Body = TypeVar("_Body", bound=bodies.Fields)
 
@@ -55,6 +59,7 @@ def make_app(service: Service, access: Access) -> FastAPI:
     )
     post("/tokenize", tokens.TokenizeBody, tokens.tokenize)
     post("/detokenize", tokens.DetokenizeBody, tokens.detokenize)
+    _add_responses(app, service)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -83,6 +88,34 @@ def make_app(service: Service, access: Access) -> FastAPI:
         return response
 
     return app
+
+
+def _add_responses(app: FastAPI, service: Service) -> None:
+    store = Store()
+
+    def shelf(request: Request) -> Shelf:
+        return Shelf(store, request.state.visit.key)
+
+    @app.post("/v1/responses")
+    async def create(request: Request) -> Response:
+        handle = functools.partial(responses.plan, shelf(request))
+        return Post(service, responses_request.Body, handle)
+
+    @app.post("/v1/responses/input_tokens")
+    async def count(request: Request) -> Response:
+        handle = functools.partial(responses.count_tokens, shelf(request))
+        return Post(service, responses_request.ConversationBody, handle)
+
+    @app.get("/v1/responses/{name}")
+    async def retrieve(request: Request, name: str) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise bodies.unsupported("stream", "a stored response comes whole")
+        return Response(shelf(request).get(name).response, media_type="application/json")
+
+    @app.delete("/v1/responses/{name}")
+    async def delete(request: Request, name: str) -> Response:
+        shelf(request).delete(name)
+        return json_response({"id": name, "object": "response.deleted", "deleted": True})
 
 
 def _model_card(service: Service) -> dict[str, Any]:

@@ -9,6 +9,13 @@ from starlette.responses import Response
 # In ASCII, since some clients split events at U+2028 and the like.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
 
+COMMENT = ": keep-alive\n\n"
+"""In a stream, this is no event, but shows that the connection lives."""
+
+
+def named_event(kind: str, **fields: object) -> str:
+    return f"event: {kind}\ndata: {to_json({'type': kind} | fields)}\n\n"
+
 
 def json_response(value: object, status: int = HTTPStatus.OK) -> Response:
     return Response(to_json(value), status, media_type="application/json")

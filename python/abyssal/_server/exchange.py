@@ -40,7 +40,10 @@ _STREAM_HEADERS = [
 class Writer(Protocol):
     """One API's form of a reply. All but `whole` give server-sent events."""
 
-    keep_alive: str
+    def start(self) -> str: ...
+
+    def keep_alive(self) -> str:
+        """After a silence."""
 
     def token(self, index: int, deltas: list[Delta]) -> Iterable[str]:
         """After the choice at `index` has read a token."""
@@ -87,6 +90,7 @@ class Exchange:
 
     async def _stream(self) -> None:
         writer, body = self._plan.writer, self._body
+        await body.add([writer.start()])
         await body.flush()
         try:
             async with self._visit.interruptible(), aclosing(self._tokens()) as tokens:
@@ -95,7 +99,7 @@ class Exchange:
                         await body.add(writer.token(*token))
                     # Tokens can be as silent as a prompt, since a call is held back whole.
                     elif body.pending or time.monotonic() - body.sent_at >= KEEP_ALIVE_SECONDS:
-                        await body.add([] if body.pending else [writer.keep_alive])
+                        await body.add([] if body.pending else [writer.keep_alive()])
                         await body.flush()
             await body.add([writer.end()])
         except ApiError as error:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from starlette.requests import Request
@@ -18,11 +19,20 @@ from abyssal._server.visit import Visit
 _Body = TypeVar("_Body", bound=bodies.Fields)
 
 
+@dataclass(frozen=True)
+class Larger:
+    """The rest of a handler's work, which must wait with others of its size."""
+
+    size: int
+    """Of what it reads beside the body."""
+    finish: Callable[[], object]
+
+
 class Post(Response, Generic[_Body]):
     def __init__(
         self, service: Service, kind: type[_Body], handle: Callable[[Service, _Body], object]
     ) -> None:
-        """`handle` gives the answer, or a `Plan` for generating it."""
+        """`handle` gives the answer or a `Plan` for generating it, or else a `Larger`."""
         super().__init__()
         self._service = service
         self._kind = kind
@@ -53,18 +63,22 @@ class Post(Response, Generic[_Body]):
             visit.has_body, request.state.connection.waiting_since = True, None
             self._hung_up = asyncio.create_task(_notice_hang_up(request, visit))
             hold(1)
-            result = await service.prompting.run(len(body), functools.partial(self._plan, body))
-            del body
-        if isinstance(result, Plan):
-            for choice in result.choices:  # No client's salt can reach another key's pages.
+            plan = functools.partial(self._plan, body)
+            handled: object = await service.prompting.run(len(body), plan)
+            if isinstance(handled, Larger):
+                handled = await service.prompting.run(len(body) + handled.size, handled.finish)
+            del body, plan
+        if isinstance(handled, Plan):
+            for choice in handled.choices:  # No client's salt can reach another key's pages.
                 choice.request.cache_salt = f"{visit.key}:{choice.request.cache_salt}"
-            if (guide := result.choices[0].reader.guide) is not None:
+            if (guide := handled.choices[0].reader.guide) is not None:
                 await service.compiling.run(guide.size, guide.compile)
-        return result
+            return handled
+        return handled if isinstance(handled, Response) else json_response(handled)
 
-    def _plan(self, body: bytes) -> Plan | Response:
+    def _plan(self, body: bytes) -> Plan | Larger | Response:
         result = self._handle(self._service, bodies.parse(self._kind, body))
-        return result if isinstance(result, Plan) else json_response(result)
+        return result if isinstance(result, Plan | Larger) else json_response(result)
 
 
 async def _notice_hang_up(request: Request, visit: Visit) -> None:

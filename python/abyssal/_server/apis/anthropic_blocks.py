@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
+from abyssal._chat.toolbox import Toolbox
 from abyssal._errors import Error
-from abyssal._server.apis.anthropic_tools import Toolbox, ToolField
+from abyssal._server.apis.anthropic_tools import ToolField
+from abyssal._server.apis.media import stand_in
 from abyssal._server.bodies import Fields, Items, unsupported
 
 _UNREADABLE = ("redacted_thinking", "fallback")  # They hold nothing that another model could read.
@@ -66,18 +68,12 @@ def to_turns(messages: Sequence[Message], toolbox: Toolbox) -> Iterator[dict[str
 
 
 def text_of(content: str | Sequence[Block], toolbox: Toolbox, is_result: bool = False) -> str:
-    """An agent cannot take back a tool's result, so in one a note stands for what is not text."""
     if isinstance(content, str):
         return content
     pieces = []
     for block in content:
-        if (text := _text_of(block, toolbox, is_result)) is not None:
-            pieces.append(text)
-        elif is_result:
-            pieces.append(f"[{block.type[:64]} left out: the model reads only text]")
-        else:
-            kind = block.type[:64]
-            raise Error(f"the model reads only text, and cannot take this block of type {kind}")
+        text = _text_of(block, toolbox, is_result)
+        pieces.append(stand_in(block.type, is_result) if text is None else text)
     return "\n\n".join(filter(None, pieces))
 
 
@@ -137,8 +133,10 @@ def _text_of(block: Block, toolbox: Toolbox, is_result: bool) -> str | None:
             return summary
         case Block(type="tool_reference"):
             return toolbox.load(block.tool_name)
+        case Block(type="tool_addition", tool=_ToolChange(definition=ToolField() as definition)):
+            return toolbox.add(definition.in_openai_shape())
         case Block(type="tool_addition", tool=_ToolChange() as tool):
-            return toolbox.add(tool.definition) if tool.definition else toolbox.load(tool.name)
+            return toolbox.load(tool.name)
         case Block(type="tool_removal", tool=_ToolChange() as tool):
             return toolbox.remove(tool.name)
         # What another provider's own tools did, in a conversation that began there.

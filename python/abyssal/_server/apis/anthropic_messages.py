@@ -9,7 +9,7 @@ from typing import Any
 from abyssal._chat.reply import Delta
 from abyssal._runtime.reader import Reader
 from abyssal._server.apis.anthropic_request import Body, ConversationBody
-from abyssal._server.encoding import to_json
+from abyssal._server.encoding import named_event
 from abyssal._server.errors import ApiError
 from abyssal._server.exchange import Plan
 from abyssal._server.service import MAX_COUNTED_TOKENS, Service
@@ -35,13 +35,7 @@ def count_tokens(service: Service, body: ConversationBody) -> dict[str, int]:
     return {"input_tokens": len(prompt.tokens)}
 
 
-def _event(kind: str, **fields: object) -> str:
-    return f"event: {kind}\ndata: {to_json({'type': kind} | fields)}\n\n"
-
-
 class _Writer:
-    keep_alive = _event("ping")
-
     def __init__(self, model: str, reader: Reader) -> None:
         self._reader = reader
         self._head = {
@@ -53,27 +47,33 @@ class _Writer:
         self._blocks: list[dict[str, Any]] = []  # As each one starts.
         self._calls = 0
 
+    def start(self) -> str:
+        return ""
+
+    def keep_alive(self) -> str:
+        return named_event("ping")
+
     def token(self, index: int, deltas: list[Delta]) -> Iterator[str]:
         if len(self._reader.completion.token_ids) == 1:  # Only now are the cached tokens known.
             unknown = dict.fromkeys(("stop_reason", "stop_sequence"))
             message = self._head | unknown | {"content": [], "usage": self._usage()}
-            yield _event("message_start", message=message)
+            yield named_event("message_start", message=message)
         for delta in deltas:
             kind, change, field = _FORMS[delta.kind]
             if kind == "tool_use" or not self._blocks or self._blocks[-1]["type"] != kind:
                 yield self._block_stop()
                 self._blocks.append(block := self._empty_block(delta))
-                yield _event(
+                yield named_event(
                     "content_block_start", index=len(self._blocks) - 1, content_block=block
                 )
             yield self._block_delta({"type": change, field: delta.text})
 
     def end(self) -> str:
-        ending = _event("message_delta", delta=self._ending(), usage=self._usage())
-        return self._block_stop() + ending + _event("message_stop")
+        ending = named_event("message_delta", delta=self._ending(), usage=self._usage())
+        return self._block_stop() + ending + named_event("message_stop")
 
     def failure(self, error: ApiError) -> str:
-        return _event("error", error=error.for_anthropic()["error"])
+        return named_event("error", error=error.for_anthropic()["error"])
 
     def whole(self) -> dict[str, Any]:
         blocks = []
@@ -97,14 +97,14 @@ class _Writer:
         return {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
 
     def _block_delta(self, change: dict[str, str]) -> str:
-        return _event("content_block_delta", index=len(self._blocks) - 1, delta=change)
+        return named_event("content_block_delta", index=len(self._blocks) - 1, delta=change)
 
     def _block_stop(self) -> str:
         if not self._blocks:
             return ""
         signature = {"type": "signature_delta", "signature": _SIGNATURE}
         last = self._block_delta(signature) if self._blocks[-1]["type"] == "thinking" else ""
-        return last + _event("content_block_stop", index=len(self._blocks) - 1)
+        return last + named_event("content_block_stop", index=len(self._blocks) - 1)
 
     def _ending(self) -> dict[str, str | None]:
         reason = "end_turn"

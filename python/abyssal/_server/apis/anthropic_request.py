@@ -10,7 +10,7 @@ from abyssal._chat.composer import Conversation
 from abyssal._chat.habits import THINKING_SWITCHES
 from abyssal._errors import Error
 from abyssal._server.apis.anthropic_blocks import Block, Message, TurnConfig, text_of, to_turns
-from abyssal._server.apis.anthropic_tools import Toolbox, ToolChoice, ToolField
+from abyssal._server.apis.anthropic_tools import ToolChoice, ToolField, toolbox_of
 from abyssal._server.apis.system_text import without_billing_line
 from abyssal._server.bodies import Fields, Items, Thinking, Unsupported, unsupported
 from abyssal._server.errors import NO_THREADS, ApiError
@@ -83,7 +83,7 @@ class ConversationBody(Fields):
         raise ApiError(HTTPStatus.BAD_REQUEST, message, "thread", NO_THREADS)
 
     def conversation(self) -> Conversation:
-        toolbox = Toolbox(self.tools)
+        toolbox = toolbox_of(self.tools)
         system = without_billing_line(text_of(self.system, toolbox))
         turns = list(to_turns(self.messages, toolbox))
         if not turns:
@@ -96,7 +96,7 @@ class ConversationBody(Fields):
         )
         return Conversation(
             [{"role": "system", "content": system}, *turns] if system else turns,
-            toolbox.offer(self.tool_choice),
+            self.tool_choice.offer(toolbox),
             format and format.schema_,
             thinking=None if has_switch else self.thinking.is_on,
             reasoning_effort=efforts[-1] if efforts else None,

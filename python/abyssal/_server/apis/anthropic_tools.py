@@ -1,12 +1,12 @@
-"""The tools of an Anthropic request: those listed at its start, and those that messages bring."""
+"""The tools of an Anthropic request, in OpenAI's shape."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from abyssal._chat.tools import Offer, Tool, make_offer, read_tool
+from abyssal._chat.toolbox import Toolbox
+from abyssal._chat.tools import Offer
 from abyssal._server.bodies import Fields, unsupported
 
 _HOSTED = (
@@ -46,52 +46,16 @@ class ToolChoice(Fields):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
+    def offer(self, toolbox: Toolbox) -> Offer:
+        renamed = {"any": "required", "tool": {"function": {"name": self.name}}}
+        return toolbox.offer(renamed.get(self.type, self.type), not self.disable_parallel_tool_use)
 
-class Toolbox:
-    """A deferred tool is described where it is loaded, so that the prompt before it stays."""
 
-    def __init__(self, fields: Sequence[ToolField]) -> None:
-        self._entries = [field.in_openai_shape() for field in fields]
-        self._tools = dict(make_offer(self._entries, None, parallel=True).tools)
-        self._deferred = {field.name for field in fields if field.defer_loading}
-        # Only Anthropic's servers could load them, or nothing would show the model how to call.
-        is_hosted = any(field.type.startswith("tool_search_tool") for field in fields)
-        if is_hosted or self._deferred >= self._tools.keys():
-            self._deferred.clear()
-        self._listed = [tool for name, tool in self._tools.items() if name not in self._deferred]
-        self._described: set[str] = set()
-        self._removed: set[str] = set()
-
-    def load(self, name: str) -> str:
-        """The text that describes it."""
-        if name not in self._tools:
-            return f"The tool {name} is not available."
-        self._described.add(name)
-        self._removed.discard(name)
-        function = json.dumps(self._tools[name].definition()["function"], ensure_ascii=False)
-        return f"This tool can now be called: {function}"
-
-    def add(self, field: ToolField) -> str:
-        tool = read_tool("an added tool", entry := field.in_openai_shape())
-        self._entries = [each for each in self._entries if each.get("name") != tool.name] + [entry]
-        self._tools[tool.name] = tool
-        return self.load(tool.name)
-
-    def remove(self, name: str) -> str:
-        self._removed.add(name)
-        return f"The tool {name} is no longer available."
-
-    def offer(self, choice: ToolChoice) -> Offer:
-        entries = [entry for entry in self._entries if entry.get("name") not in self._removed]
-        renamed = {"any": "required", "tool": {"function": {"name": choice.name}}}
-        is_parallel = not choice.disable_parallel_tool_use
-        offer = make_offer(entries, renamed.get(choice.type, choice.type), is_parallel)
-        unseen = self._deferred - self._described
-        required: tuple[Tool, ...] = tuple(t for t in offer.required if t.name not in unseen)
-        if offer.required and not required:
-            return dataclasses.replace(offer, listed=(*self._listed, *offer.required))
-        listed = tuple(self._listed) or offer.listed
-        return dataclasses.replace(offer, listed=listed, required=required)
+def toolbox_of(fields: Sequence[ToolField]) -> Toolbox:
+    # Only Anthropic's servers could load what is deferred for their search.
+    is_hosted = any(field.type.startswith("tool_search_tool") for field in fields)
+    deferred = [field.name or "" for field in fields if field.defer_loading and not is_hosted]
+    return Toolbox([field.in_openai_shape() for field in fields], deferred)
 
 
 def _client_tool(kind: str) -> tuple[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""What OpenAI's two completion routes share."""
+"""What OpenAI's routes share."""
 
 import itertools
 import time
@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, StringConstraints
 
 from abyssal._errors import Error
 from abyssal._server.bodies import Fields, Items, Unsupported
-from abyssal._server.encoding import json_pieces, to_json
+from abyssal._server.encoding import COMMENT, json_pieces, to_json
 from abyssal._server.errors import ApiError
 from abyssal._server.service import MAX_CHOICES, Choice, Service
 
@@ -52,15 +52,6 @@ class SamplingBody(Fields):
     ignore_eos: bool = False
     logit_bias: _Biases | None = None
     cache_salt: str | None = None
-
-
-class CompletionBody(SamplingBody):
-    model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    return_token_ids: bool = False
-    n_predict: int = -1  # llama.cpp's.
     unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(_OFF_AT_0, (0,)),
         **dict.fromkeys(_OFF_AT_1, (1,)),
@@ -68,10 +59,6 @@ class CompletionBody(SamplingBody):
         **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds"), ()),
         "top_n_sigma": (-1, 0),
     }
-
-    @property
-    def predicted_tokens(self) -> int | None:
-        return self.n_predict if self.n_predict >= 0 else None
 
     def sampling(self) -> dict[str, object]:
         keywords = {name: getattr(self, name) for name in SamplingBody.model_fields}
@@ -84,10 +71,21 @@ class CompletionBody(SamplingBody):
         return keywords
 
 
+class CompletionBody(SamplingBody):
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_ids: bool = False
+    n_predict: int = -1  # llama.cpp's.
+
+    @property
+    def predicted_tokens(self) -> int | None:
+        return self.n_predict if self.n_predict >= 0 else None
+
+
 class ChoicesWriter:
     """The frame around the choices, whole or streamed."""
-
-    keep_alive = ": keep-alive\n\n"
 
     def __init__(
         self, service: Service, body: CompletionBody, choices: Sequence[Choice], id_prefix: str
@@ -102,6 +100,12 @@ class ChoicesWriter:
             "created": int(time.time()),
             "model": service.name,
         }
+
+    def start(self) -> str:
+        return ""
+
+    def keep_alive(self) -> str:
+        return COMMENT
 
     def failure(self, error: ApiError) -> str:
         return _event(error.for_openai())
