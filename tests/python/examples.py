@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES = [*DOCS, *sorted((ROOT / "tests" / "golden").glob("examples-*.md"))]
+AGENT_PACKAGE = re.compile(r"^from (agents|pydantic_ai) import", re.MULTILINE)
 
 
 def blocks(language):
@@ -16,7 +17,14 @@ def blocks(language):
 
 
 def programs(with_torch):
-    return [code for code in blocks("python") if ("import torch" in code) == with_torch]
+    own = [code for code in blocks("python") if not AGENT_PACKAGE.search(code)]
+    return [code for code in own if ("import torch" in code) == with_torch]
+
+
+def agent_program(package):
+    """The tests in with_agents run these."""
+    [code] = [code for code in blocks("python") if f"from {package} import" in code]
+    return code
 
 
 def shell_lines():

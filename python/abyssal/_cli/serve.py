@@ -16,8 +16,7 @@ from abyssal._models.gguf import GgufFolder
 from abyssal._models.loading import DEMO_NAME, load_engine, locate_to_run, model_folder
 from abyssal._runtime import process_group
 from abyssal._runtime.options import Arguments
-
-_KEY_VARIABLE = "ABYSSAL_API_KEY"
+from abyssal._server.recipes import KEY_VARIABLE, agent_commands
 
 
 def serve(
@@ -27,7 +26,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[
         list[str] | None,
-        Option(help=f"What clients must send. May be repeated. By default ${_KEY_VARIABLE}."),
+        Option(help=f"What clients must send. May be repeated. By default ${KEY_VARIABLE}."),
     ] = None,
     api_key_file: Annotated[
         str | None, Option(metavar="FILE", help="More keys, one on each line.")
@@ -51,7 +50,8 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs over HTTP.
 
-    Prints its address once it is ready. Without MODEL, a small demonstration model answers.
+    Once it is ready, it prints its address and the commands that start coding agents on it.
+    Without MODEL, a small demonstration model answers.
     """
     keys = _keys(api_key or [], api_key_file)
     if not host:
@@ -79,13 +79,22 @@ def serve(
         access = Access(keys, allow_origin or [], [host, *(allow_host or [])], is_loopback)
 
         def announce() -> None:
-            print(f"Serving at {url}", flush=True)
             context = service.prompter.max_context
+            # In one write, since a script may read the first line and close the pipe.
+            sys.stdout.write(_greeting(url, name, context, bool(keys)))
+            sys.stdout.flush()
             facts = f"{printable(name)} has a context of {context} tokens"
             log.logger.info("%s. OpenAI's clients take the base URL %s/v1", facts, url)
 
         app = make_app(service, access)
         listening.Server(app, listener, service, drain_seconds, announce).run_until_signal()
+
+
+def _greeting(url: str, name: str, context: int, needs_key: bool) -> str:
+    note = f", with a key in ${KEY_VARIABLE}" if needs_key else ""
+    commands = agent_commands(url, name, context, needs_key).items()
+    recipes = (f"\n{agent}{note}:\n  {command}\n" for agent, command in commands)
+    return f"Serving at {url}\n{''.join(recipes)}"
 
 
 def _keys(given: list[str], file: str | None) -> list[str]:
@@ -94,8 +103,8 @@ def _keys(given: list[str], file: str | None) -> list[str]:
     if file is not None:
         lines = [line for line in read_text(Path(file)).splitlines() if line.strip()]
         sources += [(f"each key in {file}", line) for line in lines or [""]]
-    if not sources and _KEY_VARIABLE in os.environ:
-        sources = [(_KEY_VARIABLE, os.environ[_KEY_VARIABLE])]
+    if not sources and KEY_VARIABLE in os.environ:
+        sources = [(KEY_VARIABLE, os.environ[KEY_VARIABLE])]
     keys = [key.strip() for _, key in sources]
     for (source, _), key in zip(sources, keys, strict=True):
         if not key or not key.isascii() or not key.isprintable():
