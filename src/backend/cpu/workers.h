@@ -88,9 +88,8 @@ class Workers {
     const auto of = [&](const ProductTable& products) {
       return products.by_format[static_cast<int>(format)];
     };
-    const SpecialProducts* special = kernels_.special;
-    if (special != nullptr && inputs >= special->least_inputs && of(special->products) != nullptr)
-      return of(special->products);
+    if (has_special(format) && inputs >= kernels_.special->least_inputs)
+      return of(kernels_.special->products);
     if (kernels_.lookups != nullptr && of(*kernels_.lookups) != nullptr)
       return of(*kernels_.lookups);
     return of(is_integer(format) ? integers().products : floats().products);

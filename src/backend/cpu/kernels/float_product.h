@@ -70,6 +70,7 @@ struct FloatTiles {
           Isa::pin(values[v]);
         }
         sums[t][v] = Isa::fma(values[v], input, sums[t][v]);
+        Isa::pin(sums[t][v]);  // Or GCC reorders the columns, and spills the sums.
       }
     }
   }
@@ -117,9 +118,11 @@ struct FloatTiles {
     }
   }
 
+  // Not inlined, so that formats can share it.
   template <int kInputs, int kCount, typename Weights>
-  static void accumulate(const Weights weights, const PanelTile<Isa, kCount> tile,
-                         const Product& product, int first_input, int begin, int end) {
+  [[gnu::noinline]] static void accumulate(const Weights weights, const PanelTile<Isa, kCount> tile,
+                                           const Product& product, int first_input, int begin,
+                                           int end) {
     const int64_t stride = product.out_stride;
     for (const int step = chunk_columns(product); begin < end; begin += step) {
       const auto run = weights.run(product, begin);
