@@ -6,8 +6,8 @@ never right when the temperature is low, and nearly always when it is very high.
 """
 
 import argparse
+import itertools
 import statistics
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ import abyssal
 import mla
 import peer_model
 import programs
+from turns import in_turns
 from workload import SHAPE
 
 SETTINGS: tuple[int | Literal["auto"], ...] = (0, 1, 2, 3, "auto")
@@ -64,18 +65,20 @@ def best_gain(shape: mla.Shape, layers: int, acceptance: float) -> float:
 
 
 def decode(
-    llm: abyssal.LLM, prompts: list[list[int]], tokens: int, temperature: float, seed: int
-) -> tuple[float, list[abyssal.Completion]]:
-    """Tokens a second after each prompt's first, for the prompts as one batch."""
-    streams = [
-        llm.stream(prompt, tokens, temperature, seed=seed * len(prompts) + index)
-        for index, prompt in enumerate(prompts)
+    llms: list[abyssal.LLM], prompts: list[list[int]], tokens: int, temperature: float, seed: int
+) -> list[tuple[float, list[abyssal.Completion]]]:
+    """For each, the tokens a second after the prompts' first, which run as one batch."""
+    batches = [
+        [
+            llm.stream(prompt, tokens, temperature, seed=seed * len(prompts) + index)
+            for index, prompt in enumerate(prompts)
+        ]
+        for llm in llms
     ]
-    for stream in streams:
-        next(stream)
-    started = time.perf_counter()
-    count = sum(1 for stream in streams for _ in stream)
-    return count / (time.perf_counter() - started), [stream.completion for stream in streams]
+    seconds = in_turns([itertools.zip_longest(*streams) for streams in batches])
+    completions = [[stream.completion for stream in streams] for streams in batches]
+    count = sum(len(completion.token_ids) - 1 for completion in completions[0])
+    return [(count / taken, own) for taken, own in zip(seconds, completions, strict=True)]
 
 
 def compare(
@@ -85,7 +88,7 @@ def compare(
     rates: list[list[float]] = [[] for _ in llms]
     firsts = []
     for seed in range(rounds):
-        results = [decode(llm, prompts, tokens, temperature, seed) for llm in llms]
+        results = decode(llms, prompts, tokens, temperature, seed)
         if any(completions != results[0][1] for _, completions in results):
             raise SystemExit("drafting changed the output")
         for own, (rate, _) in zip(rates, results, strict=True):

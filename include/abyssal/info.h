@@ -65,7 +65,7 @@ struct ModelInfo {
   /// From the configs and, once a model is loaded, the `eos_token` of its tokenizer's files.
   std::vector<Token> stop_token_ids;
   Sampling default_sampling;
-  int draft_tokens = 0;  ///< The most in one step. With 0, no draft layer is loaded.
+  int draft_tokens = 0;  ///< The most from the draft layer in one step. With 0, none is loaded.
   bool prefix_cache = false;
   std::string device;
   int cpu_expert_layers = 0;  ///< The first so many MoE layers leave their routed experts in RAM.
@@ -78,6 +78,7 @@ struct ModelInfo {
   int step_tokens = 0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads or
                         ///< experts on disk.
   DiskForecast disk;
+  int lookup_tokens = 0;  ///< The most drafts that a step may copy from a request's own text.
 };
 
 /// Totals for the routed experts on disk. An expert counts once in a step, however many rows chose

@@ -40,8 +40,8 @@ struct Options {
   std::optional<int> max_context;
   std::optional<int> max_sequences;  ///< Requests that run at once; more wait. Unset: 16.
   /// Speculative decoding: tokens that the model's draft (MTP) layer guesses in each step, from 0
-  /// to 3. No output depends on it. Unset: as many as prove fastest, if there is a draft layer and
-  /// memory for it.
+  /// to 3. No output depends on it. Unset: as many as prove fastest, from that layer if there is
+  /// one and memory for it, or copied from the request's own text.
   std::optional<int> draft_tokens = {};
   /// Let requests that start with the same tokens share cache, also after they end. A repeat gives
   /// the same bits while its prompt is still cached, but what others leave may change rounding.

@@ -128,6 +128,7 @@ void bind_info(nb::module_& module) {
       .def_ro("max_context", &ModelInfo::max_context)
       .def_ro("max_sequences", &ModelInfo::max_sequences)
       .def_ro("draft_tokens", &ModelInfo::draft_tokens)
+      .def_ro("lookup_tokens", &ModelInfo::lookup_tokens)
       .def_ro("draft_layer", &ModelInfo::draft_layer)
       .def_ro("prefix_cache", &ModelInfo::prefix_cache)
       .def_ro("device", &ModelInfo::device)

@@ -7,69 +7,91 @@
 namespace abyssal {
 namespace {
 
-// Verdicts fade, and the estimate returns to this hope. So drafts that failed get another try,
-// about once in kMemorySteps.
-constexpr double kHopedAcceptance = 0.8;
-constexpr double kHopeWeight = 1;
-constexpr double kMemorySteps = 128;
-constexpr double kMemoryVerdicts = 24;
-// One step in so many takes a draft more or less than the best, to keep their costs fresh.
-constexpr int kProbePeriod = 32;
-constexpr double kLeastCostRatio = 1.03;  // Noise can make a draft seem free.
+constexpr double kHopedAcceptance = 0.5;
+constexpr double kUnmeasuredCost = 0.3;
+constexpr double kLeastCost = 0.03;  // Noise can make a draft seem free.
+// The layer's verdicts fade over so many steps, and it is made to keep this many. So where its
+// drafts fail, it guesses about once in 64 steps.
+constexpr double kMemorySteps = 192;
+constexpr double kFewestVerdicts = 2.5;
+constexpr double kEnoughVerdicts = 12;  // Where they might pay.
+// A sequence's rows after which their cost is doubted, with few samples and with enough.
+constexpr int kFirstDoubt = 12;
+constexpr int kLaterDoubt = 128;
+
+DraftTuner::Choice best_choice(std::span<const double> chances, double cost) {
+  DraftTuner::Choice best;
+  double reach = 1;  // The chance that all drafts so far stand.
+  double tokens = 1;
+  for (int drafts = 1; drafts <= std::ssize(chances); ++drafts) {
+    tokens += reach *= chances[drafts - 1];
+    if (const double gain = tokens / (1 + cost * drafts); gain > best.gain) best = {drafts, gain};
+  }
+  return best;
+}
 
 }  // namespace
 
-std::optional<double> DraftTuner::CostRatio::median() const {
-  if (count_ < recent_.size()) return std::nullopt;
+double DraftTuner::Cost::share() const {
+  if (count_ == 0) return kUnmeasuredCost;
   auto sorted = recent_;
-  std::ranges::sort(sorted);
-  return sorted[sorted.size() / 2];
+  const size_t count = std::min(count_, sorted.size());
+  std::ranges::sort(std::span(sorted).first(count));
+  return std::max(sorted[(count - 1) / 2], kLeastCost);
 }
 
-DraftTuner::CostRatio& DraftTuner::cost_ratio(int sequences, int place) {
+DraftTuner::Costs& DraftTuner::costs_of(int sequences) {
   const size_t doublings = std::bit_width(static_cast<unsigned>(sequences) / 2);
-  return cost_ratios_[std::min(doublings, cost_ratios_.size() - 1)][place];
+  return costs_[std::min(doublings, costs_.size() - 1)];
 }
 
-// Whether the draft at that place adds more to a step's tokens than to its time.
-std::optional<bool> DraftTuner::pays(int sequences, int place) {
-  const std::optional<double> ratio = cost_ratio(sequences, place).median();
-  if (!ratio) return std::nullopt;
-  double without = 0;
-  double reach = 1;  // The chance that all drafts so far stand.
-  for (const auto [accepted, checked] : std::span(verdicts_).first(place + 1)) {
-    without += reach;
-    reach *= (accepted + kHopeWeight * kHopedAcceptance) / (checked + kHopeWeight);
-  }
-  return (without + reach) / without > std::max(*ratio, kLeastCostRatio);
+void DraftTuner::prepare(int sequences) {
+  for (Odds& odds : odds_) odds.fade(kMemorySteps);
+  Costs& costs = costs_of(sequences);
+  row_cost_ = costs.row.share();
+  drafting_cost_ = costs.drafting.share();
+  // Only a change in the count of drafts makes a sample. So when the cost is old, drafts pause for
+  // a step. If there are none, it is taken to be far lower, which starts any that might pay.
+  costs.age += 1 + last_.drafts;
+  if (costs.age > (costs.row.is_settled() ? kLaterDoubt : kFirstDoubt))
+    row_cost_ = last_.drafts > 0 ? 1 : std::min(row_cost_, 1.0) / 3;
 }
 
-int DraftTuner::choose(int sequences) {
-  for (Verdicts& verdicts : verdicts_) {
-    verdicts.accepted *= 1 - 1 / kMemorySteps;
-    verdicts.checked *= 1 - 1 / kMemorySteps;
-  }
-  if (++steps_ % kProbePeriod == 0)
-    return std::clamp(drafts_ + (steps_ / kProbePeriod % 2 == 1 ? 1 : -1), 0, kMaxDrafts);
-  // It moves only from a count that it has timed, since that is what makes a sample. Where it
-  // has too few, it goes back and forth.
-  if (last_.drafts != drafts_ || last_.sequences == 0) return drafts_;
-  if (drafts_ > 0 && !pays(sequences, drafts_ - 1).value_or(false)) return --drafts_;
-  return drafts_ < kMaxDrafts && pays(sequences, drafts_).value_or(true) ? ++drafts_ : drafts_;
+DraftTuner::Choice DraftTuner::choose(std::span<const double> chances) const {
+  return best_choice(chances, row_cost_);
 }
 
-void DraftTuner::record_cost(int sequences, int drafts, double seconds) {
-  if (sequences == last_.sequences && std::abs(drafts - last_.drafts) == 1) {
-    cost_ratio(sequences, std::min(drafts, last_.drafts))
-        .add(drafts > last_.drafts ? seconds / last_.seconds : last_.seconds / seconds);
+DraftTuner::Choice DraftTuner::choose_from_layer() const {
+  std::array<double, kMaxDrafts> chances{};
+  for (int place = 0; place < kMaxDrafts; ++place)
+    chances[place] = odds_[place].chance(place == 0 ? kHopedAcceptance : chances[place - 1]);
+  return best_choice(chances, row_cost_ + drafting_cost_);
+}
+
+bool DraftTuner::lacks_verdicts() const {
+  const double verdicts = odds_[0].verdicts();
+  const double error = 0.5 / std::sqrt(verdicts + 1);  // By which bad luck may have misled it.
+  return verdicts < kFewestVerdicts ||
+         (verdicts < kEnoughVerdicts &&
+          odds_[0].chance(kHopedAcceptance) + error > row_cost_ + drafting_cost_);
+}
+
+void DraftTuner::record_step(int sequences, double drafts, double seconds) {
+  const double least_change = std::max({drafts, last_.drafts, 0.5}) / 2;  // Or noise would rule.
+  if (sequences == last_.sequences && std::abs(drafts - last_.drafts) >= least_change) {
+    // On the line through both steps, the time without drafts and that of each.
+    const double each = (seconds - last_.seconds) / (drafts - last_.drafts);
+    const double plain = seconds - each * drafts;
+    Costs& costs = costs_of(sequences);
+    costs.row.add(each < 2 * plain ? each / plain : 2);
+    costs.age = 0;
   }
   last_ = {sequences, drafts, seconds};
 }
 
-void DraftTuner::record_verdict(int place, bool accepted) {
-  Verdicts& verdicts = verdicts_[place];
-  verdicts.accepted += (accepted ? 1 : 0) - verdicts.accepted / kMemoryVerdicts;
-  verdicts.checked += 1 - verdicts.checked / kMemoryVerdicts;
+void DraftTuner::record_drafting(double seconds) {
+  Costs& costs = costs_of(last_.sequences);
+  costs.drafting.add(seconds / last_.seconds * (1 + costs.row.share() * last_.drafts));
 }
 
 }  // namespace abyssal

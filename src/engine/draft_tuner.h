@@ -1,56 +1,71 @@
 #pragma once
 
 #include <array>
-#include <optional>
+#include <span>
 
-#include "engine/drafter.h"
+#include "engine/odds.h"
+#include "load/settings.h"
 
 namespace abyssal {
 
 // Finds the number of drafts that gives the most tokens a second, from what recent steps cost and
-// how many of their drafts stood. Its choice changes speed, and never a token.
+// how likely the drafts are to stand. Its choice changes speed, and never a token.
 class DraftTuner {
  public:
-  int choose(int sequences);
+  struct Choice {
+    int drafts = 0;
+    double gain = 1;  // In speed.
+  };
 
-  // A step in which every sequence had `drafts`, with the time it took to make and to check them.
-  void record_cost(int sequences, int drafts, double seconds);
-  // A draft at `place`, from 0, whose forerunners stood.
-  void record_verdict(int place, bool accepted);
+  // Comes before the choices for a step of that many sequences.
+  void prepare(int sequences);
+  // Of drafts that cost nothing to make, given the chance of each if its forerunners stand.
+  Choice choose(std::span<const double> chances) const;
+  Choice choose_from_layer() const;
+  // Whether the draft layer should guess once even so. The next token judges that without a row.
+  bool lacks_verdicts() const;
+
+  // A step in which the sequences checked so many `drafts` each, on average.
+  void record_step(int sequences, double drafts, double seconds);
+  // One pass of the draft layer, after that step.
+  void record_drafting(double seconds);
+  // A draft of the layer's at `place`, from 0, whose forerunners stood.
+  void record_verdict(int place, bool stood) { odds_[place].record(stood); }
 
  private:
-  // How many times longer a step takes with one draft more. It is measured between neighbouring
-  // steps, so neither a growing context nor a busier machine distorts it.
-  class CostRatio {
+  // As a share of a step without drafts: the median of the last few samples.
+  class Cost {
    public:
     void add(double sample) { recent_[count_++ % recent_.size()] = sample; }
-    std::optional<double> median() const;  // None until there are enough samples.
+    double share() const;
+    bool is_settled() const { return count_ >= recent_.size(); }
 
    private:
-    std::array<double, 5> recent_{};
+    std::array<double, 7> recent_{};
     size_t count_ = 0;
   };
 
-  struct Verdicts {
-    double accepted = 0;
-    double checked = 0;
+  struct Costs {
+    // Of one more row for each sequence. It is measured between neighbouring steps, so neither a
+    // growing context nor a busier machine distorts it.
+    Cost row;
+    Cost drafting;
+    double age = 0;  // Rows since the last sample of `row`.
   };
 
   struct Step {
     int sequences = 0;
-    int drafts = 0;
+    double drafts = 0;
     double seconds = 0;
   };
 
-  CostRatio& cost_ratio(int sequences, int place);
-  std::optional<bool> pays(int sequences, int place);
+  Costs& costs_of(int sequences);
 
-  // By place, for 1, 2 to 3, 4 to 7 sequences, and so on.
-  std::array<std::array<CostRatio, kMaxDrafts>, 8> cost_ratios_;
-  std::array<Verdicts, kMaxDrafts> verdicts_;
+  std::array<Costs, 8> costs_;  // For 1, 2 to 3, 4 to 7 sequences, and so on.
+  std::array<Odds, kMaxDrafts> odds_;
   Step last_;
-  int drafts_ = 0;
-  int64_t steps_ = 0;
+  double row_cost_ = 0;  // These two are for the step to come.
+  double drafting_cost_ = 0;
 };
 
 }  // namespace abyssal

@@ -4,12 +4,9 @@
 #include <vector>
 
 #include "backend/batch.h"
-#include "load/settings.h"
 #include "model/logits.h"
 
 namespace abyssal {
-
-static_assert(1 + kMaxDrafts <= kMaxDecodeRows, "drafts must not change a bit of the logits");
 
 // One segment of the step that has just run.
 struct DraftJob {

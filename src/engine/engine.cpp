@@ -31,9 +31,7 @@ void add_event(Completion& completion, Event& event) {
 
 struct Engine::Impl {
   Impl(const ModelSource& model, const Options& options, const Progress& progress)
-      : runner(model, options, progress),
-        core(runner, !options.draft_tokens),
-        memory(options.memory) {}
+      : runner(model, options, progress), core(runner), memory(options.memory) {}
 
   // Takes the cache from the requests, and calls body(batch) for every `chunks` chunks of the
   // tokens. The pages have room for `spare` more.

@@ -8,13 +8,11 @@
 
 namespace abyssal {
 
-EngineCore::EngineCore(ModelRunner& runner, bool tunes_drafts)
+EngineCore::EngineCore(ModelRunner& runner)
     : runner_(runner),
       scheduler_({runner.capacity().pages, runner.info().prefill_chunk, runner.info().max_sequences,
                   runner.info().prefix_cache, runner.drafter() != nullptr, runner.paging(),
-                  runner.capacity().sliding_pages, runner.capacity().prompt_chunks}) {
-  if (tunes_drafts) tuner_.emplace();
-}
+                  runner.capacity().sliding_pages, runner.capacity().prompt_chunks}) {}
 
 RequestId EngineCore::submit(Request request) {
   generations_.try_emplace(next_id_, request, runner_.info());
@@ -25,6 +23,7 @@ RequestId EngineCore::submit(Request request) {
 
 void EngineCore::cancel(RequestId id) {
   if (generations_.erase(id) > 0) scheduler_.remove(id);
+  speculation_.forget(id);
   std::erase_if(undelivered_, [&](const Event& event) { return event.request == id; });
 }
 
@@ -56,11 +55,7 @@ std::vector<Event> EngineCore::carry_out(const Scheduler::Step& step) {
       cancel(last.request);  // At once, so that nothing it wrote in this step is published.
     }
   }
-  if (runner_.drafter() != nullptr) {
-    if (tuner_) inform_tuner(step, by_segment, seconds);
-    drafting_seconds_ = seconds_taken([&] { draft(step, by_segment); });
-    if (!step.only_decodes) drafting_seconds_ = 0;
-  }
+  speculation_.draft(step, by_segment, seconds);
   // Finished sequences have stayed until now, so that their last pages can be reused too.
   scheduler_.publish();
 
@@ -111,58 +106,6 @@ EngineCore::EventsBySegment EngineCore::run_and_sample(const Scheduler::Step& st
   };
   runner_.run(step.batch, {take, draw});
   return by_segment;
-}
-
-void EngineCore::inform_tuner(const Scheduler::Step& step, const EventsBySegment& by_segment,
-                              double seconds) {
-  for (const std::vector<Event>& own : by_segment) {
-    for (const Event& event : own) {
-      if (event.draft > 0) tuner_->record_verdict(event.draft - 1, event.draft_accepted);
-    }
-  }
-  const auto [fewest, most] = std::ranges::minmax(step.batch.segments, {}, &Segment::rows);
-  if (step.only_decodes && fewest.rows == most.rows && drafting_seconds_ > 0) {
-    tuner_->record_cost(static_cast<int>(step.requests.size()), most.rows - 1,
-                        drafting_seconds_ + seconds);
-  }
-}
-
-void EngineCore::draft(const Scheduler::Step& step, const EventsBySegment& by_segment) {
-  const int count =
-      tuner_ ? tuner_->choose(static_cast<int>(step.requests.size())) : runner_.info().draft_tokens;
-  std::vector<DraftJob> jobs;
-  std::vector<RequestId> ids;
-  for (size_t index = 0; index < step.requests.size(); ++index) {
-    const RequestId id = step.requests[index];
-    if (!generations_.contains(id)) continue;
-    const std::span<const Token> tokens = scheduler_.tokens(id);
-    Segment accepted = step.batch.segments[index];
-    int wanted = 0;
-    if (const std::vector<Event>& events = by_segment[index]; !events.empty()) {
-      accepted.rows = static_cast<int>(tokens.size()) - 1 - accepted.cached;
-      const int useful = generations_.at(id).tokens_left(tokens.size()) - 1;
-      if (events.back().finish_reason == FinishReason::kNone)
-        wanted = scheduler_.make_room_for_drafts(id, std::min(count, useful));
-    }
-    jobs.push_back({accepted, tokens.first(accepted.length() + 1), wanted});
-    ids.push_back(id);
-  }
-
-  // Only now, since a sequence may have several segments and its last may have taken a page.
-  for (size_t job = 0; job < jobs.size(); ++job) {
-    jobs[job].accepted.pages = scheduler_.pages(ids[job]);
-    jobs[job].accepted.sliding_pages = scheduler_.sliding_pages(ids[job]);
-  }
-  const auto draw = [&](int job) {
-    return generations_.at(ids[job]).draw_after(jobs[job].tokens.size() + jobs[job].drafts.size());
-  };
-  const auto take = [&](int job, Logits& logits) {
-    std::vector<Token> tokens(jobs[job].tokens.begin(), jobs[job].tokens.end());
-    tokens.insert(tokens.end(), jobs[job].drafts.begin(), jobs[job].drafts.end());
-    jobs[job].drafts.push_back(generations_.at(ids[job]).choose_draft(tokens, logits));
-  };
-  runner_.drafter()->propose(jobs, {take, draw});
-  for (size_t job = 0; job < jobs.size(); ++job) scheduler_.add_drafts(ids[job], jobs[job].drafts);
 }
 
 }  // namespace abyssal

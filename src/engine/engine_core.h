@@ -1,11 +1,6 @@
 #pragma once
 
-#include <unordered_map>
-
-#include "engine/draft_tuner.h"
-#include "engine/generation.h"
-#include "engine/model_runner.h"
-#include "engine/scheduler.h"
+#include "engine/speculation.h"
 
 namespace abyssal {
 
@@ -16,8 +11,7 @@ namespace abyssal {
 // more. So drafting changes no output, greedy or sampled.
 class EngineCore {
  public:
-  // With `tunes_drafts`, the runner's draft_tokens is only the most that a step may use.
-  EngineCore(ModelRunner& runner, bool tunes_drafts);
+  explicit EngineCore(ModelRunner& runner);
 
   RequestId submit(Request request);
   void cancel(RequestId id);
@@ -33,20 +27,17 @@ class EngineCore {
   void release_cache() { scheduler_.preempt_all(); }
 
  private:
-  using EventsBySegment = std::vector<std::vector<Event>>;
+  using EventsBySegment = Speculation::EventsBySegment;
 
   std::vector<Event> carry_out(const Scheduler::Step& step);
   EventsBySegment run_and_sample(const Scheduler::Step& step);
-  void inform_tuner(const Scheduler::Step& step, const EventsBySegment& by_segment, double seconds);
-  void draft(const Scheduler::Step& step, const EventsBySegment& by_segment);
 
   ModelRunner& runner_;
   Scheduler scheduler_;
-  std::optional<DraftTuner> tuner_;
-  std::unordered_map<RequestId, Generation> generations_;
+  Speculation::Generations generations_;
+  Speculation speculation_{runner_, scheduler_, generations_};
   std::vector<Event> undelivered_;  // The errors of requests whose step threw.
   RequestId next_id_ = 0;
-  double drafting_seconds_ = 0;  // For the step to come; 0 if that followed a prompt's chunk.
 };
 
 }  // namespace abyssal

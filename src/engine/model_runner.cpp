@@ -45,6 +45,7 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
   info_ = report(plan, files, settings, *device_);
   paging_ = plan.paging;
   capacity_ = plan.capacity;
+  draft_rows_ = plan.draft_rows;
 
   communicator_ = group_ != nullptr ? device_->connect(*group_) : std::make_unique<Communicator>();
   load(plan, files, settings, progress);

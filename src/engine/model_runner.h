@@ -27,6 +27,7 @@ class ModelRunner {
   std::string failure() const;  // As Engine's.
   ExpertReads expert_reads() const;
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
+  int draft_rows() const { return draft_rows_; }       // As the plan's.
 
   // The reader is given indices into the batch's output rows.
   void run(const Batch& batch, const LogitsReader& reader);
@@ -56,6 +57,7 @@ class ModelRunner {
   ModelInfo info_;
   Paging paging_;
   Capacity capacity_;
+  int draft_rows_ = 0;
 };
 
 }  // namespace abyssal

@@ -112,7 +112,7 @@ class Planner {
   }
 
   int rows_of(int chunks) const {
-    return chunks * settings_.prefill_chunk + settings_.max_sequences * (1 + plan_.draft_tokens);
+    return chunks * settings_.prefill_chunk + settings_.max_sequences + plan_.draft_rows;
   }
 
   int64_t& ram_needed() { return own_memory_ ? plan_.host_needed : plan_.memory.total; }
@@ -143,6 +143,11 @@ class Planner {
     whole.draft_layer &= has_room;
     plan_.draft_layer = has_room ? files_.draft_layer : DraftLayerUse::kNoRoom;
     plan_.draft_tokens = whole.draft_layer ? settings_.draft_tokens.value_or(kMaxDrafts) : 0;
+    plan_.lookup_tokens = settings_.draft_tokens ? 0 : kMaxLookups;
+    constexpr int kLongLookups = 4;  // At once. With more sequences, short ones pay better.
+    plan_.draft_rows =
+        std::max(settings_.max_sequences * plan_.draft_tokens,
+                 std::min(settings_.max_sequences, kLongLookups) * plan_.lookup_tokens);
     plan_.config = shard_config(whole, settings_.shard);
     plan_.weights = shard_weights(has_room ? files_.weights : files_.plan(whole, settings_.weights),
                                   whole, settings_.shard);

@@ -21,6 +21,8 @@ struct LoadPlan {
   int host_expert_layers =
       0;  // The first so many with experts leave them to the CPU, beside a GPU.
   int draft_tokens = 0;
+  int lookup_tokens = 0;
+  int draft_rows = 0;  // In a step, for all its sequences together.
   DraftLayerUse draft_layer = DraftLayerUse::kNone;
   int max_context = 0;
   Paging paging;

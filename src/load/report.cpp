@@ -103,7 +103,8 @@ ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& 
           .draft_layer = word_for(plan.draft_layer),
           .fits = !plan.shortfall,
           .step_tokens = settings.prefill_chunk * plan.capacity.prompt_chunks,
-          .disk = forecast(plan, files, settings, times_disk)};
+          .disk = forecast(plan, files, settings, times_disk),
+          .lookup_tokens = plan.lookup_tokens};
 }
 
 void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& settings) {

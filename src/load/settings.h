@@ -11,7 +11,8 @@
 
 namespace abyssal {
 
-constexpr int kMaxDrafts = 3;
+constexpr int kMaxDrafts = 3;  // In a step, from the draft layer.
+constexpr int kMaxLookups = 7;
 
 // The ranks of a job must have the same value, or may each have their own.
 enum class Across : uint8_t { kSame, kOwn };

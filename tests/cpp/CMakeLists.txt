@@ -23,6 +23,7 @@ add_executable(abyssal_tests
   expert_cache_test.cpp
   faulty_disk.cpp
   integer_attention_test.cpp
+  lookup_test.cpp
   mapped_weights_test.cpp
   numa_test.cpp
   numbers_test.cpp

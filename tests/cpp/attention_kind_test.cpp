@@ -164,7 +164,7 @@ class Model {
   // Of the token that follows the prompt, which takes several steps.
   Vector engine_logprobs() const {
     ModelRunner runner(folder_.path(), settings_, {});
-    EngineCore core(runner, false);
+    EngineCore core(runner);
     Request request;
     request.prompt = tokens_;
     request.logprobs = kVocab;

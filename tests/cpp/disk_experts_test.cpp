@@ -14,7 +14,7 @@ constexpr const char* kManyExperts = R"({"n_routed_experts": 40, "num_experts_pe
 class DiskEngine {
  public:
   DiskEngine(const TinyCheckpoint& model, const Options& options, std::optional<double> share)
-      : runner_(model.path(), settings_for(model, options, share), {}), core_(runner_, false) {}
+      : runner_(model.path(), settings_for(model, options, share), {}), core_(runner_) {}
 
   const ModelRunner& runner() const { return runner_; }
   ExpertReads reads() const { return runner_.expert_reads(); }

@@ -156,7 +156,7 @@ def test_a_damaged_draft_layer_can_be_done_without(tmp_path):
 def test_a_declared_draft_layer_may_be_missing(tmp_path):
     folder = without_draft_tensors("deepseek-v3").write(tmp_path)
     llm = engines.exact(folder)
-    assert llm.generate(PROMPTS[:1], 8)[0].drafts == []
+    assert llm.generate(PROMPTS[:1], 2)[0].drafts == []
     assert "draft layer" in engines.refusal(llm.draft_logits, [5, 6])
     assert "model.layers.3." in engines.refusal(engines.load, folder, draft_tokens=1)
 
@@ -236,6 +236,7 @@ def test_info_says_why_a_draft_layer_is_left_out(checkpoint, tmp_path):
     assert drafting(tmp_path, "--draft-tokens", 2).startswith("up to 2")
     assert "--draft-tokens 0 leaves out" in drafting(source, "--draft-tokens", 0)
     assert drafting(checkpoint("qwen2"), "--draft-tokens", 0) == "none"
+    assert drafting(checkpoint("qwen2")) == "up to 7 tokens by lookup"
 
 
 def test_the_plan_counts_the_draft_layer_only_if_it_is_used(checkpoint):

@@ -13,7 +13,7 @@ from abyssal._units import format_bytes, format_count
 
 _CONTEXTS = (4096, 32768)
 _WITHOUT_DRAFTS = {
-    "none": "none",
+    "none": "",
     "off": "it has a draft layer, which --draft-tokens 0 leaves out",
     "absent": "the config has a draft layer, but the files lack one that can run",
     "no_room": "it has a draft layer, left out for lack of memory; --draft-tokens N insists on it",
@@ -98,14 +98,20 @@ def _resident_bytes() -> int:
     return int(resident_pages) * resource.getpagesize()
 
 
+def _drafting(report: dict[str, Any]) -> str:
+    layer = _WITHOUT_DRAFTS.get(report["draft_layer"])
+    if report["draft_tokens"]:
+        layer = f"up to {report['draft_tokens']} tokens from the draft layer"
+        layer += "" if report["converted"] else ", if the shards hold it"
+    lookup = report["lookup_tokens"] and f"up to {report['lookup_tokens']} tokens by lookup"
+    return "; ".join(filter(None, (layer, lookup))) or "none"
+
+
 def _facts(report: dict[str, Any]) -> dict[str, str]:
     model = report["architecture"]
     size = {name: format_bytes(count) for name, count in report["memory"].items()}
     defaults = report["default_sampling"].items()
     sampling = ", ".join(f"{name} {value}" for name, value in defaults if value)
-    drafting = f"up to {report['draft_tokens']} tokens" + (
-        "" if report["converted"] else ", if the shards hold the draft layer"
-    )
     experts = (
         f"{model['experts_per_token']} of {model['routed_experts']} for each token, "
         f"in {model['moe_layers']} layers"
@@ -118,7 +124,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Attention": f"{model['attention'].upper()}, {model['heads']} heads, "
         f"up to {model['max_positions']} tokens",
         "Experts": experts if model["moe_layers"] else "none",
-        "Drafting": drafting if report["draft_tokens"] else _WITHOUT_DRAFTS[report["draft_layer"]],
+        "Drafting": _drafting(report),
         "Sampling": sampling or "greedy",
         "Kernels": f"{report['kernels']}, {report['threads']} threads",
         "Weights": f"{size['weights']}, {report['weights']}"

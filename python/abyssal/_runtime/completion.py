@@ -34,7 +34,7 @@ class Completion:
     logprobs: list[Logprobs] = field(default_factory=list)
     """One for each token, if they were asked for."""
     drafts: list[DraftCount] = field(default_factory=list, compare=False)
-    """For the first draft of each step, the second and the third, as far as there were any."""
+    """For the first draft of each step, the second and so on, as far as there were any."""
     cached_tokens: int = field(default=0, compare=False)
     """How much of the prompt came from the prefix cache."""
     message: dict[str, Any] | None = field(default=None, compare=False)
