@@ -68,6 +68,12 @@ def seconds_to_read(path: Path) -> float:
         return time.perf_counter() - start
 
 
+def wake_memory(size: int) -> None:
+    """A virtual machine may be slow to get back memory that has been free for a while."""
+    with _huge_pages(size) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+
+
 def _huge_pages(size: int) -> mmap.mmap:
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,6 +1,6 @@
 # Every source in these folders is built. Those that need a compiler, a library or flags of their own are added below.
 set(folders core formats parallel backend backend/host backend/reference backend/cpu check checkpoint checkpoint/gguf
-            weights load engine ops tools)
+            weights load engine engine/disk ops tools)
 list(TRANSFORM folders APPEND /*.cpp)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folders})
 file(GLOB_RECURSE model_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} model/*.cpp)
@@ -12,6 +12,7 @@ set(cold
   check/
   "checkpoint/(check|json|quantization_|safetensors)"
   "checkpoint/gguf/(archive|config|naming|release|splitting|tokenizer)"
+  engine/disk/
   load/
   model/
   "ops/(lightning|mqa|operators|scoring)"

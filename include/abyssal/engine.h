@@ -50,6 +50,11 @@ class Engine {
   Occupancy occupancy() const;
   /// Any thread may ask at any time. With several ranks, it is about rank 0.
   ExpertReads expert_reads() const;
+  /// Any thread may ask at any time.
+  DiskCacheTotals disk_cache_totals() const;
+  /// Waits until the pages computed so far are in `Options::disk_cache`, as the destructor does.
+  /// Any thread may call it at any time.
+  void flush_disk_cache() const;
   /// Why no step can ever succeed again, or empty: a file that is still in use has changed, the
   /// device has faulted, or the ranks' job has failed. It is cheap, and any thread may ask at any
   /// time.

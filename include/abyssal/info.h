@@ -92,6 +92,16 @@ struct ExpertReads {
   double seconds_waited = 0;  ///< With nothing to compute.
 };
 
+/// Totals for the prompt cache on disk. An entry is one file, with one page.
+struct DiskCacheTotals {
+  int64_t restored_tokens = 0;
+  int64_t read_bytes = 0;
+  double read_seconds = 0;  ///< Summed over restores, of which two may run at once.
+  int64_t written_bytes = 0;
+  int64_t damaged_entries = 0;  ///< They failed their check, and were removed.
+  int64_t failed_writes = 0;    ///< The disk was full, faulty or too slow, or the bound too small.
+};
+
 /// The requests in an engine, and its cache in pages of 64 tokens.
 struct Occupancy {
   int running = 0;

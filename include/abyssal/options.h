@@ -62,7 +62,11 @@ struct Options {
   /// The most RAM that the process may use, in bytes. Unset: what is available. Routed experts that
   /// don't fit stay in their files and are read as needed, which changes no output.
   std::optional<int64_t> memory = {};
-  std::shared_ptr<DevicePlugin> plugin = {};  ///< Private: the Python package's PyTorch devices.
+  /// A folder that keeps what the prefix cache does, past eviction and restarts. It turns
+  /// `prefix_cache` on, and needs the CPU and one rank. Its files reveal the prompts.
+  std::optional<std::filesystem::path> disk_cache = {};
+  std::optional<int64_t> disk_cache_size = {};  ///< Its bound in bytes. Unset: 32 GiB.
+  std::shared_ptr<DevicePlugin> plugin = {};    ///< Private: the Python package's PyTorch devices.
 };
 
 }  // namespace abyssal

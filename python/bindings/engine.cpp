@@ -67,13 +67,15 @@ Constraint constraint_of(nb::callable allowed) {
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<Engine>(module, "Engine")
+  nb::class_<Engine>(module, "Engine", nb::is_weak_referenceable())
       .def_static("load", &load, "model"_a, "options"_a, "progress"_a = nb::none(), WithoutGil())
       .def_prop_ro("info", &Engine::info)
       .def_prop_ro("idle", &Engine::idle)
       .def_prop_ro("failure", [](const Engine& engine) { return lenient_str(engine.failure()); })
       .def_prop_ro("occupancy", &Engine::occupancy)
       .def_prop_ro("expert_reads", &Engine::expert_reads)
+      .def_prop_ro("disk_cache_totals", &Engine::disk_cache_totals)
+      .def("flush_disk_cache", &Engine::flush_disk_cache, WithoutGil())
       .def("check", &Engine::check, "request"_a)
       .def("submit", &Engine::submit, "request"_a)
       .def("step_into", &step_into, "events"_a)

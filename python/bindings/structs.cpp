@@ -117,6 +117,14 @@ void bind_info(nb::module_& module) {
       .def_ro("bytes", &ExpertReads::bytes)
       .def_ro("seconds_waited", &ExpertReads::seconds_waited);
 
+  nb::class_<DiskCacheTotals>(module, "DiskCacheTotals")
+      .def_ro("restored_tokens", &DiskCacheTotals::restored_tokens)
+      .def_ro("read_bytes", &DiskCacheTotals::read_bytes)
+      .def_ro("read_seconds", &DiskCacheTotals::read_seconds)
+      .def_ro("written_bytes", &DiskCacheTotals::written_bytes)
+      .def_ro("damaged_entries", &DiskCacheTotals::damaged_entries)
+      .def_ro("failed_writes", &DiskCacheTotals::failed_writes);
+
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("architecture", &ModelInfo::architecture)
       .def_ro("weights", &ModelInfo::weights)

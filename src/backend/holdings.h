@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <memory>
+#include <span>
 
 #include "backend/specs.h"
 #include "formats/packed_matrix.h"
@@ -28,6 +29,8 @@ class KvCache {
   virtual ~KvCache() = default;
 
   const RecordSpec& spec() const { return spec_; }
+  // All the bytes of a page, if they lie in the host's RAM.
+  virtual std::span<std::byte> page(int /*number*/) { return {}; }
 
  private:
   RecordSpec spec_;

@@ -134,6 +134,13 @@ std::unique_ptr<TensorReader> Checkpoint::open(const Part& part, Role /*role*/) 
   return read_floats(stored(name, {rows, columns}));
 }
 
+std::vector<const File*> Checkpoint::files() const {
+  std::vector<const File*> opened;
+  opened.reserve(shards_.size());
+  for (const auto& [name, shard] : shards_) opened.push_back(&shard.file());
+  return opened;
+}
+
 std::string Checkpoint::fingerprint() const {
   std::string text;
   for (const auto& [name, shard] : shards_) {

@@ -19,6 +19,7 @@ class Checkpoint final : public WeightSource {
 
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
   std::string fingerprint() const override;
+  std::vector<const File*> files() const override;
 
  private:
   void read_index(const std::filesystem::path& path);

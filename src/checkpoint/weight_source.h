@@ -63,6 +63,7 @@ class WeightSource {
 
   // Changes when the files opened so far do.
   virtual std::string fingerprint() const = 0;
+  virtual std::vector<const File*> files() const { return {}; }  // Those same files.
 };
 
 }  // namespace abyssal

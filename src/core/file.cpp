@@ -81,6 +81,17 @@ int64_t File::size() const {
   return bytes;
 }
 
+std::string File::identity() const {
+  const auto text_of = [](uint64_t inode, const Stamp& stamp) {
+    return concat(inode, ' ', stamp.size, ' ', stamp.write_time, ' ', stamp.status_time, ' ');
+  };
+  if (parts_.empty()) return text_of(describe().inode, when_opened_);
+  const std::lock_guard lock(mutex_);
+  std::string text;
+  for (const Part& part : parts_) text += text_of(part.inode, part.seen);
+  return text;
+}
+
 // Over NFS it fails once another machine has deleted the file, which changes no byte.
 File::Stamp File::stamp() const {
   struct stat status {};

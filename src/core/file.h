@@ -55,6 +55,9 @@ class File {
   std::string name() const;  // Quoted, for messages.
   int descriptor() const { return descriptor_; }
   int64_t size() const;
+  // Its inode, size and times when it was opened. No other file has the same, nor this one after a
+  // write.
+  std::string identity() const;
 
   // These are about the file that was opened, whatever has its name now. Not for kReopen.
   const Stamp& when_opened() const { return when_opened_; }

@@ -74,6 +74,15 @@ void Engine::set_priority(RequestId request, int priority) {
 }
 std::vector<Event> Engine::step() { return impl_->core.step(); }
 
+DiskCacheTotals Engine::disk_cache_totals() const {
+  const disk::Cache* cache = impl_->runner.disk_cache();
+  return cache != nullptr ? cache->totals() : DiskCacheTotals();
+}
+
+void Engine::flush_disk_cache() const {
+  if (disk::Cache* cache = impl_->runner.disk_cache()) cache->flush();
+}
+
 std::vector<Completion> Engine::generate(const std::vector<Request>& requests) {
   require(idle(), "generate needs an idle engine, but requests are queued");
   const RequestId first = impl_->core.next_id();

@@ -12,7 +12,9 @@ EngineCore::EngineCore(ModelRunner& runner)
     : runner_(runner),
       scheduler_({runner.capacity().pages, runner.info().prefill_chunk, runner.info().max_sequences,
                   runner.info().prefix_cache, runner.drafter() != nullptr, runner.paging(),
-                  runner.capacity().sliding_pages, runner.capacity().prompt_chunks}) {}
+                  runner.capacity().sliding_pages, runner.capacity().prompt_chunks}) {
+  if (runner.disk_cache() != nullptr) scheduler_.use_disk(*runner.disk_cache());
+}
 
 RequestId EngineCore::submit(Request request) {
   generations_.try_emplace(next_id_, request, runner_.info());
@@ -30,7 +32,10 @@ void EngineCore::cancel(RequestId id) {
 std::vector<Event> EngineCore::step() {
   if (idle() || !undelivered_.empty()) return std::exchange(undelivered_, {});
   const Scheduler::Step step = scheduler_.schedule();
-  if (step.requests.empty()) return {};  // Paused requests hold what the others need.
+  if (step.requests.empty()) {  // Paused requests hold what the others need, or all are being read.
+    if (runner_.disk_cache() != nullptr) runner_.disk_cache()->await_restore();
+    return {};
+  }
   try {
     return carry_out(step);
   } catch (const std::exception& error) {

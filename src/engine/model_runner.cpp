@@ -4,6 +4,7 @@
 #include "engine/mtp_drafter.h"
 #include "load/devices.h"
 #include "load/disk.h"
+#include "load/identity.h"
 #include "load/report.h"
 
 namespace abyssal {
@@ -64,6 +65,11 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
 
 void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& settings,
                        const Progress& progress) {
+  std::optional<disk::Folder> prompts;  // A bad one is refused before the weights are read.
+  if (settings.given.disk_cache)
+    prompts.emplace(*settings.given.disk_cache, settings.disk_cache_size);
+  const std::string identity = prompts ? identity_of(files, plan, *device_) : "";
+
   if (plan.host_expert_layers > 0)
     host_experts_ = device_->offload_to(make_backend(choose_kernels(settings), settings.threads));
   const LoadSettings loading{settings.threads, progress, plan.expert_pools,
@@ -80,6 +86,11 @@ void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& 
                    plan.capacity);
   weights_->finish_loading();
   if (files.converted) files.converted->file().require_unchanged();
+  if (prompts) {
+    const disk::Cache::Model model{identity, decoder_->caches(), plan.paging, plan.capacity.pages,
+                                   plan.config.draft_layer};
+    disk_cache_ = std::make_unique<disk::Cache>(*std::move(prompts), model);
+  }
 }
 
 ModelRunner::~ModelRunner() {

@@ -2,6 +2,7 @@
 
 #include "abyssal/info.h"
 #include "backend/backend.h"
+#include "engine/disk/cache.h"
 #include "engine/dispatcher.h"
 #include "engine/drafter.h"
 #include "load/plan.h"
@@ -24,7 +25,8 @@ class ModelRunner {
   const ModelInfo& info() const { return info_; }
   const Paging& paging() const { return paging_; }
   const Capacity& capacity() const { return capacity_; }
-  std::string failure() const;  // As Engine's.
+  std::string failure() const;                                   // As Engine's.
+  disk::Cache* disk_cache() const { return disk_cache_.get(); }  // May be null.
   ExpertReads expert_reads() const;
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
   int draft_rows() const { return draft_rows_; }       // As the plan's.
@@ -52,6 +54,7 @@ class ModelRunner {
   std::unique_ptr<WeightSource> source_;        // Null unless experts are read from it.
   std::optional<WeightStore> weights_;
   std::optional<Decoder> decoder_;
+  std::unique_ptr<disk::Cache> disk_cache_;
   std::optional<Dispatcher> dispatcher_;
   std::unique_ptr<Drafter> drafter_;
   ModelInfo info_;

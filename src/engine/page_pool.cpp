@@ -84,6 +84,7 @@ void PagePool::forget() {
 }
 
 void PagePool::evict_oldest() {
+  if (before_eviction) before_eviction(idle_.front());
   Page& page = pages_[idle_.front()];
   index_.erase(page.entry.value());
   page.entry.reset();

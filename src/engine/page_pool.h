@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <map>
 #include <optional>
@@ -66,6 +67,8 @@ class PagePool {
   PageId publish(PageId page, const Key& key);
   // Blanks every page that nobody holds.
   void forget();
+
+  std::function<void(PageId)> before_eviction;  // May be empty.
 
  private:
   using Index = std::map<Key, PageId>;  // Whole keys and no hash, so two prefixes can't collide.

@@ -111,11 +111,15 @@ Occupancy Scheduler::occupancy() const {
 }
 
 Scheduler::Step Scheduler::schedule() {
-  for (const auto& [rank, sequence] : running_) slide_window(*sequence);
+  for (const auto& [rank, sequence] : running_) {
+    if (!poll_restore(*sequence)) slide_window(*sequence);
+  }
   Step step;
   std::vector<Sequence*> prompts;
+  bool awaits_disk = false;
   for (Sequence* sequence : claim_pages()) {
-    if (sequence->is_paused) continue;
+    awaits_disk |= sequence->is_restoring;
+    if (sequence->is_paused || sequence->is_restoring) continue;
     if (sequence->decodes()) {
       add_rows(*sequence, sequence->pending(), step);
     } else {
@@ -138,18 +142,24 @@ Scheduler::Step Scheduler::schedule() {
   // A later chunk of a sequence may have moved the table that its earlier ones were given.
   for (size_t i = 0; i < step.requests.size(); ++i)
     step.batch.segments[i].sliding_pages = sequences_.at(step.requests[i]).sliding;
-  is_stuck_ = step.requests.empty();
+  is_stuck_ = step.requests.empty() && !awaits_disk;
   return step;
 }
 
 void Scheduler::publish() {
   if (!settings_.reuses_prefixes) return;
   for (const auto& [rank, sequence] : running_) {
-    std::vector<PageId>& pages = sequence->pages;
-    for (size_t& i = sequence->published; std::cmp_less(i, sequence->cached / page_tokens()); ++i) {
-      pages[i] = pool_.publish(pages[i], pool_.key_of(sequence->tokens, pages, i, sequence->salt));
-      if (i < sequence->sliding.size()) sequence->sliding[i] = pool_.sliding().page_of(pages[i]);
-    }
+    const size_t first = sequence->published;
+    publish_pages(*sequence);
+    save(*sequence, first);
+  }
+}
+
+void Scheduler::publish_pages(Sequence& sequence) {
+  std::vector<PageId>& pages = sequence.pages;
+  for (size_t& i = sequence.published; std::cmp_less(i, sequence.cached / page_tokens()); ++i) {
+    pages[i] = pool_.publish(pages[i], pool_.key_of(sequence.tokens, pages, i, sequence.salt));
+    if (i < sequence.sliding.size()) sequence.sliding[i] = pool_.sliding().page_of(pages[i]);
   }
 }
 
@@ -207,12 +217,13 @@ bool Scheduler::start(Sequence& sequence) {
   for (const PageId page : found) pool_.hold(page);
   sequence.published = found.size();
   sequence.cached = static_cast<int>(found.size()) * page_tokens();
-  sequence.reused = std::min(sequence.reused, sequence.cached);
   sequence.parted = matched > found.size() ? matched : 0;
   sequence.pages = std::move(found);
   if (settings_.paging.window_pages > 0) resume_window(sequence);
   running_.insert(waiting_.extract(sequence.rank()));
   grow(sequence);
+  begin_restore(sequence);
+  if (!sequence.is_restoring) sequence.reused = std::min(sequence.reused, sequence.cached);
   return true;
 }
 
@@ -238,6 +249,7 @@ void Scheduler::grow(Sequence& sequence) {
 }
 
 void Scheduler::preempt(Sequence& sequence) {
+  leave_disk(sequence);
   running_.erase(sequence.rank());
   if (!sequence.is_paused) waiting_[sequence.rank()] = &sequence;
   release_sliding(sequence, sequence.sliding.size(), true);

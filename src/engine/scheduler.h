@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "abyssal/info.h"
+#include "engine/disk/cache.h"
 #include "engine/page_pool.h"
 
 namespace abyssal {
@@ -41,6 +42,10 @@ class Scheduler {
   explicit Scheduler(const Settings& settings)
       : settings_(settings),
         pool_(settings.pages, settings.has_draft_layer, settings.paging, settings.sliding_pages) {}
+
+  // Published pages then go there too, and a sequence that starts has no rows until it has those
+  // that are there. The cache must outlive this.
+  void use_disk(disk::Cache& cache);
 
   // Ids rise with arrival. A sequence must never outgrow the whole pool. One that `scores_prompt`
   // gets an output row for every token, once each. If prefixes are reused, any other gets one at
@@ -101,6 +106,8 @@ class Scheduler {
     std::vector<PageId> sliding = {};
     size_t slid = 0;
     size_t parted = 0;  // How many pages it matched, if the last had lost its window.
+    disk::Trail trail = {};
+    bool is_restoring = false;
 
     Rank rank() const { return {priority, id}; }
     int pending() const { return static_cast<int>(tokens.size()) - cached; }
@@ -119,6 +126,7 @@ class Scheduler {
   bool displace_for(const Sequence& sequence);
   void grow(Sequence& sequence);
   void preempt(Sequence& sequence);
+  void publish_pages(Sequence& sequence);
   void extend_window(Sequence& sequence, int tokens);
   void resume_window(Sequence& sequence);
   void slide_window(Sequence& sequence);
@@ -128,8 +136,17 @@ class Scheduler {
   int next_chunk(const Sequence& sequence) const;
   void add_rows(Sequence& sequence, int rows, Step& step);
 
+  // In scheduler_disk.cpp.
+  void begin_restore(Sequence& sequence);
+  bool poll_restore(Sequence& sequence);
+  void adopt(Sequence& sequence, const disk::Restored& restored);
+  void leave_disk(Sequence& sequence);
+  void save_all(Sequence& sequence);
+  void save(Sequence& sequence, size_t first, size_t resumed = 0);
+
   Settings settings_;
   PagePool pool_;
+  disk::Cache* disk_ = nullptr;
   std::map<RequestId, Sequence> sequences_;
   Queue running_;  // Those that hold pages. A step's cost must not grow with the others.
   Queue waiting_;

@@ -62,6 +62,7 @@ void SlidingPool::hand_over(PageId from, PageId to) {
 
 void SlidingPool::drop(PageId owner) {
   if (!has(owner)) return;
+  if (before_drop) before_drop(owner);
   const PageId page = std::exchange(attached_[owner], kNoPage);
   if (const auto place = pages_[page].place) idle_.erase(*place);
   pages_[page] = {};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -33,6 +34,8 @@ class SlidingPool {
   void hand_over(PageId from, PageId to);
   // Blanks the owner's page, if it has one. Nobody may hold it.
   void drop(PageId owner);
+
+  std::function<void(PageId owner)> before_drop;  // May be empty.
 
  private:
   using Idle = std::multimap<int64_t, PageId>;  // By the time on the clock at which they expire.

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "formats/names.h"
 #include "load/agreement.h"
+#include "load/disk_cache_memory.h"
 #include "model/sharding.h"
 #include "weights/read_queue.h"
 
@@ -90,6 +91,9 @@ class Planner {
     memory.scratch = activation_bytes(plan_.config, capacity.rows, capacity.batch_rows()) +
                      device_.scratch_bytes(limits) +
                      sliding_page_bytes_ * (sliding_for(chunks_) - sliding_for(1));
+    if (settings_.given.disk_cache)
+      memory.scratch +=
+          disk_cache_memory(page_bytes_, sliding_page_bytes_, plan_.paging.window_pages);
     memory.total = memory.weights + memory.cache + memory.scratch;
     plan_.host_needed = memory.host_weights;
     memory.expert_cache = 0;

@@ -81,6 +81,23 @@ std::optional<int64_t> Settings::parse_memory() const {
   return given.memory;
 }
 
+int64_t Settings::parse_disk_cache() const {
+  const int64_t size = given.disk_cache_size.value_or(32L << 30);
+  if (!given.disk_cache) {
+    require(!given.disk_cache_size, "disk_cache_size needs disk_cache, which names the folder");
+    return 0;
+  }
+  const std::string& folder = given.disk_cache->native();
+  require(!folder.empty() && folder.find('\0') == folder.npos,
+          "disk_cache must name a folder, not ", quote(folder));
+  require(size >= 1 << 16, "disk_cache_size is counted in bytes, so ", size,
+          " is too little: give a size such as 32GiB");
+  require(is_on_cpu(), "disk_cache needs device=cpu, and is not supported on ",
+          quote(given.device));
+  require(seat.ranks == 1, "disk_cache is not supported with several ranks");
+  return size;
+}
+
 std::optional<int64_t> Settings::memory_left() const {
   return memory ? std::optional(*memory - resident_memory()) : std::nullopt;
 }

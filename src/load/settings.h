@@ -28,6 +28,8 @@ void for_each_option(const Visit& visit) {
   visit("memory", &Options::memory, kOwn);
   visit("experts", &Options::experts, kOwn);
   visit("yarn_beta_fast", &Options::yarn_beta_fast, kOwn);  // It enters the config.
+  visit("disk_cache", &Options::disk_cache, kOwn);
+  visit("disk_cache_size", &Options::disk_cache_size, kOwn);
   visit("cache", &Options::cache, kSame);
   visit("prefill_chunk", &Options::prefill_chunk, kSame);
   visit("max_context", &Options::max_context, kSame);
@@ -45,7 +47,9 @@ class Settings {
 
   // Both throw an error that names the option.
   explicit Settings(const Options& options = {});
-  Settings(Options options, const Seat& seat) : given(std::move(options)), seat(seat) {}
+  Settings(Options options, const Seat& seat) : given(std::move(options)), seat(seat) {
+    given.prefix_cache |= given.disk_cache.has_value();
+  }
 
   bool is_on_cpu() const { return given.device == "cpu" && !given.plugin; }
 
@@ -55,6 +59,7 @@ class Settings {
   Seat seat;
   std::span<const Family> families = published_families();
 
+  int64_t disk_cache_size = parse_disk_cache();
   std::optional<int> gpu = parse_gpu();  // Its number. Unset: the CPU, or `given.plugin`.
   std::string isa = forced_isa();        // Empty: the best.
   int threads = parse_threads();
@@ -86,6 +91,7 @@ class Settings {
   std::optional<CacheFormat> parse_cache() const;
   std::optional<double> parse_beta_fast() const;
   std::optional<int64_t> parse_memory() const;
+  int64_t parse_disk_cache() const;
 };
 
 }  // namespace abyssal

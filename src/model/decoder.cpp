@@ -31,6 +31,16 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
   }
 }
 
+std::vector<KvCache*> Decoder::caches() const {
+  std::vector<KvCache*> all;
+  const auto add = [&](const Layer& layer) {
+    for (const auto& cache : layer.caches()) all.push_back(cache.get());
+  };
+  for (const Layer& layer : layers_) add(layer);
+  if (draft_layer_) add(draft_layer_->layer());
+  return all;
+}
+
 Tensor Decoder::forward() {
   workspace_.run(PassKind::kModel, [&] { run_layers(); });
   return workspace_.activations()

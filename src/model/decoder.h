@@ -26,6 +26,8 @@ class Decoder {
 
   DraftLayer* draft_layer() const { return draft_layer_.get(); }  // May be null.
 
+  std::vector<KvCache*> caches() const;  // Of every layer, and then the draft layer's.
+
   void instrument(Instrument* instrument) { workspace_.instrument(instrument); }
 
   // Runs every static shape once, over the first pages.

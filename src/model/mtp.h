@@ -27,6 +27,8 @@ class DraftLayer {
   void keep_states(const Residual& last, Tensor stream) const;
   Tensor head_inputs() const;  // Of that pass, for every row.
 
+  const Layer& layer() const { return layer_; }
+
  private:
   Tensor join();
   void join_whole(Tensor stream) const;

@@ -17,6 +17,7 @@ add_executable(abyssal_tests
   cache_test.cpp
   constraint_test.cpp
   decoder_test.cpp
+  disk_cache_test.cpp
   disk_experts_test.cpp
   draft_tuner_test.cpp
   engine_test.cpp
@@ -52,7 +53,7 @@ add_executable(abyssal_tests
 abyssal_merge_sources(abyssal_tests APART "allocation_counter|operations_test")
 target_include_directories(abyssal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(abyssal_tests PRIVATE abyssal::abyssal abyssal_json skip_log GTest::gtest_main)
-target_link_options(abyssal_tests PRIVATE -Wl,--wrap=pread)  # For faulty_disk.cpp.
+target_link_options(abyssal_tests PRIVATE -Wl,--wrap=pread,--wrap=pwrite)  # For faulty_disk.cpp.
 target_compile_options(abyssal_tests PRIVATE -O1)  # Builds in half the time.
 
 # Under the sanitizers, the stand-ins alone would take longer than all the rest.

@@ -4,12 +4,13 @@
 
 namespace abyssal {
 
-// While one of these lives, some of the library's reads fail. The linker sends them all here.
+// While one of these lives, some of the library's reads or writes fail. The linker sends them all
+// here.
 class FaultyDisk {
  public:
-  enum class Fault : uint8_t { kNone, kReadError, kNoDirectReads };
+  enum class Fault : uint8_t { kNone, kReadError, kNoDirectReads, kFull };
 
-  explicit FaultyDisk(Fault fault, int sound_reads = 0);  // So many succeed first.
+  explicit FaultyDisk(Fault fault, int sound_calls = 0);  // So many succeed first.
   FaultyDisk(FaultyDisk&&) = delete;
   ~FaultyDisk();
 

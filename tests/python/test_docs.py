@@ -40,6 +40,7 @@ def stand_ins(tmp_path_factory):
     file.add_vocabulary().write(folder / "model.gguf")
     return {
         r"MODEL|deepseek-ai/.*": DEMO_FOLDER,
+        r"~/\.cache/abyssal": folder / "prompts",
         r"CONVERTED|OUT|v2-lite|v3-q4": folder / "converted",
         r"FILE": folder / "text",
         r".*\.gguf": folder / "model.gguf",

@@ -30,7 +30,8 @@ OptionalModel = Annotated[str | None, _MODEL]
 def _option(name: str) -> Any:
     """The flag for an argument of `LLM`."""
     names = {"threads": ("--threads", "-t")}.get(name, ())
-    metavar = "SIZES" if "buckets" in name else "SIZE" if name == "memory" else None
+    metavars = {"memory": "SIZE", "disk_cache": "DIR", "disk_cache_size": "SIZE"}
+    metavar = "SIZES" if "buckets" in name else metavars.get(name)
     return Option(*names, help=ABOUT[name].help, metavar=metavar)
 
 
@@ -172,6 +173,8 @@ def _parse_draft_tokens(flag: str, typed: str) -> int | str:
 _TYPED_AS_TEXT: dict[str, Callable[[str, str], object]] = {
     "draft_tokens": _parse_draft_tokens,
     "memory": lambda _, typed: typed,
+    "disk_cache": lambda _, typed: typed,
+    "disk_cache_size": lambda _, typed: typed,
     "row_buckets": parse_integers,
     "page_buckets": parse_integers,
 }

@@ -1,7 +1,9 @@
 """From what a user calls a model to files on disk, and from those to an engine."""
 
+import atexit
 import logging
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,11 +45,19 @@ def model_folder(path: Path) -> Folder:
 def load_engine(path: Path, options: _core.Options) -> _core.Engine:
     with progress_bar("Loading", in_bytes=True) as report:
         engine = _core.Engine.load(path, options, report)
+    if options.disk_cache is not None:
+        atexit.register(_flush_if_alive, weakref.ref(engine))
     if engine.info.memory.disk_weights:
         logging.getLogger("abyssal").warning(
             "The model is larger than memory, so %s", streaming_of(engine.info)
         )
     return engine
+
+
+def _flush_if_alive(reference: weakref.ref[_core.Engine]) -> None:
+    """Its destructor would, but Python need not run that when it exits."""
+    if (engine := reference()) is not None:
+        engine.flush_disk_cache()
 
 
 def streaming_of(info: _core.ModelInfo) -> str:

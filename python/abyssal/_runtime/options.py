@@ -37,6 +37,13 @@ def _draft_count(name: str, value: object) -> int | None:
     return None
 
 
+def _folder(name: str, value: object) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise wrong(name, "the path of a folder", value)
+    return os.path.expanduser(path)
+
+
 @dataclass(frozen=True)
 class Arguments:
     model: Annotated[
@@ -81,6 +88,17 @@ class Arguments:
     prefix_cache: Annotated[
         bool, About("Reuse what earlier prompts computed. That can change rounding.", flag)
     ] = False
+    disk_cache: Annotated[
+        str | os.PathLike[str] | None,
+        About(
+            "A folder that keeps what prompts computed across restarts. It turns the prefix cache "
+            "on. Its files reveal the prompts.",
+            _optional(_folder),
+        ),
+    ] = None
+    disk_cache_size: Annotated[
+        int | str | None, About("The most that it may hold. By default 32GiB.", _optional(size))
+    ] = None
     experts: Annotated[
         str, About("With a GPU, where the routed experts are: auto, cpu or gpu.", text)
     ] = "auto"

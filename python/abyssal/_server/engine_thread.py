@@ -87,6 +87,10 @@ class EngineThread:
     def expert_reads(self) -> _core.ExpertReads:
         return self._engine.expert_reads
 
+    @property
+    def disk_cache_totals(self) -> _core.DiskCacheTotals:
+        return self._engine.disk_cache_totals
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         thread = threading.Thread(target=self._run, name="engine")

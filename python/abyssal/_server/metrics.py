@@ -56,6 +56,7 @@ class Metrics:
         yield _by_state("abyssal_places", "For running and queued sequences", places)
         yield CounterMetricFamily("abyssal_preemptions", "For lack of pages", now.preemptions)
         yield from _expert_reads(self._engine_thread.expert_reads)
+        yield from _disk_cache(self._engine_thread.disk_cache_totals)
 
 
 def _expert_reads(reads: _core.ExpertReads) -> Iterator[Metric]:
@@ -67,6 +68,18 @@ def _expert_reads(reads: _core.ExpertReads) -> Iterator[Metric]:
     yield CounterMetricFamily(
         "abyssal_expert_wait_seconds", "For the disk, with nothing to compute", reads.seconds_waited
     )
+
+
+def _disk_cache(totals: _core.DiskCacheTotals) -> Iterator[Metric]:
+    for name, description, value in (
+        ("restored_tokens", "Of prompts", totals.restored_tokens),
+        ("read_bytes", "Of sound entries", totals.read_bytes),
+        ("read_seconds", "Summed over restores", totals.read_seconds),
+        ("written_bytes", "Of new entries", totals.written_bytes),
+        ("damaged_entries", "They were removed", totals.damaged_entries),
+        ("failed_writes", "Pages that were not kept", totals.failed_writes),
+    ):
+        yield CounterMetricFamily(f"abyssal_disk_cache_{name}", description, value)
 
 
 def _by_state(name: str, description: str, values: dict[str, int]) -> Metric:

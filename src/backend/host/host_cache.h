@@ -32,6 +32,9 @@ class HostCache final : public KvCache {
       : KvCache(spec), layout_(spec), slots_(grid.page_tokens), grid_(grid) {}
 
   const RecordLayout& layout() const { return layout_; }
+  std::span<std::byte> page(int number) override {
+    return {grid_.data + number * grid_.page_stride, static_cast<size_t>(grid_.page_stride)};
+  }
 
   // A position counts records, not tokens.
   std::byte* record(const Segment& segment, int group, int position) const {

@@ -51,6 +51,11 @@ class HostIndexCache final : public IndexKeys {
     return {layout(), tile_with(pages, first)};
   }
 
+  std::span<std::byte> page(int number) override {
+    const int64_t bytes = layout().bytes() * tiles_per_page_;
+    return {memory_.data() + number * bytes, static_cast<size_t>(bytes)};
+  }
+
   // `scratch` has room for a key padded to 32.
   void write(const Segment& segment, int position, const float* key, float* scratch) const;
 

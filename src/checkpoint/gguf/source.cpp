@@ -199,6 +199,12 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
   return std::make_unique<HalfReader>(std::move(reader), *half, part.columns);
 }
 
+std::vector<const File*> Source::files() const {
+  std::vector<const File*> opened;
+  for (const File& file : archive_.files()) opened.push_back(&file);
+  return opened;
+}
+
 std::string Source::fingerprint() const {
   std::string text;
   for (const File& file : archive_.files()) {

@@ -14,6 +14,7 @@ class Source final : public WeightSource {
 
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
   std::string fingerprint() const override;
+  std::vector<const File*> files() const override;
 
  private:
   Archive archive_;
