@@ -64,9 +64,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     writer = abyssal.LLM(arguments.model, max_context=4096, draft_tokens=0)
-    source = locate_config(arguments.model)
-    if arguments.shape:
-        source = _core.Shape(arguments.shape, arguments.layers)
+    shape = arguments.shape and _core.Shape(arguments.shape, arguments.layers)
+    source = shape or locate_config(arguments.model)
     options = {"weights": arguments.weights, "max_context": 4096, "prefix_cache": True}
     engines = [
         _core.Engine.load(source, make_options(draft_tokens=drafts, **options))

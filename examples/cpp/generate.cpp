@@ -20,7 +20,8 @@ int main(int argc, char** argv) {
     while (!engine.idle()) {
       for (const abyssal::Event& event : engine.step()) {
         if (!event.token) throw abyssal::Error(event.error);
-        std::cout << *event.token << (engine.idle() ? '\n' : ' ') << std::flush;
+        const bool is_last = event.finish_reason != abyssal::FinishReason::kNone;
+        std::cout << *event.token << (is_last ? '\n' : ' ') << std::flush;
       }
     }
   } catch (const std::exception& error) {
