@@ -10,11 +10,11 @@ namespace {
 constexpr double kHopedAcceptance = 0.5;
 constexpr double kUnmeasuredCost = 0.3;
 constexpr double kLeastCost = 0.03;  // Noise can make a draft seem free.
-// The layer's verdicts fade over so many steps, and it is made to keep this many. So where its
-// drafts fail, it guesses about once in 64 steps.
-constexpr double kMemorySteps = 192;
-constexpr double kFewestVerdicts = 2.5;
-constexpr double kEnoughVerdicts = 12;  // Where they might pay.
+constexpr double kMemorySteps = 96;  // Over which the layer's verdicts fade.
+constexpr double kEnoughVerdicts = 12;
+// While its drafts fail, it keeps as many as this share of the time buys, but only a few.
+constexpr double kTimeForVerdicts = 0.005;
+constexpr double kFewVerdicts = 4;
 // A sequence's rows after which their cost is doubted, with few samples and with enough.
 constexpr int kFirstDoubt = 12;
 constexpr int kLaterDoubt = 128;
@@ -33,7 +33,7 @@ DraftTuner::Choice best_choice(std::span<const double> chances, double cost) {
 }  // namespace
 
 double DraftTuner::Cost::share() const {
-  if (count_ == 0) return kUnmeasuredCost;
+  if (count_ < 3) return kUnmeasuredCost;  // One may be far off.
   auto sorted = recent_;
   const size_t count = std::min(count_, sorted.size());
   std::ranges::sort(std::span(sorted).first(count));
@@ -48,7 +48,7 @@ DraftTuner::Costs& DraftTuner::costs_of(int sequences) {
 void DraftTuner::prepare(int sequences) {
   for (Odds& odds : odds_) odds.fade(kMemorySteps);
   Costs& costs = costs_of(sequences);
-  row_cost_ = costs.row.share();
+  row_cost_ = likely_row_cost_ = costs.row.share();
   drafting_cost_ = costs.drafting.share();
   // Only a change in the count of drafts makes a sample. So when the cost is old, drafts pause for
   // a step. If there are none, it is taken to be far lower, which starts any that might pay.
@@ -65,15 +65,24 @@ DraftTuner::Choice DraftTuner::choose_from_layer() const {
   std::array<double, kMaxDrafts> chances{};
   for (int place = 0; place < kMaxDrafts; ++place)
     chances[place] = odds_[place].chance(place == 0 ? kHopedAcceptance : chances[place - 1]);
-  return best_choice(chances, row_cost_ + drafting_cost_);
+  const Choice best = best_choice(chances, row_cost_ + drafting_cost_);
+  // A guess that is made anyway need only pay for its row.
+  const bool pays = chances[0] > likely_row_cost_ && odds_[0].verdicts() > 0;
+  return best.drafts == 0 && lacks_verdicts() && pays ? Choice{1} : best;
 }
 
 bool DraftTuner::lacks_verdicts() const {
   const double verdicts = odds_[0].verdicts();
+  if (verdicts >= kEnoughVerdicts) return false;
   const double error = 0.5 / std::sqrt(verdicts + 1);  // By which bad luck may have misled it.
-  return verdicts < kFewestVerdicts ||
-         (verdicts < kEnoughVerdicts &&
-          odds_[0].chance(kHopedAcceptance) + error > row_cost_ + drafting_cost_);
+  const double hope = last_stood_ ? 1 : odds_[0].chance(kHopedAcceptance) + error;
+  return hope > likely_row_cost_ + drafting_cost_ ||
+         verdicts < std::min(kMemorySteps * kTimeForVerdicts / drafting_cost_, kFewVerdicts);
+}
+
+void DraftTuner::record_verdict(int place, bool stood) {
+  odds_[place].record(stood);
+  if (place == 0) last_stood_ = stood;
 }
 
 void DraftTuner::record_step(int sequences, double drafts, double seconds) {

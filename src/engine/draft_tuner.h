@@ -30,7 +30,7 @@ class DraftTuner {
   // One pass of the draft layer, after that step.
   void record_drafting(double seconds);
   // A draft of the layer's at `place`, from 0, whose forerunners stood.
-  void record_verdict(int place, bool stood) { odds_[place].record(stood); }
+  void record_verdict(int place, bool stood);
 
  private:
   // As a share of a step without drafts: the median of the last few samples.
@@ -63,8 +63,10 @@ class DraftTuner {
 
   std::array<Costs, 8> costs_;  // For 1, 2 to 3, 4 to 7 sequences, and so on.
   std::array<Odds, kMaxDrafts> odds_;
+  bool last_stood_ = false;  // Of the layer's first drafts.
   Step last_;
-  double row_cost_ = 0;  // These two are for the step to come.
+  double row_cost_ = 0;         // These are for the step to come.
+  double likely_row_cost_ = 0;  // Without doubts.
   double drafting_cost_ = 0;
 };
 

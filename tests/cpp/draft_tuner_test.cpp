@@ -83,6 +83,17 @@ TEST(DraftTuner, FollowsAChangeOfTextOrOfBatch) {
   EXPECT_GT(share_of_best(tuner, {0.95, 0.3, 0.1}), 0.93);
 }
 
+TEST(DraftTuner, SoonFindsThatACheapLayerIsRightAgain) {
+  DraftTuner tuner;
+  share_of_best(tuner, {0, 0.35, 0.06});
+  EXPECT_GT(share_of_best(tuner, {0.88, 0.35, 0.06}, 1, 200), 0.93);
+}
+
+TEST(DraftTuner, LosesLittleWhereDraftsJustFailToPay) {
+  DraftTuner tuner;
+  EXPECT_GT(share_of_best(tuner, {0.89, 0.65, 0.25}), 0.97);
+}
+
 TEST(DraftTuner, FollowsAChangeOfCost) {
   DraftTuner tuner;
   for (const double row_cost : {0.1, 1.0, 0.1})
