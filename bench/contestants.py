@@ -103,33 +103,41 @@ class IkLlamaCpp(LlamaCpp):
         # These share a process, because loading takes longer than they do.
         plain = [each for each in workloads if each.depth == 0 and each.batch == 1]
         rates = self._bench(*self._settings(), *_sizes(*plain)) if plain else []
-        others = super().measure([each for each in workloads if each not in plain])
-        return dict(zip(plain, rates, strict=True)) | others
+        deep = [each for each in workloads if each.depth > 0]
+        others = super().measure([each for each in workloads if each.batch > 1])
+        return dict(zip(plain, rates, strict=True)) | self._sweep(deep) | others
+
+    def _sweep(self, workloads: list[Workload]) -> dict[Workload, float]:
+        """Goes to the greatest depth once, a whole prompt at a time, and decodes after each."""
+        program = self._program.with_name("llama-sweep-bench")
+        tokens = {"prefill": 512, "decode": 1} | {each.phase: each.tokens for each in workloads}
+        step = tokens["prefill"]
+        workloads = [each for each in workloads if each.depth % step == 0]
+        if not workloads or not program.is_file():
+            return {}
+        context = max(each.depth for each in workloads) + max(tokens.values())
+        sizes = ("-c", context, "-b", step, "-ub", step, "-n", tokens["decode"])
+        flags = (*sizes, "--output-format", "jsonl", *self._sibling_flags())
+        rates = self._run(program, r'"speed_(?:pp|tg)": ([\d.]+)', *flags)
+        return {
+            each: rates[each.depth // step * 2 + (each.phase == "decode")] for each in workloads
+        }
 
     def _settings(self) -> tuple[object, ...]:
         return ("-rtr", int(self.repacks), "-ctk", self.cache)
 
-    def _rate(self, workload: Workload) -> float | None:
-        tokens, depth, batch = workload.tokens, workload.depth, workload.batch
-        if batch > 1:  # The first of the two runs warms up.
-            sizes = ("-npp", 1, "-ntg", tokens, "-npl", f"{batch},{batch}")
-            eighth_column = r"(?m)^(?:\| +[\d.]+ ){7}\| +([\d.]+)"
-            context = ("-c", batch * (tokens + 1))
-            return self._sibling("llama-batched-bench", eighth_column, *sizes, *context)
-        if workload.phase == "decode":
-            return self._bench(*self._settings(), "-p", 0, "-n", 0, "-gp", f"{depth},{tokens}")[-1]
-        if depth % tokens != 0:  # The sweep goes a whole prompt at a time.
-            return None
-        sweep = ("-c", depth + tokens, "-b", tokens, "-ub", tokens, "--output-format", "jsonl")
-        at_depth = rf'"n_kv": {depth},.*"speed_pp": ([\d.]+)'
-        return self._sibling("llama-sweep-bench", at_depth, *sweep, "-n", 1)
+    def _sibling_flags(self) -> tuple[object, ...]:
+        return ("--no-mmap", *["-rtr"] * self.repacks, "-ctk", self.cache)
 
-    def _sibling(self, name: str, pattern: str, *flags: object) -> float | None:
-        program = self._program.with_name(name)
+    def _rate(self, workload: Workload) -> float | None:
+        program = self._program.with_name("llama-batched-bench")
         if not program.is_file():
             return None
-        repack = ["-rtr"] if self.repacks else []
-        return self._run(program, pattern, "--no-mmap", *repack, "-ctk", self.cache, *flags)[-1]
+        tokens, batch = workload.tokens, workload.batch
+        # The first of the two runs warms up.
+        sizes = ("-npp", 1, "-ntg", tokens, "-npl", f"{batch},{batch}", "-c", batch * (tokens + 1))
+        eighth_column = r"(?m)^(?:\| +[\d.]+ ){7}\| +([\d.]+)"
+        return self._run(program, eighth_column, *self._sibling_flags(), *sizes)[-1]
 
 
 class IkWithoutRepacking(IkLlamaCpp):
