@@ -114,6 +114,19 @@ def test_an_exit_writes_everything_and_a_forked_child_nothing(checkpoint, tmp_pa
     assert cached(model, tmp_path) == 192
 
 
+def test_a_key_keeps_its_prompts_wherever_it_stands_among_the_others(tmp_path):
+    def cached_for(keys, users):
+        flags = [part for key in keys for part in ("--api-key", key)]
+        with servers.serving("demo", "--disk-cache", tmp_path, *flags) as server:
+            for user in users:
+                server.http.headers["authorization"] = f"Bearer {user}"
+                usage = server.answer("/v1/completions", prompt=PROMPT, max_tokens=1)["usage"]
+                yield usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [*cached_for(("alice", "bob"), ["alice"])] == [0]
+    assert [*cached_for(("bob", "alice"), ["bob", "alice"])] == [0, 192]
+
+
 def test_a_server_that_was_killed_at_work_answers_as_before(tmp_path):
     def body(seed):
         prompt = checkpoints.random_tokens(200, seed)

@@ -278,6 +278,19 @@ def test_a_response_that_is_not_stored_for_this_key_is_an_error(stage, server):
     assert httpx.get(f"{server.url}{RESPONSES}/{own}").status_code == 401
 
 
+def test_a_stored_past_counts_as_a_body_while_it_is_answered():
+    prelude = "from abyssal._server import admission; admission.BODY_BYTES = 100_000"
+    unseen = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a" * 60_000}]}
+    items = [user("Hi?"), unseen | {"content": "So."}, assistant("Yes."), user("So?")]
+    with servers.serving("demo", prelude=prelude) as server:
+        past = respond(server, input=items, max_output_tokens=1)["id"]
+        body = {"previous_response_id": past, "max_output_tokens": 1}
+        assert "large" in error_message(
+            server.http.post(RESPONSES, json=body | {"input": items}), 429
+        )
+        assert respond(server, input="And?", **body)["id"]
+
+
 def test_a_conversation_cannot_outgrow_the_limits_of_a_body(server):
     unseen = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a" * 60_000}]}
     for items, cause in [([unseen], "too large"), ([user("?")] * 30, "items")]:

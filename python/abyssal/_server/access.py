@@ -1,5 +1,6 @@
 """Who may use the server: by the page that calls, the name that it calls, and its key."""
 
+import hashlib
 import hmac
 import ipaddress
 import re
@@ -56,6 +57,10 @@ class Access:
                 return matches.index(True) + 1
         message = "the API key is missing or wrong"
         raise ApiError(HTTPStatus.UNAUTHORIZED, message, code="invalid_api_key")
+
+    def salt_of(self, key_number: int | None) -> str:
+        """From the key itself, since a cache on disk outlives its place among the others."""
+        return hashlib.sha256(self._keys[key_number - 1]).hexdigest() if key_number else ""
 
 
 def _any_of(patterns: Sequence[str], literals: Sequence[str]) -> re.Pattern[str]:

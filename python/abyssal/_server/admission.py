@@ -62,7 +62,7 @@ class Admission:
             since = time.monotonic() - SLOW_BODY_SECONDS
             slow = (each for each in self._bodies if each.started < since and not each.has_body)
             if (oldest := next(slow, visit)) is visit:
-                message = "the server is reading too many large requests"
+                message = "the server holds too many large requests"
                 raise ApiError(HTTPStatus.TOO_MANY_REQUESTS, message, code="rate_limit_exceeded")
             oldest.interrupt(ApiError(HTTPStatus.REQUEST_TIMEOUT, "the body came too slowly"))
             self._body_bytes -= self._bodies.pop(oldest)

@@ -61,6 +61,8 @@ class Plan:
     choices: Sequence[Choice]
     writer: Writer
     streamed: bool
+    kept_bytes: int = 0
+    """Of JSON that the writer keeps to the end, beside the prompts."""
 
 
 class Exchange:

@@ -65,6 +65,7 @@ class Guard:
             self._access.check_caller(request.headers)
             if request.scope["path"] != "/health":
                 visit.key = self._access.key_number(request.headers)
+                visit.salt = self._access.salt_of(visit.key)
             await self._app(request.scope, receive, send)
         except ClientDisconnect:
             visit.outcome = "disconnected"

@@ -47,7 +47,9 @@ class Post(Response, Generic[_Body]):
                 async with visit.interruptible():
                     result = await self._prepare(request, visit, hold)
                 if isinstance(result, Plan):
-                    await Exchange(self._service, result, visit, hold, send).run()
+                    with self._service.admission.body(visit) as count:
+                        count(result.kept_bytes)
+                        await Exchange(self._service, result, visit, hold, send).run()
                     return
             await result(scope, receive, send)
         finally:
@@ -70,7 +72,7 @@ class Post(Response, Generic[_Body]):
             del body, plan
         if isinstance(handled, Plan):
             for choice in handled.choices:  # No client's salt can reach another key's pages.
-                choice.request.cache_salt = f"{visit.key}:{choice.request.cache_salt}"
+                choice.request.cache_salt = f"{visit.salt}:{choice.request.cache_salt}"
             if (guide := handled.choices[0].reader.guide) is not None:
                 await service.compiling.run(guide.size, guide.compile)
             return handled

@@ -13,6 +13,8 @@ from abyssal._runtime.completion import Completion
 class Visit:
     key: int | None = None
     """The number of its API key, from 1."""
+    salt = ""
+    """What keeps that key's cached prompts apart."""
     status: int | None = None
     outcome: str = ""
     first_token_seconds: float | None = None

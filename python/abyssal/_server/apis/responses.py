@@ -22,9 +22,11 @@ def plan(shelf: Shelf, service: Service, body: Body) -> object:
         conversation, callees = body.conversation(items)
         prompt = service.prompter.prepare(conversation, service.prompter.longest_prompt)
         choices = service.choices([prompt], 1, body.max_output_tokens, body.sampling())
-        keep = functools.partial(_keep, shelf, _packed(items) if body.store else None)
+        packed = _packed(items) if body.store else None
         settings = {"model": service.name} | body.repeated()
-        return Plan(choices, Writer(settings, choices[0].reader, callees, keep), body.stream)
+        keep = functools.partial(_keep, shelf, packed)
+        writer = Writer(settings, choices[0].reader, callees, keep)
+        return Plan(choices, writer, body.stream, len(packed or b"") + len(to_json(settings)))
 
     return _after_its_past(shelf, body, with_items)
 
