@@ -384,6 +384,7 @@ TEST_F(DiskCacheThreads, RestoresSurviveCancelsPausesAndPreemption) {
   }
   Options tight = options(24);
   tight.max_sequences = 3;
+  tight.draft_tokens = {};
   Engine engine = model.load(tight);
   engine.generate(requests);
   std::mt19937 random(1);

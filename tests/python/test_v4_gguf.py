@@ -143,7 +143,7 @@ def test_the_release_shows_in_a_name_or_in_dsparks_ratios(path, keys, file, is_0
 
 def test_a_file_of_0731_drafts_with_a_layer_that_it_was_given(path):
     llm = engines.load(gguf_files.build(NAME).write(path.with_name("V4-0731.gguf")))
-    assert llm.generate([TOKENS], 8)[0].drafts
+    assert len(llm.draft_logits(TOKENS)) == 3
 
 
 @pytest.mark.parametrize(
