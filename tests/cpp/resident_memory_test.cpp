@@ -14,6 +14,8 @@ int64_t resident_bytes() {
 TEST(ResidentMemory, HoldsEveryExpertOnceFromTheLoadOn) {
   if (resident_bytes() == 0) GTEST_SKIP() << "this system has no /proc/self/statm";
   const TinyCheckpoint model(R"({"n_routed_experts": 256, "moe_intermediate_size": 128})");
+  // The program's own code becomes resident on first use, and sanitizers make it large.
+  TinyCheckpoint().load(serving(2, 64)).generate({request_for(random_tokens(100, 1), 5)});
   const int64_t before = resident_bytes();
   Engine engine = model.load(serving(2, 64));
   const auto weights = static_cast<double>(engine.info().memory.weights);
