@@ -7,13 +7,9 @@ import tokenizers
 
 from abyssal._errors import Error
 from abyssal._models.files import File, read_model_text
+from abyssal._text import byte_level
 from abyssal._text.config import AddedToken, TokenizerConfig
 
-# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - {*_PRINTABLE}))
-}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_TEXT = 10_000
 
@@ -44,7 +40,7 @@ class JsonTokenizer:
 
     @functools.cached_property
     def token_bytes(self) -> list[bytes]:
-        spell = _byte_level_bytes if "ByteLevel" in self._decoders else _sentencepiece_bytes
+        spell = byte_level.bytes_of if "ByteLevel" in self._decoders else _sentencepiece_bytes
         pieces = self._rules.get_vocab(with_added_tokens=False).items()
         spelled = {token_id: spell(piece) for piece, token_id in pieces}
         spelled |= {token_id: token.content.encode() for token_id, token in self.added.items()}
@@ -68,7 +64,7 @@ class JsonTokenizer:
         if piece is None or (token in self.added and self.added[token].special):
             return None
         if "ByteLevel" in self._decoders:
-            return _byte_level_bytes(piece)
+            return byte_level.bytes_of(piece)
         if "ByteFallback" in self._decoders and not (spelled := _fallback_byte(piece)).isascii():
             return spelled
         # Such decoders drop the space that would start a text, so a second copy shows it.
@@ -107,13 +103,6 @@ def _decoder_types(rules: tokenizers.Tokenizer) -> set[str]:
         return set()
     stated = json.loads(rules.decoder.__getstate__())
     return {step["type"] for step in stated.get("decoders", [stated])}
-
-
-def _byte_level_bytes(piece: str) -> bytes:
-    try:
-        return bytes(_BYTE_OF[character] for character in piece)
-    except KeyError:
-        return piece.encode()
 
 
 def _fallback_byte(piece: str) -> bytes:
