@@ -8,6 +8,7 @@ import numpy as np
 
 import seeded
 import v4_tensors
+import v41_files
 from tensors import (
     INT4_GROUP,
     Tensor,
@@ -18,8 +19,8 @@ from tensors import (
     pack_int4,
     write_safetensors,
 )
-from v4_tensors import is_v4
-from variants import VARIANTS, Variant
+from v4_tensors import is_v4, is_v41
+from variants import DSPARK_VARIANTS, V41_VARIANTS, VARIANTS, Variant
 
 # Attention over near-equal scores averages mistakes away, so queries are enlarged.
 QUERY_GAINS = {"q_proj": 2.0, "q_b_proj": 2.0, "q_norm": 2.0}
@@ -37,9 +38,14 @@ class Checkpoint:
 
     def write(self, folder):
         config, tensors = self.config, self.tensors
-        if self.variant.multimodal:
-            config, tensors = _wrap_as_multimodal(config, tensors)
         folder.mkdir(parents=True, exist_ok=True)
+        if is_v41(config):
+            (folder / "tokenizer.json").write_text(json.dumps(v41_files.tokenizer(self)))
+            if self.variant.multimodal:
+                tensors = tensors | v41_files.image_tensors(config, tensors)
+            config = v41_files.nested(config)
+        elif self.variant.multimodal:
+            config, tensors = _wrap_as_multimodal(config, tensors)
         (folder / "config.json").write_text(json.dumps(config, indent=2))
         if self.variant.shards == 1:
             write_safetensors(folder / "model.safetensors", tensors)
@@ -49,8 +55,7 @@ class Checkpoint:
 
     def dequantized(self, draft_layer=False):
         """The same model in plain float32, without the tensors that an engine must skip."""
-        drafts = (f"model.layers.{self.config['num_hidden_layers']}.", v4_tensors.DRAFT_LAYER)
-        quantization = self.config.get("quantization_config")
+        drafts = (f"model.layers.{self.config['num_hidden_layers']}.", v4_tensors.DRAFT_LAYERS)
         floats, tables = {}, {}
         for name, tensor in self.tensors.items():
             stem, _, suffix = name.rpartition(".")
@@ -58,13 +63,13 @@ class Checkpoint:
                 continue
             if tensor.dtype == "F8_E4M3":
                 scales = self.tensors[f"{stem}.{_scale_suffix(self.config)}"]
-                floats[name] = dequantize_fp8(tensor, scales, quantization["weight_block_size"])
+                floats[name] = dequantize_fp8(tensor, scales, _fp8_block(self.config, stem))
             elif tensor.dtype == "I8":
                 floats[name] = dequantize_fp4(tensor, self.tensors[f"{stem}.scale"])
             elif suffix == "weight_packed":
                 scales = self.tensors[f"{stem}.weight_scale"]
                 floats[f"{stem}.weight"] = dequantize_int4(tensor, scales)
-            elif suffix in ("weight", "bias", ROUTER_BIAS):
+            elif suffix in ("weight", "bias", "q_weight", "k_weight", ROUTER_BIAS):
                 floats[name] = tensor.floats()
             elif is_v4(self.config) and suffix != "scale":
                 tables[name] = tensor
@@ -76,7 +81,7 @@ class Checkpoint:
 
 def build(name, leaves_out=lambda tensor: False, **config_changes):
     """The variant `name`. Its tensors follow any change of size, such as `vocab_size=300`."""
-    variant = VARIANTS[name]
+    variant = (VARIANTS | V41_VARIANTS | DSPARK_VARIANTS)[name]
     config = json.loads(json.dumps(variant.config | config_changes))
     tensors = {}
     for tensor_name, shape in v4_tensors.shapes(config) if is_v4(config) else _shapes(config):
@@ -185,7 +190,7 @@ def _draw(variant, config, name, shape):
     module = stem.rpartition(".")[2]
     gain = (QUERY_GAINS | variant.gains).get(module, 1.0)
     if is_v4(config) and suffix != "weight":
-        return {name: v4_tensors.draw_table(config, key, name, shape)}
+        return {name: v4_tensors.draw_table(config, key, name, shape, variant.dtype)}
     if suffix == ROUTER_BIAS:
         return {name: encode(0.1 * seeded.normal(key, shape), "F32")}
     if suffix == "bias":
@@ -195,7 +200,7 @@ def _draw(variant, config, name, shape):
 
     deviation = gain / math.sqrt(shape[1])
     quantization = config.get("quantization_config", {})
-    if config.get("expert_dtype") == "fp4" and ".experts." in name:
+    if v4_tensors.has_fp4_experts(config) and ".experts." in name:
         return v4_tensors.draw_fp4(key, stem, shape, deviation)
     in_fp8 = v4_tensors.IN_FP8.search(name) if is_v4(config) else module not in NEVER_FP8
     if quantization.get("quant_method") == "fp8" and in_fp8:
@@ -209,10 +214,15 @@ def _scale_suffix(config):
     return "scale" if is_v4(config) else "weight_scale_inv"
 
 
+def _fp8_block(config, stem):
+    rows, columns = config["quantization_config"]["weight_block_size"]
+    return (1 if stem.endswith("engram.embed") else rows), columns
+
+
 def _draw_fp8(key, stem, shape, deviation, config):
     quantization = config["quantization_config"]
     code_deviation = 140  # The tails reach E4M3's largest value.
-    block = quantization["weight_block_size"]
+    block = _fp8_block(config, stem)
     blocks = (math.ceil(shape[0] / block[0]), math.ceil(shape[1] / block[1]))
     scales = seeded.uniform(f"{key} scales", blocks, 0.5, 1.5) * deviation / code_deviation
     if in_powers := quantization.get("scale_fmt") == "ue8m0":

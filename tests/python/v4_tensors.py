@@ -1,4 +1,4 @@
-"""The tensors of DeepSeek V4, by the names and in the types that DeepSeek publishes."""
+"""The tensors of DeepSeek V4 and V4.1, by the names and in the types that DeepSeek publishes."""
 
 import math
 import re
@@ -8,14 +8,26 @@ import numpy as np
 import seeded
 from tensors import FP4_BLOCK, Tensor, encode, pack_fp4
 
+DRAFT_LAYERS = "mtp."
 DRAFT_LAYER = "mtp.0."
 IN_FP8 = re.compile(
-    r"(attn\.(wq_a|wkv|wo_a|wo_b)|wq_b|shared_experts\.w\d|[eh]_proj|\.experts\.\d+\.w\d)\.weight"
+    r"(attn\.(wq_a|wkv|wo_a|wo_b)|wq_b|shared_experts\.w\d|(e|h|main)_proj|\.experts\.\d+\.w\d"
+    r"|engram\.(embed|wkv))\.weight"
 )
 
 
 def is_v4(config):
-    return config["model_type"] == "deepseek_v4"
+    """V4.1 too."""
+    return config["model_type"] in ("deepseek_v4", "deepseek_v41")
+
+
+def is_v41(config):
+    return config["model_type"] == "deepseek_v41"
+
+
+def has_fp4_experts(config):
+    holder = config.get("quantization_config", {}) if is_v41(config) else config
+    return holder.get("expert_dtype") == "fp4"
 
 
 def shapes(config):
@@ -25,17 +37,21 @@ def shapes(config):
         yield from _under(f"layers.{layer}.", _layer_shapes(config, layer))
     yield from _last_shapes(config)
     yield "head.weight", (vocab, hidden)
-    if config["num_nextn_predict_layers"]:
+    if config.get("dspark_block_size"):
+        yield from _dspark_shapes(config)
+    elif config["num_nextn_predict_layers"]:
         for letter in "eh":
             yield f"{DRAFT_LAYER}{letter}norm.weight", (hidden,)
             yield f"{DRAFT_LAYER}{letter}_proj.weight", (hidden, hidden)
         yield from _under(DRAFT_LAYER, [*_layer_shapes(config, layers), *_last_shapes(config)])
 
 
-def draw_table(config, key, name, shape):
+def draw_table(config, key, name, shape, dtype):
     """One of the tensors that are not called "weight". Each is large enough to matter."""
     if name.endswith("tid2eid"):
         return Tensor("I64", _token_experts(key, shape, config["n_routed_experts"]))
+    if name.endswith(("q_weight", "k_weight")):
+        return encode(seeded.normal(key, shape), dtype)
     if name.endswith("_scale"):
         return encode(seeded.uniform(key, shape, 0.5, 1.5), "F32")
     deviations = {"bias": 0.2, "ape": 1.0, "sink": 2.0, "base": 2.0, "fn": shape[-1] ** -0.5}
@@ -73,8 +89,31 @@ def _stream_shapes(config, name, outputs, scales):
 
 
 def _last_shapes(config):
-    yield from _stream_shapes(config, "head", config["hc_mult"], 1)
+    if not is_v41(config):
+        yield from _stream_shapes(config, "head", config["hc_mult"], 1)
     yield "norm.weight", (config["hidden_size"],)
+
+
+def _dspark_shapes(config):
+    hidden, rank = config["hidden_size"], config["dspark_markov_rank"]
+    yield (
+        f"{DRAFT_LAYER}main_proj.weight",
+        (hidden, hidden * len(config["dspark_target_layer_ids"])),
+    )
+    yield f"{DRAFT_LAYER}main_norm.weight", (hidden,)
+    own = config | {
+        "n_routed_experts": config.get("dspark_n_routed_experts", config["n_routed_experts"])
+    }
+    # V4's `num_nextn_predict_layers` does not count them.
+    for stage, layer in enumerate(
+        range(config["num_hidden_layers"], len(config["compress_ratios"]))
+    ):
+        prefix = f"{DRAFT_LAYERS}{stage}."
+        yield from _under(prefix, _layer_shapes(own, layer))
+    yield from _under(prefix, _last_shapes(config))
+    for factor in ("embed", "head") if is_v41(config) else ("markov_w1", "markov_w2"):
+        yield f"{prefix}markov_head.{factor}.weight", (config["vocab_size"], rank)
+    yield f"{prefix}confidence_head.proj.weight", (1, hidden + rank)
 
 
 def _layer_shapes(config, layer):
@@ -83,6 +122,18 @@ def _layer_shapes(config, layer):
         yield from _stream_shapes(config, branch, (2 + streams) * streams, 3)
         yield f"{branch}_norm.weight", (config["hidden_size"],)
         yield from _under(f"{branch}.", branch_shapes(config, layer))
+    if layer in config.get("engram_layer_ids", ()):
+        yield from _under("engram.", _engram_shapes(config, layer))
+
+
+def _engram_shapes(config, layer):
+    hidden, streams, width = config["hidden_size"], config["hc_mult"], config["engram_head_dim"]
+    rows = config["engram_num_embeddings"][config["engram_layer_ids"].index(layer)]
+    rows_read = (config["engram_max_ngram_size"] - 1) * config["engram_n_heads"]
+    yield "embed.weight", (rows, width)
+    yield "wkv.weight", ((streams + 1) * hidden, rows_read * width)
+    yield "q_weight", (streams, hidden)
+    yield "k_weight", (streams, hidden)
 
 
 def _attention_shapes(config, layer):
@@ -96,13 +147,36 @@ def _attention_shapes(config, layer):
     yield "attn_sink", (heads,)
     yield "wo_a.weight", (grouped, heads * width // config["o_groups"])
     yield "wo_b.weight", (hidden, grouped)
-    if ratio := config["compress_ratios"][layer]:
-        yield from _under("compressor.", _compressor_shapes(hidden, ratio, width))
+    yield from (_shared_entry_shapes if is_v41(config) else _own_entry_shapes)(config, layer)
+
+
+def _own_entry_shapes(config, layer):
+    hidden, ratio = config["hidden_size"], config["compress_ratios"][layer]
+    if ratio:
+        yield from _under("compressor.", _compressor_shapes(hidden, ratio, config["head_dim"]))
     if ratio == 4:
-        heads, width = config["index_n_heads"], config["index_head_dim"]
+        width = config["index_head_dim"]
         yield from _under("indexer.compressor.", _compressor_shapes(hidden, ratio, width))
-        yield "indexer.wq_b.weight", (heads * width, rank)
-        yield "indexer.weights_proj.weight", (heads, hidden)
+        yield from _index_query_shapes(config)
+
+
+def _shared_entry_shapes(config, layer):
+    hidden, width = config["hidden_size"], config["head_dim"]
+    if layer in config["kv_source_layer_ids"]:
+        yield "compressor.wkv.weight", (width, hidden)
+        if config["compress_ratios"][layer] > 1:
+            yield "compressor.wgate.weight", (width, hidden)
+        yield "compressor.norm.weight", (width,)
+        yield "indexer.wk.weight", (config["index_head_dim"], width)
+        yield "indexer.k_norm.weight", (config["index_head_dim"],)
+    if layer in config["index_source_layer_ids"]:
+        yield from _index_query_shapes(config)
+
+
+def _index_query_shapes(config):
+    heads = config["index_n_heads"]
+    yield "indexer.wq_b.weight", (heads * config["index_head_dim"], config["q_lora_rank"])
+    yield "indexer.weights_proj.weight", (heads, config["hidden_size"])
 
 
 def _compressor_shapes(hidden, ratio, width):
@@ -117,7 +191,7 @@ def _expert_shapes(config, layer):
     hidden, width = config["hidden_size"], config["moe_intermediate_size"]
     experts = config["n_routed_experts"]
     yield "gate.weight", (experts, hidden)
-    if layer < config["num_hash_layers"]:
+    if layer < config.get("num_hash_layers", 0):
         yield "gate.tid2eid", (config["vocab_size"], config["num_experts_per_tok"])
     else:
         yield "gate.bias", (experts,)

@@ -1,6 +1,6 @@
 """Tiny models, each with the config keys and the storage of a published one.
 
-After a change here, run tests/golden/generate.py.
+After a change here, run the scripts in tests/golden.
 """
 
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ class Variant:
     config: dict
     dtype: str = "BF16"  # Of the tensors that are not quantised.
     shards: int = 1  # More than one comes with an index.
-    multimodal: bool = False  # Wrapped as Kimi K2.5 is.
+    multimodal: bool = False  # Wrapped as Kimi K2.5 is, or with V4.1's tensors for images.
     gains: dict = field(default_factory=dict)  # Enlarges weights, by the last part of their names.
     tokens: int = 80  # In the golden sequence. A cache page holds 64.
     seed: int = 0  # Chosen so that no routing decision in the golden sequence is close.
@@ -228,6 +228,82 @@ V4 = without(COMMON, "intermediate_size") | {
 # The sequence holds two entries at 128:1, and runs into a second page.
 V4_TRAITS = {"gains": {"kv_norm": 2.0, "w1": 6.0, "w3": 6.0, "w2": 0.04}, "tokens": 300}
 
+# No constant has its usual value.
+AWKWARD_V4 = {
+    "vocab_size": 99,
+    "hidden_size": 37,
+    "num_attention_heads": 6,
+    "head_dim": 20,
+    "qk_rope_head_dim": 10,
+    "q_lora_rank": 27,
+    "o_groups": 3,
+    "o_lora_rank": 13,
+    "sliding_window": 45,
+    "index_n_heads": 23,
+    "index_head_dim": 18,
+    "index_topk": 11,
+    "n_routed_experts": 7,
+    "moe_intermediate_size": 21,
+    "routed_scaling_factor": 2.5,
+    "swiglu_limit": 7.0,
+    "hc_mult": 3,
+    "hc_sinkhorn_iters": 3,
+    "hc_eps": 0.01,
+    "rms_norm_eps": 1e-3,
+    "rope_theta": 5000,
+    "compress_rope_theta": 40000.0,
+    "rope_scaling": yarn(8, beta_fast=16, beta_slow=2, original_max_position_embeddings=512),
+    "max_position_embeddings": 4096,
+}
+
+# Flat here, and nested when written. Layers 3, 6 and 8 reuse a selection, and 7 and 9 only select.
+V41 = without(V4, "num_hash_layers", "torch_dtype") | {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "dtype": "bfloat16",
+    "pad_token_id": 2,
+    "num_hidden_layers": 10,
+    "compress_ratios": [0, 0, 2, 2, 2, 1, 1, 1, 1, 1],
+    "kv_source_layer_ids": [2, 4, 5],
+    "index_source_layer_ids": [2, 4, 5, 7, 9],
+    "candidate_source_layer_id": 5,
+    "candidate_topk_blocks": 4,
+    "candidate_block_size": 8,
+    "engram_layer_ids": [1, 4],
+    "engram_num_embeddings": [2586, 5668],  # The sums of each layer's primes.
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 53,
+    "engram_n_heads": 8,
+    "engram_head_dim": 8,
+    "engram_pad_token_id": 2,
+    "engram_compressed_vocab_size": 70,
+    "num_nextn_predict_layers": 0,
+    "rms_norm_eps": 1e-20,
+    "rope_scaling": without(V4["rope_scaling"], "type") | {"rope_type": "yarn"},
+}
+
+# Nothing normalises a head's query. Entries are as large as records, and Engram's rows as streams.
+V41_TRAITS = V4_TRAITS | {"gains": V4_TRAITS["gains"] | {"q_norm": 1.0, "norm": 2.0, "embed": 4.0}}
+
+DSPARK = {"dspark_block_size": 5, "dspark_noise_token_id": 93, "dspark_markov_rank": 16}
+
+V41_DSPARK = (
+    V41
+    | DSPARK
+    | {
+        "num_hidden_layers": 6,
+        "compress_ratios": [0, 2, 2, 2, 1, 1, 0, 0, 0],
+        "kv_source_layer_ids": [1, 3, 4],
+        "index_source_layer_ids": [1, 3, 4, 5],
+        "candidate_source_layer_id": 4,
+        "engram_layer_ids": [1, 2],
+        "num_nextn_predict_layers": 3,
+        "dspark_target_layer_ids": [3, 4, 5],
+        "dspark_n_routed_experts": 6,
+        "dspark_num_experts_per_tok": 2,
+    }
+)
+
 GLM5 = GLM | {
     "architectures": ["GlmMoeDsaForCausalLM"],
     "model_type": "glm_moe_dsa",
@@ -413,39 +489,14 @@ VARIANTS = {
         shards=3,
         **V4_TRAITS,
     ),
-    # Its layers begin as Pro's do. No constant has its usual value.
+    # Its layers begin as Pro's do.
     "awkward-v4": Variant(
         V4
+        | AWKWARD_V4
         | {
             "num_hidden_layers": 5,
             "compress_ratios": [128, 128, 4, 128, 4, 0],
             "num_hash_layers": 3,
-            "vocab_size": 99,
-            "hidden_size": 37,
-            "num_attention_heads": 6,
-            "head_dim": 20,
-            "qk_rope_head_dim": 10,
-            "q_lora_rank": 27,
-            "o_groups": 3,
-            "o_lora_rank": 13,
-            "sliding_window": 45,
-            "index_n_heads": 23,
-            "index_head_dim": 18,
-            "index_topk": 11,
-            "n_routed_experts": 7,
-            "moe_intermediate_size": 21,
-            "routed_scaling_factor": 2.5,
-            "swiglu_limit": 7.0,
-            "hc_mult": 3,
-            "hc_sinkhorn_iters": 3,
-            "hc_eps": 0.01,
-            "rms_norm_eps": 1e-3,
-            "rope_theta": 5000,
-            "compress_rope_theta": 40000.0,
-            "rope_scaling": yarn(
-                8, beta_fast=16, beta_slow=2, original_max_position_embeddings=512
-            ),
-            "max_position_embeddings": 4096,
             "torch_dtype": "float32",
         },
         dtype="F32",
@@ -453,6 +504,69 @@ VARIANTS = {
     ),
     "long-mla": Variant(V3 | heads(2) | {"num_hidden_layers": 2}, tokens=1200),
     "long-gqa": Variant(LLAMA | {"hidden_size": 64, "num_attention_heads": 4}, tokens=1200),
+}
+V41_VARIANTS = {
+    "deepseek-v4.1": Variant(V41, shards=2, **V41_TRAITS),
+    "deepseek-v4.1-fp4": Variant(
+        V41_DSPARK
+        | {
+            "hidden_size": 96,
+            "num_attention_heads": 2,
+            "head_dim": 128,
+            "qk_rope_head_dim": 64,
+            "o_groups": 2,
+            "o_lora_rank": 32,
+            "index_head_dim": 64,
+            "n_routed_experts": 5,
+            "moe_intermediate_size": 64,
+            "dspark_n_routed_experts": 4,
+            "engram_num_embeddings": [384, 552],
+            "engram_n_heads": 2,
+            "engram_head_dim": 64,
+            "quantization_config": without(
+                block_fp8(32, 32, scale_fmt="ue8m0", expert_dtype="fp4"), "fmt"
+            ),
+        },
+        shards=3,
+        multimodal=True,
+        **V41_TRAITS,
+    ),
+    # At times, its candidates are just as many as a selection takes.
+    "awkward-v4.1": Variant(
+        V41
+        | AWKWARD_V4
+        | {
+            "num_hidden_layers": 8,
+            "compress_ratios": [0, 2, 2, 2, 1, 1, 1, 1],
+            "kv_source_layer_ids": [1, 2, 4],
+            "index_source_layer_ids": [1, 2, 4, 5, 7],
+            "candidate_source_layer_id": 4,
+            "candidate_topk_blocks": 3,
+            "candidate_block_size": 5,
+            "engram_layer_ids": [2, 7],
+            "engram_num_embeddings": [630, 834],
+            "engram_max_ngram_size": 3,
+            "engram_vocab_size": 90,
+            "engram_n_heads": 3,
+            "engram_head_dim": 11,
+            "engram_pad_token_id": 40,
+            "engram_compressed_vocab_size": 61,
+            "rope_scaling": without(AWKWARD_V4["rope_scaling"], "type") | {"rope_type": "yarn"},
+            "dtype": "float32",
+        },
+        dtype="F32",
+        **V41_TRAITS,
+    ),
+}
+DSPARK_VARIANTS = {
+    "deepseek-v4-dspark": Variant(
+        V4
+        | DSPARK
+        | {"compress_ratios": [0, 4, 128, 4, 0, 0, 0], "dspark_target_layer_ids": [1, 2, 3]},
+        shards=2,
+        **V4_TRAITS,
+    ),
+    "deepseek-v4.1-dspark": Variant(V41_DSPARK, shards=2, **V41_TRAITS),
 }
 V4_VARIANTS = ("deepseek-v4", "deepseek-v4-fp4", "awkward-v4")
 # As published, their 4-bit experts multiply activations that are rounded to 8 bits.
