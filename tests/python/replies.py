@@ -6,7 +6,7 @@ import pytest
 
 from abyssal._chat.json_calls import KIMI, QWEN, R1, V31
 from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
-from abyssal._chat.tagged_calls import DSML_V4, DSML_V32, GLM
+from abyssal._chat.tagged_calls import DSML_V4, DSML_V32, DSML_V41, GLM
 from abyssal._chat.tools import make_offer
 
 
@@ -36,16 +36,16 @@ def kimi(calls):
     return "<|tool_calls_section_begin|>" + "".join(written) + "<|tool_calls_section_end|>"
 
 
-def dsml(calls, block="function_calls"):
+def dsml(calls, block="function_calls", tag="｜DSML｜"):
     def parameter(key, value):
         is_string = to_json(isinstance(value, str))
-        opening = f'<｜DSML｜parameter name="{key}" string="{is_string}">'
-        return f"{opening}{bare(value)}</｜DSML｜parameter>"
+        opening = f'<{tag}parameter name="{key}" string="{is_string}">'
+        return f"{opening}{bare(value)}</{tag}parameter>"
 
     written = (
-        f'<｜DSML｜invoke name="{name}">\n'
+        f'<{tag}invoke name="{name}">\n'
         + "\n".join(parameter(*pair) for pair in arguments.items())
-        + "\n</｜DSML｜invoke>\n"
+        + f"\n</{tag}invoke>\n"
         for name, arguments in calls
     )
     return f"\n\n<｜DSML｜{block}>\n" + "".join(written) + f"</｜DSML｜{block}>"
@@ -53,6 +53,10 @@ def dsml(calls, block="function_calls"):
 
 def dsml_v4(calls):
     return dsml(calls, "tool_calls")
+
+
+def dsml_v41(calls):
+    return dsml(calls, " calls", "｜DSML｜ ")
 
 
 def glm(calls):
@@ -87,10 +91,11 @@ SYNTAXES = pytest.mark.parametrize(
         (KIMI, kimi),
         (DSML_V32, dsml),
         (DSML_V4, dsml_v4),
+        (DSML_V41, dsml_v41),
         (GLM, glm),
         (QWEN, qwen),
     ],
-    ids=["r1", "v3.1", "kimi", "v3.2", "v4", "glm", "qwen"],
+    ids=["r1", "v3.1", "kimi", "v3.2", "v4", "v4.1", "glm", "qwen"],
 )
 PROPERTIES = {
     "text": {"type": "string"},

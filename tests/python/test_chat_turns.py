@@ -21,12 +21,12 @@ from texts import ASSISTANT, EOS, EOS_ID, USER, assistant, user
 REWRITTEN = 40
 
 
-@pytest.fixture(scope="module", params=["built-in", "v4", *TEMPLATES])
+@pytest.fixture(scope="module", params=["built-in", "v4", "v4.1", *TEMPLATES])
 def prompter(request, tmp_path_factory):
     if request.param == "built-in":
         return prompter_of(abyssal.LLM(threads=1))
-    if request.param == "v4":
-        return v4_models.prompter(tmp_path_factory.mktemp("v4"))
+    if config := {"v4": v4_models.JULY, "v4.1": v4_models.V41}.get(request.param):
+        return v4_models.prompter(tmp_path_factory.mktemp("v4"), config)
     template = published(request.getfixturevalue("published_data"), request.param)
     return prompter_of(load(tmp_path_factory.mktemp("family"), template))
 
@@ -85,7 +85,7 @@ def test_so_many_turns_keep_their_reasoning(prompter):
     messages = [*turns[0], *turns[1], *turns[2][:3]]
     seen = [marks(shown(prompter, messages, kept_turns=count)) for count in (1, 2, 9, None)]
     assert seen[2:] == ["012" if seen[0] else ""] * 2  # Some templates never show it.
-    if "｜DSML｜tool_calls" in shown(prompter, messages):  # With tools, V4 forgets nothing.
+    if "<tool_result>" in shown(prompter, messages):  # With tools, V4 and V4.1 forget nothing.
         assert seen[:2] == ["012"] * 2
     else:
         assert seen[:2] in (["2", "12"], ["", ""], ["12", "12"])  # One forgets only the first.

@@ -9,6 +9,7 @@ import checkpoints
 
 BOS = "<｜begin▁of▁sentence｜>"
 EOS = "<｜end▁of▁sentence｜>"
+SYSTEM = "<｜System｜>"
 USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
 BOS_ID, EOS_ID = 0, 1

@@ -1,4 +1,4 @@
-"""Models with DeepSeek V4's prompt format."""
+"""Models with DeepSeek V4's prompt format, or V4.1's."""
 
 import json
 
@@ -8,9 +8,11 @@ from abyssal import _core
 from abyssal._chat.prompter import Prompter
 from abyssal._models.loading import DEMO_FOLDER
 from abyssal._runtime.options import make_options
+from variants import DSPARK
 
 APRIL = {"model_type": "deepseek_v4"}
-JULY = APRIL | {"dspark_block_size": 5}
+JULY = APRIL | DSPARK | {"dspark_target_layer_ids": [1]}
+V41 = {"model_type": "deepseek_v41"}
 _TAGS = "<think></think>｜DSML｜<｜latest_reminder｜><｜action｜><｜title｜>"
 
 
@@ -28,7 +30,7 @@ def text_side(folder):
 
 def prompter(folder, config=JULY, **tokenizer_config):
     tokenizer = texts.write_tokenizer(folder, **{"chat_template": None} | tokenizer_config)
-    tokenizer.add_tokens(families.TAG.findall(_TAGS))
+    tokenizer.add_tokens([*families.TAG.findall(_TAGS), texts.SYSTEM])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
     return text_side(folder)

@@ -29,7 +29,7 @@ class Conversation:
     strict_schema: bool = True
     """Refuse a schema with keywords that cannot be enforced."""
     thinking: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | int | None = None
     """Unless a switch says otherwise, "none" turns thinking off, and any other turns it on."""
     reasoning_budget: int | None = None
     """In tokens, with the closing tag."""
@@ -65,7 +65,9 @@ class Composer:
 
         text = self._render(messages, variables, conversation)
         if conversation.continue_final_message:
-            tail = text[-len(messages[-1]["content"]) - len(THINK + "\n") :]
+            thought = messages[-1].get("reasoning_content") or ""
+            begun = messages[-1]["content"] or (thought if text.endswith(thought) else "")
+            tail = text[-len(begun) - len(THINK + "\n") :]
         else:
             text += self._end_of_thinking(text) if variables.get("thinking") is False else ""
             tail = text.rstrip()[-len(END_THINK) :]

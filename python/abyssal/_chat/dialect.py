@@ -10,12 +10,12 @@ from typing import Any
 
 from abyssal._chat.json_calls import KIMI, QWEN, R1, V31, JsonCalls
 from abyssal._chat.syntax import Syntax
-from abyssal._chat.tagged_calls import DSML_V4, DSML_V32, GLM
+from abyssal._chat.tagged_calls import DSML_V4, DSML_V32, DSML_V41, GLM
 from abyssal._chat.tools import Tool
 from abyssal._errors import Error
 from abyssal._text.template import ChatTemplate
 
-SYNTAXES: tuple[Syntax, ...] = (R1, V31, KIMI, DSML_V32, DSML_V4, GLM, QWEN)
+SYNTAXES: tuple[Syntax, ...] = (R1, V31, KIMI, DSML_V32, DSML_V4, DSML_V41, GLM, QWEN)
 
 _QUESTION, _DESCRIPTION = "Probing question", "Probing description"
 _KEY, _VALUE = "key", "value"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from abyssal._errors import Error
 from abyssal._text.template import ChatTemplate
-from abyssal._text.v4_format import RESULT
+from abyssal._text.v4_turns import RESULT
 
 THINKING_SWITCHES = ("thinking", "enable_thinking")
 _ON = dict.fromkeys(THINKING_SWITCHES, True)
@@ -103,9 +103,9 @@ class Habits:
     def drops_role(self, role: str) -> bool:
         return self._drops({"role": role, "content": _PROBE})
 
-    def nearest_effort(self, asked: str) -> str:
+    def nearest_effort(self, asked: str | int) -> str | int:
         """The next level up that the template names, if it takes `asked` for one higher still."""
-        if asked not in _EFFORTS:
+        if not isinstance(asked, str) or asked not in _EFFORTS:
             return asked
         if asked not in self._efforts:
             named = [

@@ -10,7 +10,7 @@ from abyssal._chat.json_calls import QWEN, R1
 from abyssal._chat.markdown import Markdown
 from abyssal._chat.scanner import Reading, Scanner, Trimmed
 from abyssal._chat.syntax import LONGEST_HEAD, Syntax, Written
-from abyssal._chat.tagged_calls import GLM
+from abyssal._chat.tagged_calls import DSML_V4, DSML_V41, GLM
 from abyssal._chat.tools import Offer
 from abyssal._text.tags import END_THINK, THINK
 
@@ -49,6 +49,7 @@ class ReplyParser:
         # A distil of R1 may fall back on Qwen's syntax, and GLM's has the same outer tags.
         self._syntaxes = [format.syntax] if format.syntax else []
         self._syntaxes += [QWEN] if format.syntax in (R1, GLM) else []
+        self._syntaxes += [DSML_V4] if format.syntax is DSML_V41 else []  # Without the spaces.
         self._thought, self._answer = Markdown(), Markdown()
         self._has_answer = False
         self._openers = tuple({opener for each in self._syntaxes for opener in each.openers})

@@ -23,7 +23,7 @@ from abyssal._chat.grammar import Grammar, literal
 from abyssal._chat.json_calls import call_of, json_body
 from abyssal._chat.syntax import GAP, NAME, Written, after_closing, after_space
 from abyssal._chat.tools import Tool
-from abyssal._text import v4_format, v32_format
+from abyssal._text import v4_format, v32_format, v41_format
 from abyssal._text.dsml import Elements
 from abyssal._text.tags import MARKUP
 
@@ -109,11 +109,11 @@ class Dsml(_Tagged):
     markers = (MARKUP,)
     openers = (trigger,)
     _AFTER_VALUE = re.compile(rf"\n|\s*(?:</?{MARKUP}|\Z)")
-    _BLOCK = re.compile(rf"<({MARKUP}(?:function|tool)_calls)>")
+    _BLOCK = re.compile(rf"<({MARKUP}(?:function_|tool_| )calls)>")
 
     def __init__(self, elements: Elements) -> None:
         calls, invoke, parameter = elements.calls, elements.invoke, elements.parameter
-        self.head = re.compile(rf'(?:<{MARKUP}\w{{1,32}}>{GAP})?<{invoke} name="{NAME}"{GAP}/?>')
+        self.head = re.compile(rf'(?:<{MARKUP} ?\w{{1,32}}>{GAP})?<{invoke} name="{NAME}"{GAP}/?>')
         self._OPENING, self._CLOSING = f"<{calls}>", f"</{calls}>"
         self._BEGIN, self._END = f'<{invoke} name="', f"</{invoke}>"
         self._KEY, self._VALUE_END = f'<{parameter} name="', f"</{parameter}>"
@@ -200,7 +200,10 @@ class Glm(_Tagged):
         return f"{key} ({' | '.join(filter(None, [text, value.as_json(self._VALUE_END)]))})"
 
 
-DSML_V32, DSML_V4, GLM = Dsml(v32_format.ELEMENTS), Dsml(v4_format.ELEMENTS), Glm()
+DSML_V32 = Dsml(v32_format.ELEMENTS)
+DSML_V4 = Dsml(v4_format.ELEMENTS)
+DSML_V41 = Dsml(v41_format.ELEMENTS)
+GLM = Glm()
 
 
 class _Value:

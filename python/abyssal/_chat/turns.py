@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from abyssal._chat.habits import Habits
 from abyssal._chat.history import Message, with_joined_parts
-from abyssal._text.v4_format import END_RESULT, RESULT
+from abyssal._text.v4_turns import END_RESULT, RESULT
 
 _NOTE_TAG = "<system-message>"
 

@@ -1,17 +1,19 @@
 """Lets a prompt format that is published as code take a template's variables."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from abyssal._arguments import flag, wrong
 from abyssal._errors import Error
 from abyssal._models.files import Folder, read_json_object
-from abyssal._text import v4_format, v32_format
+from abyssal._text import v4_format, v32_format, v41_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
+from abyssal._text.dsml import Message
 from abyssal._text.tags import BOS, MARKUP
 
 Variables = Mapping[str, Any]
+_Render = Callable[[Sequence[Message], Variables, bool, bool], str]
 
 
 def built_in_format(folder: Folder, template: str) -> Callable[[Variables], str] | None:
@@ -23,9 +25,14 @@ def built_in_format(folder: Folder, template: str) -> Callable[[Variables], str]
     model_type = config.get("model_type")
     if model_type == "deepseek_v32" and not template:
         return functools.partial(_v32, _defaults(folder))
-    # The templates in GGUF files imitate V4's format, and some lose its reasoning or its effort.
-    if model_type == "deepseek_v4" and (not template or MARKUP in template):
-        return functools.partial(_v4, v4_format.release_of(config, template), _defaults(folder))
+    # The templates in GGUF files imitate these formats, and some lose reasoning, effort or tags.
+    if template and MARKUP not in template:
+        return None
+    if model_type == "deepseek_v4":
+        render = functools.partial(v4_format.render, v4_format.release_of(config, template))
+        return functools.partial(_v4, render, _defaults(folder))
+    if model_type in ("deepseek_v41", "deepseek_v41_text"):
+        return functools.partial(_v4, v41_format.render, _defaults(folder))
     return None
 
 
@@ -34,11 +41,11 @@ def _v32(defaults: Variables, variables: Variables) -> str:
     return v32_format.render(variables["messages"], variables["tools"], thinking, _opens(variables))
 
 
-def _v4(release: v4_format.Release, defaults: Variables, variables: Variables) -> str:
+def _v4(render: _Render, defaults: Variables, variables: Variables) -> str:
     thinking, opens = _thinks(variables, defaults, usually=True), _opens(variables)
     effort = variables.get("reasoning_effort", defaults.get("reasoning_effort"))
     variables = {**variables, "reasoning_effort": effort}
-    return v4_format.render(release, variables["messages"], variables, thinking, opens)
+    return render(variables["messages"], variables, thinking, opens)
 
 
 def _defaults(folder: Folder) -> Variables:

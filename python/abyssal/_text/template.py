@@ -10,10 +10,9 @@ from abyssal._models.files import File, Folder, read_json_object, read_model_tex
 from abyssal._sandbox.pool import Pool, SandboxError
 from abyssal._text.built_in import built_in_format
 from abyssal._text.config import CONFIG_FILE, read_tokenizer_config
+from abyssal._text.tags import OPEN_END
 
 _JINJA_FILE = "chat_template.jinja"
-# Appended to an open message, to find its end in the prompt.
-_END_MARK = "ABYSSAL_END_OF_OPEN_MESSAGE"
 
 
 class ChatTemplate:
@@ -49,8 +48,8 @@ class ChatTemplate:
             return self._write(variables)
 
         final = conversation[-1]
-        final["content"] = text("the content to continue", final.get("content")) + _END_MARK + " "
-        prompt, mark, rest = self._write(variables).rpartition(_END_MARK)
+        final["content"] = text("the content to continue", final.get("content")) + OPEN_END + " "
+        prompt, mark, rest = self._write(variables).rpartition(OPEN_END)
         if not mark:
             raise Error(f"{self._origin}: the chat template drops the message to continue")
         trims_messages = not rest.startswith(" ")
