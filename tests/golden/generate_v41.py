@@ -101,7 +101,6 @@ def write_golden(name, checkpoint, model):
         if effect < LEAST_EFFECT:
             raise SystemExit(f"{name} hardly depends on {mechanism}")
     golden.Golden(tokens, positions, logits, golden.weights_digest(checkpoint)).save(name)
-    return tokens
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""The logits that transformers gave for each variant, and the measure of distance from them."""
+"""The logits that an oracle gave for each variant, and the measure of distance from them."""
 
 import hashlib
 from pathlib import Path
@@ -25,6 +25,11 @@ DRAFTING_VARIANTS = (
 # The shortest, one whose drafts turn sparse, one whose drafts start a new page, and a long one.
 DRAFTED_LENGTHS = (2, 8, 64, 75)
 
+DSPARK_FILE = FOLDER / "dspark.npz"
+DSPARK_DRAFTING_VARIANTS = ("deepseek-v4-dspark", "deepseek-v4.1-dspark", "deepseek-v4.1-fp4")
+# A block that crosses a page, those around the first full window, and two after greedy tokens.
+DSPARK_LENGTHS = (3, 8, 62, 128, 129, 130, 200, 277, 290)
+
 
 class Golden(NamedTuple):
     tokens: list[int]
@@ -49,6 +54,17 @@ def load_drafts(name):
     """Tokens, and the logits [lengths, drafts, vocabulary] after that many of them."""
     with np.load(DRAFTS_FILE) as file:
         return file[f"{name} tokens"].tolist(), file[f"{name} logits"]
+
+
+def load_blocks(name):
+    """DSpark's greedy blocks after each of `DSPARK_LENGTHS` tokens of the golden sequence.
+
+    Returns tokens [lengths, rows], logits with the Markov bias [lengths, rows, vocabulary], and
+    confidences before the sigmoid [lengths, rows].
+    """
+    with np.load(DSPARK_FILE) as file:
+        logits = file[f"{name} logits"]
+        return logits.argmax(-1), logits, file[f"{name} confidences"]
 
 
 def relative_errors(actual, expected):
