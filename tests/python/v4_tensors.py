@@ -37,7 +37,7 @@ def shapes(config):
         yield from _under(f"layers.{layer}.", _layer_shapes(config, layer))
     yield from _last_shapes(config)
     yield "head.weight", (vocab, hidden)
-    if config.get("dspark_block_size"):
+    if config.get("dspark_target_layer_ids"):
         yield from _dspark_shapes(config)
     elif config["num_nextn_predict_layers"]:
         for letter in "eh":
