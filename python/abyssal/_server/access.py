@@ -33,7 +33,7 @@ class Access:
     def check_caller(self, headers: Headers) -> None:
         # A browser lets any page send a request to this machine, if not read the answer.
         origin = headers.get("origin")
-        if origin is not None and not self.origins.fullmatch(origin):
+        if origin is not None and not (self.origins.fullmatch(origin) or _is_own_page(headers)):
             message = "pages of this origin may not use the server: see --allow-origin"
             raise ApiError(HTTPStatus.FORBIDDEN, message, code="foreign_origin")
         # It even lets it read, if the page's own name has been pointed at this machine.
@@ -61,6 +61,13 @@ class Access:
     def salt_of(self, key_number: int | None) -> str:
         """From the key itself, since a cache on disk outlives its place among the others."""
         return hashlib.sha256(self._keys[key_number - 1]).hexdigest() if key_number else ""
+
+
+def _is_own_page(headers: Headers) -> bool:
+    """A proxy may change `Host`, but a browser sends `Sec-Fetch-Site` only over HTTPS."""
+    host = headers.get("host", "")
+    is_same_host = headers["origin"] in (f"http://{host}", f"https://{host}")
+    return is_same_host or headers.get("sec-fetch-site") == "same-origin"
 
 
 def _any_of(patterns: Sequence[str], literals: Sequence[str]) -> re.Pattern[str]:

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from abyssal._server import bodies
+from abyssal._server import bodies, page
 from abyssal._server.access import Access
 from abyssal._server.apis import (
     anthropic_messages,
@@ -60,11 +60,13 @@ def make_app(service: Service, access: Access) -> FastAPI:
     post("/tokenize", tokens.TokenizeBody, tokens.tokenize)
     post("/detokenize", tokens.DetokenizeBody, tokens.detokenize)
     _add_responses(app, service)
+    for path in page.FILES:
+        app.add_api_route(path, page.respond, methods=["GET", "HEAD"])
 
     @app.get("/v1/models")
     async def models() -> Response:
-        page = {"has_more": False, "first_id": service.name, "last_id": service.name}
-        return json_response({"object": "list", "data": [_model_card(service)]} | page)
+        paging = {"has_more": False, "first_id": service.name, "last_id": service.name}
+        return json_response({"object": "list", "data": [_model_card(service)]} | paging)
 
     @app.get("/v1/models/{name:path}")
     async def model() -> Response:

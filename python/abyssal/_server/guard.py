@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from abyssal._errors import Error
+from abyssal._server import page
 from abyssal._server.access import Access
 from abyssal._server.encoding import json_response
 from abyssal._server.errors import ApiError
@@ -15,7 +16,9 @@ from abyssal._server.log import logger
 from abyssal._server.service import Service
 from abyssal._server.visit import Visit
 
-_POLLED = ("/health", "/metrics")
+# The page must load before it can ask for a key.
+_WITHOUT_KEY = {"/health", *page.FILES}
+_QUIET = {"/metrics", *_WITHOUT_KEY}
 
 
 def error_response(request: Request, error: ApiError) -> Response:
@@ -55,7 +58,7 @@ class Guard:
                 visit.outcome = refusal.name
                 if visit.status is None:
                     await error_response(request, refusal)(scope, receive, send_counted)
-        if scope["path"] not in _POLLED or visit.status != HTTPStatus.OK:
+        if scope["path"] not in _QUIET or visit.status != HTTPStatus.OK:
             logger.info("%s %s %s", request.method[:10], quote(scope["path"][:60]), visit.summary())
 
     async def _pass_on(
@@ -63,7 +66,7 @@ class Guard:
     ) -> ApiError | None:
         try:
             self._access.check_caller(request.headers)
-            if request.scope["path"] != "/health":
+            if request.scope["path"] not in _WITHOUT_KEY:
                 visit.key = self._access.key_number(request.headers)
                 visit.salt = self._access.salt_of(visit.key)
             await self._app(request.scope, receive, send)
