@@ -33,9 +33,9 @@ ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLE
 
 BUILDS := $(addprefix build-,dev sanitize threads arm stand-in fuzz)
 
-.PHONY: all run environment $(BUILDS) test test-cpp test-python test-sanitize test-threads test-oracle test-torch \
-        test-mpi test-arm test-cuda test-cuda-torch cuda-package gpu-bench test-install fuzz lint lint-cpp \
-        lint-python format bench bench-scaling bench-torch clean
+.PHONY: all run environment $(BUILDS) test test-cpp test-python test-sanitize test-threads test-oracle test-page \
+        test-torch test-mpi test-arm test-cuda test-cuda-torch cuda-package gpu-bench test-install fuzz lint \
+        lint-cpp lint-python format bench bench-scaling bench-torch clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
 
@@ -45,7 +45,7 @@ run: all
 	$(BIN)/abyssal generate $(if $(MODEL),"$(MODEL)" --weights q4) --temperature 0 --max-tokens 200 -p "$(PROMPT)"
 
 # What every target would otherwise install as it goes.
-environment: $(addprefix $(STAMPS)/group-,build test lint bench oracle training cute)
+environment: $(addprefix $(STAMPS)/group-,build test lint bench oracle training cute browser)
 
 $(BUILDS): build-%: $(STAMPS)/group-build
 	cmake --preset $* $(if $(filter arm,$*),$(ARM_FLAGS),$(CMAKE_FLAGS))
@@ -75,6 +75,10 @@ fuzz: build-fuzz
 # Compares token ids with transformers, and downloads a small model from the hub.
 test-oracle: all $(STAMPS)/group-test $(STAMPS)/group-oracle $(STAMPS)/group-bench
 	$(BIN)/pytest -m oracle
+
+# The chat page. Needs `chromium` on the PATH.
+test-page: all $(STAMPS)/group-test $(STAMPS)/group-browser
+	$(BIN)/pytest -o addopts= tests/python/with_browser
 
 # PyTorch devices, `abyssal.ops` and the training script.
 WITH_TORCH = ABYSSAL_SITE_PACKAGES=$(SITE_PACKAGES) PYTHONPATH=$(CURDIR)/tests/python/with_torch/site $(TORCH_PYTHON)

@@ -23,8 +23,15 @@ venv/bin/abyssal generate model -p hello --weights q4 --max-tokens 8 --ignore-eo
   server=$!
   trap 'kill "$server"' EXIT
   read -r -t 120 _ _ url <&3 # "Serving at URL", on loopback.
-  no_proxy='*' venv/bin/python -c \
-    'import httpx, sys; print(httpx.get(sys.argv[1]).text)' "$url/health" | grep '"status":"ok"'
+  get() {
+    no_proxy='*' venv/bin/python -c 'import httpx, sys
+with httpx.Client() as http:
+    for url in sys.argv[1:]: print(http.get(url).raise_for_status().text)' "${@/#/$url/}"
+  }
+  get health | grep '"status":"ok"'
+  get "" | grep '<title>abyssal</title>'
+  mapfile -t files < <(git -C "$repository/python/abyssal/_server" ls-tree --name-only HEAD static/)
+  get "${files[@]/static\/index.html/}" | grep 'export function drawMarkdown'
 )
 
 echo "== The C++ library, and a program that finds it"
