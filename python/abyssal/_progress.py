@@ -16,14 +16,16 @@ _REDRAW_SECONDS = 0.25
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(
+    label: str, in_bytes: bool = False, at_once: bool = False
+) -> Iterator[Callable[[int, int], None] | None]:
     """Gives a function to call with the work done and its total, or None if nobody would see."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
 
     bar: Progress | None = None
-    drawn_at = time.monotonic()
+    drawn_at = time.monotonic() - (_REDRAW_SECONDS if at_once else 0)
 
     def report(done: int, total: int) -> None:
         nonlocal bar, drawn_at

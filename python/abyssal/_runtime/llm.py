@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, Unpack, get_type_hints
 
-from abyssal import _arguments
+from abyssal import _arguments, _core
 from abyssal._chat.composer import Conversation
 from abyssal._chat.prompter import Prompt as PreparedPrompt
 from abyssal._chat.prompter import Prompter
@@ -253,6 +253,10 @@ class LLM:
 def prompter_of(llm: LLM) -> Prompter:
     """For the commands, which need a reply's format as well as its prompt."""
     return llm._prompter
+
+
+def info_of(llm: LLM) -> _core.ModelInfo:
+    return llm._engine.info
 
 
 def _switches(thinking: object, effort: object, is_open: object, parses: object) -> dict[str, Any]:

@@ -64,7 +64,11 @@ class SharedEngine:
     def fill(self, handle: RequestHandle) -> None:
         """Runs steps until `handle` has an event."""
         while not handle.inbox:
-            self._in_turn(lambda: self._step_for(handle))
+            self.step(handle)
+
+    def step(self, handle: RequestHandle) -> None:
+        """Runs one step, unless `handle` has an event."""
+        self._in_turn(lambda: self._step_for(handle))
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         return self._in_turn(lambda: self._engine.logits(tokens))
@@ -133,3 +137,6 @@ class RequestHandle:
     def wait(self) -> None:
         """Until the inbox has an event."""
         self._engine.fill(self)
+
+    def step(self) -> None:
+        self._engine.step(self)

@@ -60,6 +60,16 @@ class Stream(Iterator[str]):
         self.close()
 
 
+def is_ready(stream: Stream) -> bool:
+    """Whether a piece can be read without waiting for the engine."""
+    return bool(stream._handle.inbox) and not stream._handle.closed
+
+
+def step(stream: Stream) -> None:
+    """For a caller that has something to do between the steps of a long prompt."""
+    stream._handle.step()
+
+
 def run_to_end(stream: Stream) -> Completion:
     for _ in stream:
         pass
