@@ -14,8 +14,9 @@ def command_line(*arguments):
 
 
 def run(*arguments, stdin="", env=OFFLINE):
+    given = stdin if isinstance(stdin, bytes) else stdin.encode()
     result = subprocess.run(
-        command_line(*arguments), input=stdin.encode(), capture_output=True, env=os.environ | env
+        command_line(*arguments), input=given, capture_output=True, env=os.environ | env
     )
     # Decoded here, because text mode would translate a model's carriage returns.
     result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()

@@ -71,6 +71,7 @@ def test_generating_imports_no_heavy_library(folder):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "tokenizers" in imported
     assert not imported & {"numpy", "rich", "pydantic", "huggingface_hub", "torch", "transformers"}
+    assert not imported & {"prompt_toolkit", "markdown_it"}
 
 
 def test_chat_remembers_until_it_is_cleared(folder, llm):
@@ -152,8 +153,8 @@ def test_ctrl_c_is_quiet(talking):
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        ((), 2, "--prompt or --token-ids"),
-        (("-p", "a", "--token-ids", "5"), 2, "--prompt or --token-ids"),
+        ((), 2, "there is no prompt"),
+        (("-p", "a", "--token-ids", "5"), 2, "a prompt or --token-ids"),
         (("--token-ids", "5,x"), 2, "--token-ids"),
         (("-p", "a", "--top-k", "many"), 2, "--top-k"),
         (("-p", "a", "--tempreature", "1"), 2, "--tempreature"),

@@ -125,7 +125,9 @@ def test_tags_of_reasoning_and_calls_are_text_though_marked_as_control(tmp_path)
     kinds = [3, 3, 1, 1, 1, 3, *[3] * len(tags)]
     path = write(tmp_path, token_list=tokens, token_types=kinds, token_merges=["a b"])
     assert engines.load(path).detokenize(range(len(tokens))) == "abab" + "".join(tags)
-    printed = output_of("generate", path, "-p", "ab", "--logit-bias", "6=100", "-n", 2)
+    printed = output_of(
+        "generate", path, "-p", "ab", "--logit-bias", "6=100", "-n", 2, "--ignore-eos"
+    )
     assert printed == "</think></think>\n"
 
 

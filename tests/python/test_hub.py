@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -14,7 +15,7 @@ import gguf_files
 import texts
 from abyssal._models.hub_gguf import _shards
 from abyssal._models.hub_name import HubName, parse_hub_name
-from commands import json_of, refusal_of
+from commands import json_of, output_of, refusal_of
 
 NAME = "owner/model"
 COMMIT = "c0ffee" + "0" * 34
@@ -128,6 +129,11 @@ def test_info_downloads_only_the_config(hub, env):
     offline = env | {"HF_HUB_OFFLINE": "1"}
     assert "not wholly in the hub's cache" in refusal_of("generate", NAME, *PROMPT, env=offline)
 
+    assert json_of("list", env=env) == []
+    weights = Path(output_of("pull", NAME, env=env).strip()).glob("*.safetensors")
+    size = sum(path.stat().st_size for path in weights)
+    assert json_of("list", env=env) == [{"name": NAME, "bytes": size}]
+
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
@@ -185,6 +191,8 @@ def test_a_gguf_model_is_chosen_by_its_type(hub, gguf_hub, env, tmp_path, monkey
     expected = json_of("generate", tmp_path / "Q4_K_M", *PROMPT)["token_ids"]
     assert json_of("generate", f"{NAME}:q4_k_m", *PROMPT, env=env)["token_ids"] == expected
     assert hub.downloaded == gguf_hub
+    size = sum(len(hub.files[name]) for name in gguf_hub)
+    assert json_of("list", env=env) == [{"name": f"{NAME}/{min(gguf_hub)}", "bytes": size}]
 
     monkeypatch.setitem(globals(), "COMMIT", "1" * 40)
     hub.downloaded.clear()

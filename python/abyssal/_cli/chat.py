@@ -1,16 +1,21 @@
 import contextlib
+import signal
 import sys
+import termios
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated
 
-from abyssal._chat.reply import ReplyFormat, ReplyParser, assemble
+from typer import Option
+
 from abyssal._cli import flags
-from abyssal._cli.output import print_error, print_note
+from abyssal._cli.chatting import commands, grammar
+from abyssal._cli.chatting.session import Session
+from abyssal._cli.output import print_note, print_warning, takes_escapes
 from abyssal._cli.rank_flags import RankFlags
-from abyssal._cli.replies import model_or_demo, print_reply
+from abyssal._cli.replies import model_or_demo
+from abyssal._cli.text_input import MOST_TEXT, STANDARD_INPUT, read_lines
 from abyssal._errors import Error
-from abyssal._runtime.completion import Completion
-from abyssal._runtime.llm import LLM, prompter_of
+from abyssal._models.loading import DEMO_NAME
 from abyssal._runtime.options import Arguments
 
 
@@ -18,70 +23,97 @@ def chat(
     model: flags.OptionalModel = None,
     *,
     template: flags.TemplateFlags,
+    markdown: Annotated[bool, Option(help="Lay replies out on a terminal.")] = True,
+    history: Annotated[
+        bool, Option(envvar="ABYSSAL_HISTORY", help="Keep what you type for the next chat.")
+    ] = True,
     sampling: flags.SamplingFlags,
     engine: Arguments = flags.REUSING_PREFIXES,
     spread: RankFlags,
 ) -> None:
     """Hold a conversation.
 
-    Each line is a message. /clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.
+    /help lists its commands and keys, and Ctrl-D leaves. From a pipe, each line is a message.
     """
     engine = spread.start(engine)
     llm = flags.load(model_or_demo(model), engine)
     if not llm.has_chat_template:
         raise Error(f"{model} has no chat template: use `abyssal generate` to continue a text")
-    print_note("/clear starts afresh, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
-
-    interactive = sys.stdin.isatty()
-    turns: list[dict[str, Any]] = []
-    for line in _typed_lines() if interactive else _piped_lines():
-        if line == "/exit":
+    template.warn_if_unheeded(llm)
+    shows_markdown = markdown and takes_escapes(sys.stdout)
+    session = Session(llm, model, template, sampling, sys.stdin.isatty(), shows_markdown)
+    if session.is_interactive:
+        _converse(session, history)
+        return
+    for text in _piped_texts():
+        _act(session, text)
+        if session.is_over:
             return
-        if line == "/clear":
-            turns.clear()
+
+
+def _act(session: Session, text: str) -> None:
+    if isinstance(meant := grammar.parse(text), grammar.Order):
+        commands.obey(session, meant)
+    elif meant:
+        session.ask(meant)
+
+
+def _converse(session: Session, keeps_history: bool) -> None:
+    from abyssal._cli.chatting.editor import typed_texts  # Slow to import.
+
+    print_note(f"{session.model or DEMO_NAME}, with a context of {session.llm.max_context} tokens")
+    with _noting_ctrl_c(session), _unechoed():
+        for text in filter(str.strip, typed_texts(commands.COMMANDS, keeps_history)):
+            session.is_interrupted = False
+            try:
+                _act(session, text)
+            except Error as error:
+                print_warning(f"Error: {error}")
+            if session.is_over:
+                return
+            print_note("")
+
+
+@contextlib.contextmanager
+def _noting_ctrl_c(session: Session) -> Iterator[None]:
+    """An exception could come between any two lines, and so lose the conversation."""
+
+    def note(*_: object) -> None:
+        session.is_interrupted = True
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@contextlib.contextmanager
+def _unechoed() -> Iterator[None]:
+    """Keys that are pressed during a reply wait for the editor, and don't spoil its rows."""
+    before = termios.tcgetattr(sys.stdin)
+    quiet = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # It has hung up.
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+def _piped_texts() -> Iterator[str]:
+    lines = read_lines(STANDARD_INPUT)
+    for line in lines:
+        if line.strip() != grammar.QUOTES:
+            yield line
             continue
-        if not line:
-            continue
-
-        question = {"role": "user", "content": line}
-        try:
-            prompt = template.prompt(llm, [*turns, question])
-            stream = sampling.stream(llm, prompt.tokens)
-        except Error as error:
-            if not interactive:
-                raise
-            print_error(str(error))
-            continue
-        try:
-            print_reply(llm, stream.completion.prompt_token_ids, stream, model)
-        except KeyboardInterrupt:
-            if not interactive:
-                raise
-            stream.close()
-        reply = stream.completion
-        if len(reply.prompt_token_ids) + len(reply.token_ids) >= llm.max_context:
-            print_note("The context is full: /clear starts afresh.")
-        turns += [question, _message(llm, reply, prompt.format or ReplyFormat())]
-
-
-def _message(llm: LLM, reply: Completion, format: ReplyFormat) -> dict[str, Any]:
-    """With its reasoning apart, so that a thought that was cut off is not taken for an answer."""
-    is_finished = not prompter_of(llm).stop_ids.isdisjoint(reply.token_ids[-1:])
-    parser = ReplyParser(format)
-    parser.push(reply.text, "finished" if is_finished else "cut")
-    return assemble(parser.deltas, "")
-
-
-def _typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  Importing it gives `input` editing and history.
-    with contextlib.suppress(EOFError):
-        while True:
-            yield input("> ").strip()
-    print()
-
-
-def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
-        # Bytes that are not UTF-8 become surrogates, which the tokenizer's check then names.
-        yield line.decode("utf-8-sig", "surrogateescape").strip()
+        block, size = [line], 0
+        for inner in lines:
+            block.append(inner)
+            if (size := size + len(inner) + 1) > MOST_TEXT:
+                raise Error(f"a message is longer than the limit of {MOST_TEXT:,} characters")
+            if inner.rstrip() == grammar.QUOTES:
+                break
+        else:
+            raise Error(f"standard input ends before the line that closes {grammar.QUOTES}")
+        yield "\n".join(block)

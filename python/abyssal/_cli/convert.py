@@ -32,6 +32,8 @@ def convert(
     *models, out = paths
     if len(models) != (shape.shape is None) or not out:
         raise flags.UsageError("give MODEL and OUT, or --shape and OUT")
+    if out.rstrip("/").lower().endswith(".gguf"):
+        raise flags.UsageError(f"convert writes a folder, not GGUF: name it {Path(out).stem!r}")
     options = make_options(
         weights=weights,
         threads=threads,

@@ -8,8 +8,8 @@ from abyssal import _core
 from abyssal._arguments import INT32_MAX
 from abyssal._cli import flags
 from abyssal._cli.output import fields_of, print_facts, print_json
+from abyssal._cli.text_input import read_text
 from abyssal._errors import Error
-from abyssal._models.files import read_text
 from abyssal._models.loading import load_engine, locate_config, locate_to_run, model_folder
 from abyssal._progress import progress_bar
 from abyssal._runtime.options import Arguments, with_formats
@@ -21,7 +21,7 @@ from abyssal._units import format_bytes
 def evaluate(
     model: flags.Model,
     *,
-    text: Annotated[str, Option(metavar="FILE", help="UTF-8 text to score.")],
+    text: Annotated[str, Option(metavar="FILE", help="UTF-8 text to score. - is standard input.")],
     window: Annotated[int, Option(min=2, max=INT32_MAX, help="Tokens scored together.")] = 512,
     max_tokens: Annotated[
         int | None, Option(min=2, max=INT32_MAX, help="Score only the text's start.")
@@ -42,7 +42,7 @@ def evaluate(
     """
     if reference is not None and reference_weights == "none":
         raise flags.UsageError("--reference does not go with --reference-weights none")
-    content = read_text(Path(text))
+    content = read_text(text, limit=None)
     options = engine.options()
     options.draft_tokens = 0  # Nothing is generated.
     if options.max_context is None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from typer import Argument, Option
 from abyssal import _arguments, _core
 from abyssal._chat.composer import Conversation
 from abyssal._chat.prompter import Prompt
+from abyssal._cli.output import print_warning
 from abyssal._runtime.llm import LLM, prompter_of
 from abyssal._runtime.options import ABOUT, Arguments
 from abyssal._runtime.request import make_request, stop_strings
@@ -27,8 +29,17 @@ Model = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 
 
+def _token_count(typed: str) -> int:
+    """Contexts come in powers of two, so 32k is 32768."""
+    if not (parts := re.fullmatch(r"([+-]?[0-9]{1,30})([km]?)", typed.strip().lower())):
+        raise typer.BadParameter(f"{typed!r} is not a count, such as 4096 or 32k")
+    return int(parts[1]) * {"": 1, "k": 1 << 10, "m": 1 << 20}[parts[2]]
+
+
 def _option(name: str) -> Any:
     """The flag for an argument of `LLM`."""
+    if name == "max_context":
+        return Option(help=ABOUT[name].help, metavar="COUNT", parser=_token_count)
     names = {"threads": ("--threads", "-t")}.get(name, ())
     metavars = {"memory": "SIZE", "disk_cache": "DIR", "disk_cache_size": "SIZE"}
     metavar = "SIZES" if "buckets" in name else metavars.get(name)
@@ -59,7 +70,14 @@ class SamplingFlags:
     """The arguments of `LLM.generate`."""
 
     max_tokens: Annotated[
-        int | None, Option("--max-tokens", "-n", help="By default, until the model stops.")
+        int | None,
+        Option(
+            "--max-tokens",
+            "-n",
+            metavar="COUNT",
+            parser=_token_count,
+            help="By default, until the model stops.",
+        ),
     ] = None
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
     top_k: Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")] = None
@@ -95,14 +113,24 @@ class SamplingFlags:
         return keywords
 
 
+def user_message(text: str) -> dict[str, Any]:
+    return {"role": "user", "content": text}
+
+
 @dataclass(frozen=True)
 class TemplateFlags:
     system: Annotated[str | None, Option(help="A system message.")] = None
+    think: Annotated[
+        bool | None,
+        Option(
+            "--think/--no-think", help="Reason before answering. By default, as the model does."
+        ),
+    ] = None
     reasoning_effort: Annotated[
         str | None, Option(metavar="LEVEL", help="Such as low, high or max. none is no reasoning.")
     ] = None
     template_args: Annotated[
-        str | None, Option(metavar="JSON", help='For the chat template: {"thinking": true}.')
+        str | None, Option(metavar="JSON", help="More variables for the chat template.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -111,9 +139,22 @@ class TemplateFlags:
     def prompt(self, llm: LLM, turns: list[dict[str, Any]]) -> Prompt:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         conversation = Conversation(
-            system + turns, reasoning_effort=self.reasoning_effort, template_args=self._arguments()
+            system + turns,
+            thinking=self.think,
+            reasoning_effort=self.reasoning_effort,
+            template_args=self._arguments(),
         )
         return prompter_of(llm).render(conversation, prompter_of(llm).longest_prompt)
+
+    def reasons(self, llm: LLM) -> bool:
+        format = dataclasses.replace(self, system=None).prompt(llm, [user_message("?")]).format
+        return format is not None and format.reasoning != "none"
+
+    def warn_if_unheeded(self, llm: LLM) -> None:
+        if self.think is not None and self.reasons(llm) != self.think:
+            print_warning(
+                f"This model's reasoning can't be turned {'on' if self.think else 'off'}."
+            )
 
     def _arguments(self) -> dict[str, object]:
         try:

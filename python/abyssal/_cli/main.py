@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 from abyssal import __version__
-from abyssal._cli import bench, chat, check, convert, evaluate, generate, info, launcher, serve
+from abyssal._cli import (
+    bench,
+    chat,
+    check,
+    convert,
+    downloads,
+    evaluate,
+    generate,
+    info,
+    launcher,
+    serve,
+    spellings,
+)
 from abyssal._cli.flags import with_flag_groups
 from abyssal._cli.output import print_error
 from abyssal._errors import Error
@@ -16,6 +28,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "generate": generate.generate,
     "chat": chat.chat,
     "serve": serve.serve,
+    "pull": downloads.pull,
+    "list": downloads.list_models,
     "convert": convert.convert,
     "info": info.info,
     "eval": evaluate.evaluate,
@@ -62,6 +76,7 @@ def _prepare_streams() -> None:
 
 def _make_app() -> typer.Typer:
     app = typer.Typer(
+        cls=spellings.Group,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -69,7 +84,7 @@ def _make_app() -> typer.Typer:
     )
     app.callback()(_abyssal)
     for name, command in _COMMANDS.items():
-        app.command(name)(with_flag_groups(command))
+        app.command(name, cls=spellings.Command)(with_flag_groups(command))
     return app
 
 

@@ -48,7 +48,7 @@ def serve(
     engine: Arguments = flags.REUSING_PREFIXES,
     spread: RankFlags,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs over HTTP.
+    """Serve a chat page, and OpenAI's and Anthropic's APIs.
 
     Once it is ready, it prints its address and the commands that start coding agents on it.
     Without MODEL, a small demonstration model answers.
@@ -94,7 +94,7 @@ def _greeting(url: str, name: str, context: int, needs_key: bool) -> str:
     note = f", with a key in ${KEY_VARIABLE}" if needs_key else ""
     commands = agent_commands(url, name, context, needs_key).items()
     recipes = (f"\n{agent}{note}:\n  {command}\n" for agent, command in commands)
-    return f"Serving at {url}\n{''.join(recipes)}"
+    return f"Serving at {url}\nTo chat in a browser, open {url}/\n{''.join(recipes)}"
 
 
 def _keys(given: list[str], file: str | None) -> list[str]:

@@ -190,18 +190,19 @@ def test_a_chat_that_loses_a_rank_says_so_and_restores_the_terminal(tmp_path):
     before = termios.tcgetattr(terminal)
     line = command_line("chat", "demo", "--ignore-eos", "-t", 1, "--ranks", 2)
     streams = {"stdin": terminal, "stdout": terminal, "stderr": subprocess.PIPE}
+    environment = {"TMPDIR": str(tmp_path), "TERM": "xterm", "ABYSSAL_HISTORY": "0"}
 
     def read_until(text):
         seen = b""
         while text not in seen:
             seen += os.read(keyboard, 4096)
 
-    with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)}, **streams) as chat:
+    with subprocess.Popen(line, env=os.environ | environment, **streams) as chat:
         read_until(b"> ")
         os.write(keyboard, f"{SUM}\n".encode())
         read_until(b"Ones")
         chat.send_signal(signal.SIGINT)  # It stops only the reply.
-        read_until(b"\n> ")
+        read_until(b"Send a message")
         os.kill(jobs.process_of_rank(1, str(tmp_path)), signal.SIGKILL)
         assert b"rank 1" in chat.stderr.read()
     assert (chat.returncode, termios.tcgetattr(terminal)) == (1, before)
