@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import shutil
 import sys
 
@@ -44,9 +45,31 @@ def test_info_needs_only_the_config(folder, tmp_path):
 
 
 def test_info_describes_a_shape_in_words():
-    printed = output_of("info", "--shape", "deepseek-v2-lite", "--layers", 8)
+    printed = output_of("info", "--shape", "deepseek-v2-lite", "--layers", 8, "--weights", "q4")
+    assert re.match(r"Runs here +yes, .*\nSpeed +up to about [\d.]+ tokens/s", printed)
     for fact in ("8 layers", "MLA, 16 heads", "6 of 64", "Peak memory", "q4", "32768 tokens"):
         assert fact in printed
+
+
+def verdict_of(*arguments):
+    lines = output_of("info", *arguments).partition("\n\n")[0].splitlines()
+    return dict(re.split("  +", line) for line in lines)
+
+
+def test_info_says_first_whether_it_runs_and_what_would():
+    shape = ("--shape", "deepseek-v2-lite", "--layers", 1, "--max-context", 256)
+    verdict = verdict_of(*shape, "--memory", "900MiB")
+    assert verdict["Runs here"].startswith("no: ")
+    assert verdict["What would"].startswith("use --weights q8: ")
+    assert "; with --weights q4, " in verdict["Least RAM"]
+    assert verdict_of("demo", "--memory", "2MiB")["What would"].startswith("leave out --memory: ")
+
+
+def test_the_least_memory_is_enough_and_not_much_more(checkpoint):
+    least = json_of("info", checkpoint("llama"))["least_memory"]["to_run"]
+    generate = ("generate", checkpoint("llama"), "--token-ids", 5, "-n", 1, "--memory")
+    assert len(json_of(*generate, least)["token_ids"]) == 1
+    assert "memory" in refusal_of(*generate, least - (24 << 20))
 
 
 def test_info_on_a_converted_model_lists_its_one_format(converted):

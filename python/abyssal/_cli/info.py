@@ -7,8 +7,9 @@ from abyssal import _core
 from abyssal._cli import flags, numa
 from abyssal._cli.output import fields_of, print_facts, print_json, print_table
 from abyssal._cli.rank_flags import RankFlags
-from abyssal._models.loading import locate_config, streaming_of
-from abyssal._runtime.options import CACHE_FORMATS, WEIGHT_FORMATS, Arguments, with_formats
+from abyssal._cli.verdict import Planner, least_memory, verdict
+from abyssal._models.loading import locate_config
+from abyssal._runtime.options import CACHE_FORMATS, WEIGHT_FORMATS, Arguments
 from abyssal._units import format_bytes, format_count
 
 _CONTEXTS = (4096, 32768)
@@ -29,35 +30,32 @@ def info(
     spread: RankFlags,
     json: flags.Json = False,
 ) -> None:
-    """Show a model's architecture and memory, without loading it."""
+    """Say whether a model runs here and how fast, and describe it, without loading it."""
     options = dataclasses.replace(engine, expert_split=spread.expert_split).options()
     source = shape.source(model, locate_config)
     ranks = len(spread.processors()) or 1
     plan = _core.describe_for_ranks(source, options, ranks)
-    report = _report(plan, source, options, ranks)
+    planner = Planner(source, options, ranks)
+    report = _report(plan, planner)
     if json:
-        print_json(report)
+        print_json(
+            report | {"least_memory": least_memory(planner) if plan.device == "cpu" else None}
+        )
         return
-    streams = plan.fits and plan.memory.disk_weights > 0
-    print_facts(_facts(report) | ({"Disk": streaming_of(plan)} if streams else {}))
+    print_facts(verdict(planner, plan))
+    print()
+    print_facts(_facts(report))
     print()
     _print_weight_formats(report)
     print()
     _print_cache_formats(report)
 
 
-def _report(
-    plan: _core.ModelInfo, source: Path | _core.Shape, options: _core.Options, ranks: int
-) -> dict[str, Any]:
-    def plan_with(**formats: str) -> _core.ModelInfo:
-        return _core.describe_for_ranks(
-            source, with_formats(options, **formats), ranks, times_disk=False
-        )
-
+def _report(plan: _core.ModelInfo, planner: Planner) -> dict[str, Any]:
     interpreter = _resident_bytes()
 
     def with_weights(weights: str) -> dict[str, Any]:
-        other = plan_with(weights=weights)
+        other = planner.plan(weights=weights)
         memory = other.memory
         return {
             "bytes": memory.weights + memory.host_weights + memory.disk_weights,
@@ -67,10 +65,10 @@ def _report(
         }
 
     def with_cache(cache: str) -> dict[str, int]:
-        longest = with_formats(options, cache=cache)
-        longest.max_context = plan.architecture.max_positions
-        longest.draft_tokens = plan.draft_tokens
-        memory = _core.describe_for_ranks(source, longest, ranks, times_disk=False).memory
+        longest = plan.architecture.max_positions
+        memory = planner.plan(
+            cache=cache, max_context=longest, draft_tokens=plan.draft_tokens
+        ).memory
         return {"bytes_per_token": memory.cache_per_token, "windows": memory.cache_windows}
 
     sampling = fields_of(plan.default_sampling)
@@ -134,7 +132,6 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "are used",
         "Peak memory": f"{size['peak']}, with {size['scratch']} of scratch and "
         f"{size['interpreter']} for Python",
-        "Fits": f"{'yes' if report['fits'] else 'no'}, {size['available']} is available",
     }
     if report["ranks"] > 1:
         facts["Ranks"] = f"{report['ranks']} on this machine; threads and memory are those of each"
