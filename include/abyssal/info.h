@@ -20,7 +20,7 @@ struct Architecture {
   int experts_per_token = 0;
   int vocab_size = 0;
   int max_positions = 0;
-  int64_t parameters = 0;         ///< Without the draft layer.
+  int64_t parameters = 0;         ///< Without the draft layer and Engram's tables.
   int64_t active_parameters = 0;  ///< Those that one token multiplies with, output head included.
 };
 
@@ -40,6 +40,9 @@ struct MemoryPlan {
   int64_t cache_windows = 0;  ///< The part of `cache` that is DeepSeek V4's sliding pages.
   int64_t disk_weights = 0;  ///< Routed experts that stay in their files. They aren't in `weights`.
   int64_t expert_cache = 0;  ///< The RAM for those. It is part of `total`, unless on a GPU.
+  /// Engram's tables, if they stay in their files. If memory is plentiful they are in `weights`
+  /// instead, or on a GPU in `host_weights`.
+  int64_t disk_tables = 0;
 };
 
 /// What to expect of one sequence's decode, with experts on disk. All zeros without.
@@ -72,7 +75,7 @@ struct ModelInfo {
   int ranks = 1;
   /// "used", "none" if the config has none, or why it is left out: "off" with `draft_tokens` 0,
   /// "absent" if the files lack it in a form that runs, "no_room" beside the whole context, or
-  /// "dspark" if the model has that drafter instead, which is not supported.
+  /// "no_kernel" if the device can't run it. DSpark counts as a draft layer.
   std::string draft_layer;
   bool fits = true;     ///< In the memory that is available. If not, loading would refuse it.
   int step_tokens = 0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads or

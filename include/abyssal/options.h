@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 namespace abyssal {
 
@@ -39,9 +40,10 @@ struct Options {
   /// allows.
   std::optional<int> max_context;
   std::optional<int> max_sequences;  ///< Requests that run at once; more wait. Unset: 16.
-  /// Speculative decoding: tokens that the model's draft (MTP) layer guesses in each step, from 0
-  /// to 3. No output depends on it. Unset: as many as prove fastest, from that layer if there is
-  /// one and memory for it, or copied from the request's own text.
+  /// Speculative decoding: tokens that the model's drafter guesses in each step, from 0 to 3 for a
+  /// draft (MTP) layer and to 5 for DSpark. No output depends on it. Unset: as many as prove
+  /// fastest, from that drafter if there is one and memory for it, or copied from the request's own
+  /// text.
   std::optional<int> draft_tokens = {};
   /// Let requests that start with the same tokens share cache, also after they end. A repeat gives
   /// the same bits while its prompt is still cached, but what others leave may change rounding.
@@ -66,7 +68,10 @@ struct Options {
   /// `prefix_cache` on, and needs the CPU and one rank. Its files reveal the prompts.
   std::optional<std::filesystem::path> disk_cache = {};
   std::optional<int64_t> disk_cache_size = {};  ///< Its bound in bytes. Unset: 32 GiB.
-  std::shared_ptr<DevicePlugin> plugin = {};    ///< Private: the Python package's PyTorch devices.
+  /// Gives Engram's class of every token of a folder's tokenizer. Only DeepSeek V4.1's safetensors
+  /// need it: a GGUF file and a converted folder hold the classes. Python sets it.
+  std::function<std::vector<int32_t>(const std::filesystem::path& folder)> token_classes = {};
+  std::shared_ptr<DevicePlugin> plugin = {};  ///< Private: the Python package's PyTorch devices.
 };
 
 }  // namespace abyssal

@@ -7,12 +7,21 @@ namespace {
 
 using namespace nb::literals;
 
+// It holds no Python object, since options are copied and destroyed without the GIL.
+std::vector<int32_t> classes_of_tokens(const std::filesystem::path& folder) {
+  const nb::gil_scoped_acquire gil;
+  return nb::cast<std::vector<int32_t>>(
+      nb::module_::import_("abyssal._text.token_classes").attr("of_folder")(folder));
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<Shape>(module, "Shape")
       .def(nb::init<std::string, std::optional<int>>(), "name"_a, "layers"_a = nb::none());
 
   nb::class_<Options> options(module, "Options");
-  options.def(nb::init<>())
+  options
+      .def("__init__",
+           [](Options* self) { (new (self) Options)->token_classes = classes_of_tokens; })
       .def("__copy__", [](const Options& original) { return original; })
       .def_rw("ranks", &Options::ranks, nb::arg().none());
   for_each_option([&](const char* name, auto field, Across) { options.def_rw(name, field); });
@@ -101,7 +110,8 @@ void bind_info(nb::module_& module) {
       .def_ro("host_weights", &MemoryPlan::host_weights)
       .def_ro("host_available", &MemoryPlan::host_available)
       .def_ro("disk_weights", &MemoryPlan::disk_weights)
-      .def_ro("expert_cache", &MemoryPlan::expert_cache);
+      .def_ro("expert_cache", &MemoryPlan::expert_cache)
+      .def_ro("disk_tables", &MemoryPlan::disk_tables);
 
   nb::class_<DiskForecast>(module, "DiskForecast")
       .def_ro("hit_rate", &DiskForecast::hit_rate)

@@ -37,6 +37,10 @@ class Backend : public Device, public Operations {
   void select(const KvCache&, SegmentRange, Tensor, Tensor, IndexTensor) override {
     lack("select");
   }
+  void select_in_levels(const KvCache&, SegmentRange, Tensor, Tensor, const Candidates&,
+                        IndexTensor) override {
+    lack("select_in_levels");
+  }
   void compress(KvCache&, Tensor, Tensor, Tensor) override { lack("compress"); }
   void attend_windowed(const KvCache&, const KvCache*, SegmentRange, const Queries&,
                        Tensor) override {
@@ -47,6 +51,7 @@ class Backend : public Device, public Operations {
   }
   void read_streams(Tensor, Tensor, Tensor) override { lack("read_streams"); }
   void write_streams(Tensor, Tensor, Tensor) override { lack("write_streams"); }
+  void recall(Tensor, Tensor, float, Tensor) override { lack("recall"); }
   void route_by_token(Tensor, IndexTensor, IndexTensor, const RouterSpec&,
                       const Routing&) override {
     lack("route_by_token");

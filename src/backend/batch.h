@@ -12,6 +12,8 @@ namespace abyssal {
 using PageId = int32_t;
 constexpr PageId kNoPage = -1;
 
+constexpr int kMaxLookback = 7;  // How many earlier tokens a model may need to know by their ids.
+
 // Consecutive tokens of one sequence, in consecutive rows of a batch.
 struct Segment {
   int first_row = 0;
@@ -20,6 +22,8 @@ struct Segment {
   std::span<const PageId> pages;  // Position p lies in pages[p / RecordSpec::page_tokens].
   // The same for caches with a window. Only those of its rows and their windows are valid.
   std::span<const PageId> sliding_pages = {};
+  // The tokens before these, or at least the last kMaxLookback of them. Only Engram needs any.
+  std::span<const Token> before = {};
 
   int length() const { return cached + rows; }
 };
@@ -33,8 +37,9 @@ struct Batch {
   int rows() const { return static_cast<int>(tokens.size()); }
 
   void append(std::span<const Token> chunk, int cached, std::span<const PageId> pages,
-              std::span<const PageId> sliding_pages = {}) {
-    segments.push_back({rows(), static_cast<int>(chunk.size()), cached, pages, sliding_pages});
+              std::span<const PageId> sliding_pages = {}, std::span<const Token> before = {}) {
+    segments.push_back(
+        {rows(), static_cast<int>(chunk.size()), cached, pages, sliding_pages, before});
     tokens.insert(tokens.end(), chunk.begin(), chunk.end());
   }
 };

@@ -59,6 +59,14 @@ struct Queries {
   Tensor sinks = {};
 };
 
+// The first of two levels of selection: for each row, the blocks of keys that later layers select
+// within, in rising order. A row that sees no more blocks than that keeps all, and has no list.
+struct Candidates {
+  IndexTensor blocks;
+  int block_keys = 0;      // Even with one block a single key, they hold as many as are selected.
+  bool are_given = false;  // If not, they are to be chosen.
+};
+
 // What a branch's mix is made from. See StreamSpec.
 struct StreamWeights {
   Tensor projection;  // [mix width, streams * hidden]
@@ -80,6 +88,9 @@ constexpr std::string_view kCompress = "compress";
 constexpr std::string_view kStreams = "weigh_streams";  // With read_streams() and write_streams().
 constexpr std::string_view kRouteByToken = "route_by_token";   // With Scoring::kSqrtSoftplus.
 constexpr std::string_view kClampedSwiglu = "clamped_swiglu";  // A finite Mlp::limit.
+constexpr std::string_view kSelectInLevels = "select_in_levels";
+constexpr std::string_view kRecall = "recall";
+constexpr std::string_view kBidirectional = "bidirectional";  // RecordSpec::bidirectional.
 }  // namespace optional_operation
 
 // Operations run in the order they are called. They take float32 activations and sum in float32 or
@@ -149,6 +160,11 @@ class Operations {
   // key), where q8 keys round the queries as q8 weights do.
   virtual void select(const KvCache& cache, SegmentRange segments, Tensor queries,
                       Tensor head_weights, IndexTensor out) = 0;
+  // As select(), among the keys of the given candidates. Or among all, and it then chooses those:
+  // the newest block, and the others whose best keys have the highest scores.
+  virtual void select_in_levels(const KvCache& cache, SegmentRange segments, Tensor queries,
+                                Tensor head_weights, const Candidates& candidates,
+                                IndexTensor out) = 0;
 
   // Pools every m = bias.rows tokens into the row of `out` of the last of them, and zeroes the
   // other rows. A row of `inputs` is [values | gates], and each channel of the result is the
@@ -161,7 +177,7 @@ class Operations {
   virtual void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange segments,
                                const Queries& queries, Tensor out) = 0;
 
-  // In these three, `streams` is [rows, n, hidden], with no gaps within a row.
+  // In these four, `streams` is [rows, n, hidden], with no gaps within a row.
   //
   // With z = scale * (projection . rms_norm(the whole row)) + base, the mix's parts are
   // sigmoid(z) + epsilon, 2 sigmoid(z), and Sinkhorn's of the softmax of each row of z.
@@ -171,6 +187,10 @@ class Operations {
   virtual void read_streams(Tensor streams, Tensor mix, Tensor out) = 0;
   // streams[j] = write[j] * branch + the sum over i of carry[i][j] * streams[i].
   virtual void write_streams(Tensor branch, Tensor mix, Tensor streams) = 0;
+  // Engram's gate. `memory` is [rows, n + 1, hidden]: a key for each stream, and a value. With
+  // d = the sum of rms_norm(streams[i]) * weights[i] * rms_norm(key i) / sqrt(hidden),
+  // streams[i] += sigmoid(sign(d) sqrt(max(|d|, 1e-6))) * value.
+  virtual void recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) = 0;
 
   // As route(), but row i takes the experts table[tokens[i]].
   virtual void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens,

@@ -34,6 +34,7 @@ struct RecordSpec {
   int ratio = 1;   // Tokens to a record. The last of them writes it, and is the first to see it.
   int window = 0;  // If not 0, a token reads only the latest so many, from its sliding pages.
   int page_tokens = kPageTokens;  // The same for all caches of a model.
+  bool bidirectional = false;     // With a window: every row of a segment sees what its last does.
 
   constexpr bool latent() const { return kind == Kind::kLatent; }
   constexpr int width() const { return first_width + second_width; }

@@ -81,6 +81,7 @@ struct Windowed {
   int window;
   int ratio = 0;  // 0: no entries.
   int top_k = 0;
+  bool bidirectional = false;
 };
 
 Case attend_windowed(CacheFormat format, const Windowed& shape,
@@ -90,7 +91,7 @@ Case attend_windowed(CacheFormat format, const Windowed& shape,
     const auto scene_of = [&](int ratio, int window) {
       return make_scene(backend, make,
                         {RecordSpec::Kind::kShared, format, 1, shape.content, shape.rotary, ratio,
-                         window, 4 * kPageTokens},
+                         window, 4 * kPageTokens, shape.bidirectional},
                         sequences);
     };
     const std::optional<Scene> entries =
@@ -131,6 +132,19 @@ void add_windowed_operations(std::vector<Operation>& operations) {
     add("", kPeakedRounding, format == CacheFormat::kF32 ? 32 : 30);
     if (format != CacheFormat::kF32) add(" in integers", kIntegerRounding, 32);
   }
+
+  // V4.1's ratios, and DSpark's blocks.
+  operations.push_back({"attend_windowed at 2:1 and 1:1",
+                        kPeakedRounding,
+                        {attend_windowed(CacheFormat::kF32, {32, 32, 3, 9, 2, 5}, mixed),
+                         attend_windowed(CacheFormat::kF32, {32, 32, 3, 9, 1, 70}, mixed)}});
+  operations.back().needs = optional_operation::kSelectInLevels;
+  const std::vector<Sequence> blocks = {{3, 5}, {0, 5}, {126, 5}, {254, 5}, {900, 3}};
+  operations.push_back(
+      {"attend_windowed both ways",
+       kPeakedRounding,
+       {attend_windowed(CacheFormat::kF32, {32, 32, 3, 133, 0, 0, true}, blocks)}});
+  operations.back().needs = optional_operation::kBidirectional;
 }
 
 Case attend_expanded(const RecordSpec& spec, const MatrixLayout& key_layout, int value_width,

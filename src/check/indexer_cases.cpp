@@ -1,4 +1,5 @@
 #include <cmath>
+#include <iterator>
 
 #include "check/cases.h"
 #include "check/scene.h"
@@ -23,8 +24,13 @@ std::vector<float> whole_numbers(uint64_t seed, int64_t rows, int width, float l
   return values;
 }
 
+struct Blocks {
+  int count = 0;  // 0: selection has one level.
+  int keys = 0;
+};
+
 Case select(CacheFormat format, int heads, int width, int top_k,
-            const std::vector<Sequence>& sequences, int ratio = 1) {
+            const std::vector<Sequence>& sequences, int ratio = 1, Blocks blocks = {}) {
   return [=](Backend& backend) {
     Operands make(backend);
     uint64_t seed = 0;
@@ -39,13 +45,35 @@ Case select(CacheFormat format, int heads, int width, int top_k,
         });
     const int rows = scene.rows();
     const float query_anchor = format == CacheFormat::kQ8 ? 127 : 0;
-    const Tensor queries =
-        make.contiguous(rows, whole_numbers(++seed, int64_t{rows} * heads, width, 7, query_anchor));
+    const auto make_queries = [&] {
+      return make
+          .contiguous(rows, whole_numbers(++seed, int64_t{rows} * heads, width, 7, query_anchor))
+          .split_heads(heads);
+    };
+    const Tensor queries = make_queries();
     const Tensor head_weights = make.contiguous(rows, whole_numbers(++seed, rows, heads, 2, 0));
-    const IndexTensor out = make.indices(rows, std::vector(int64_t{rows} * top_k, -1));
-    backend.select(scene.cache(), scene.segments(), queries.split_heads(heads), head_weights, out);
-    const std::vector<int32_t> positions = download(backend, out);
-    return Outcome{{positions.begin(), positions.end()}, top_k};
+    Outcome outcome{{}, top_k};
+    const auto record = [&](const auto& operation) {
+      const IndexTensor out = make.indices(rows, std::vector(int64_t{rows} * top_k, -1));
+      operation(out);
+      std::ranges::copy(download(backend, out), std::back_inserter(outcome.values));
+    };
+    if (blocks.count == 0) {
+      record([&](IndexTensor out) {
+        backend.select(scene.cache(), scene.segments(), queries, head_weights, out);
+      });
+      return outcome;
+    }
+    // Other queries, within the blocks that the first have chosen.
+    const IndexTensor chosen = make.indices(rows, std::vector(int64_t{rows} * blocks.count, -1));
+    for (const bool are_given : {false, true}) {
+      record([&](IndexTensor out) {
+        backend.select_in_levels(scene.cache(), scene.segments(),
+                                 are_given ? make_queries() : queries, head_weights,
+                                 {chosen, blocks.keys, are_given}, out);
+      });
+    }
+    return outcome;
   };
 }
 
@@ -75,6 +103,15 @@ void add_indexer_operations(std::vector<Operation>& operations) {
          {select(format, 64, 128, 40, {{50, 1}, {700, 1}, {254, 3}, {158, 8}, {0, 5}}, 4),
           select(format, 3, 32, 9, {{0, 1}, {2, 70}, {1021, 4}}, 4)}});
     operations.back().needs = optional_operation::kCompress;
+
+    // Rows with as many blocks as are kept and one more, blocks across tiles, and a lone block.
+    operations.push_back(
+        {concat("select_in_levels ", name_of(format)),
+         0,
+         {select(format, 32, 128, 20, {{9, 1}, {1500, 1}, {44, 8}, {700, 3}}, 1, {6, 8}),
+          select(format, 2, 40, 11, {{0, 1}, {0, 100}, {1021, 40}}, 2, {3, 5}),
+          select(format, 3, 32, 1, {{0, 1}, {60, 9}}, 1, {1, 7})}});
+    operations.back().needs = optional_operation::kSelectInLevels;
   }
 }
 

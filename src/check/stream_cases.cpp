@@ -1,4 +1,4 @@
-// Hyper-connections.
+// Hyper-connections, and Engram's gate into them.
 #include <cmath>
 
 #include "check/cases.h"
@@ -46,6 +46,16 @@ Case write_streams(int rows, int streams, int hidden) {
   };
 }
 
+Case recall(int rows, int streams, int hidden) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const Tensor all = make.random(rows, 1, streams * hidden);
+    const Tensor memory = random_streams(make, rows, streams + 1, hidden);
+    backend.recall(memory, make.random(streams, 1, hidden, 3), 1e-2F, all.split_heads(streams));
+    return make.outcome(all);
+  };
+}
+
 }  // namespace
 
 void add_stream_operations(std::vector<Operation>& operations) {
@@ -65,6 +75,8 @@ void add_stream_operations(std::vector<Operation>& operations) {
        {write_streams(3, 4, 22), write_streams(37, 3, 301)},
        false,
        {0}});
+  operations.push_back({"recall", kRounding, {recall(3, 4, 22), recall(9, 3, 301)}});
+  operations.back().needs = optional_operation::kRecall;
 }
 
 }  // namespace abyssal::check

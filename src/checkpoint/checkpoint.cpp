@@ -36,8 +36,10 @@ std::string as_transformers_saves(std::string name) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(fs::path folder, StorageConfig storage)
-    : folder_(std::move(folder)), storage_(std::move(storage)) {
+Checkpoint::Checkpoint(fs::path folder, StorageConfig storage, std::vector<int32_t> token_classes)
+    : folder_(std::move(folder)),
+      storage_(std::move(storage)),
+      token_classes_(std::move(token_classes)) {
   const std::string single = "model.safetensors";
   const fs::path index = folder_ / (single + ".index.json");
   if (is_present(folder_ / single)) {
@@ -95,6 +97,8 @@ std::string Checkpoint::scales_of(const std::string& name) const {
 }
 
 std::unique_ptr<TensorReader> Checkpoint::open(const Part& part, Role /*role*/) {
+  if (part.tensor == kTokenClasses)
+    return read_given({token_classes_.begin(), token_classes_.end()}, 1);
   const std::string name = name_on_disk(part);
   const auto stored = [&](const std::string& tensor, const std::vector<int64_t>& shape) {
     return StoredTensor(shard_with(tensor), tensor, shape);
@@ -132,6 +136,22 @@ std::unique_ptr<TensorReader> Checkpoint::open(const Part& part, Role /*role*/) 
                     stored(scales_of(name), {rows, columns / kBlockColumns}));
   }
   return read_floats(stored(name, {rows, columns}));
+}
+
+std::unique_ptr<RowReader> Checkpoint::open_rows(const Part& part) {
+  const std::string name = name_on_disk(part);
+  const StoredTensor values(shard_with(name), name, {part.rows, part.columns});
+  const std::optional<RowType> type = RowType::named(values.dtype(), part.columns);
+  if (!type || element_bytes(values.dtype()) == 0)
+    values.reject(concat("has the unsupported type ", quote(values.dtype())));
+  if (type->name() != RowType::kFp8) return read_rows(*type, {values.pieces()});
+
+  const std::string sibling = scales_of(name);
+  const StoredTensor scales(shard_with(sibling), sibling,
+                            {part.rows, ceil_div(part.columns, kBlockColumns)});
+  if (scales.dtype() != "F8_E8M0")
+    scales.reject(concat("must be F8_E8M0, not ", quote(scales.dtype())));
+  return read_rows(*type, {values.pieces(), scales.pieces()});
 }
 
 std::vector<const File*> Checkpoint::files() const {

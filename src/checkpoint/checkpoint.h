@@ -15,9 +15,12 @@ namespace abyssal {
 // not mapped, which keeps the source out of the process's memory.
 class Checkpoint final : public WeightSource {
  public:
-  Checkpoint(std::filesystem::path folder, StorageConfig storage);
+  // `token_classes`: what it gives as kTokenClasses.
+  Checkpoint(std::filesystem::path folder, StorageConfig storage,
+             std::vector<int32_t> token_classes = {});
 
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
+  std::unique_ptr<RowReader> open_rows(const Part& part) override;
   std::string fingerprint() const override;
   std::vector<const File*> files() const override;
 
@@ -30,6 +33,7 @@ class Checkpoint final : public WeightSource {
 
   std::filesystem::path folder_;
   StorageConfig storage_;
+  std::vector<int32_t> token_classes_;
   std::string listing_;  // The file that lists the tensors, for messages.
   std::unordered_map<std::string, std::string> shard_of_;
   std::map<std::string, Safetensors> shards_;

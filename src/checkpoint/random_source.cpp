@@ -107,7 +107,34 @@ class RandomIndexReader final : public TensorReader {
   Part part_;
 };
 
+class RandomRows final : public RowReader {
+ public:
+  explicit RandomRows(const Part& part)
+      : RowReader(RowType::named(RowType::kFp8, part.columns).value()),
+        seed_(std::hash<std::string>()(part.tensor)) {}
+
+  void read(int64_t first, int count, std::byte* out, int64_t stride) const override {
+    constexpr uint64_t kBelowTwo = 0xBFBFBFBFBFBFBFBF;  // Clears each code's highest exponent bit.
+    constexpr std::byte kScaleOfOne{127};
+    const int columns = type().columns();
+    for (int64_t row = first; row < first + count; ++row, out += stride) {
+      for (int i = 0; i < columns; i += 8) {
+        const uint64_t codes = random_bits(seed_ + row, i) & kBelowTwo;
+        std::memcpy(out + i, &codes, std::min(8, columns - i));
+      }
+      std::fill(out + columns, out + type().bytes(), kScaleOfOne);
+    }
+  }
+
+ private:
+  uint64_t seed_;
+};
+
 }  // namespace
+
+std::unique_ptr<RowReader> RandomSource::open_rows(const Part& part) {
+  return std::make_unique<RandomRows>(part);
+}
 
 Encoding RandomSource::encoding_for(Role role) const {
   const bool projection = role != Role::kEmbedding && role != Role::kHead &&

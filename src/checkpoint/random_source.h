@@ -12,6 +12,7 @@ class RandomSource final : public WeightSource {
   RandomSource(StorageConfig storage, int layers) : storage_(std::move(storage)), layers_(layers) {}
 
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
+  std::unique_ptr<RowReader> open_rows(const Part& part) override;
   std::string fingerprint() const override { return ""; }
 
  private:

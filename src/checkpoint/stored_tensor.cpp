@@ -82,8 +82,22 @@ class IndexReader final : public PlainReader {
   }
 };
 
-// Its scales are floats, or E8M0, in which byte n is 2^(n - 127). That one's NaN, 255, thus comes
-// out as infinity.
+class GivenReader final : public TensorReader {
+ public:
+  GivenReader(std::vector<float> values, int columns)
+      : TensorReader({}), values_(std::move(values)), columns_(columns) {}
+
+  void read(ReadBuffer& /*buffer*/, int first_row, int rows, float* codes,
+            float* /*scales*/) const override {
+    std::copy_n(&values_[first_row * columns_], rows * columns_, codes);
+  }
+
+ private:
+  std::vector<float> values_;
+  int64_t columns_;
+};
+
+// Its scales are floats, or E8M0.
 class ScaledReader final : public PlainReader {
  public:
   ScaledReader(const Encoding& encoding, const StoredTensor& codes, const StoredTensor& scales,
@@ -146,9 +160,7 @@ class ScaledReader final : public PlainReader {
     if (scale_format_) {
       widen_codes(*scale_format_, bytes, std::ssize(scales), scales.data());
     } else {
-      std::transform(bytes, bytes + scales.size(), scales.begin(), [](std::byte exponent) {
-        return std::ldexp(1.0F, std::to_integer<int>(exponent) - 127);
-      });
+      std::transform(bytes, bytes + scales.size(), scales.begin(), from_e8m0);
     }
     if (!std::isfinite(max_magnitude(scales))) scales_.reject("holds NaN or infinity");
     return scales;
@@ -269,6 +281,10 @@ std::unique_ptr<TensorReader> read_indices(const StoredTensor& values) {
   if (values.dtype() == "I64") return std::make_unique<IndexReader<int64_t>>(values);
   if (values.dtype() == "I32") return std::make_unique<IndexReader<int32_t>>(values);
   values.reject(concat("must be I64 or I32, not ", quote(values.dtype())));
+}
+
+std::unique_ptr<TensorReader> read_given(std::vector<float> values, int columns) {
+  return std::make_unique<GivenReader>(std::move(values), columns);
 }
 
 std::unique_ptr<TensorReader> read_fp8(const StoredTensor& codes, const StoredTensor& scales,

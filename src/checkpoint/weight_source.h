@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "checkpoint/stored_rows.h"
 #include "checkpoint/weight_spec.h"
 #include "core/read_buffer.h"
 #include "formats/coded_block.h"
@@ -60,6 +61,8 @@ class WeightSource {
 
   // Checks that the tensor is there, with that shape and a known type, without reading its values.
   virtual std::unique_ptr<TensorReader> open(const Part& part, Role role) = 0;
+  // The same, for Role::kLookup.
+  virtual std::unique_ptr<RowReader> open_rows(const Part& part) = 0;
 
   // Changes when the files opened so far do.
   virtual std::string fingerprint() const = 0;

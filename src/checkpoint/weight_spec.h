@@ -21,7 +21,11 @@ enum class Role : uint8_t {
   kRoutedExpert,
   kHead,
   kDraftJoin,  // The draft layer's product of a token and a state.
+  kLookup,     // Engram's table, whose rows stay as they are stored. See stored_rows.h.
 };
+
+// Engram's class of each token, which no checkpoint holds as a tensor.
+constexpr const char* kTokenClasses = "engram.token_map";
 
 // How tensor parallelism splits one axis of a weight among the ranks.
 enum class ShardAxis : uint8_t {

@@ -185,6 +185,10 @@ void File::for_each_part(int64_t offset, int64_t bytes, const Read& read) const 
   if (done < bytes) fail(name(), " is truncated");
 }
 
+void File::expect(int64_t offset, int64_t bytes) const {
+  if (parts_.empty()) posix_fadvise(descriptor_, offset, bytes, POSIX_FADV_WILLNEED);
+}
+
 void File::read(int64_t offset, std::span<std::byte> out) const {
   if (!parts_.empty()) {
     return for_each_part(offset, std::ssize(out),

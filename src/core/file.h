@@ -74,6 +74,8 @@ class File {
   // By a sample of its pages. Linux says yes of any file that this user could not write to.
   bool is_mostly_cached() const;
 
+  // Has the system start on a range that is about to be read. A hint, which kReopen ignores.
+  void expect(int64_t offset, int64_t bytes) const;
   void read(int64_t offset, std::span<std::byte> out) const;
   std::string read_text(int64_t offset, int64_t bytes) const;
   // Goes past the page cache, where the file system can. `room` starts on a disk block, and has two

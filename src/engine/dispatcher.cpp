@@ -8,7 +8,8 @@ namespace abyssal {
 namespace {
 
 // A message is the kind of pass and then lists, each led by its length: the tokens, the output
-// rows, the state rows and, after its rows and cached tokens, each segment's two tables of pages.
+// rows, the state rows and, after its rows and cached tokens, each segment's two tables of pages
+// and the last of the tokens before it.
 
 void append_list(std::vector<int32_t>& message, std::span<const int32_t> list) {
   message.push_back(static_cast<int32_t>(list.size()));
@@ -37,23 +38,24 @@ std::vector<int32_t> copy_of(std::span<const int32_t> list) { return {list.begin
 
 void Dispatcher::carry_out(PassKind kind, const Batch& batch, const LogitsReader& reader,
                            const std::vector<int32_t>& state_rows) {
-  if (kind == PassKind::kModel || kind == PassKind::kRandomKv) {
-    decoder_.prepare(batch);
-  } else {
-    decoder_.draft_layer()->prepare(batch, state_rows);
-  }
   switch (kind) {
     case PassKind::kModel:
+      decoder_.prepare(batch);
       decoder_.read_logits(decoder_.forward(), reader);
       break;
     case PassKind::kDraft:
+      decoder_.draft_layer()->prepare(batch, state_rows);
       decoder_.read_logits(decoder_.draft_layer()->forward(), reader);
       break;
     case PassKind::kDraftKv:
+      decoder_.draft_layer()->prepare(batch, state_rows);
       decoder_.draft_layer()->write_kv();
       break;
+    case PassKind::kDraftBlock:
+      decoder_.draft_blocks(batch, reader);
+      break;
     case PassKind::kRandomKv:
-      decoder_.write_random_kv();
+      decoder_.write_random_kv(batch);
   }
   communicator_.finish();
 }
@@ -81,19 +83,14 @@ void Dispatcher::run_alone(PassKind kind, const Batch& batch, const LogitsReader
     carry_out(kind, batch, reader, state_rows);
   } catch (...) {
     probe_device();
-    end_reads();  // These two may throw the cause.
+    weights_.end_pass();  // These two may throw the cause.
     weights_.require_unchanged();
     throw;
   }
-  if (streams_) probe_device();
-  end_reads();
+  if (streams_) probe_device();  // It may run the experts from a thread of its own.
+  weights_.end_pass();
   weights_.require_unchanged();
   if (has_failed_) fail(failure_);
-}
-
-// The device must have come to rest, since it may run the experts from a thread of its own.
-void Dispatcher::end_reads() {
-  if (ExpertStore* experts = weights_.streamed()) experts->end_pass();
 }
 
 // A rank whose disk fails keeps step to the end of the pass, so only that pass is lost.
@@ -102,7 +99,7 @@ std::string Dispatcher::gather_read_errors() {
   constexpr char kLasts = '!';  // An error starts with this, or with a space.
   std::string own;
   try {
-    end_reads();
+    weights_.end_pass();
   } catch (const Error& error) {
     own = concat(weights_.failure().empty() ? ' ' : kLasts, "rank ", group_->seat().rank, ": ",
                  error.what());
@@ -127,6 +124,8 @@ void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& read
     const size_t used = ceil_div(segment.length(), page_tokens_);
     for (const auto table : {segment.pages, segment.sliding_pages})
       append_list(message_, table.first(std::min(used, table.size())));
+    append_list(message_,
+                segment.before.last(std::min<size_t>(kMaxLookback, segment.before.size())));
   }
 
   // The others go on to the end of the pass, whatever the reader thinks of its logits.
@@ -140,7 +139,7 @@ void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& read
   };
   const std::string read_error = in_step(group_, [&] {
     group_->broadcast(message_);
-    carry_out(kind, batch, {take, reader.draw}, state_rows);
+    carry_out(kind, batch, {take, reader.draw, {}, reader.latest}, state_rows);
     return gather_read_errors();
   });
   require(read_error.empty(), read_error);
@@ -160,7 +159,8 @@ void Dispatcher::follow() {
         const int rows = read.number();
         const int cached = read.number();
         const std::span<const PageId> pages = read.list();
-        batch.append(tokens.subspan(batch.rows(), rows), cached, pages, read.list());
+        const std::span<const PageId> sliding = read.list();
+        batch.append(tokens.subspan(batch.rows(), rows), cached, pages, sliding, read.list());
       }
       carry_out(kind, batch, {}, state_rows);
       gather_read_errors();

@@ -9,7 +9,7 @@ namespace abyssal {
 // repeat what it does and so need neither a scheduler nor a sampler.
 class Dispatcher {
  public:
-  // `group` may be null. `streams`: any rank may have experts on disk.
+  // `group` may be null. `streams`: any rank may read weights from its files in a pass.
   Dispatcher(Decoder& decoder, WeightStore& weights, Device& device, Communicator& communicator,
              ProcessGroup* group, const Paging& paging, bool streams)
       : decoder_(decoder),
@@ -37,7 +37,6 @@ class Dispatcher {
                  const std::vector<int32_t>& state_rows);
   void fail_for_good(std::string reason);
   void probe_device();
-  void end_reads();
   std::string gather_read_errors();
   void carry_out(PassKind kind, const Batch& batch, const LogitsReader& reader,
                  const std::vector<int32_t>& state_rows);

@@ -19,13 +19,15 @@ constexpr double kFewVerdicts = 4;
 constexpr int kFirstDoubt = 12;
 constexpr int kLaterDoubt = 128;
 
-DraftTuner::Choice best_choice(std::span<const double> chances, double cost) {
+DraftTuner::Choice best_choice(std::span<const double> chances, double cost_of_each,
+                               double cost_of_any = 0) {
   DraftTuner::Choice best;
   double reach = 1;  // The chance that all drafts so far stand.
   double tokens = 1;
   for (int drafts = 1; drafts <= std::ssize(chances); ++drafts) {
     tokens += reach *= chances[drafts - 1];
-    if (const double gain = tokens / (1 + cost * drafts); gain > best.gain) best = {drafts, gain};
+    const double gain = tokens / (1 + cost_of_any + cost_of_each * drafts);
+    if (gain > best.gain) best = {drafts, gain};
   }
   return best;
 }
@@ -65,7 +67,9 @@ DraftTuner::Choice DraftTuner::choose_from_layer() const {
   std::array<double, kMaxDrafts> chances{};
   for (int place = 0; place < kMaxDrafts; ++place)
     chances[place] = odds_[place].chance(place == 0 ? kHopedAcceptance : chances[place - 1]);
-  const Choice best = best_choice(chances, row_cost_ + drafting_cost_);
+  const std::span made = std::span(chances).first(most_drafts_);
+  const Choice best = at_once_ ? best_choice(made, row_cost_, drafting_cost_)
+                               : best_choice(made, row_cost_ + drafting_cost_);
   // A guess that is made anyway need only pay for its row.
   const bool pays = chances[0] > likely_row_cost_ && odds_[0].verdicts() > 0;
   return best.drafts == 0 && lacks_verdicts() && pays ? Choice{1} : best;
@@ -98,7 +102,8 @@ void DraftTuner::record_step(int sequences, double drafts, double seconds) {
   last_ = {sequences, drafts, seconds};
 }
 
-void DraftTuner::record_drafting(double seconds) {
+void DraftTuner::record_drafting(int drafts, double seconds) {
+  if (!at_once_) seconds /= drafts;
   Costs& costs = costs_of(last_.sequences);
   costs.drafting.add(seconds / last_.seconds * (1 + costs.row.share() * last_.drafts));
 }

@@ -17,6 +17,10 @@ class DraftTuner {
     double gain = 1;  // In speed.
   };
 
+  // For a draft layer that makes up to so many: each in a pass of its own, or all `at_once`.
+  explicit DraftTuner(int most_drafts = kMaxMtpDrafts, bool at_once = false)
+      : most_drafts_(most_drafts), at_once_(at_once) {}
+
   // Comes before the choices for a step of that many sequences.
   void prepare(int sequences);
   // Of drafts that cost nothing to make, given the chance of each if its forerunners stand.
@@ -27,8 +31,8 @@ class DraftTuner {
 
   // A step in which the sequences checked so many `drafts` each, on average.
   void record_step(int sequences, double drafts, double seconds);
-  // One pass of the draft layer, after that step.
-  void record_drafting(double seconds);
+  // The draft layer's making of so many, after that step.
+  void record_drafting(int drafts, double seconds);
   // A draft of the layer's at `place`, from 0, whose forerunners stood.
   void record_verdict(int place, bool stood);
 
@@ -49,7 +53,7 @@ class DraftTuner {
     // Of one more row for each sequence. It is measured between neighbouring steps, so neither a
     // growing context nor a busier machine distorts it.
     Cost row;
-    Cost drafting;
+    Cost drafting;   // Of one pass.
     double age = 0;  // Rows since the last sample of `row`.
   };
 
@@ -61,6 +65,8 @@ class DraftTuner {
 
   Costs& costs_of(int sequences);
 
+  int most_drafts_;
+  bool at_once_;
   std::array<Costs, 8> costs_;  // For 1, 2 to 3, 4 to 7 sequences, and so on.
   std::array<Odds, kMaxDrafts> odds_;
   bool last_stood_ = false;  // Of the layer's first drafts.

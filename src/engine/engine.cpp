@@ -42,8 +42,7 @@ struct Engine::Impl {
     const FixedPages pages(runner.capacity(), ceil_div(length, runner.paging().page_tokens));
     const size_t chunk = runner.info().prefill_chunk;
     for (size_t done = 0, step = chunk * chunks; done < tokens.size(); done += step) {
-      Batch batch = pages.batch_of(tokens.subspan(done, std::min(step, tokens.size() - done)),
-                                   static_cast<int>(done), chunk);
+      Batch batch = pages.batch_of(tokens.first(std::min(done + step, tokens.size())), done, chunk);
       body(batch);
     }
   }
@@ -128,12 +127,13 @@ std::vector<float> Engine::draft_logits(std::span<const Token> tokens, const Pro
   const int drafts = info().draft_tokens;
   require(drafts > 0,
           "there are no draft logits: the model has no draft layer, or draft_tokens is 0");
-  check_prompt(tokens, info(), drafts);
+  const int room = std::max(drafts, impl_->runner.drafter()->least_room());
+  check_prompt(tokens, info(), room);
   require(tokens.size() > 1, "drafting needs at least 2 tokens");
 
   std::vector<float> all;
   const std::span<const Token> read = tokens.first(tokens.size() - 1);
-  impl_->for_each_batch(read, 1, drafts, [&](const Batch& batch) {
+  impl_->for_each_batch(read, 1, room + 1, [&](const Batch& batch) {
     impl_->runner.run(batch, {});
     const Segment& chunk = batch.segments[0];
     DraftJob job{chunk, tokens.first(chunk.length() + 1),

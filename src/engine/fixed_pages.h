@@ -18,17 +18,17 @@ class FixedPages {
     for (int i = 0; share > 0 && i < pages; ++i) sliding_.push_back(index * share + i % share);
   }
 
-  void append_to(Batch& batch, std::span<const Token> chunk, int cached) const {
-    batch.append(chunk, cached, pages_, sliding_);
+  // The sequence's tokens from `cached` on. They must outlive the batch.
+  void append_to(Batch& batch, std::span<const Token> tokens, size_t cached) const {
+    batch.append(tokens.subspan(cached), static_cast<int>(cached), pages_, sliding_,
+                 tokens.first(cached));
   }
 
-  // Those tokens, in segments of at most `chunk`.
-  Batch batch_of(std::span<const Token> tokens, int cached, size_t chunk) const {
+  // The same, in segments of at most `chunk`.
+  Batch batch_of(std::span<const Token> tokens, size_t cached, size_t chunk) const {
     Batch batch;
-    for (size_t done = 0; done < tokens.size(); done += chunk) {
-      append_to(batch, tokens.subspan(done, std::min(chunk, tokens.size() - done)),
-                cached + static_cast<int>(done));
-    }
+    for (; cached < tokens.size(); cached += chunk)
+      append_to(batch, tokens.first(std::min(cached + chunk, tokens.size())), cached);
     return batch;
   }
 

@@ -1,6 +1,7 @@
 #include "engine/model_runner.h"
 
 #include "core/error.h"
+#include "engine/dspark_drafter.h"
 #include "engine/mtp_drafter.h"
 #include "load/devices.h"
 #include "load/disk.h"
@@ -51,12 +52,14 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
   communicator_ = group_ != nullptr ? device_->connect(*group_) : std::make_unique<Communicator>();
   load(plan, files, settings, progress);
   dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_, paging_,
-                      capacity_.streamed_rows > 0);
-  if (plan.draft_tokens > 0) {
-    drafter_ = std::make_unique<MtpDrafter>(
-        *dispatcher_, capacity_.rows, plan.config.vocab_size,
-        head_bytes(plan) / static_cast<double>(info_.memory.weights_read_per_token));
-  }
+                      capacity_.streamed_rows > 0 || weights_->tables() != nullptr);
+  const HeadShare head{plan.config.vocab_size,
+                       head_bytes(plan) / static_cast<double>(info_.memory.weights_read_per_token)};
+  if (plan.config.uses_mtp())
+    drafter_ = std::make_unique<MtpDrafter>(*dispatcher_, capacity_.rows, head);
+  if (plan.config.uses_dspark())
+    drafter_ =
+        std::make_unique<DsparkDrafter>(*dispatcher_, *plan.config.dspark, capacity_.rows, head);
   // Loading may take one rank minutes more than another, which no step may.
   if (group_ != nullptr) group_->exchange("");
   if (device_->capabilities().static_shapes.warm_up) decoder_->warm_up();
@@ -78,7 +81,8 @@ void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& 
     weights_.emplace(plan.weights, files.converted, loading);
   } else {
     WeightSource& source = *files.source;
-    if (!plan.expert_pools.empty()) source_ = std::move(files.source);
+    if (std::ranges::any_of(plan.weights.weights, &PlannedWeight::stays_in_file))
+      source_ = std::move(files.source);
     weights_.emplace(plan.weights, source, loading);
   }
   decoder_.emplace(plan.config, *weights_,

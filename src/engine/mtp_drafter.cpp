@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "engine/shortlist.h"
-
 namespace abyssal {
 
 void MtpDrafter::write_kv(std::span<const DraftJob> jobs) {
@@ -30,11 +28,7 @@ void MtpDrafter::write_kv(std::span<const DraftJob> jobs) {
 void MtpDrafter::propose(std::span<DraftJob> jobs, const LogitsReader& reader) {
   write_kv(jobs);
 
-  // Several sequences share one reading of the head, and none's drafts may show another's tokens.
-  const std::vector<int32_t> shortlist =
-      jobs.size() == 1 && jobs[0].wanted > 0
-          ? shortlist_for(jobs[0].tokens, vocab_size_, head_share_)
-          : std::vector<int32_t>();
+  const std::vector<int32_t> shortlist = head_.shortlist(jobs);
   std::vector<int32_t> state_row_of(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i)
     state_row_of[i] = jobs[i].accepted.first_row + jobs[i].accepted.rows - 1;
@@ -47,7 +41,7 @@ void MtpDrafter::propose(std::span<DraftJob> jobs, const LogitsReader& reader) {
       if (place >= job.wanted) continue;
       state_rows.push_back(std::exchange(state_row_of[i], batch.rows()));
       job_of.push_back(static_cast<int>(i));
-      const Token latest = place == 0 ? job.tokens.back() : job.drafts.back();
+      const Token latest = job.latest();
       batch.append({&latest, 1}, job.accepted.length() - 1 + place, job.accepted.pages,
                    job.accepted.sliding_pages);
     }

@@ -11,12 +11,8 @@ namespace abyssal {
 // sequence, and the next step's true entries replace them before anything reads them.
 class MtpDrafter final : public Drafter {
  public:
-  // `head_share`: of the bytes that a token reads, those of the output head.
-  MtpDrafter(Dispatcher& dispatcher, int most_rows, int vocab_size, double head_share)
-      : dispatcher_(dispatcher),
-        most_rows_(most_rows),
-        vocab_size_(vocab_size),
-        head_share_(head_share) {}
+  MtpDrafter(Dispatcher& dispatcher, int most_rows, HeadShare head)
+      : dispatcher_(dispatcher), most_rows_(most_rows), head_(head) {}
 
   void propose(std::span<DraftJob> jobs, const LogitsReader& reader) override;
 
@@ -25,8 +21,7 @@ class MtpDrafter final : public Drafter {
 
   Dispatcher& dispatcher_;
   int most_rows_;  // In a pass.
-  int vocab_size_;
-  double head_share_;
+  HeadShare head_;
 };
 
 }  // namespace abyssal

@@ -323,7 +323,8 @@ void Scheduler::add_rows(Sequence& sequence, int rows, Step& step) {
     if (sequence.cached < tail_of(sequence)) stop = tail_of(sequence);
     const int count = std::min(stop, end) - sequence.cached;
     step.batch.append(std::span(sequence.tokens).subspan(sequence.cached, count), sequence.cached,
-                      sequence.pages, sequence.sliding);
+                      sequence.pages, sequence.sliding,
+                      std::span(sequence.tokens).first(sequence.cached));
     step.requests.push_back(sequence.id);
     sequence.cached += count;
 

@@ -34,7 +34,7 @@ class Scheduler {
   };
 
   struct Step {
-    Batch batch;                      // Its page tables last until the scheduler next changes.
+    Batch batch;                      // Its spans last until the scheduler next changes.
     std::vector<RequestId> requests;  // Of each segment.
     bool only_decodes = true;
   };

@@ -12,7 +12,9 @@ static_assert(1 + std::max(kMaxDrafts, kMaxLookups) <= kMaxDecodeRows,
 
 Speculation::Speculation(ModelRunner& runner, Scheduler& scheduler, const Generations& generations)
     : runner_(runner), scheduler_(scheduler), generations_(generations) {
-  if (runner.info().lookup_tokens > 0) tuner_.emplace();
+  const Drafter* drafter = runner.drafter();
+  if (runner.info().lookup_tokens > 0)
+    tuner_.emplace(runner.info().draft_tokens, drafter != nullptr && drafter->drafts_at_once());
 }
 
 void Speculation::draft(const Scheduler::Step& step, const EventsBySegment& by_segment,
@@ -21,8 +23,8 @@ void Speculation::draft(const Scheduler::Step& step, const EventsBySegment& by_s
   const std::vector<Order> orders = plan(step, by_segment);
   if (runner_.drafter() != nullptr) {
     const double drafting = seconds_taken([&] { run_layer(step, by_segment, orders); });
-    const int passes = std::ranges::max(orders, {}, &Order::from_layer).from_layer;
-    if (tuner_ && step.only_decodes && passes > 0) tuner_->record_drafting(drafting / passes);
+    const int drafts = std::ranges::max(orders, {}, &Order::from_layer).from_layer;
+    if (tuner_ && step.only_decodes && drafts > 0) tuner_->record_drafting(drafts, drafting);
   }
   for (size_t index = 0; index < orders.size(); ++index) {
     if (orders[index].looked_up == 0) continue;
@@ -70,9 +72,6 @@ std::vector<Speculation::Order> Speculation::plan(const Scheduler::Step& step,
     const RequestId id = step.requests[index];
     const std::span<const Token> tokens = scheduler_.tokens(id);
     const int useful = generations_.at(id).tokens_left(tokens.size()) - 1;
-    const auto granted = [&](int wanted) {
-      return scheduler_.make_room_for_drafts(id, std::min(wanted, useful));
-    };
     if (tuner_) {
       Guesser& guesser = guessers_[id];
       guesser.lookup.follow(tokens);
@@ -81,12 +80,17 @@ std::vector<Speculation::Order> Speculation::plan(const Scheduler::Step& step,
           std::span(chances).first(std::min(kMaxLookups, layer.drafts + spare_rows)));
       guesser.looked_up = lookup.gain > layer.gain;
       if (guesser.looked_up) {
-        orders[index].looked_up = granted(lookup.drafts);
+        orders[index].looked_up =
+            scheduler_.make_room_for_drafts(id, std::min(lookup.drafts, useful));
         spare_rows += layer.drafts - orders[index].looked_up;
         continue;
       }
     }
-    orders[index] = {.from_layer = granted(tries_layer ? 1 : layer.drafts),
+    const int wanted = std::min(tries_layer ? 1 : layer.drafts, useful);
+    if (wanted <= 0) continue;
+    const int least = runner_.drafter()->least_room();
+    const int room = scheduler_.make_room_for_drafts(id, std::max(wanted, least));
+    orders[index] = {.from_layer = room < least ? 0 : std::min(wanted, room),
                      .is_checked = !tries_layer};
   }
   return orders;

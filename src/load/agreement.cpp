@@ -23,7 +23,7 @@ std::string weights_digest(const ModelFiles& files) {
   uint64_t digest = 0;
   for (const PlannedWeight& weight : files.weights.weights) {
     const WeightSpec& spec = weight.spec;
-    if (spec.draft || spec.expert > 0) continue;
+    if (spec.draft || spec.expert > 0 || weight.row_type) continue;
     std::vector<float> start(std::max(spec.parts[0].columns, 16));
     std::vector<float> scales(start.size());
     if (files.converted) {

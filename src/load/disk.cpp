@@ -37,12 +37,13 @@ ReadBuffer::Way choose_way(const LoadPlan& plan, const ModelFiles& files, int th
   using enum ReadBuffer::Way;
   constexpr int64_t kSmallModel = 1 << 30;
   constexpr double kFastDisk = 1e9;
-  if (plan.weights.bytes < kSmallModel || files.is_shape()) return kCached;
+  const int64_t bytes = plan.weights.bytes - plan.memory.disk_tables;
+  if (bytes < kSmallModel || files.is_shape()) return kCached;
   const std::optional<std::filesystem::path> path = files.largest_file();
   if (!path) return kCached;
   const File file(*path);
   if (file.is_mostly_cached()) return kCached;
-  const bool has_room = 2 * plan.weights.bytes < available_memory();
+  const bool has_room = 2 * bytes < available_memory();
   return has_room && measure_disk(file, threads) < kFastDisk ? kCached : kDirect;
 }
 

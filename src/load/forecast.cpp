@@ -57,7 +57,9 @@ DiskForecast forecast(const LoadPlan& plan, const ModelFiles& files, const Setti
 }
 
 double share_read(const WeightSpec& spec, const ModelConfig& config) {
-  if (spec.draft || spec.prefill_only || spec.parts[0].index_bound > 0) return 0;
+  if (spec.draft || spec.prefill_only || spec.parts[0].index_bound > 0 ||
+      spec.role == Role::kLookup)
+    return 0;
   if (spec.role == Role::kEmbedding) return config.tied_head ? 1 : 0;
   if (spec.role == Role::kRoutedExpert)
     return 1.0 * config.moe.experts_per_token / config.moe.experts;

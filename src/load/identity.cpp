@@ -50,6 +50,8 @@ std::string identity_of_weights(const ModelFiles& files) {
 std::string identity_of(const ModelFiles& files, const LoadPlan& plan, const Device& device) {
   std::string text = concat("config ", to_hex(sha256(files.config_text)), '\n',
                             identity_of_weights(files), "weights ", plan.weights.label, '\n');
+  if (!files.token_classes.empty())
+    text += concat("classes ", checksum(std::as_bytes(std::span(files.token_classes))), '\n');
   std::map<std::string, int64_t> elements;
   for (const PlannedWeight& weight : plan.weights.weights)
     elements[std::string(name_of(weight.layout.format))] += weight.elements();

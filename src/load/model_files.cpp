@@ -31,15 +31,17 @@ ModelFiles::ModelFiles(const ModelSource& model, const Settings& settings, Need 
   }
   require(!settings.yarn_beta_fast || archive != nullptr,
           "yarn_beta_fast is only for GGUF files: other models have it in config.json");
-  require(drafts == 0 || !config.has_dspark, "draft_tokens is ", drafts,
-          ", but this model's drafter is DSpark, which is not supported: leave draft_tokens out");
   require(drafts == 0 || config.draft_layer, "draft_tokens is ", drafts,
-          ", but drafting needs a draft layer and this model has none (num_nextn_predict_layers)");
+          ", but drafting needs a draft layer and this model ",
+          config.dspark ? "is without its DSpark" : "has none (num_nextn_predict_layers)");
+  require(drafts <= most_drafts(), "draft_tokens must be from 0 to ", most_drafts(),
+          " for this model, not ", drafts);
 
   if (folder && is_present(*folder / kConvertedFile)) {
     converted = std::make_shared<Safetensors>(*folder / kConvertedFile);
   } else if (folder && need == Need::kWeights) {
-    source = std::make_unique<Checkpoint>(*folder, config.storage);
+    if (!config.engram.layers.empty()) classify_tokens(settings);
+    source = std::make_unique<Checkpoint>(*folder, config.storage, token_classes);
   } else if (!source) {
     source = std::make_unique<RandomSource>(config.storage, config.layers());
   }
@@ -47,9 +49,7 @@ ModelFiles::ModelFiles(const ModelSource& model, const Settings& settings, Need 
     plan_with_draft_layer(settings);
   } else {
     using enum DraftLayerUse;
-    plan_without_draft_layer(settings, config.draft_layer  ? kOff
-                                       : config.has_dspark ? kDspark
-                                                           : kNone);
+    plan_without_draft_layer(settings, config.draft_layer ? kOff : config.dspark ? kAbsent : kNone);
   }
   if (converted) {
     require(!settings.weights || name_of(*settings.weights) == weights.label,
@@ -85,6 +85,24 @@ std::optional<fs::path> ModelFiles::largest_file() const {
     if (!error && size > most) std::tie(largest, most) = std::pair(path, size);
   }
   return largest;
+}
+
+void ModelFiles::classify_tokens(const Settings& settings) {
+  const std::string name = quote(folder->string());
+  require(has_tokenizer(), name,
+          " has no tokenizer.json, from which Engram's classes of tokens come");
+  require(settings.given.token_classes != nullptr,
+          "Engram's classes of tokens come from the tokenizer of ", name,
+          ": use a GGUF file or the folder that `abyssal convert` makes, or set "
+          "Options::token_classes");
+  token_classes = settings.given.token_classes(*folder);
+  const int count = token_classes.empty() ? 0 : std::ranges::max(token_classes) + 1;
+  const EngramConfig& engram = config.engram;
+  require(count == engram.classes && std::ssize(token_classes) <= config.vocab_size,
+          "the tokenizer of ", name, " has ", token_classes.size(), " tokens in ", count,
+          " classes, but Engram was trained on up to ", config.vocab_size, " in ", engram.classes,
+          " (engram_compressed_vocab_size): use the model's own tokenizer.json");
+  token_classes.resize(config.vocab_size);  // Any others only pad the vocabulary.
 }
 
 void ModelFiles::plan_without_draft_layer(const Settings& settings, DraftLayerUse reason) {

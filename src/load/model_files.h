@@ -15,7 +15,7 @@ class Archive;
 }
 
 // As ModelInfo::draft_layer.
-enum class DraftLayerUse : uint8_t { kUsed, kNone, kOff, kAbsent, kNoRoom, kDspark };
+enum class DraftLayerUse : uint8_t { kUsed, kNone, kOff, kAbsent, kNoRoom, kNoKernel };
 
 // A whole model whose files have been found and checked, and whose weights haven't been read yet.
 struct ModelFiles {
@@ -27,6 +27,7 @@ struct ModelFiles {
   // format, as do all without a `wanted` one.
   WeightPlan plan(const ModelConfig& whole, std::optional<WeightFormat> wanted) const;
 
+  int most_drafts() const { return config.dspark ? config.dspark->block : kMaxMtpDrafts; }
   bool is_shape() const { return !folder && archive == nullptr; }
   bool has_tokenizer() const;
   // Of those with weights, whether or not they have been opened. None if there is only a config.
@@ -37,7 +38,8 @@ struct ModelFiles {
   const gguf::Archive* archive = nullptr;  // Of `source`, if it is GGUF. There is then no folder.
   ModelConfig config;                      // With a draft layer only if that is kUsed.
   DraftLayerUse draft_layer = DraftLayerUse::kUsed;
-  WeightPlan weights;  // In the settings' format.
+  WeightPlan weights;                  // In the settings' format.
+  std::vector<int32_t> token_classes;  // Engram's, if they are not in the weights' files.
   // Exactly one of these is set.
   std::unique_ptr<WeightSource> source;
   std::shared_ptr<const Safetensors> converted;
@@ -45,6 +47,7 @@ struct ModelFiles {
  private:
   void read_configs(const std::filesystem::path& path, const Settings& settings, Need need);
   void read_gguf(const std::filesystem::path& first_shard, const Settings& settings, Need need);
+  void classify_tokens(const Settings& settings);
   void plan_with_draft_layer(const Settings& settings);
   void plan_without_draft_layer(const Settings& settings, DraftLayerUse reason);
 };

@@ -1,6 +1,7 @@
 #include "load/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "formats/names.h"
@@ -110,6 +111,19 @@ class Planner {
 
   void give_the_rest_to_experts() { set_expert_cache(room_for_experts()); }
 
+  // In RAM they spare a token next to nothing. So they go there only if nobody has asked to save
+  // memory, and they take under half of what is left.
+  void hold_tables_if_plentiful() {
+    MemoryPlan& memory = plan_.memory;
+    const int64_t left = plan_.ram.available - ram_needed();
+    if (settings_.memory || streams_ || files_.is_shape() || 2 * memory.disk_tables > left) return;
+    for (PlannedWeight& weight : plan_.weights.weights) {
+      if (weight.row_type) weight.residence = Residence::kHost;
+    }
+    (own_memory_ ? memory.host_weights : memory.weights) += memory.disk_tables;
+    ram_needed() += std::exchange(memory.disk_tables, 0);
+  }
+
  private:
   static bool is_routed(const PlannedWeight& weight) {
     return weight.spec.role == Role::kRoutedExpert;
@@ -144,17 +158,24 @@ class Planner {
 
   void shard_model(bool has_room) {
     ModelConfig whole = files_.config;
-    whole.draft_layer &= has_room;
     plan_.draft_layer = has_room ? files_.draft_layer : DraftLayerUse::kNoRoom;
-    plan_.draft_tokens = whole.draft_layer ? settings_.draft_tokens.value_or(kMaxDrafts) : 0;
+    if (whole.uses_dspark() && !settings_.draft_tokens &&
+        !device_.capabilities().has(optional_operation::kBidirectional))
+      plan_.draft_layer = DraftLayerUse::kNoKernel;
+    whole.draft_layer = plan_.draft_layer == DraftLayerUse::kUsed;
+    plan_.draft_tokens =
+        whole.draft_layer ? settings_.draft_tokens.value_or(files_.most_drafts()) : 0;
     plan_.lookup_tokens = settings_.draft_tokens ? 0 : kMaxLookups;
     constexpr int kLongLookups = 4;  // At once. With more sequences, short ones pay better.
     plan_.draft_rows =
-        std::max(settings_.max_sequences * plan_.draft_tokens,
-                 std::min(settings_.max_sequences, kLongLookups) * plan_.lookup_tokens);
+        std::max({settings_.max_sequences * plan_.draft_tokens,
+                  std::min(settings_.max_sequences, kLongLookups) * plan_.lookup_tokens,
+                  whole.uses_dspark() ? whole.dspark->block : 0});
     plan_.config = shard_config(whole, settings_.shard);
-    plan_.weights = shard_weights(has_room ? files_.weights : files_.plan(whole, settings_.weights),
-                                  whole, settings_.shard);
+    const bool is_as_planned = whole.draft_layer == files_.config.draft_layer;
+    plan_.weights =
+        shard_weights(is_as_planned ? files_.weights : files_.plan(whole, settings_.weights), whole,
+                      settings_.shard);
     if (!device_.capabilities().multiplies(WeightFormat::kQ8T))
       plan_.weights.widen(WeightFormat::kQ8T);
 
@@ -183,8 +204,11 @@ class Planner {
     require(own_memory_ || settings_.experts != kGpu, "experts=gpu needs device=cuda");
     require(!own_memory_ || offloads || settings_.experts != kCpu, "experts=cpu needs device=cuda");
     for (PlannedWeight& weight : plan_.weights.weights)
-      weight.residence = own_memory_ ? Residence::kDevice : in_ram();
-    plan_.memory.weights = plan_.weights.bytes;
+      weight.residence = weight.row_type ? Residence::kLookedUp
+                         : own_memory_   ? Residence::kDevice
+                                         : in_ram();
+    plan_.memory.disk_tables = plan_.weights.table_bytes();
+    plan_.memory.weights = plan_.weights.bytes - plan_.memory.disk_tables;
     plan_.ram = RamBudget(files_, settings_, plan_.weights, in_ram() == Residence::kMapped);
     plan_.memory.available = own_memory_.value_or(plan_.ram.available);
     if (streams_) choose_chunks();
@@ -195,7 +219,7 @@ class Planner {
   void choose_chunks() {
     int64_t room = plan_.memory.available;
     for (const PlannedWeight& weight : plan_.weights.weights)
-      room -= is_routed(weight) ? 0 : weight.bytes();
+      room -= is_routed(weight) || weight.row_type ? 0 : weight.bytes();
     const auto bytes_for = [&](int chunks) {
       return activation_bytes(plan_.config, rows_of(1), rows_of(chunks)) +
              sliding_page_bytes_ * sliding_pages_for(plan_.paging, 0, rows_of(chunks));
@@ -363,6 +387,7 @@ LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Devi
   planner->set_chunks(least(planner->plan().capacity.prompt_chunks));
   planner->set_context(least(planner->plan().max_context));
   planner->give_the_rest_to_experts();
+  planner->hold_tables_if_plentiful();
   return planner->take();
 }
 

@@ -17,7 +17,7 @@ Architecture architecture_of(const ModelFiles& files) {
   double active = 0;
   for (const PlannedWeight& weight : files.weights.weights) {
     const WeightSpec& spec = weight.spec;
-    if (!spec.copy && !spec.draft) parameters += spec.elements();
+    if (!spec.copy && !spec.draft && !weight.row_type) parameters += spec.elements();
     active += share_read(spec, config) * static_cast<double>(spec.elements());
   }
   return {.model_type = config.model_type,
@@ -35,7 +35,7 @@ Architecture architecture_of(const ModelFiles& files) {
 }
 
 const char* word_for(DraftLayerUse use) {
-  constexpr const char* kWords[] = {"used", "none", "off", "absent", "no_room", "dspark"};
+  constexpr const char* kWords[] = {"used", "none", "off", "absent", "no_room", "no_kernel"};
   return kWords[static_cast<int>(use)];
 }
 
@@ -48,7 +48,7 @@ std::string suggest_weights(const LoadPlan& plan, const ModelFiles& files, int64
   int64_t bytes = 0;
   for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kQ8, WeightFormat::kQ4}) {
     const WeightPlan other = shard_weights(files.plan(whole, format), whole, plan.config.shard);
-    bytes = other.bytes;
+    bytes = other.bytes - other.table_bytes();
     for (const PlannedWeight& weight : other.weights)
       bytes -= without_experts && weight.spec.role == Role::kRoutedExpert ? weight.bytes() : 0;
     if (bytes <= room)

@@ -11,7 +11,8 @@
 
 namespace abyssal {
 
-constexpr int kMaxDrafts = 3;  // In a step, from the draft layer.
+constexpr int kMaxDrafts = 7;  // In a step, from any drafter: DSpark's block is no longer.
+constexpr int kMaxMtpDrafts = 3;
 constexpr int kMaxLookups = 7;
 
 // The ranks of a job must have the same value, or may each have their own.

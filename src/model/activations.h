@@ -31,12 +31,23 @@ struct Activations {
   Routing routing;
   Tensor shared;  // The shared expert's output, when the routed ones are elsewhere.
 
-  Tensor states;  // Of every row, for the draft layer.
+  std::vector<Tensor> engram_rows;  // For each table.
+  Tensor engram_memory;             // [a key for each stream | value]
+
+  Tensor states;  // Of every row, for the drafter.
   IndexTensor state_rows;
-  Tensor joined;  // [embedding | state], or with hyper-connections the state alone.
+  Tensor joined;         // [embedding | state], or with hyper-connections the state alone.
+  Tensor draft_logits;   // DSpark's, at one place of the blocks,
+  Tensor transitions;    // and what its Markov head adds to them,
+  Tensor markov_states;  // from these.
 
   Tensor logits;
 };
+
+// Rows of the stream as [rows, streams, hidden].
+inline Tensor streams_of(const ModelConfig& config, Tensor stream) {
+  return stream.columns(0, config.stream_width()).split_heads(config.residual.streams);
+}
 
 // Of these and of attention's, with the rows of Capacity.
 int64_t activation_bytes(const ModelConfig& config, int rows, int batch_rows);

@@ -30,14 +30,25 @@ void add_stop_tokens(const Fields& fields, std::set<Token>& tokens) {
 
 }  // namespace
 
+MoeConfig ModelConfig::moe_of(int layer) const {
+  MoeConfig own = moe;
+  if (layer >= layers() && dspark) {
+    own.experts = dspark->experts;
+    own.experts_per_token = dspark->experts_per_token;
+  }
+  return own;
+}
+
 ModelConfig parse_config(std::string_view text, const std::string& origin,
                          std::span<const Family> families) {
   const nlohmann::json document = parse_json_object(text, origin);
   const Fields outer(document, origin);
-  // Kimi K2.5 wraps a K2 text model together with a vision tower.
-  const bool wrapped = outer.text("model_type") == "kimi_k25";
+  // Kimi K2.5 and V4.1 wrap a text model together with a vision tower.
+  const bool is_kimi = outer.text("model_type") == "kimi_k25";
+  const bool wrapped =
+      is_kimi || (outer.text("model_type") == "deepseek_v41" && outer.has("text_config"));
   const Fields given = wrapped ? outer.object("text_config") : outer;
-  const Family& family = family_of(given, families);
+  const Family& family = family_of(is_kimi ? given : outer, families);
 
   nlohmann::json merged = {{"rms_norm_eps", 1e-6}};
   for (const std::string_view defaults : family.defaults)
@@ -57,17 +68,19 @@ ModelConfig parse_config(std::string_view text, const std::string& origin,
   fields.choice("hidden_act", {"silu", "swish"}, 0);
   fields.refuse_flag("mlp_bias");
 
-  config.attention = family.read_attention(fields, config);
   if (family.read_layers != nullptr) family.read_layers(fields, config);
+  config.attention = family.read_attention(fields, config);
   if (config.moe_layers() < config.layers())
     config.dense_width = fields.integer("intermediate_size", 1, kMaxWidth);
-  // No published model has more than one draft layer, and any others would go unused.
+  // No published model has more than one layer of MTP, and any others would go unused.
   const nlohmann::json& draft_layers = merged["num_nextn_predict_layers"];
-  config.draft_layer =
-      config.moe.experts > 0 && !config.has_dspark && draft_layers.is_number() && draft_layers > 0;
+  config.draft_layer = config.dspark ? config.dspark->layers > 0
+                                     : config.moe.experts > 0 && !config.shifted_reads &&
+                                           draft_layers.is_number() && draft_layers > 0;
   if (wrapped) read_quantization(outer, config.storage);
   read_storage(fields, config.storage);
-  if (wrapped) config.storage.tensor_prefix = "language_model.";
+  if (is_kimi) config.storage.tensor_prefix = "language_model.";
+  if (wrapped && !is_kimi) add_stop_tokens(outer, config.stop_tokens);
   add_stop_tokens(fields, config.stop_tokens);
   return config;
 }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -43,6 +44,32 @@ struct MoeConfig {
   bool trained_in_fp4 = false;
 };
 
+// V4.1's memory of n-grams. See model/engram.
+struct EngramConfig {
+  std::vector<int> layers;  // It comes before each of these. Rising; empty: there is none.
+  std::vector<int> table_rows;
+  int longest = 0;  // It looks up the n-grams from 2 tokens to so many,
+  int heads = 0;    // each with this many hash functions.
+  int head_width = 0;
+  int least_buckets = 0;  // Of a hash function.
+  int classes = 0;        // Of tokens.
+  Token pad = 0;          // Stands for the tokens before the first.
+
+  int rows_per_token() const { return (longest - 1) * heads; }  // In each layer.
+  int width() const { return rows_per_token() * head_width; }
+};
+
+// A drafter that guesses a block of tokens in one pass. See model/dspark.h.
+struct DsparkConfig {
+  int block = 0;
+  int layers = 0;
+  std::vector<int> taps;  // It reads the streams before these layers, or with layers() at the end.
+  Token noise = 0;
+  int markov_rank = 0;
+  int experts = 0;
+  int experts_per_token = 0;
+};
+
 // What a family's checkpoints call the tensors outside attention.
 struct TensorNames {
   std::string_view embedding, layers, norm, head;
@@ -50,6 +77,7 @@ struct TensorNames {
   std::string_view router_bias, gate, up, down;
   std::string_view draft_layer;  // Empty: it is numbered as one more of `layers`.
   std::string_view draft_norm;
+  std::string_view markov_embedding = {}, markov_head = {};  // DSpark's.
 };
 
 struct ModelConfig {
@@ -61,11 +89,15 @@ struct ModelConfig {
   float norm_epsilon = 0;
   bool tied_head = false;
   std::vector<bool> layer_is_moe;
-  bool draft_layer = false;  // For multi-token prediction (MTP). Its number is layers().
-  bool has_dspark = false;   // In place of that. It is a drafter that we don't run.
+  // Whether it drafts: with DSpark if it has that, or else with one layer of multi-token prediction
+  // (MTP). Their layers are numbered from layers() on.
+  bool draft_layer = false;
+  std::optional<DsparkConfig> dspark;
   std::shared_ptr<const AttentionKind> attention;
   MoeConfig moe;
   StreamSpec residual;
+  bool shifted_reads = false;  // A branch reads the streams with the mix of the one before.
+  EngramConfig engram;
   const TensorNames* names = nullptr;
   StorageConfig storage;
   std::set<Token> stop_tokens;
@@ -73,11 +105,20 @@ struct ModelConfig {
   Shard shard;  // The attention and the widths above are then those of this rank alone.
 
   int layers() const { return static_cast<int>(layer_is_moe.size()); }
-  int all_layers() const { return layers() + (draft_layer ? 1 : 0); }
+  bool uses_mtp() const { return draft_layer && !dspark; }
+  bool uses_dspark() const { return draft_layer && dspark; }
+  int draft_layers() const { return dspark ? dspark->layers : 1; }  // Used or not.
+  int all_layers() const { return layers() + (draft_layer ? draft_layers() : 0); }
   int moe_layers() const { return static_cast<int>(std::ranges::count(layer_is_moe, true)); }
-  bool is_moe(int layer) const { return layer == layers() || layer_is_moe[layer]; }
+  bool is_moe(int layer) const { return layer >= layers() || layer_is_moe[layer]; }
+  MoeConfig moe_of(int layer) const;
   bool has_streams() const { return residual.streams > 1; }
   int stream_width() const { return residual.streams * hidden_size; }
+  // With shifted reads a row of the stream ends in the last mix, which so goes wherever the row
+  // does.
+  int row_width() const {
+    return stream_width() + (shifted_reads ? padded_width(residual.mix_width()) : 0);
+  }
 };
 
 const TensorNames& usual_tensor_names();  // Those of transformers.
@@ -85,7 +126,7 @@ const TensorNames& usual_tensor_names();  // Those of transformers.
 // What a `model_type` stands for.
 struct Family {
   std::string_view model_type;
-  // The fields of `model` above `attention` are already filled in, but for its MLPs.
+  // Called after read_layers.
   std::shared_ptr<const AttentionKind> (*read_attention)(const Fields& fields,
                                                          const ModelConfig& model);
   // Whatever else its layers have, such as experts. Null: a dense MLP and a plain residual.

@@ -19,16 +19,19 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
 
   const Loader top(weights, placement);
   embedding_ = top.matrix("embedding");
+  if (!config.engram.layers.empty()) engram_.emplace(workspace_, top);
   for (int index = 0; index < config.layers(); ++index) {
-    layers_.emplace_back(config, index, top.within("layers." + std::to_string(index)),
+    layers_.emplace_back(workspace_.config(), index, top.within("layers." + std::to_string(index)),
                          workspace_.attention(), cache_format, capacity);
   }
-  last_ = make_residual(config, top, "");
+  last_ = make_residual(workspace_.config(), top, "");
   if (!config.tied_head) head_ = top.matrix("head");
-  if (config.draft_layer) {
-    draft_layer_ = std::make_unique<DraftLayer>(workspace_, *embedding_, top.within("draft"),
-                                                cache_format, capacity);
-  }
+  const Loader draft = top.within("draft");
+  if (config.uses_mtp())
+    draft_layer_ =
+        std::make_unique<DraftLayer>(workspace_, *embedding_, draft, cache_format, capacity);
+  if (config.uses_dspark())
+    dspark_ = std::make_unique<Dspark>(workspace_, *embedding_, draft, cache_format, capacity);
 }
 
 std::vector<KvCache*> Decoder::caches() const {
@@ -38,7 +41,13 @@ std::vector<KvCache*> Decoder::caches() const {
   };
   for (const Layer& layer : layers_) add(layer);
   if (draft_layer_) add(draft_layer_->layer());
+  if (dspark_) std::ranges::for_each(dspark_->layers(), add);
   return all;
+}
+
+void Decoder::prepare(const Batch& batch, std::optional<int> variant) {
+  workspace_.prepare(batch, variant);
+  if (engram_) engram_->prepare();
 }
 
 Tensor Decoder::forward() {
@@ -48,6 +57,11 @@ Tensor Decoder::forward() {
       .columns(0, workspace_.config().hidden_size);
 }
 
+bool Decoder::drafter_needs_last_mlp() const {
+  const ModelConfig& config = workspace_.config();
+  return dspark_ ? config.dspark->taps.back() == config.layers() : draft_layer_ != nullptr;
+}
+
 void Decoder::run_layers() {
   Pass pass = workspace_.pass();
   Operations& ops = pass.ops;
@@ -55,32 +69,37 @@ void Decoder::run_layers() {
   const Tensor stream = activations.stream.first_rows(workspace_.rows());
   workspace_.embed(*embedding_, stream);
   // The last layer's experts may see only the rows that need logits.
-  const bool needs_all = draft_layer_ || workspace_.output_rows() == stream.rows;
+  const bool needs_all = drafter_needs_last_mlp() || workspace_.output_rows() == stream.rows;
   const std::span<const Layer> guessed =
       std::span(layers_).first(layers_.size() - (needs_all ? 0 : 1));
   for (size_t index = 0; index < layers_.size(); ++index) {
     const Layer& layer = layers_[index];
+    if (engram_) engram_->add_to(static_cast<int>(index), stream);
+    if (dspark_) dspark_->tap(static_cast<int>(index), stream);
     // With the next layer's too, the disk has work even where this one misses nothing.
     for (size_t ahead = index; ahead < std::min(index + 2, guessed.size()); ++ahead)
       guessed[ahead].guess_experts(pass, stream);
     workspace_.for_each_chunk([&](const Pass& own, int first, int rows) {
       layer.add_attention(own, stream.slice_rows(first, rows));
     });
-    if (&layer != &layers_.back()) layer.add_mlp(pass, stream);
+    if (&layer != &layers_.back() || drafter_needs_last_mlp()) layer.add_mlp(pass, stream);
+  }
+  if (dspark_) {
+    dspark_->tap(workspace_.config().layers(), stream);
+    dspark_->write_kv();
   }
 
   const Tensor kept = activations.kept.first_rows(workspace_.output_rows());
   const Tensor outputs = kept.columns(0, workspace_.config().hidden_size);
   if (draft_layer_) {
-    layers_.back().add_mlp(pass, stream);
     draft_layer_->keep_states(*last_, stream);
     if (kept.rows > 0)
       ops.gather_rows(draft_layer_->head_inputs(), activations.output_rows, outputs);
   } else if (kept.rows > 0) {
-    // The last MLP then feeds no cache, so it matters only to rows that need logits.
     ops.gather_rows(activations.stream, activations.output_rows, kept);
     pass.tokens = activations.output_token_ids;
-    layers_.back().add_mlp(pass, kept);
+    // It feeds no cache, so it matters only to rows that need logits.
+    if (!drafter_needs_last_mlp()) layers_.back().add_mlp(pass, kept);
     last_->read(pass, kept, outputs);
   }
 }
@@ -125,17 +144,31 @@ std::array<std::optional<Token>, kLogitRows> Decoder::sample_on_device(Tensor lo
   return drawn;
 }
 
+void Decoder::hand_over(Tensor logits, int first, const LogitsReader& reader) {
+  const auto drawn = sample_on_device(logits, first, reader);
+  for (int row = 0; row < logits.rows; ++row) {
+    Logits own(workspace_.device(), logits.at(row), host_logits_, drawn[row]);
+    reader.take(first + row, own);
+  }
+}
+
 void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
   const int step = workspace_.activations().logits.rows;
   for (int first = 0; first < states.rows; first += step) {
     const Tensor rows =
         logits(states.slice_rows(first, std::min(step, states.rows - first)), reader.shortlist);
-    if (!reader.take) continue;
-    const auto drawn = sample_on_device(rows, first, reader);
-    for (int row = 0; row < rows.rows; ++row) {
-      Logits own(workspace_.device(), rows.at(row), host_logits_, drawn[row]);
-      reader.take(first + row, own);
-    }
+    if (reader.take) hand_over(rows, first, reader);
+  }
+}
+
+void Decoder::draft_blocks(const Batch& batch, const LogitsReader& reader,
+                           std::optional<int> variant) {
+  workspace_.prepare(batch, variant);
+  const Tensor all = logits(dspark_->forward(), reader.shortlist);
+  for (int place = 0; reader.take && place < batch.segments[0].rows; ++place) {
+    const std::vector<Token> before = reader.latest();
+    if (before.empty()) return;
+    hand_over(dspark_->logits_at(place, all, before), 0, reader);
   }
 }
 
@@ -149,8 +182,9 @@ void Decoder::warm_up() {
     batch.append(std::vector<Token>(rows), 0, counting, counting);
     batch.output_rows = counting;
     for (const int variant : workspace_.attention().variants(rows)) {
-      workspace_.prepare(batch, variant);
+      prepare(batch, variant);
       read_logits(forward().first_rows(std::min(rows, kLogitRows)), reader);
+      if (dspark_ && rows <= kLogitRows) draft_blocks(batch, {}, variant);
       if (!draft_layer_) continue;
       draft_layer_->prepare(batch, counting, variant);
       draft_layer_->forward();
@@ -159,8 +193,8 @@ void Decoder::warm_up() {
   workspace_.device().set_warming(false);
 }
 
-void Decoder::write_random_kv() {
-  const Batch& batch = workspace_.batch();
+void Decoder::write_random_kv(const Batch& batch) {
+  workspace_.prepare(batch);
   // Compressor inputs matter only to the one record that is still open.
   const auto is_attended = [](const KvCache& cache) {
     return cache.spec().kind != RecordSpec::Kind::kCompressorInput;

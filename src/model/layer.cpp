@@ -21,8 +21,9 @@ void add_branch(const Pass& pass, const Residual& residual, Block& block, Tensor
 }  // namespace
 
 Layer::Layer(const ModelConfig& config, int index, const Loader& weights,
-             const AttentionWorkspace& workspace, CacheFormat format, const Capacity& capacity)
-    : around_attention_(make_residual(config, weights, "attention_")),
+             AttentionWorkspace& workspace, CacheFormat format, const Capacity& capacity)
+    : around_attention_(
+          make_residual(config, weights, "attention_", index == 0 || index == config.layers())),
       around_mlp_(make_residual(config, weights, "mlp_")) {
   std::vector<KvCache*> caches;
   for (const RecordSpec& spec : config.attention->caches(index, format)) {

@@ -11,8 +11,8 @@ class MixtureOfExperts;
 // Attention and an MLP, each of which adds to the residual stream, and the layer's KV caches.
 class Layer {
  public:
-  Layer(const ModelConfig& config, int index, const Loader& weights,
-        const AttentionWorkspace& workspace, CacheFormat format, const Capacity& capacity);
+  Layer(const ModelConfig& config, int index, const Loader& weights, AttentionWorkspace& workspace,
+        CacheFormat format, const Capacity& capacity);
 
   // Routes the stream as it is some time before the MLP, so that experts on disk are read
   // meanwhile.
@@ -22,6 +22,7 @@ class Layer {
   // Leaves the caches as add_attention() would, and does no more.
   void write_kv(const Pass& pass, Tensor stream) const;
 
+  AttentionBlock& attention() const { return *attention_; }
   std::span<const std::unique_ptr<KvCache>> caches() const { return caches_; }
 
  private:

@@ -49,15 +49,21 @@ class Loader {
     const View<const float> values = store_.floats(prefix_ + name);
     return uploaded<float>(values, {values.data, values.at(values.rows)});
   }
+  std::vector<float> host_floats(const std::string& name) const {
+    const View<const float> values = store_.floats(prefix_ + name);
+    return {values.data, values.at(values.rows)};
+  }
 
-  // A table of whole numbers. The file is checked here, since a converted one is read nowhere else.
+  // A table of whole numbers.
   Owned<int32_t> indices(const std::string& name, int bound) const {
     const View<const float> values = store_.floats(prefix_ + name);
-    const std::span all(values.data, values.at(values.rows));
-    check_indices(prefix_ + name, all, values.width, bound);
-    const std::vector<int32_t> whole(all.begin(), all.end());
-    return uploaded<int32_t>(values, whole);
+    return uploaded<int32_t>(values, as_indices(name, values, bound));
   }
+  std::vector<int32_t> host_indices(const std::string& name, int bound) const {
+    return as_indices(name, store_.floats(prefix_ + name), bound);
+  }
+
+  RowStore& tables() const { return *store_.tables(); }
 
   Owned<float> vector_if(bool present, const std::string& name) const {
     return present ? vector(name) : Owned<float>();
@@ -80,6 +86,14 @@ class Loader {
   }
 
  private:
+  // The file is checked here, since a converted one is read nowhere else.
+  std::vector<int32_t> as_indices(const std::string& name, View<const float> values,
+                                  int bound) const {
+    const std::span all(values.data, values.at(values.rows));
+    check_indices(prefix_ + name, all, values.width, bound);
+    return {all.begin(), all.end()};
+  }
+
   template <typename T>
   Owned<T> uploaded(View<const float> shape, std::span<const T> values) const {
     Owned<T> owned(device(), shape.rows, shape.width);

@@ -37,6 +37,9 @@ struct LogitsReader {
   std::function<std::optional<SamplingParams>(int row)> draw = {};
   // If not empty, only the tokens in these panels of the head need logits.
   std::span<const int32_t> shortlist = {};
+  // For PassKind::kDraftBlock, whose rows come place by place and are indexed by their blocks: the
+  // latest token of each block. None: no more places are wanted.
+  std::function<std::vector<Token>()> latest = {};
 };
 
 }  // namespace abyssal

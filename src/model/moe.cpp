@@ -15,7 +15,8 @@ void DenseMlp::forward(const Pass& pass, Tensor x, Tensor out) { run_mlp(pass, x
 
 MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const Loader& weights)
     : router_spec_(config.moe.router),
-      held_(config.shard.of_experts(config.moe.experts)),
+      experts_per_token_(config.moe_of(layer).experts_per_token),
+      held_(config.shard.of_experts(config.moe_of(layer).experts)),
       on_disk_(weights.experts_on_disk(layer)),
       router_(weights.precise_matrix("router")) {
   const MoeConfig& moe = config.moe;
@@ -36,12 +37,18 @@ MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const L
 
 ExpertWork MixtureOfExperts::route(const Pass& pass, Tensor x) const {
   const Activations& activations = pass.activations;
+  // A drafter's layer may have fewer experts than there is room for.
+  const auto narrowed = [&]<typename T>(View<T> room, int width) {
+    return View<T>::contiguous(room.data, x.rows, width);
+  };
   const auto routing_of = [&](int first, int rows) {
-    return Routing{activations.routing.experts.slice_rows(first, rows),
-                   activations.routing.weights.slice_rows(first, rows)};
+    return Routing{
+        narrowed(activations.routing.experts, experts_per_token_).slice_rows(first, rows),
+        narrowed(activations.routing.weights, experts_per_token_).slice_rows(first, rows)};
   };
   pass.in_chunks(x.rows, [&](int first, int rows) {
-    const Tensor logits = activations.router_logits.first_rows(rows);
+    const Tensor logits =
+        narrowed(activations.router_logits, router_->layout().rows).first_rows(rows);
     pass.ops.linear(x.slice_rows(first, rows), *router_, logits);
     if (const IndexTensor table = token_experts_.view(); table.width > 0) {
       pass.ops.route_by_token(logits, table, pass.tokens.slice_rows(first, rows), router_spec_,

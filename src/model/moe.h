@@ -30,6 +30,7 @@ class MixtureOfExperts final : public Block {
   ExpertWork route(const Pass& pass, Tensor x) const;
 
   RouterSpec router_spec_;
+  int experts_per_token_;
   Range held_;
   ExpertRunner* runner_ = nullptr;  // Null: the routed experts are on the device.
   ExpertSource* on_disk_;           // Null: they are in memory.

@@ -76,7 +76,7 @@ void read_moe(const Fields& fields, ModelConfig& config) {
   if (config.moe_layers() > 0) read_experts(fields, config);
 }
 
-void read_v4_layers(const Fields& fields, ModelConfig& config) {
+void read_v4_experts(const Fields& fields, ModelConfig& config) {
   // Its implementations ignore these keys, so any other value would have no agreed meaning.
   fields.choice("topk_method", {"noaux_tc"});
   fields.choice("scoring_func", {"sqrtsoftplus", "sigmoid"});
@@ -88,12 +88,6 @@ void read_v4_layers(const Fields& fields, ModelConfig& config) {
   config.moe.trained_in_fp4 = true;
   config.moe.hashed_layers = read_hashed_layers(fields, config.layers());
   config.moe.swiglu_limit = static_cast<float>(fields.number("swiglu_limit", 1e-6, 1e30));
-  config.residual = {fields.integer("hc_mult", 2, kMaxStreams),
-                     fields.integer("hc_sinkhorn_iters", 1, 1000),
-                     static_cast<float>(fields.number("hc_eps", 0, 1)), config.norm_epsilon};
-  // A GGUF file of a later release may have been given April's draft layer.
-  const bool grafted = fields.has("gguf") && fields.object("gguf").flag("draft_layer");
-  config.has_dspark = fields.integer("dspark_block_size", 0, INT32_MAX, 0) > 0 && !grafted;
 }
 
 }  // namespace abyssal

@@ -20,50 +20,100 @@ class PlainSum final : public Residual {
   Owned<float> norm_;
 };
 
-// DeepSeek V4's mHC. Each token decides, from all its streams, how much of each the branch reads,
-// how much of the result each gets, and how they flow into one another.
-class HyperConnection final : public Residual {
+// Each token decides, from all its streams, how much of each a branch reads, how much of the result
+// each gets, and how they flow into one another.
+class Mixer {
  public:
-  HyperConnection(const ModelConfig& config, const Loader& weights, const std::string& prefix)
+  Mixer(const ModelConfig& config, const Loader& weights, const std::string& prefix)
       : spec_(config.residual),
         projection_(weights.vector(prefix + "mix")),
         scale_(weights.vector(prefix + "mix_scale")),
-        base_(weights.vector(prefix + "mix_base")),
-        norm_(weights.vector(prefix + "norm")) {}
+        base_(weights.vector(prefix + "mix_base")) {}
 
-  void read(const Pass& pass, Tensor stream, Tensor out) const override {
-    const Tensor streams = stream.split_heads(spec_.streams);
-    const Tensor mix = mix_of(pass, stream);
-    const Tensor sum = pass.activations.normed.first_rows(stream.rows);
-    pass.in_chunks(stream.rows, [&](int first, int rows) {
+  int width() const { return base_.view().width; }
+
+  void weigh(const Pass& pass, Tensor streams, Tensor mix) const {
+    pass.in_chunks(streams.rows, [&](int first, int rows) {
       pass.ops.weigh_streams(streams.slice_rows(first, rows),
                              {projection_.view(), scale_.view(), base_.view()}, spec_,
                              mix.slice_rows(first, rows));
     });
-    pass.ops.read_streams(streams, mix, sum);
-    pass.ops.rms_norm(sum, norm_.view(), spec_.norm_epsilon, out);
-  }
-
-  void write(const Pass& pass, Tensor branch, Tensor stream) const override {
-    pass.ops.write_streams(branch, mix_of(pass, stream), stream.split_heads(spec_.streams));
   }
 
  private:
-  Tensor mix_of(const Pass& pass, Tensor stream) const {
-    return pass.activations.mix.first_rows(stream.rows).columns(0, base_.view().width);
-  }
-
   StreamSpec spec_;
   Owned<float> projection_;
   Owned<float> scale_;
   Owned<float> base_;
+};
+
+// DeepSeek V4's mHC.
+class HyperConnection final : public Residual {
+ public:
+  HyperConnection(const ModelConfig& config, const Loader& weights, const std::string& prefix)
+      : config_(config), mixer_(config, weights, prefix), norm_(weights.vector(prefix + "norm")) {}
+
+  void read(const Pass& pass, Tensor stream, Tensor out) const override {
+    const Tensor streams = streams_of(config_, stream);
+    const Tensor sum = pass.activations.normed.first_rows(stream.rows);
+    mixer_.weigh(pass, streams, mix_of(pass, stream));
+    pass.ops.read_streams(streams, mix_of(pass, stream), sum);
+    pass.ops.rms_norm(sum, norm_.view(), config_.norm_epsilon, out);
+  }
+
+  void write(const Pass& pass, Tensor branch, Tensor stream) const override {
+    pass.ops.write_streams(branch, mix_of(pass, stream), streams_of(config_, stream));
+  }
+
+ private:
+  Tensor mix_of(const Pass& pass, Tensor stream) const {
+    return pass.activations.mix.first_rows(stream.rows).columns(0, mixer_.width());
+  }
+
+  const ModelConfig& config_;
+  Mixer mixer_;
+  Owned<float> norm_;
+};
+
+// V4.1's, in which a mix says how to write this branch and how to read the next. The first branch
+// reads the first stream.
+class ShiftedConnection final : public Residual {
+ public:
+  ShiftedConnection(const ModelConfig& config, const Loader& weights, const std::string& prefix,
+                    bool is_first)
+      : config_(config), is_first_(is_first), norm_(weights.vector(prefix + "norm")) {
+    if (!prefix.empty()) mixer_.emplace(config, weights, prefix);
+  }
+
+  void read(const Pass& pass, Tensor stream, Tensor out) const override {
+    const Tensor sum = is_first_ ? stream.columns(0, config_.hidden_size)
+                                 : pass.activations.normed.first_rows(stream.rows);
+    if (!is_first_) pass.ops.read_streams(streams_of(config_, stream), mix_of(stream), sum);
+    pass.ops.rms_norm(sum, norm_.view(), config_.norm_epsilon, out);
+  }
+
+  void write(const Pass& pass, Tensor branch, Tensor stream) const override {
+    mixer_->weigh(pass, streams_of(config_, stream), mix_of(stream));
+    pass.ops.write_streams(branch, mix_of(stream), streams_of(config_, stream));
+  }
+
+ private:
+  Tensor mix_of(Tensor stream) const {
+    return stream.columns(config_.stream_width(), config_.residual.mix_width());
+  }
+
+  const ModelConfig& config_;
+  bool is_first_;
+  std::optional<Mixer> mixer_;  // The output head only reads.
   Owned<float> norm_;
 };
 
 }  // namespace
 
 std::unique_ptr<Residual> make_residual(const ModelConfig& config, const Loader& weights,
-                                        const std::string& prefix) {
+                                        const std::string& prefix, bool is_first) {
+  if (config.shifted_reads)
+    return std::make_unique<ShiftedConnection>(config, weights, prefix, is_first);
   if (config.has_streams()) return std::make_unique<HyperConnection>(config, weights, prefix);
   return std::make_unique<PlainSum>(config, weights, prefix);
 }

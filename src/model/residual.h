@@ -4,7 +4,7 @@
 
 namespace abyssal {
 
-// How a branch meets the residual stream, which is [rows, ModelConfig::stream_width()].
+// How a branch meets the residual stream, which is [rows, ModelConfig::row_width()].
 class Residual {
  public:
   virtual ~Residual() = default;
@@ -15,8 +15,10 @@ class Residual {
   virtual void write(const Pass& pass, Tensor branch, Tensor stream) const = 0;
 };
 
-// A plain sum, or hyper-connections. `prefix` starts the names of its weights, such as "mlp_".
+// A plain sum, or hyper-connections. `prefix` starts the names of its weights, such as "mlp_", and
+// is empty for what the output head reads through. `is_first`: no branch comes before it. The
+// config must outlive it.
 std::unique_ptr<Residual> make_residual(const ModelConfig& config, const Loader& weights,
-                                        const std::string& prefix);
+                                        const std::string& prefix, bool is_first = false);
 
 }  // namespace abyssal

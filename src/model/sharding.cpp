@@ -23,9 +23,10 @@ void require_enough(const ModelConfig& config, const Shard& shard) {
   };
   const MoeConfig& moe = config.moe;
   enough(config.attention->heads(), "attention heads");
-  if (shard.whole_experts) enough(moe.experts, "routed experts");
-  for (const int width : {config.vocab_size, config.hidden_size, config.dense_width,
-                          moe.shared_width, shard.whole_experts ? 0 : moe.expert_width}) {
+  if (shard.whole_experts) enough(config.moe_of(config.all_layers() - 1).experts, "routed experts");
+  for (const int width :
+       {config.vocab_size, config.hidden_size, config.dense_width, moe.shared_width,
+        shard.whole_experts ? 0 : moe.expert_width, config.engram.width()}) {
     enough(width, "rows in one of its matrices");
   }
 }
@@ -57,10 +58,11 @@ WeightPlan shard_weights(WeightPlan plan, const ModelConfig& whole, const Shard&
   WeightPlan own;
   own.label = plan.label;
   own.is_shard = true;
-  const Range experts = shard.of_experts(whole.moe.experts);
   for (PlannedWeight& weight : plan.weights) {
     const WeightSpec& spec = weight.spec;
-    if (spec.role == Role::kRoutedExpert && !experts.contains(spec.expert)) continue;
+    if (spec.role == Role::kRoutedExpert &&
+        !shard.of_experts(whole.moe_of(spec.layer).experts).contains(spec.expert))
+      continue;
     ShardSlice& slice = weight.shard;
     MatrixLayout& layout = weight.layout;
     if (spec.role == Role::kPerHead) {

@@ -62,7 +62,7 @@ void Workspace::cut_into_chunks() {
     if (chunks_.empty() || chunks_.back().rows() + segment.rows > most_rows_)
       chunks_.emplace_back();
     chunks_.back().append(std::span(batch_->tokens).subspan(segment.first_row, segment.rows),
-                          segment.cached, segment.pages, segment.sliding_pages);
+                          segment.cached, segment.pages, segment.sliding_pages, segment.before);
   }
 }
 
@@ -107,7 +107,7 @@ void Workspace::embed(const Matrix& table, Tensor out) const {
   const Tensor rows = out.width == hidden ? out : activations_.normed.first_rows(out.rows);
   through.ops.embed(table, activations_.tokens, rows);
   through.communicator.all_reduce(rows);
-  for (int first = 0; out.width > hidden && first < out.width; first += hidden)
+  for (int first = 0; out.width > hidden && first < config_.stream_width(); first += hidden)
     through.ops.gather_rows(rows, activations_.each_row, out.columns(first, hidden));
 }
 

@@ -8,7 +8,8 @@ namespace abyssal {
 enum class PassKind : uint8_t {
   kModel,
   kDraft,
-  kDraftKv,   // Only fills the draft layer's KV caches.
+  kDraftKv,     // Only fills the draft layer's KV caches.
+  kDraftBlock,  // DSpark's, whose every segment is a block.
   kRandomKv,  // Fills the model's with random records, as a benchmark's stand-in for a long prompt.
 };
 
@@ -38,16 +39,17 @@ class Workspace {
   const ModelConfig& config() const { return config_; }
   Device& device() const { return device_; }
   const Activations& activations() const { return activations_; }
-  const AttentionWorkspace& attention() const { return *attention_; }
+  AttentionWorkspace& attention() const { return *attention_; }
   const Batch& batch() const { return *batch_; }
   Pass pass() const;
   // The batch's rows of a table that the ranks share out by tokens. `out` must be contiguous,
-  // and if it is as wide as several streams, each of them gets the row.
+  // and if it is the stream, each of several gets the row.
   void embed(const Matrix& table, Tensor out) const;
 
   // Both count any padding. Its tokens and indices are left from earlier batches, so are in range.
   int rows() const { return padded_rows_ > 0 ? padded_rows_ : batch_->rows(); }
   int output_rows() const;
+  bool is_padded() const { return padded_rows_ > 0; }
   int chunk_rows() const { return arena_.rows(); }
 
   // Calls body(pass, first row, rows), with the KV caches and attention ready for those rows. That

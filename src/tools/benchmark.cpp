@@ -36,13 +36,14 @@ struct Benchmark::Impl {
     return tokens;
   }
 
-  // Calls body(batch) with positions [begin, end) of one sequence, so many chunks at a time.
+  // Calls body(batch) with one sequence's tokens from `begin` on, so many chunks at a time.
   template <typename Body>
-  void for_each_batch(const FixedPages& pages, int begin, int end, int chunks, const Body& body) {
+  void for_each_batch(const FixedPages& pages, std::span<const Token> tokens, int begin, int chunks,
+                      const Body& body) {
     const int chunk = runner.info().prefill_chunk;
-    while (begin < end) {
+    for (const auto end = static_cast<int>(tokens.size()); begin < end;) {
       Batch batch =
-          pages.batch_of(random_tokens(std::min(chunk * chunks, end - begin)), begin, chunk);
+          pages.batch_of(tokens.first(std::min(begin + chunk * chunks, end)), begin, chunk);
       begin += batch.rows();
       if (begin == end) batch.output_rows = {batch.rows() - 1};
       body(batch);
@@ -86,28 +87,30 @@ double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler
   require(context <= info.max_context, "the workload needs a max_context of ", context, ", not ",
           info.max_context);
 
+  const int end = workload.depth + workload.tokens;
   std::vector<FixedPages> sequences;
+  std::vector<std::vector<Token>> tokens;
   for (int i = 0; i < workload.batch; ++i) {
     sequences.emplace_back(runner.capacity(), static_cast<int>(pages_each), i, workload.batch);
-    for_each_batch(sequences[i], 0, workload.depth, 1,
+    tokens.push_back(random_tokens(end));
+    for_each_batch(sequences[i], std::span(tokens[i]).first(workload.depth), 0, 1,
                    [&](const Batch& batch) { runner.write_random_kv(batch); });
   }
 
-  const int end = workload.depth + workload.tokens;
   const LogitsReader reader{[](int, Logits& logits) { logits.values(); }};
   const auto run = [&](const Batch& batch) {
     profiler != nullptr ? profiler->run(batch, reader) : runner.run(batch, reader);
   };
   const auto prefill = [&] {
-    for (const FixedPages& sequence : sequences)
-      for_each_batch(sequence, workload.depth, end, runner.capacity().prompt_chunks, run);
+    for (int i = 0; i < workload.batch; ++i)
+      for_each_batch(sequences[i], tokens[i], workload.depth, runner.capacity().prompt_chunks, run);
   };
   const auto decode = [&] {
     for (int position = workload.depth; position < end; ++position) {
       Batch batch;
-      for (const FixedPages& sequence : sequences) {
+      for (int i = 0; i < workload.batch; ++i) {
         batch.output_rows.push_back(batch.rows());
-        sequence.append_to(batch, random_tokens(1), position);
+        sequences[i].append_to(batch, std::span(tokens[i]).first(position + 1), position);
       }
       run(batch);
     }

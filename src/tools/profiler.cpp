@@ -92,6 +92,10 @@ class Profiler::Timed final : public Instrument {
     measure_rows("write_streams", streams, [&] { ops_.write_streams(branch, mix, streams); });
   }
 
+  void recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) override {
+    measure_rows("recall", streams, [&] { ops_.recall(memory, weights, epsilon, streams); });
+  }
+
   void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override {
     measure_rows("compress", inputs, [&] { ops_.compress(cache, inputs, bias, out); });
   }
@@ -182,16 +186,16 @@ class Profiler::Timed final : public Instrument {
   void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override {
     measure([&] { ops_.select(cache, range, queries, head_weights, out); },
-            [&] {
-              Work work{"select"};
-              const CacheFormat format = cache.spec().format;
-              work.add(
-                  format == CacheFormat::kQ8    ? Arithmetic::kWideCodes
-                  : format == CacheFormat::kF32 ? Arithmetic::kF32
-                                                : Arithmetic::kBf16,
-                  read_keys(work, cache, range, out.width, true) * queries.heads * queries.width);
-              return work;
-            });
+            [&] { return scoring(cache, range, queries, out.width, INT32_MAX); });
+  }
+
+  void select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
+                        Tensor head_weights, const Candidates& candidates,
+                        IndexTensor out) override {
+    const int most =
+        candidates.are_given ? candidates.blocks.width * candidates.block_keys : INT32_MAX;
+    measure([&] { ops_.select_in_levels(cache, range, queries, head_weights, candidates, out); },
+            [&] { return scoring(cache, range, queries, out.width, most); });
   }
 
   void mlp(Tensor x, const Mlp& weights, Tensor out) override {
@@ -265,16 +269,27 @@ class Profiler::Timed final : public Instrument {
     measure(body, [&] { return Work{name, int64_t{4} * rows.rows * rows.heads * rows.width}; });
   }
 
-  // Adds the bytes of the keys, and returns how many pairs they make with the rows. Unless `top_k`
-  // is 0, a row takes only so many, or if it `ranks` them, all unless it has no more than that.
-  int64_t read_keys(Work& work, const KvCache& cache, SegmentRange range, int top_k,
-                    bool ranks = false) const {
+  Work scoring(const KvCache& cache, SegmentRange range, Tensor queries, int top_k,
+               int most) const {
+    Work work{"select"};
+    const CacheFormat format = cache.spec().format;
+    work.add(format == CacheFormat::kQ8    ? Arithmetic::kWideCodes
+             : format == CacheFormat::kF32 ? Arithmetic::kF32
+                                           : Arithmetic::kBf16,
+             read_keys(work, cache, range, most, top_k) * queries.heads * queries.width);
+    return work;
+  }
+
+  // Adds the bytes of the keys, and returns how many pairs they make with the rows. Unless `most`
+  // is 0, a row takes only so many. It takes none if it has no more than `unranked`.
+  int64_t read_keys(Work& work, const KvCache& cache, SegmentRange range, int most,
+                    int unranked = 0) const {
     int64_t all = 0;
     for (const Segment& segment : std::span(batch_->segments).subspan(range.first, range.count)) {
       int64_t pairs = 0;
       for (int tokens = segment.cached + 1; tokens <= segment.length(); ++tokens) {
         const int keys = cache.spec().records_in(tokens);
-        pairs += ranks ? (keys > top_k ? keys : 0) : top_k > 0 ? std::min(keys, top_k) : keys;
+        pairs += keys <= unranked ? 0 : most > 0 ? std::min(keys, most) : keys;
       }
       all += pairs;
       work.bytes += device_.record_bytes(cache.spec()) *

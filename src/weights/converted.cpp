@@ -20,7 +20,10 @@ std::string format_tag(WeightFormat format, int scale_group) {
 
 void add_tagged(WeightPlan& plan, WeightSpec spec, const Safetensors& file) {
   const std::string tag = file.metadata(spec.name);
-  if (const auto format = weight_format_named(tag.substr(0, tag.find('/')))) {
+  if (spec.role == Role::kLookup) {
+    if (const auto type = RowType::named(tag, spec.columns))
+      return plan.add(std::move(spec), WeightFormat::kF32, kMaxScaleGroup, type);
+  } else if (const auto format = weight_format_named(tag.substr(0, tag.find('/')))) {
     const bool in_blocks = has_block_groups(*format);
     for (int group = in_blocks ? kMaxBlockGroup : kMaxScaleGroup;
          group >= (in_blocks ? kBlockColumns : 1); group /= 2) {
@@ -57,7 +60,8 @@ std::string converted_header(const WeightPlan& plan) {
   for (const PlannedWeight& weight : plan.weights) {
     const std::string& name = weight.spec.name;
     tensors[name] = {"U8", {weight.bytes()}, first + weight.offset, weight.bytes()};
-    metadata[name] = format_tag(weight.layout.format, weight.layout.scale_group);
+    metadata[name] = weight.row_type ? std::string(weight.row_type->name())
+                                     : format_tag(weight.layout.format, weight.layout.scale_group);
     metadata[name + ":shape"] = shape_tag(weight.spec);
   }
   return safetensors_header(tensors, metadata);

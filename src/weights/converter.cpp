@@ -9,6 +9,7 @@
 #include "weights/converted.h"
 #include "weights/pack.h"
 #include "weights/parallel_loader.h"
+#include "weights/row_table.h"
 
 namespace abyssal {
 namespace {
@@ -17,6 +18,14 @@ namespace fs = std::filesystem;
 
 // What an interruption can cost, against the time spent waiting for the disk.
 constexpr int64_t kSaveEveryBytes = int64_t{256} << 20;
+
+// A table passes through memory in slabs of so many rows, which are then whole pieces.
+constexpr int kSlabRows = kPieceBytes;
+
+int64_t slab_bytes(const PlannedWeight& weight) {
+  if (!weight.row_type) return weight.bytes();
+  return std::min(weight.bytes(), kSlabRows * sealed_bytes(*weight.row_type));
+}
 
 // Ends a partial file. All before it comes in multiples of 64 bytes, so the size tells if it is
 // there.
@@ -60,7 +69,7 @@ class PartialFile {
 
   int64_t bytes_saved() const { return saved_.bytes_done; }
 
-  // Each weight in turn is either kept or written.
+  // Each weight or slab in turn is either kept or written.
 
   // Whether an earlier run left it whole. `room` is for its bytes.
   bool keep(int64_t offset, std::span<std::byte> room, ThreadPool& pool) {
@@ -141,13 +150,20 @@ void write_converted(const fs::path& folder, const WeightPlan& plan, WeightSourc
 
   ParallelLoader loader(packing_from(source), threads, ReadBuffer::Way::kCached);
   ThreadPool& pool = loader.pool();
-  const Mapping packed(std::ranges::max(plan.weights, {}, &PlannedWeight::bytes).bytes());
-  for (const PlannedWeight& weight : plan.weights) {
-    const int64_t done = weight.offset + weight.bytes();
-    const std::span bytes(packed.data(), weight.bytes());
-    if (!partial.keep(weight.offset, bytes, pool)) {
-      loader.load(weight, bytes.data());
-      partial.write(weight.offset, bytes, pool);
+  const Mapping packed(slab_bytes(std::ranges::max(plan.weights, {}, slab_bytes)));
+  const auto add = [&](const PlannedWeight& weight, int64_t start) {
+    const std::span bytes(packed.data(), std::min(slab_bytes(weight), weight.bytes() - start));
+    const int64_t done = weight.offset + start + std::ssize(bytes);
+    if (!partial.keep(weight.offset + start, bytes, pool)) {
+      if (weight.row_type) {
+        const RowTable table(weight, source);
+        const auto first = static_cast<int>(start / table.row_bytes());
+        std::ranges::fill(bytes.last(64), std::byte{0});  // Any padding.
+        table.copy({first, std::min(kSlabRows, table.rows() - first)}, bytes.data(), pool);
+      } else {
+        loader.load(weight, bytes.data());
+      }
+      partial.write(weight.offset + start, bytes, pool);
     }
     if (done - partial.bytes_saved() >= std::min(kSaveEveryBytes, plan.bytes / 8))
       partial.save(done);
@@ -157,6 +173,9 @@ void write_converted(const fs::path& folder, const WeightPlan& plan, WeightSourc
       partial.save(done);
       throw;
     }
+  };
+  for (const PlannedWeight& weight : plan.weights) {
+    for (int64_t start = 0; start < weight.bytes(); start += slab_bytes(weight)) add(weight, start);
   }
   for (const auto& [name, contents] : side_files) write_whole(folder / name, contents);
   partial.finish(folder / kConvertedFile);

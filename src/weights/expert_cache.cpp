@@ -33,7 +33,7 @@ void ExpertCache::count(int layer, std::span<const int> choices, int rows) {
   const float weight = std::min(1.0F, kMostTokensInStep / static_cast<float>(rows));
   // Counts stop short of the subnormal numbers, which are slow.
   const auto decayed = [](float count, float decay) { return count > 1e-20F ? count * decay : 0; };
-  for (int expert = 0, id = layer * experts_; expert < experts_; ++expert, ++id) {
+  for (int expert = 0, id = layer * experts_; expert < std::ssize(choices); ++expert, ++id) {
     const float added = weight * static_cast<float>(choices[expert]);
     counts_[id] = {decayed(counts_[id].recent, kRecentDecay) + added,
                    decayed(counts_[id].lasting, kLastingDecay) + added};

@@ -15,8 +15,9 @@ ExpertPools::ExpertPools(const WeightPlan& plan) {
     for (const auto& [expert, bytes] : experts) largest = std::max(largest, bytes);
     auto pool = std::ranges::find(pools, largest, &Pool::slot_bytes);
     if (pool == pools.end()) pool = pools.insert(pool, {largest});
-    experts_in_layer = static_cast<int>(experts.size());
-    pool->experts += experts_in_layer;
+    const auto count = static_cast<int>(experts.size());
+    experts_in_layer = std::max(experts_in_layer, count);
+    pool->experts += count;
     pool_of_layer[layer] = static_cast<int>(pool - pools.begin());
   }
 }

@@ -27,7 +27,7 @@ struct ExpertPools {
 
   std::vector<Pool> pools;
   std::map<int, int> pool_of_layer;
-  int experts_in_layer = 0;
+  int experts_in_layer = 0;  // The most. A drafter's layers may have fewer.
 };
 
 }  // namespace abyssal

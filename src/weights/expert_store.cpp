@@ -1,7 +1,5 @@
 #include "weights/expert_store.h"
 
-#include <unistd.h>
-
 #include <utility>
 
 #include "core/stopwatch.h"
@@ -102,9 +100,7 @@ class ExpertStore::Layer final : public ExpertSource {
 
 ExpertStore::ExpertStore(const WeightPlan& plan, const ExpertPools& pools, const OpenWeight& open,
                          ThreadPool& pool, int threads)
-    : threads_(direct_readers(threads)),
-      bytes_(pools.bytes()),
-      memory_(bytes_, Mapping::Pages::kHuge) {
+    : bytes_(pools.bytes()), memory_(bytes_, Mapping::Pages::kHuge) {
   std::vector<int> pool_slots;
   for (std::byte* next = memory_.data(); const ExpertPools::Pool& each : pools.pools) {
     pool_slots.push_back(each.slots);
@@ -126,7 +122,7 @@ ExpertStore::ExpertStore(const WeightPlan& plan, const ExpertPools& pools, const
     offset += weight.bytes();
   }
   cache_.emplace(pools.experts_in_layer, std::move(pool_of_layer), pool_slots);
-  queue();
+  queue_.emplace(static_cast<int>(slots_.size()), direct_readers(threads));
 }
 
 void ExpertStore::take_memory(ThreadPool& pool, const std::function<void(int64_t)>& advance) {
@@ -142,20 +138,7 @@ void ExpertStore::take_memory(ThreadPool& pool, const std::function<void(int64_t
   }
 }
 
-ExpertStore::~ExpertStore() { leave_parents_queue(); }
-
-// Its threads exist only in the parent of a forked process, and can't be joined here.
-void ExpertStore::leave_parents_queue() {
-  if (process_ == getpid()) return;
-  [[maybe_unused]] const ReadQueue* abandoned = queue_.release();
-}
-
-ReadQueue& ExpertStore::queue() {
-  leave_parents_queue();
-  if (!queue_) queue_ = std::make_unique<ReadQueue>(static_cast<int>(slots_.size()), threads_);
-  process_ = getpid();
-  return *queue_;
-}
+ExpertStore::~ExpertStore() = default;
 
 ExpertSource* ExpertStore::layer(int index) const {
   for (const std::unique_ptr<Layer>& layer : layers_) {
@@ -223,17 +206,7 @@ void ExpertStore::end_pass() {
 
   const std::lock_guard lock(mutex_);
   published_ = reads_;
-  try {
-    if (error) std::rethrow_exception(error);
-  } catch (const FileChanged& change) {
-    failure_ = change.what();
-    throw;
-  }
-}
-
-std::string ExpertStore::failure() const {
-  const std::lock_guard lock(mutex_);
-  return failure_;
+  failure_.rethrow(error);
 }
 
 ExpertReads ExpertStore::reads() const {

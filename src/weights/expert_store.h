@@ -30,7 +30,7 @@ class ExpertStore {
   void end_pass();
 
   // Any thread may ask these two at any time.
-  std::string failure() const;  // Set once a file has changed.
+  std::string failure() const { return failure_.reason(); }
   ExpertReads reads() const;
 
  private:
@@ -49,10 +49,8 @@ class ExpertStore {
   bool start_read(const Layer& layer, int expert, bool is_guess);
   void collect(bool waits);
   void release(int index);
-  void leave_parents_queue();
-  ReadQueue& queue();
+  ReadQueue& queue() { return queue_->get(); }
 
-  int threads_;
   std::vector<std::unique_ptr<Layer>> layers_;  // In the cache's order.
   std::optional<ExpertCache> cache_;
   int64_t bytes_;
@@ -65,12 +63,11 @@ class ExpertStore {
   std::exception_ptr error_;  // Of this pass.
   ExpertReads reads_;
 
-  mutable std::mutex mutex_;  // For these two.
-  std::string failure_;
+  ReadFailure failure_;
+  mutable std::mutex mutex_;  // For the next.
   ExpertReads published_;
 
-  pid_t process_ = 0;
-  std::unique_ptr<ReadQueue> queue_;  // Last, since its threads use the rest.
+  std::optional<ForkSafeQueue> queue_;  // Last, since its threads use the rest.
 };
 
 }  // namespace abyssal

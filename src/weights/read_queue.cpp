@@ -1,5 +1,7 @@
 #include "weights/read_queue.h"
 
+#include <unistd.h>
+
 #include <system_error>
 #include <utility>
 
@@ -103,6 +105,33 @@ void ReadQueue::end_piece(int id, bool is_done, const std::exception_ptr& error)
   outcomes_.push_back(std::move(outcome));
   --under_way_;
   has_outcome_.notify_one();
+}
+
+void ForkSafeQueue::leave_parents() {
+  if (process_ == getpid()) return;
+  [[maybe_unused]] const ReadQueue* abandoned = queue_.release();
+}
+
+ReadQueue& ForkSafeQueue::get() {
+  leave_parents();
+  if (!queue_) queue_ = std::make_unique<ReadQueue>(ids_, threads_);
+  process_ = getpid();
+  return *queue_;
+}
+
+void ReadFailure::rethrow(const std::exception_ptr& error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const FileChanged& change) {
+    const std::lock_guard lock(mutex_);
+    reason_ = change.what();
+    throw;
+  }
+}
+
+std::string ReadFailure::reason() const {
+  const std::lock_guard lock(mutex_);
+  return reason_;
 }
 
 }  // namespace abyssal

@@ -73,4 +73,35 @@ class ReadQueue {
   std::vector<std::thread> threads_;
 };
 
+// A queue's threads exist only in the parent of a forked process. So the child gets a new queue,
+// and abandons the one that it can't join.
+class ForkSafeQueue {
+ public:
+  ForkSafeQueue(int ids, int threads) : ids_(ids), threads_(threads) { get(); }
+  ForkSafeQueue(ForkSafeQueue&&) = delete;
+  ~ForkSafeQueue() { leave_parents(); }
+
+  ReadQueue& get();
+
+ private:
+  void leave_parents();
+
+  int ids_;
+  int threads_;
+  pid_t process_ = 0;
+  std::unique_ptr<ReadQueue> queue_;
+};
+
+// Why a model's files can never be read again, if that has happened. Any thread may ask.
+class ReadFailure {
+ public:
+  // Does nothing for a null error. It remembers a FileChanged.
+  void rethrow(const std::exception_ptr& error);
+  std::string reason() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::string reason_;
+};
+
 }  // namespace abyssal

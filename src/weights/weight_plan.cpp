@@ -72,11 +72,19 @@ bool worth_balancing(const WeightSpec& spec, WeightSource& source,
 
 }  // namespace
 
-void WeightPlan::add(WeightSpec spec, WeightFormat format, int scale_group) {
+int64_t WeightPlan::table_bytes() const {
+  int64_t total = 0;
+  for (const PlannedWeight& weight : weights) total += weight.row_type ? weight.bytes() : 0;
+  return total;
+}
+
+void WeightPlan::add(WeightSpec spec, WeightFormat format, int scale_group,
+                     std::optional<RowType> row_type) {
   const MatrixLayout layout{format, spec.heads, spec.rows, spec.columns, scale_group};
   ShardSlice everything{layout, {}};
   for (const Part& part : spec.parts) everything.rows.push_back({0, part.rows});
-  weights.push_back({std::move(spec), layout, bytes, std::move(everything)});
+  weights.push_back(
+      {std::move(spec), layout, bytes, std::move(everything), Residence::kHost, row_type});
   bytes += weights.back().bytes();
 }
 
@@ -116,6 +124,11 @@ WeightPlan plan_weights(std::vector<WeightSpec> table, WeightSource& source,
   std::map<WeightFormat, int64_t> elements;
   const auto is_apart = [&](const WeightSpec& spec) { return mixes_integers(spec, source); };
   for (WeightSpec& spec : with_parts_apart(std::move(table), is_apart)) {
+    if (spec.role == Role::kLookup) {
+      const RowType type = source.open_rows(spec.parts[0])->type();
+      plan.add(std::move(spec), WeightFormat::kF32, kMaxScaleGroup, type);
+      continue;
+    }
     const Encoding published = published_encoding(spec, source);
     WeightFormat format =
         wanted ? choose_format(spec, published.format, *wanted) : published.format;

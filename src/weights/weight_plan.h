@@ -27,7 +27,13 @@ enum class Residence : uint8_t {
   kHost,      // Packed into RAM.
   kMapped,    // In a converted file, used where it is mapped.
   kStreamed,  // A routed expert's, left in its file and read when it is chosen.
+  kLookedUp,  // A table, left in its file and read a row at a time.
 };
+
+// In RAM and in a converted file, a table's row ends in a checksum of its own.
+inline int64_t sealed_bytes(const RowType& type) {
+  return type.bytes() + int64_t{sizeof(uint32_t)};
+}
 
 struct PlannedWeight {
   WeightSpec spec;
@@ -35,6 +41,11 @@ struct PlannedWeight {
   int64_t offset = 0;   // In the whole plan's weights, end to end, as `convert` writes them.
   ShardSlice shard;
   Residence residence = Residence::kHost;
+  std::optional<RowType> row_type = {};  // For Role::kLookup, in place of the layout's format.
+
+  bool stays_in_file() const {
+    return residence == Residence::kStreamed || residence == Residence::kLookedUp;
+  }
 
   int64_t elements() const {
     return int64_t{layout.heads} * layout.rows * std::max(layout.columns, 1);
@@ -42,6 +53,7 @@ struct PlannedWeight {
 
   // Always whole cache lines, so that weights can lie end to end.
   int64_t bytes() const {
+    if (row_type) return round_up(layout.rows * sealed_bytes(*row_type), 64);
     return round_up(spec.role == Role::kVector ? elements() * 4 : layout.bytes(), 64);
   }
 };
@@ -52,7 +64,10 @@ struct WeightPlan {
   int64_t bytes = 0;
   bool is_shard = false;  // One rank's part of the whole.
 
-  void add(WeightSpec spec, WeightFormat format, int scale_group);
+  int64_t table_bytes() const;  // The part of `bytes` that is Role::kLookup's.
+
+  void add(WeightSpec spec, WeightFormat format, int scale_group,
+           std::optional<RowType> row_type = {});
   void widen(WeightFormat format);  // Holds the weights of that format in float32.
 };
 

@@ -29,7 +29,8 @@ struct WeightStore::Loading {
 
 WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source,
                          const LoadSettings& settings) {
-  settle(plan, packing_from(source), settings);
+  const auto open_table = [&](const PlannedWeight& weight) { return RowTable(weight, source); };
+  settle(plan, packing_from(source), open_table, settings);
 }
 
 WeightStore::WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetensors> file,
@@ -40,22 +41,26 @@ WeightStore::WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetenso
   } else {
     mapped_ = std::make_unique<MappedWeights>(file_, settings.threads);
   }
-  settle(plan, cutting_from(mapped_ ? mapped_->file() : *unmapped_), settings);
+  const auto open_table = [&](const PlannedWeight& weight) {
+    return RowTable(weight, file_->file());
+  };
+  settle(plan, cutting_from(mapped_ ? mapped_->file() : *unmapped_), open_table, settings);
 }
 
 void WeightStore::settle(const WeightPlan& plan, const OpenWeight& open,
-                         const LoadSettings& settings) {
+                         const OpenTable& open_table, const LoadSettings& settings) {
   loading_ = std::make_unique<Loading>(open, settings);
   loading_->total = settings.pools.bytes();
   int64_t packed_bytes = 0;
   for (const PlannedWeight& weight : plan.weights) {
-    if (weight.residence != Residence::kStreamed) loading_->total += weight.bytes();
+    if (!weight.stays_in_file()) loading_->total += weight.bytes();
     if (weight.residence == Residence::kHost) packed_bytes += weight.bytes();
   }
   packed_ = Mapping(packed_bytes, Mapping::Pages::kHuge);
 
   std::vector<ParallelLoader::Job> to_pack;
   std::vector<const PlannedWeight*> in_place;
+  std::vector<RowTable> tables;
   std::byte* next = packed_.data();
   for (const PlannedWeight& weight : plan.weights) {
     const std::string& name = weight.spec.name;
@@ -64,8 +69,12 @@ void WeightStore::settle(const WeightPlan& plan, const OpenWeight& open,
         loading_->passing[name] = &weight;
         break;
       case Residence::kHost:
-        weights_[name] = {weight.layout, next};
-        to_pack.push_back({&weight, next});
+        if (weight.row_type) {
+          load_table(tables.emplace_back(open_table(weight)), next);
+        } else {
+          weights_[name] = {weight.layout, next};
+          to_pack.push_back({&weight, next});
+        }
         next += weight.bytes();
         break;
       case Residence::kMapped:
@@ -74,8 +83,12 @@ void WeightStore::settle(const WeightPlan& plan, const OpenWeight& open,
         break;
       case Residence::kStreamed:
         weights_[name] = {weight.layout, nullptr};
+        break;
+      case Residence::kLookedUp:
+        tables.push_back(open_table(weight));
     }
   }
+  if (!tables.empty()) tables_ = std::make_unique<RowStore>(std::move(tables), settings.threads);
   const auto advance = [&](int64_t bytes) { loading_->advance(bytes); };
   loading_->loader.load(to_pack, advance);
   if (mapped_) mapped_->keep(in_place, loading_->loader.pool(), advance);
@@ -87,6 +100,17 @@ void WeightStore::settle(const WeightPlan& plan, const OpenWeight& open,
   if (loading_->passing.empty()) finish_loading();
 }
 
+void WeightStore::load_table(RowTable& table, std::byte* memory) {
+  constexpr int kRowsInRound = 1 << 20;
+  for (Range rows; rows.end() < table.rows();) {
+    rows = {rows.end(), std::min(kRowsInRound, table.rows() - rows.end())};
+    table.copy(rows, memory + rows.first * table.row_bytes(), loading_->loader.pool());
+    loading_->advance(rows.count * table.row_bytes());
+  }
+  loading_->advance(-table.rows() * table.row_bytes() & 63);  // Its padding.
+  table.move_to(memory);
+}
+
 WeightStore::~WeightStore() = default;
 
 void WeightStore::finish_loading() {
@@ -96,10 +120,21 @@ void WeightStore::finish_loading() {
   if (weights_.empty()) mapped_.reset();
   if (streamed_) return;
   unmapped_.reset();
-  file_.reset();
+  if (!tables_) file_.reset();
+}
+
+void WeightStore::end_pass() {
+  try {
+    if (tables_) tables_->end_pass();
+  } catch (...) {
+    if (streamed_) streamed_->end_pass();
+    throw;
+  }
+  if (streamed_) streamed_->end_pass();
 }
 
 std::string WeightStore::failure() const {
+  if (std::string reason = tables_ ? tables_->failure() : ""; !reason.empty()) return reason;
   if (streamed_) return streamed_->failure();
   return mapped_ ? mapped_->failure() : "";
 }

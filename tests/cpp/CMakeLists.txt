@@ -21,6 +21,7 @@ add_executable(abyssal_tests
   disk_experts_test.cpp
   draft_tuner_test.cpp
   engine_test.cpp
+  engram_test.cpp
   expert_cache_test.cpp
   faulty_disk.cpp
   integer_attention_test.cpp

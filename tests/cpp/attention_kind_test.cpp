@@ -72,7 +72,7 @@ class Scratch final : public AttentionWorkspace {
         attended_(arena.per_row(config.heads * config.widest())) {}
 
   std::unique_ptr<AttentionBlock> make_block(int /*layer*/, const Loader& weights,
-                                             std::span<KvCache* const> caches) const override {
+                                             std::span<KvCache* const> caches) override {
     return std::make_unique<Block>(projected_, attended_, weights, *caches[0]);
   }
   void prepare(Device& /*device*/, const PaddedBatch& /*batch*/) override {}

@@ -126,6 +126,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(DiskKind{"sparse", "{}", "f32"}, DiskKind{"sparse_fp8", "{}", "fp8"},
                     DiskKind{"latent", R"({"model_type": "deepseek_v3"})", "bf16"},
                     DiskKind{"compressed", kTinyV4Changes, "f32"},
+                    DiskKind{"shared", with_changes(kTinyV4Changes, kTinyV41Changes), "bf16"},
                     DiskKind{"compressed_q8_wide",
                              with_changes(kTinyV4Changes, R"({"sliding_window": 300})"), "q8"}),
     [](const auto& each) { return std::string(each.param.name); });

@@ -45,7 +45,7 @@ double share_of_best(DraftTuner& tuner, const World& world, int sequences = 1, i
     drafts = (has_layer ? tuner.choose_from_layer() : tuner.choose(chances)).drafts;
     const int passes = has_layer ? std::max(drafts, tuner.lacks_verdicts() ? 1 : 0) : 0;
     work += passes * world.drafting_cost;
-    if (passes > 0) tuner.record_drafting(timed(world.drafting_cost));
+    if (passes > 0) tuner.record_drafting(1, timed(world.drafting_cost));
     for (int place = 0, standing = 1; place < passes && standing == 1; ++place) {
       standing = unit() < world.acceptance ? 1 : 0;
       tuner.record_verdict(place, standing == 1);

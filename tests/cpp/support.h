@@ -25,6 +25,19 @@ constexpr const char* kTinyV4Changes = R"({"model_type": "deepseek_v4", "num_att
   "o_lora_rank": 20, "index_topk": 16, "index_head_dim": 40, "n_group": 1, "num_hash_layers": 1,
   "swiglu_limit": 1})";
 
+// To go with those: DSpark in place of V4's draft layer, or V4.1 with its own.
+constexpr const char* kTinyDsparkChanges = R"({"compress_ratios": [0, 128, 4, 0, 0],
+  "dspark_block_size": 5, "dspark_noise_token_id": 7, "dspark_markov_rank": 12,
+  "dspark_target_layer_ids": [1, 2]})";
+constexpr const char* kTinyV41Changes = R"({"model_type": "deepseek_v41", "num_hash_layers": 0,
+  "num_hidden_layers": 4, "compress_ratios": [2, 2, 1, 1], "kv_source_layer_ids": [0, 2],
+  "index_source_layer_ids": [0, 2, 3], "candidate_source_layer_id": 2, "candidate_topk_blocks": 5,
+  "engram_layer_ids": [0, 2], "engram_vocab_size": 1000, "engram_num_embeddings": [7000, 7000],
+  "engram_n_heads": 2, "engram_head_dim": 40, "engram_compressed_vocab_size": 80,
+  "num_nextn_predict_layers": 2, "dspark_block_size": 5, "dspark_noise_token_id": 7,
+  "dspark_markov_rank": 12, "dspark_target_layer_ids": [2, 3], "dspark_n_routed_experts": 3,
+  "dspark_num_experts_per_tok": 1})";
+
 // Of two equal keys, the later counts.
 inline std::string with_changes(std::string config, const std::string& changes) {
   if (changes == "{}") return config;

@@ -1,6 +1,6 @@
 # The tests in which threads meet, for ThreadSanitizer.
 add_executable(abyssal_thread_tests
-  disk_cache_test.cpp disk_experts_test.cpp faulty_disk.cpp operations_test.cpp thread_pool_test.cpp threads_test.cpp
+  disk_cache_test.cpp disk_experts_test.cpp engram_test.cpp faulty_disk.cpp operations_test.cpp thread_pool_test.cpp threads_test.cpp
   tiny_engine.cpp)
 abyssal_merge_sources(abyssal_thread_tests APART operations_test)
 target_include_directories(abyssal_thread_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)

@@ -37,6 +37,7 @@ class PoisonedSource final : public WeightSource {
     if (role != Role::kEmbedding) return sound_.open(part, role);
     return std::make_unique<PoisonedReader>(sound_.open(part, role), part.columns);
   }
+  std::unique_ptr<RowReader> open_rows(const Part& part) override { return sound_.open_rows(part); }
   std::string fingerprint() const override { return ""; }
 
  private:

@@ -1,4 +1,5 @@
-// DeepSeek V4's windows, compressors and entries, under everything that the engine does to them.
+// DeepSeek V4's and V4.1's windows, compressors, entries and drafters, under everything that the
+// engine does to them.
 #include <random>
 #include <set>
 
@@ -11,6 +12,8 @@ constexpr double kExactV4 = 1e-4;
 
 class V4 : public testing::Test {
  protected:
+  explicit V4(const char* changes = "{}") : model(with_changes(kTinyV4Changes, changes)) {}
+
   // It neither reuses nor drafts.
   static Options plain(int chunk, const char* cache = "f32") {
     Options options = serving(64, chunk);
@@ -20,17 +23,30 @@ class V4 : public testing::Test {
     return options;
   }
 
-  TinyCheckpoint model{kTinyV4Changes};
+  TinyCheckpoint model;
 };
 
-class V4Caches : public V4, public testing::WithParamInterface<const char*> {};
+struct V4Kind {
+  const char* name;
+  const char* cache;
+  const char* changes = "{}";
+};
+
+std::ostream& operator<<(std::ostream& out, const V4Kind& kind) { return out << kind.name; }
+
+class V4Caches : public V4, public testing::WithParamInterface<V4Kind> {
+ protected:
+  V4Caches() : V4(GetParam().changes) {}
+};
+
+class V4Releases : public V4Caches {};
 
 TEST_P(V4Caches, NoBitDependsOnThreadsBatchMatesOrDrafts) {
   // Each reply passes a multiple of 128, and they get there with drafts in every phase.
   std::vector<Request> requests;
   for (const int size : {117, 118, 119, 120, 245, 246, 247, 248, 375, 376})
     requests.push_back(request_for(random_tokens(size, size), 24, size));
-  Options options = plain(100, GetParam());
+  Options options = plain(100, GetParam().cache);
   Engine alone = model.load(options);
   options.threads = 3;
   options.draft_tokens = 3;
@@ -64,7 +80,7 @@ TEST_P(V4Caches, NoBitDependsOnThreadsBatchMatesOrDrafts) {
 TEST_P(V4Caches, ARepeatGivesTheSameBits) {
   for (const int chunk : {100, 512}) {
     Options options = serving(64, chunk);
-    options.cache = GetParam();
+    options.cache = GetParam().cache;
     Engine engine = model.load(options);
     for (const int size : {256, 257, 600}) {
       const Request request = request_for(random_tokens(size, size), 6);
@@ -80,7 +96,7 @@ TEST_P(V4Caches, ARepeatGivesTheSameBits) {
 TEST_P(V4Caches, APreemptedRequestGivesTheSameBits) {
   const std::vector<Request> requests = {request_for(random_tokens(240, 1), 40),
                                          request_for(random_tokens(225, 2), 60)};
-  Options options = plain(64, GetParam());
+  Options options = plain(64, GetParam().cache);
   Engine alone = model.load(options);
   options.max_context = 512;
   options.draft_tokens = 2;
@@ -90,10 +106,19 @@ TEST_P(V4Caches, APreemptedRequestGivesTheSameBits) {
   for (const size_t i : {0, 1}) EXPECT_TRUE(agree(alone.generate({requests[i]})[0], together[i]));
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, V4Caches, testing::Values("f32", "bf16", "fp8", "q8"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(Formats, V4Caches,
+                         testing::Values(V4Kind{"f32", "f32"}, V4Kind{"bf16", "bf16"},
+                                         V4Kind{"fp8", "fp8"}, V4Kind{"q8", "q8"},
+                                         V4Kind{"dspark", "fp8", kTinyDsparkChanges},
+                                         V4Kind{"v41", "bf16", kTinyV41Changes}),
+                         testing::PrintToStringParamName());
 
-TEST_F(V4, RandomTrafficWithReuseAndPreemptionStaysExact) {
+INSTANTIATE_TEST_SUITE_P(Exact, V4Releases,
+                         testing::Values(V4Kind{"v4", "f32"},
+                                         V4Kind{"v41", "f32", kTinyV41Changes}),
+                         testing::PrintToStringParamName());
+
+TEST_P(V4Releases, RandomTrafficWithReuseAndPreemptionStaysExact) {
   constexpr size_t kRequests = 16;
   std::mt19937 generator(1);
   const auto below = [&](size_t limit) { return static_cast<int>(generator() % limit); };
@@ -120,7 +145,7 @@ TEST_F(V4, RandomTrafficWithReuseAndPreemptionStaysExact) {
   EXPECT_EQ(engine.occupancy().used_pages, 0);
 }
 
-TEST_F(V4, ANextTurnGoesOnFromAWindowThatTheReplyWrote) {
+TEST_P(V4Releases, ANextTurnGoesOnFromAWindowThatTheReplyWrote) {
   const Request first = request_for(random_tokens(230, 1), 60);
   Engine warm = model.load(serving(64, 512));
   const std::vector<Token> turn = joined(first.prompt, warm.generate({first})[0].token_ids);
@@ -130,7 +155,7 @@ TEST_F(V4, ANextTurnGoesOnFromAWindowThatTheReplyWrote) {
   EXPECT_TRUE(agree(model.load(plain(512)).generate({second})[0], completion, kExactV4));
 }
 
-TEST_F(V4, ALongSequenceGoesRoundItsFewSlidingPages) {
+TEST_P(V4Releases, ALongSequenceGoesRoundItsFewSlidingPages) {
   const Request request = request_for(random_tokens(2000, 1), 4);
   Options few = plain(200);
   few.max_sequences = 1;
@@ -152,7 +177,7 @@ TEST_F(V4, MemoryGrowsOnlyByTheEntries) {
   EXPECT_EQ(cache_bytes(2 * kMore) - cache_bytes(kMore), 64L * 4 * (kMore / 128 + 2 * kMore / 4));
 }
 
-TEST_F(V4, ANanFailsOnlyItsOwnRequest) {
+TEST_P(V4Releases, ANanFailsOnlyItsOwnRequest) {
   const Request sound = request_for(random_tokens(300, 1), 5);
   const Request poisoned = request_for(joined(sound.prompt, std::vector(300, kPoison)), 3);
   Engine engine = model.load(serving(16, 200));

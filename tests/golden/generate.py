@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
 
 import checkpoints
 import golden
-from variants import V4_VARIANTS, VARIANTS
+from variants import DSPARK_VARIANTS, V4_VARIANTS, V41_VARIANTS, VARIANTS
 
 # Rounding moves a router's keys by about 1e-6 of their size, and must not change a choice.
 LEAST_MARGIN = 5e-5
@@ -101,7 +101,7 @@ def chosen(variants):
 def main():
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    for name in chosen(VARIANTS):
+    for name in chosen([name for name in VARIANTS if name not in V41_VARIANTS | DSPARK_VARIANTS]):
         record, margin = run_oracle(name)
         if margin < LEAST_MARGIN:
             raise SystemExit(f"{name}: a choice hangs on a margin of {margin:.1e}; change its seed")

@@ -20,7 +20,7 @@ from tensors import (
     write_safetensors,
 )
 from v4_tensors import is_v4, is_v41
-from variants import DSPARK_VARIANTS, V41_VARIANTS, VARIANTS, Variant
+from variants import VARIANTS, Variant
 
 # Attention over near-equal scores averages mistakes away, so queries are enlarged.
 QUERY_GAINS = {"q_proj": 2.0, "q_b_proj": 2.0, "q_norm": 2.0}
@@ -81,7 +81,7 @@ class Checkpoint:
 
 def build(name, leaves_out=lambda tensor: False, **config_changes):
     """The variant `name`. Its tensors follow any change of size, such as `vocab_size=300`."""
-    variant = (VARIANTS | V41_VARIANTS | DSPARK_VARIANTS)[name]
+    variant = VARIANTS[name]
     config = json.loads(json.dumps(variant.config | config_changes))
     tensors = {}
     for tensor_name, shape in v4_tensors.shapes(config) if is_v4(config) else _shapes(config):

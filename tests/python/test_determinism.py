@@ -21,6 +21,7 @@ every_format = pytest.mark.parametrize(
         ("kimi-k2.5", "auto", "auto"),
         ("awkward-mla", "q4", "q8"),
         ("deepseek-v4-fp4", "auto", "q8"),
+        ("deepseek-v4.1-fp4", "auto", "q8"),
         ("real-heads-fp8", "q4", "q8"),  # These two have the widths to attend in integers.
         ("qwen3", "q4", "q8"),
     ],

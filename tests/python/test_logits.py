@@ -1,4 +1,4 @@
-"""Every variant against transformers, on all float kernels and however the prompt is cut."""
+"""Every variant against its reference, on all float kernels and however the prompt is cut."""
 
 import numpy as np
 import pytest

@@ -66,9 +66,20 @@ def test_v4_grows_only_by_its_entries(config, model, parameters, active_billions
     )
 
 
-def test_info_says_that_dspark_is_left_out(config):
-    printed = commands.output_of("info", config("deepseek-ai/DeepSeek-V4-Flash-0731"))
-    assert "its drafter is DSpark" in printed
+@pytest.mark.parametrize("model", ["V4-Flash-0731", "V4.1-Flash"])
+def test_dspark_drafts_whole_blocks(config, model):
+    report = commands.json_of("info", config(f"deepseek-ai/DeepSeek-{model}"), "--draft-tokens", 5)
+    assert (report["draft_layer"], report["draft_tokens"]) == ("used", 5)
+
+
+def test_v41_has_its_published_sizes(config):
+    path = config("deepseek-ai/DeepSeek-V4.1-Flash")
+    report = commands.json_of("info", path, "--cache", "bf16", "--draft-tokens", 0)
+    assert round(report["architecture"]["parameters"] / 1e9) == 552
+    # A row is 256 codes, 8 scales and our checksum.
+    assert report["memory"]["disk_tables"] == pytest.approx((384006168 + 384016682) * 268, abs=128)
+    per_token = 3 * (1024 + 132) / 2 + (1024 + 132)
+    assert report["memory"]["cache_per_token"] == pytest.approx(per_token, rel=0.005)
 
 
 def test_memory_follows_the_format(config):
@@ -82,7 +93,6 @@ def test_memory_follows_the_format(config):
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        ("deepseek-ai/DeepSeek-V4.1-Flash", "deepseek_v41"),
         ("nvidia/DeepSeek-V4-Flash-NVFP4", "NVFP4"),
         ("moonshotai/Kimi-K3", "kimi_"),
     ],

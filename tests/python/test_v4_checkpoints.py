@@ -171,7 +171,7 @@ def test_fp4_must_have_whole_blocks(folder):
     assert "whole blocks of 32" in engines.refusal(engines.load, model.write(folder))
 
 
-def test_a_checkpoint_with_dspark_runs_without_it(checkpoint, folder):
+def test_a_checkpoint_that_has_lost_its_dspark_runs_without_it(checkpoint, folder):
     model = checkpoints.build("deepseek-v4", dspark_block_size=5)
     llm = engines.load(model.write(folder))
     assert np.array_equal(

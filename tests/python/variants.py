@@ -568,6 +568,7 @@ DSPARK_VARIANTS = {
     ),
     "deepseek-v4.1-dspark": Variant(V41_DSPARK, shards=2, **V41_TRAITS),
 }
+VARIANTS |= V41_VARIANTS | DSPARK_VARIANTS
 V4_VARIANTS = ("deepseek-v4", "deepseek-v4-fp4", "awkward-v4")
 # As published, their 4-bit experts multiply activations that are rounded to 8 bits.
-ROUNDING_VARIANTS = ("kimi-k2.5", "deepseek-v4-fp4")
+ROUNDING_VARIANTS = ("kimi-k2.5", "deepseek-v4-fp4", "deepseek-v4.1-fp4")

@@ -1,13 +1,14 @@
 """Engram hashes tokens by class, so that spellings such as " The", "the" and "thé" share rows."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import normalizers
 
 from abyssal._text import byte_level
-from abyssal._text.tokenizer import Tokenizer
+from abyssal._text.tokenizer import Tokenizer, load_tokenizer, no_tokenizer
 
 _BLANKS = re.compile(r"[ \t\r\n]+")
 _BROKEN = "\ufffd"
@@ -28,6 +29,13 @@ def token_classes(tokenizer: Tokenizer) -> NDArray[np.int32]:
         for token, spelled in enumerate(tokenizer.token_bytes)
     )
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int32)
+
+
+def of_folder(folder: Path) -> list[int]:
+    """The engine asks for these when it reads a model's safetensors."""
+    if (tokenizer := load_tokenizer(folder)) is None:
+        raise no_tokenizer(folder)
+    return list(map(int, token_classes(tokenizer)))
 
 
 def _key(spelled: bytes, is_added: bool) -> str:

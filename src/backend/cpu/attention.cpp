@@ -86,10 +86,11 @@ void Attention::scan(const Call& call, const QuerySet& set, const KeyRange& keys
   const RecordSpec& spec = call.either().spec();
   const int group = set.first_head / call.heads_per_group();
   const int32_t* selected = call.queries.selection.at(set.segment->first_row + set.first_index);
-  const int recent = call.window_keys(set.visible());
+  const int tokens = call.tokens_seen(set);
+  const int recent = call.window_keys(tokens);
   const auto record = [&](int key) {
     key -= recent;
-    if (key < 0) return call.window->record(*set.segment, group, set.visible() + key);
+    if (key < 0) return call.window->record(*set.segment, group, tokens + key);
     return call.cache->record(*set.segment, group, call.sparse() ? selected[key] : key);
   };
   const IntegerKernels* integers = integers_for(call);
@@ -131,7 +132,7 @@ void Attention::attend_prompt(const Call& call, const Segment& segment) const {
                        group * call.heads_per_group() + heads.begin, heads.size};
     float* scratch = workers_.scratch(worker);
     float* state = carve(scratch, RunningSoftmax::state_floats(set.size(), call.out.width));
-    const int keys = call.keys(set.visible());
+    const int keys = call.keys(call.tokens_seen(set));
     scan(call, set, {0, keys, keys, state}, scratch);
     RunningSoftmax(workers_.floats(), integers_for(call), set, call.out.width, state)
         .finish({1, 0, 0, call.out.width}, call.queries, call.out);
@@ -161,7 +162,9 @@ void Attention::attend_decode(const Call& call, std::span<const Segment> segment
       }
     }
   };
-  const auto splits_for = [&](const QuerySet& set) { return splits_of(call.keys(set.visible())); };
+  const auto splits_for = [&](const QuerySet& set) {
+    return splits_of(call.keys(call.tokens_seen(set)));
+  };
 
   // Queries stay together, sharing the reading of the keys, unless that would leave threads idle.
   int queries = kAbsorbedQueries;
@@ -188,7 +191,7 @@ void Attention::attend_decode(const Call& call, std::span<const Segment> segment
 void Attention::run_units(const Call& call) {
   if (units_.empty()) return;
   const auto pairs_of = [&](const DecodeUnit& unit) {
-    return int64_t{unit.set.size()} * call.keys(unit.set.visible());
+    return int64_t{unit.set.size()} * call.keys(call.tokens_seen(unit.set));
   };
   const int64_t pairs =
       std::transform_reduce(units_.begin(), units_.end(), int64_t{0}, std::plus(), pairs_of);
@@ -201,7 +204,7 @@ void Attention::run_units(const Call& call) {
   workers_.pool().run(tasks, [&](int task, int worker) {
     const DecodeUnit& unit =
         *std::prev(std::ranges::upper_bound(units_, task, {}, &DecodeUnit::first_task));
-    const int keys = call.keys(unit.set.visible());
+    const int keys = call.keys(call.tokens_seen(unit.set));
     const int split = keys_per_split(keys);
     const Share own(unit.splits, unit.tasks, task - unit.first_task);
     scan(call, unit.set,

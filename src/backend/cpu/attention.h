@@ -30,6 +30,10 @@ class Attention {
     // Otherwise each row has keys of its own, and sees them all.
     bool is_causal_prefix() const { return !sparse() && window == nullptr; }
 
+    int tokens_seen(const QuerySet& set) const {
+      return either().spec().bidirectional ? set.segment->length() : set.visible();
+    }
+
     // Of a row that has so many tokens up to its own.
     int window_keys(int tokens) const {
       return window != nullptr ? std::min(tokens, window->spec().window) : 0;

@@ -130,9 +130,10 @@ void CpuBackend::attend_expanded(const KvCache& cache, SegmentRange range, const
   }
 }
 
-void CpuBackend::select(const KvCache& cache, SegmentRange range, Tensor queries,
-                        Tensor head_weights, IndexTensor out) {
-  indexer_.select(host_index(cache), segments(range), queries, head_weights, out);
+void CpuBackend::select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
+                                  Tensor head_weights, const Candidates& candidates,
+                                  IndexTensor out) {
+  indexer_.select(host_index(cache), segments(range), queries, head_weights, candidates, out);
 }
 
 void CpuBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) {

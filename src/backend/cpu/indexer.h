@@ -17,11 +17,17 @@ class Indexer {
 
   void score(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out);
   void select(const IndexKeys& keys, std::span<const Segment> segments, Tensor queries,
-              Tensor head_weights, IndexTensor out);
+              Tensor head_weights, const Candidates& candidates, IndexTensor out);
 
  private:
   static int stride_for(const Limits& limits);
-  void score_tile(const PackedMatrix& keys, Tensor head_weights, Tensor out, int worker) const;
+  // Only where is_wanted(row, tile).
+  template <typename IsWanted>
+  void score(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out,
+             const IsWanted& is_wanted);
+  // For the staged rows from `first_row` on.
+  void score_tile(const PackedMatrix& keys, int first_row, Tensor head_weights, Tensor out,
+                  int worker) const;
 
   const Workers& workers_;
   Inputs& inputs_;

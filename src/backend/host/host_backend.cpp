@@ -1,6 +1,7 @@
 #include "backend/host/host_backend.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -56,6 +57,19 @@ void rotate(float* x, int gap, const float* cosines, const float* sines, int pai
   }
 }
 
+// The sum of a[i] * b[i] * c(i), in lanes, which the compiler may vectorise.
+template <typename Third>
+double sum_of_products(const float* a, const float* b, const Third& c, int count) {
+  constexpr int kLanes = 16;
+  std::array<float, kLanes> sums{};
+  int first = 0;
+  for (; first + kLanes <= count; first += kLanes) {
+    for (int i = first; i < first + kLanes; ++i) sums[i - first] += a[i] * b[i] * c(i);
+  }
+  for (int i = first; i < count; ++i) sums[0] += a[i] * b[i] * c(i);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
 }  // namespace
 
 HostBackend::HostBackend(std::string name, const Rounding& rounding, int threads) : pool_(threads) {
@@ -63,7 +77,8 @@ HostBackend::HostBackend(std::string name, const Rounding& rounding, int threads
   declare({.name = std::move(name),
            .multiplies = [](WeightFormat) { return true; },
            .operations = {kLinearInPart, kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress,
-                          kStreams, kRouteByToken, kClampedSwiglu},
+                          kStreams, kRouteByToken, kClampedSwiglu, kSelectInLevels, kRecall,
+                          kBidirectional},
            .rounding = rounding});
 }
 
@@ -179,6 +194,30 @@ void HostBackend::route_by_token(Tensor logits, IndexTensor table, IndexTensor t
     std::ranges::copy(experts, out.experts.at(row));
     weigh_experts(spec, {logits.at(row), logits.at(row) + logits.width}, experts,
                   out.weights.at(row));
+  });
+}
+
+void HostBackend::recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) {
+  const int width = streams.width;
+  const auto rms = [&](const float* x) {
+    return std::sqrt(sum_of_products(
+                         x, x, [](int) { return 1.0F; }, width) /
+                         width +
+                     epsilon);
+  };
+  pool_.run_rows(streams.rows * streams.heads, 4 * width, [&](int index) {
+    const int row = index / streams.heads;
+    const int stream = index % streams.heads;
+    float* x = streams.at(row, stream);
+    const float* key = memory.at(row, stream);
+    const float* weight = weights.at(stream);
+    const double match = sum_of_products(
+                             x, key, [&](int i) { return weight[i]; }, width) /
+                         (rms(x) * rms(key) * std::sqrt(width));
+    const double root = std::copysign(std::sqrt(std::max(std::abs(match), 1e-6)), match);
+    const auto gate = static_cast<float>(1 / (1 + std::exp(-root)));
+    const float* value = memory.at(row, streams.heads);
+    for (int i = 0; i < width; ++i) x[i] += gate * value[i];
   });
 }
 

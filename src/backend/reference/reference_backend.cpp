@@ -82,7 +82,8 @@ void multiply(ThreadPool& pool, Precision precision, Tensor x, int x_head,
 
 std::vector<int32_t> attended_positions(const RecordSpec& spec, const Segment& segment, int index,
                                         IndexTensor selection) {
-  const int end = spec.records_in(segment.cached + index + 1);
+  const int end =
+      spec.records_in(spec.bidirectional ? segment.length() : segment.cached + index + 1);
   std::vector<int32_t> positions(spec.window > 0 ? std::min(end, spec.window) : end);
   std::iota(positions.begin(), positions.end(), end - std::ssize(positions));
   if (selection.width > 0) {
@@ -90,6 +91,20 @@ std::vector<int32_t> attended_positions(const RecordSpec& spec, const Segment& s
     std::copy_n(selection.at(segment.first_row + index), positions.size(), positions.begin());
   }
   return positions;
+}
+
+std::vector<int32_t> counting(int count) {
+  std::vector<int32_t> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+// In rising order, with ties going to the lowest.
+void keep_best(std::vector<int32_t> among, std::span<const float> scores, std::span<int32_t> out) {
+  std::ranges::stable_sort(among, [&](int a, int b) { return scores[a] > scores[b]; });
+  among.resize(std::min(among.size(), out.size()));
+  std::ranges::sort(among);
+  std::ranges::copy(among, out.begin());
 }
 
 Table read_records(const HostCache& cache, const Segment& segment, int group,
@@ -341,8 +356,9 @@ void ReferenceBackend::score_keys(const KeyRun& run, Tensor queries, Tensor head
   });
 }
 
-void ReferenceBackend::select(const KvCache& cache, SegmentRange range, Tensor queries,
-                              Tensor head_weights, IndexTensor out) {
+void ReferenceBackend::select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
+                                        Tensor head_weights, const Candidates& candidates,
+                                        IndexTensor out) {
   for (const Segment& segment : segments(range)) {
     pool().run(segment.rows, [&](int index, int) {
       const int row = segment.first_row + index;
@@ -353,12 +369,21 @@ void ReferenceBackend::select(const KvCache& cache, SegmentRange range, Tensor q
       std::ranges::replace_if(
           scores, [](float score) { return std::isnan(score); }, INFINITY);
 
-      std::vector<int32_t> order(visible);
-      std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, [&](int a, int b) { return scores[a] > scores[b]; });
-      order.resize(std::min(visible, out.width));
-      std::ranges::sort(order);
-      std::ranges::copy(order, out.at(row));
+      std::vector<int32_t> keys = counting(visible);
+      const int size = candidates.block_keys;
+      if (size > 0 && ceil_div(visible, size) > candidates.blocks.width) {
+        const std::span blocks(candidates.blocks.at(row), candidates.blocks.width);
+        if (candidates.are_given) {
+          std::erase_if(keys, [&](int key) { return std::ranges::count(blocks, key / size) == 0; });
+        } else {
+          std::vector<float> peaks(ceil_div(visible, size) - 1, -INFINITY);
+          for (int key = 0; key < std::ssize(peaks) * size; ++key)
+            peaks[key / size] = std::max(peaks[key / size], scores[key]);
+          blocks.back() = static_cast<int32_t>(peaks.size());
+          keep_best(counting(blocks.back()), peaks, blocks.first(blocks.size() - 1));
+        }
+      }
+      keep_best(keys, scores, {out.at(row), out.at(row) + out.width});
     });
   }
 }

@@ -21,8 +21,9 @@ class ReferenceBackend final : public HostBackend {
               Tensor out) override;
   void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
-  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
-              IndexTensor out) override;
+  void select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
+                        Tensor head_weights, const Candidates& candidates,
+                        IndexTensor out) override;
   void score_keys(const KeyRun& run, Tensor queries, Tensor head_weights, Tensor out) override;
   void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
                        const Queries& queries, Tensor out) override;

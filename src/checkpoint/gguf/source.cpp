@@ -199,6 +199,10 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
   return std::make_unique<HalfReader>(std::move(reader), *half, part.columns);
 }
 
+std::unique_ptr<RowReader> Source::open_rows(const Part& part) {
+  throw TensorMismatch(archive_.name(), " has no tensor for ", quote(part.tensor));
+}
+
 std::vector<const File*> Source::files() const {
   std::vector<const File*> opened;
   for (const File& file : archive_.files()) opened.push_back(&file);

@@ -13,6 +13,7 @@ class Source final : public WeightSource {
   const Archive& archive() const { return archive_; }
 
   std::unique_ptr<TensorReader> open(const Part& part, Role role) override;
+  std::unique_ptr<RowReader> open_rows(const Part& part) override;
   std::string fingerprint() const override;
   std::vector<const File*> files() const override;
 

@@ -30,7 +30,7 @@ struct GqaWorkspace final : AttentionWorkspace {
         attended(arena.per_row(config.heads * config.head_width)) {}
 
   std::unique_ptr<AttentionBlock> make_block(int layer, const Loader& weights,
-                                             std::span<KvCache* const> caches) const override;
+                                             std::span<KvCache* const> caches) override;
   void prepare(Device& device, const PaddedBatch& batch) override { rope.prepare(device, batch); }
 
   GqaConfig config;
@@ -98,7 +98,7 @@ class GqaBlock final : public AttentionBlock {
 };
 
 std::unique_ptr<AttentionBlock> GqaWorkspace::make_block(int /*layer*/, const Loader& weights,
-                                                         std::span<KvCache* const> caches) const {
+                                                         std::span<KvCache* const> caches) {
   return std::make_unique<GqaBlock>(*this, weights, *caches[0]);
 }
 

@@ -36,8 +36,9 @@ class AttentionWorkspace {
   virtual ~AttentionWorkspace() = default;
 
   // `caches` were made to the layer's specs, in their order. They and this outlive the block.
+  // Layers come in order, so one may use the caches of an earlier one.
   virtual std::unique_ptr<AttentionBlock> make_block(int layer, const Loader& weights,
-                                                     std::span<KvCache* const> caches) const = 0;
+                                                     std::span<KvCache* const> caches) = 0;
 
   // Before each pass. Unlike the blocks, it may allocate and upload.
   virtual void prepare(Device& device, const PaddedBatch& batch) = 0;
@@ -61,7 +62,7 @@ struct Sparsity {
   int index_heads = 0;
 };
 
-// Immutable. Layers count from 0, and a draft layer follows the last.
+// Immutable. Layers count from 0, and the drafter's follow the last.
 class AttentionKind {
  public:
   virtual ~AttentionKind() = default;

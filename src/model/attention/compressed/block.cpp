@@ -13,12 +13,14 @@ void write_records(Operations& ops, KvCache& cache, Tensor records) {
 
 }  // namespace
 
-CompressedBlock::CompressedBlock(const CompressedWorkspace& workspace, int layer,
-                                 const Loader& weights, std::span<KvCache* const> caches)
+CompressedBlock::CompressedBlock(const CompressedWorkspace& workspace, const CompressedLayer& layer,
+                                 const Loader& weights, const CompressedCaches& caches)
     : workspace_(workspace),
       config_(workspace.config),
-      rotations_(workspace.rotations.at(config_.ratios[layer])),
-      window_(*caches[kWindow]),
+      layer_(layer),
+      rotations_(workspace.rotations.at(layer.ratio)),
+      window_(*caches.window),
+      entries_(caches.entries),
       down_(weights.projections("down")),
       query_norm_(weights.vector("query_norm")),
       query_up_(weights.matrix("query_up")),
@@ -28,14 +30,9 @@ CompressedBlock::CompressedBlock(const CompressedWorkspace& workspace, int layer
       group_output_(weights.matrix("group_output")),
       output_(weights.matrix("output")) {
   upload(weights.device(), std::vector(config_.head_width, 1.0F), ones_.view());
-  if (config_.ratios[layer] > 0) {
-    entries_ = caches[kEntries];
-    compressor_.emplace(workspace, weights.within("compressor"), *caches[kEntryInputs]);
-  }
-  if (config_.has_indexer(layer)) {
-    indexer_.emplace(workspace, weights.within("indexer"), *caches[kIndexKeys],
-                     *caches[kIndexInputs]);
-  }
+  if (layer.makes_entries)
+    compressor_.emplace(workspace, weights.within("compressor"), caches.entry_inputs);
+  if (layer.selects) indexer_.emplace(workspace, layer, weights.within("indexer"), caches);
 }
 
 void CompressedBlock::write_kv(const Pass& pass, Tensor x) {
@@ -47,8 +44,13 @@ void CompressedBlock::write_kv(const Pass& pass, Tensor x) {
   ops.rms_norm(record, record_norm_.view(), config_.norm_epsilon, record);
   rotate_ends(ops, record, rotations_.forward);
   write_records(ops, window_, record);
-  if (compressor_) write_records(ops, *entries_, compressor_->compress(ops, x));
-  if (indexer_) indexer_->write_kv(ops, x);
+  if (!compressor_) return;
+
+  const Tensor entries = workspace_.entries.first_rows(x.rows);
+  compressor_->compress(ops, x, entries);
+  if (indexer_) indexer_->write_kv(ops, x, entries);
+  rotate_ends(ops, entries, rotations_.entry);
+  write_records(ops, *entries_, entries);
 }
 
 void CompressedBlock::forward(const Pass& pass, Tensor x, Tensor out) {
@@ -59,12 +61,15 @@ void CompressedBlock::forward(const Pass& pass, Tensor x, Tensor out) {
   const Tensor heads = all_heads.split_heads(config_.heads);
   ops.rms_norm(latent, query_norm_.view(), config_.norm_epsilon, latent);
   ops.linear(latent, *query_up_, all_heads);
-  ops.rms_norm(heads, ones_.view(), config_.norm_epsilon, heads);
+  if (!config_.is_v41) ops.rms_norm(heads, ones_.view(), config_.norm_epsilon, heads);
   rotate_ends(ops, heads, rotations_.forward);
 
   Queries queries{heads, {}, static_cast<float>(1 / std::sqrt(config_.head_width))};
   queries.sinks = sinks_.view();
-  if (indexer_ && workspace_.selects) queries.selection = indexer_->select(pass, x, latent);
+  if (layer_.is_sparse && workspace_.selects) {
+    if (indexer_) indexer_->select(pass, x, latent);
+    queries.selection = workspace_.selection();
+  }
   ops.attend_windowed(window_, entries_, pass.segments, queries, heads);
   // The values were rotated as keys. Turning back leaves only their distance from the query.
   rotate_ends(ops, heads, rotations_.back);

@@ -6,14 +6,11 @@
 
 namespace abyssal {
 
-// The attention of one layer of DeepSeek V4.
+// The attention of one layer of DeepSeek V4 or V4.1.
 class CompressedBlock final : public AttentionBlock {
  public:
-  // A layer has the first one, three or five of these.
-  enum Cache : uint8_t { kWindow, kEntries, kEntryInputs, kIndexKeys, kIndexInputs };
-
-  CompressedBlock(const CompressedWorkspace& workspace, int layer, const Loader& weights,
-                  std::span<KvCache* const> caches);
+  CompressedBlock(const CompressedWorkspace& workspace, const CompressedLayer& layer,
+                  const Loader& weights, const CompressedCaches& caches);
 
   void forward(const Pass& pass, Tensor x, Tensor out) override;
   void write_kv(const Pass& pass, Tensor x) override;
@@ -21,9 +18,10 @@ class CompressedBlock final : public AttentionBlock {
  private:
   const CompressedWorkspace& workspace_;
   const CompressedConfig& config_;
+  const CompressedLayer& layer_;
   const Rotations& rotations_;
   KvCache& window_;
-  KvCache* entries_ = nullptr;
+  KvCache* entries_;
   std::optional<Compressor> compressor_;
   std::optional<EntryIndexer> indexer_;
 

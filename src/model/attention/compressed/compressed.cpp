@@ -23,6 +23,7 @@ class CompressedAttention final : public AttentionKind {
 
   std::vector<std::string_view> needs() const override {
     using namespace optional_operation;
+    if (config_.candidate_blocks > 0) return {kCompress, kHadamard, kSelect, kSelectInLevels};
     return {kCompress, kHadamard, kSelect};
   }
 
@@ -36,10 +37,11 @@ class CompressedAttention final : public AttentionKind {
                     {{"wq_a.weight", config_.query_rank, hidden}, {"wkv.weight", width, hidden}});
     scope.vector("query_norm", "q_norm.weight", config_.query_rank);
     scope.vector("record_norm", "kv_norm.weight", width);
-    if (const int ratio = config_.ratios[layer]; ratio > 0)
-      Compressor::add_weights(scope.within("compressor", "compressor"), hidden, ratio, width);
-    if (config_.has_indexer(layer))
-      EntryIndexer::add_weights(scope.within("indexer", "indexer").only_ranking(), config_);
+    const CompressedLayer& own = config_.layers[layer];
+    if (own.makes_entries)
+      Compressor::add_weights(scope.within("compressor", "compressor"), config_, own.ratio, width);
+    if (own.selects)
+      EntryIndexer::add_weights(scope.within("indexer", "indexer").only_ranking(), config_, own);
     scope.add("query_up", Role::kAttention,
               {{"wq_b.weight", config_.query_width(), config_.query_rank, kHeads}});
     scope.add("sinks", Role::kVector, {{"attn_sink", config_.heads, 0, kHeads}});
@@ -49,22 +51,25 @@ class CompressedAttention final : public AttentionKind {
     scope.add("output", Role::kAttention, {{"wo_b.weight", hidden, grouped}}, kHeads);
   }
 
-  // In the order of CompressedBlock::Cache.
+  // In the order in which CompressedWorkspace::make_block() takes them.
   std::vector<RecordSpec> caches(int layer, CacheFormat format) const override {
     using enum RecordSpec::Kind;
-    const int ratio = config_.ratios[layer];
+    const CompressedLayer& own = config_.layers[layer];
+    const int ratio = own.ratio;
     const int rotary = config_.rope.width;
     const int content = config_.head_width - rotary;
-    std::vector<RecordSpec> specs = {{kShared, format, 1, content, rotary, 1, config_.window}};
-    if (ratio > 0) {
+    std::vector<RecordSpec> specs = {
+        {kShared, format, 1, content, rotary, 1, config_.window + own.block}};
+    specs[0].bidirectional = own.block > 0;
+    if (own.makes_entries) {
       specs.push_back({kShared, format, 1, content, rotary, ratio});
-      specs.push_back(Compressor::input_cache(ratio, config_.head_width));
+      if (ratio > 1) specs.push_back(Compressor::input_cache(ratio, config_.head_width));
     }
-    if (config_.has_indexer(layer)) {
+    if (own.makes_keys()) {
       // It was trained on 4-bit keys and queries, so integers lose nothing, and are the fastest.
       const CacheFormat keys = format == CacheFormat::kF32 ? format : CacheFormat::kQ8;
       specs.push_back({kIndexKey, keys, 1, config_.index_width, 0, ratio});
-      specs.push_back(Compressor::input_cache(ratio, config_.index_width));
+      if (!config_.is_v41) specs.push_back(Compressor::input_cache(ratio, config_.index_width));
     }
     for (RecordSpec& spec : specs) spec.page_tokens = CompressedConfig::kTokensInPage;
     return specs;
@@ -75,7 +80,7 @@ class CompressedAttention final : public AttentionKind {
   }
 
   void raise_limits(Limits& limits) const override {
-    limits.allow_input(1, config_.query_rank);
+    limits.allow_input(1, std::max(config_.query_rank, config_.head_width));
     limits.allow_input(config_.output_groups, config_.query_width() / config_.output_groups);
     limits.allow_input(config_.output_groups, config_.output_rank);
     limits.allow_input(config_.index_heads, config_.index_width);
@@ -101,14 +106,16 @@ class CompressedAttention final : public AttentionKind {
     const int top_k = config_.index_top_k;
     double keys = 0;
     double scored = 0;
-    for (int layer = 0; layer + 1 < std::ssize(config_.ratios); ++layer) {
-      const int ratio = config_.ratios[layer];
+    const double candidates = 1.0 * config_.candidate_blocks * config_.candidate_block_keys;
+    for (const CompressedLayer& layer : std::span(config_.layers).first(config_.model_layers)) {
+      const int ratio = layer.ratio;
       keys += mean_up_to(first, last, config_.window);
       if (ratio == 0) continue;
       const double entries = mean_keys(workload) / ratio;
-      const bool sparse = config_.has_indexer(layer);
-      keys += sparse ? mean_up_to(first / ratio, last / ratio, top_k) : entries;
-      scored += sparse && entries > top_k ? entries : 0;
+      keys += layer.is_sparse ? mean_up_to(first / ratio, last / ratio, top_k) : entries;
+      if (!layer.selects || entries <= top_k) continue;
+      scored +=
+          layer.level == CompressedLayer::Level::kSecond ? std::min(entries, candidates) : entries;
     }
     return {{keys * 2 * config_.query_width(), scored * config_.index_heads * config_.index_width}};
   }
@@ -121,7 +128,12 @@ class CompressedAttention final : public AttentionKind {
 
 std::shared_ptr<const AttentionKind> read_compressed_attention(const Fields& fields,
                                                                const ModelConfig& model) {
-  return std::make_shared<CompressedAttention>(read_compressed_config(fields, model));
+  return std::make_shared<CompressedAttention>(read_compressed_config(fields, model, false));
+}
+
+std::shared_ptr<const AttentionKind> read_shared_compressed_attention(const Fields& fields,
+                                                                      const ModelConfig& model) {
+  return std::make_shared<CompressedAttention>(read_compressed_config(fields, model, true));
 }
 
 }  // namespace abyssal

@@ -2,11 +2,13 @@
 
 namespace abyssal {
 
-void Compressor::add_weights(const WeightScope& scope, int hidden, int ratio, int width) {
+void Compressor::add_weights(const WeightScope& scope, const CompressedConfig& config, int ratio,
+                             int width) {
   const int inputs = CompressedConfig::groups_pooled(ratio) * width;
-  scope.add_input("projection", Role::kCompressor,
-                  {{"wkv.weight", inputs, hidden}, {"wgate.weight", inputs, hidden}});
-  scope.table("position_bias", {"ape", ratio, inputs});
+  std::vector<Part> parts = {{"wkv.weight", inputs, config.hidden_size}};
+  if (ratio > 1) parts.push_back({"wgate.weight", inputs, config.hidden_size});
+  scope.add_input("projection", Role::kCompressor, std::move(parts));
+  if (!config.is_v41) scope.table("position_bias", {"ape", ratio, inputs});
   scope.vector("norm", "norm.weight", width);
 }
 
@@ -19,23 +21,26 @@ RecordSpec Compressor::input_cache(int ratio, int width) {
           .window = groups * ratio};
 }
 
-Compressor::Compressor(const CompressedWorkspace& workspace, const Loader& weights, KvCache& inputs)
+Compressor::Compressor(const CompressedWorkspace& workspace, const Loader& weights, KvCache* inputs)
     : workspace_(workspace),
       inputs_(inputs),
       projection_(weights.projections("projection")),
-      position_bias_(weights.vector("position_bias")),
-      norm_(weights.vector("norm")) {}
+      position_bias_(weights.vector_if(!workspace.config.is_v41, "position_bias")),
+      norm_(weights.vector("norm")) {
+  if (workspace.config.is_v41 && inputs != nullptr)  // Zeros.
+    position_bias_ = {weights.device(), inputs->spec().window, inputs->spec().second_width};
+}
 
-Tensor Compressor::compress(Operations& ops, Tensor x) const {
-  const Tensor inputs =
-      workspace_.compressor_inputs.first_rows(x.rows).columns(0, inputs_.spec().width());
-  const Tensor entries = workspace_.entries.first_rows(x.rows).columns(0, norm_.view().width);
-  const int ratio = position_bias_.view().rows;
-  projection_.apply(ops, x, inputs);
-  ops.compress(inputs_, inputs, position_bias_.view(), entries);
-  ops.rms_norm(entries, norm_.view(), workspace_.config.norm_epsilon, entries);
-  rotate_ends(ops, entries, workspace_.rotations.at(ratio).entry);
-  return entries;
+void Compressor::compress(Operations& ops, Tensor x, Tensor out) const {
+  if (inputs_ != nullptr) {
+    const Tensor inputs =
+        workspace_.compressor_inputs.first_rows(x.rows).columns(0, inputs_->spec().width());
+    projection_.apply(ops, x, inputs);
+    ops.compress(*inputs_, inputs, position_bias_.view(), out);
+  } else {
+    projection_.apply(ops, x, out);
+  }
+  ops.rms_norm(out, norm_.view(), workspace_.config.norm_epsilon, out);
 }
 
 }  // namespace abyssal

@@ -51,7 +51,7 @@ MlaWorkspace::MlaWorkspace(const MlaConfig& config, Arena& arena)
 }
 
 std::unique_ptr<AttentionBlock> MlaWorkspace::make_block(int layer, const Loader& weights,
-                                                         std::span<KvCache* const> caches) const {
+                                                         std::span<KvCache* const> caches) {
   std::unique_ptr<Indexer> indexer;
   if (config.has_indexer(layer))
     indexer = std::make_unique<Indexer>(*this, weights.within("indexer"), *caches[1]);

@@ -30,7 +30,7 @@ struct MlaWorkspace final : AttentionWorkspace {
   MlaWorkspace(const MlaConfig& config, Arena& arena);
 
   std::unique_ptr<AttentionBlock> make_block(int layer, const Loader& weights,
-                                             std::span<KvCache* const> caches) const override;
+                                             std::span<KvCache* const> caches) override;
   void prepare(Device& device, const PaddedBatch& padded) override;
   int variant() const override { return static_cast<int>(runs[0].form); }
   std::vector<int> variants(int rows) const override;
