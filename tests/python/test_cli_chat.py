@@ -199,6 +199,13 @@ def test_another_file_is_neither_loaded_nor_replaced(tmp_path, content, cause):
     assert path.read_bytes() == content
 
 
+def test_a_name_or_a_text_that_no_file_can_have_is_only_an_error(tmp_path):
+    with pytest.raises(abyssal.Error, match="too long"):
+        saved.load(tmp_path / ("x" * 300))
+    with pytest.raises(abyssal.Error, match="not valid Unicode"):
+        saved.save(tmp_path / "file", [user(os.fsdecode(b"caf\xe9"))])
+
+
 def test_a_failed_save_leaves_the_earlier_one(tmp_path, monkeypatch):
     def fail(_):
         raise OSError(28, "No space left on device")

@@ -114,7 +114,7 @@ def _path(command: str, typed: str) -> Path:
     """Terminals put quotes around a file that is dropped on them."""
     is_quoted = len(typed) > 1 and typed[0] == typed[-1] and typed[0] in "'\""
     name = typed[1:-1] if is_quoted else typed
-    if name in ("", "-") or "\0" in name:
+    if not name or "\0" in name:
         raise Error(f"{command} needs a file, as in {command} chat.json")
     return Path(os.path.expanduser(name))
 

@@ -153,6 +153,8 @@ class Layout:
         cut = next(balanced, later[0] if later else len(source))
         line = self._line(_visible(source[:cut]), is_whole=False)
         *rows, last = self._wrapped(line)
+        if len(last) > _MOST_OPEN // 2:
+            rows, last = [*rows, last], Text()
         self._source = source[cut:]
         self._finish(line.with_margins(rows))
         self._begun = _Line(line.margin if rows else line.first, line.margin, last, line.style)

@@ -1,6 +1,7 @@
 """Conversations in files."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,16 +26,16 @@ def save(path: Path, messages: Sequence[Message]) -> None:
     try:
         if path.exists():
             _require_replaceable(path)
-        private_files.replace(path, text.encode())
+        private_files.replace(path, _arguments.text("the conversation", text).encode())
     except OSError as error:
         raise Error(f"{path} was not saved: {error.strerror}") from error
 
 
 def load(path: Path) -> list[Message]:
-    if path.exists() and not path.is_file():  # A pipe might never end.
+    if os.path.exists(path) and not os.path.isfile(path):  # A pipe might never end.
         raise Error(f"{path} is not a regular file")
     try:
-        saved = json.loads(read_text(str(path)))
+        saved = json.loads(read_text(os.path.abspath(path)))
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not a saved conversation, nor valid JSON: {error}") from error
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:

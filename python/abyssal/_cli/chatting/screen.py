@@ -12,8 +12,8 @@ from abyssal._chat.reply import Delta
 from abyssal._cli.chatting.layout import Layout
 from abyssal._cli.output import size_of
 
-_MOST_OPEN_ROWS = 8
-_FRAME_SECONDS = 1 / 60
+_MOST_OPEN_ROWS = 5
+_FRAME_SECONDS = 1 / 30  # Drawing takes time from the engine.
 
 
 class Screen:
