@@ -134,7 +134,7 @@ void add_windowed_operations(std::vector<Operation>& operations) {
   }
 
   // V4.1's ratios, and DSpark's blocks.
-  operations.push_back({"attend_windowed at 2:1 and 1:1",
+  operations.push_back({"attend_windowed low ratios",
                         kPeakedRounding,
                         {attend_windowed(CacheFormat::kF32, {32, 32, 3, 9, 2, 5}, mixed),
                          attend_windowed(CacheFormat::kF32, {32, 32, 3, 9, 1, 70}, mixed)}});

@@ -13,13 +13,18 @@ struct World {
   double row_cost;
   double drafting_cost = 0;  // 0: the drafts are looked up.
   double growth = 0;         // Of every cost, with each step.
+  int block = 0;             // If not 0, one pass makes up to so many drafts.
+
+  int passes(int drafts) const { return block > 0 ? std::min(drafts, 1) : drafts; }
 
   double tokens(int drafts) const { return drafts == 0 ? 1 : 1 + acceptance * tokens(drafts - 1); }
 
   double best_rate() const {
     double best = 0;
-    for (int drafts = 0; drafts <= (drafting_cost > 0 ? kMaxDrafts : kMaxLookups); ++drafts)
-      best = std::max(best, tokens(drafts) / (1 + (row_cost + drafting_cost) * drafts));
+    const int most = block > 0 ? block : drafting_cost > 0 ? kMaxMtpDrafts : kMaxLookups;
+    for (int drafts = 0; drafts <= most; ++drafts)
+      best =
+          std::max(best, tokens(drafts) / (1 + row_cost * drafts + drafting_cost * passes(drafts)));
     return best;
   }
 };
@@ -43,10 +48,10 @@ double share_of_best(DraftTuner& tuner, const World& world, int sequences = 1, i
 
     tuner.prepare(sequences);
     drafts = (has_layer ? tuner.choose_from_layer() : tuner.choose(chances)).drafts;
-    const int passes = has_layer ? std::max(drafts, tuner.lacks_verdicts() ? 1 : 0) : 0;
-    work += passes * world.drafting_cost;
-    if (passes > 0) tuner.record_drafting(1, timed(world.drafting_cost));
-    for (int place = 0, standing = 1; place < passes && standing == 1; ++place) {
+    const int made = has_layer ? std::max(drafts, tuner.lacks_verdicts() ? 1 : 0) : 0;
+    work += world.passes(made) * world.drafting_cost;
+    if (made > 0) tuner.record_drafting(made, timed(world.passes(made) * world.drafting_cost));
+    for (int place = 0, standing = 1; place < made && standing == 1; ++place) {
       standing = unit() < world.acceptance ? 1 : 0;
       tuner.record_verdict(place, standing == 1);
     }
@@ -63,6 +68,18 @@ TEST(DraftTuner, ComesCloseToTheBestFixedChoice) {
           EXPECT_GT(share_of_best(tuner, {acceptance, row_cost, drafting_cost, growth}), 0.93)
               << acceptance << " " << row_cost << " " << drafting_cost << " " << growth;
         }
+      }
+    }
+  }
+}
+
+TEST(DraftTuner, PaysForABlockOnlyOnce) {
+  for (const double acceptance : {0.0, 0.6, 0.85, 1.0}) {
+    for (const double row_cost : {0.04, 0.25, 0.5}) {
+      for (const double drafting_cost : {0.1, 0.4}) {
+        DraftTuner tuner(5, true);
+        EXPECT_GT(share_of_best(tuner, {acceptance, row_cost, drafting_cost, 0, 5}), 0.93)
+            << acceptance << " " << row_cost << " " << drafting_cost;
       }
     }
   }

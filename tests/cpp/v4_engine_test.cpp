@@ -161,7 +161,7 @@ TEST_P(V4Releases, ALongSequenceGoesRoundItsFewSlidingPages) {
   few.max_sequences = 1;
   Engine engine = model.load(few);
   Engine roomy = model.load(plain(200));
-  EXPECT_LT(engine.info().memory.cache, roomy.info().memory.cache / 3);
+  EXPECT_LT(engine.info().memory.cache_windows, roomy.info().memory.cache_windows / 3);
   EXPECT_TRUE(agree(roomy.generate({request})[0], engine.generate({request})[0]));
   EXPECT_EQ(roomy.logits(request.prompt), engine.logits(request.prompt));
 }

@@ -78,6 +78,8 @@ def test_v41_has_its_published_sizes(config):
     assert round(report["architecture"]["parameters"] / 1e9) == 552
     # A row is 256 codes, 8 scales and our checksum.
     assert report["memory"]["disk_tables"] == pytest.approx((384006168 + 384016682) * 268, abs=128)
+    least = report["least_memory"]
+    assert 10 << 30 < least["to_run"] < 12 << 30 < 270 << 30 < least["in_ram"] < 290 << 30
     per_token = 3 * (1024 + 132) / 2 + (1024 + 132)
     assert report["memory"]["cache_per_token"] == pytest.approx(per_token, rel=0.005)
 

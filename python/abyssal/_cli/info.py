@@ -18,7 +18,7 @@ _WITHOUT_DRAFTS = {
     "off": "it has a draft layer, which --draft-tokens 0 leaves out",
     "absent": "the config has a draft layer, but the files lack one that can run",
     "no_room": "it has a draft layer, left out for lack of memory; --draft-tokens N insists on it",
-    "dspark": "its drafter is DSpark, which is not supported and is left out",
+    "no_kernel": "it has a draft layer, which this device can't run",
 }
 
 
@@ -114,6 +114,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         f"{model['experts_per_token']} of {model['routed_experts']} for each token, "
         f"in {model['moe_layers']} layers"
     )
+    tables = f"{size['disk_tables']} of tables stay on disk, where a token reads a few rows"
     facts = {
         "Model": f"{model['model_type']}, {model['layers']} layers, width {model['hidden_size']}, "
         f"vocabulary {model['vocab_size']}",
@@ -128,6 +129,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Weights": f"{size['weights']}, {report['weights']}"
         + (", converted" if report["converted"] else "")
         + (f", and {size['disk_weights']} on disk" if report["memory"]["disk_weights"] else ""),
+        **({"Engram": tables} if report["memory"]["disk_tables"] else {}),
         "Cache": f"{size['cache']}, {report['cache']}, when all {report['max_context']} tokens "
         "are used",
         "Peak memory": f"{size['peak']}, with {size['scratch']} of scratch and "

@@ -60,7 +60,10 @@ class Arguments:
     ] = None
     draft_tokens: Annotated[
         int | Literal["auto"],
-        About("Speculative decoding: auto, or 0 to 3 tokens. It changes no output.", _draft_count),
+        About(
+            "Speculative decoding: auto, or 0 to 3 tokens (DSpark: 5). It changes no output.",
+            _draft_count,
+        ),
     ] = "auto"
     prefill_chunk: Annotated[
         int | None, About("Prompt tokens that attend at once.", _optional(integer))
