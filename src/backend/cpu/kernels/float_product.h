@@ -4,6 +4,8 @@
 // columns at a time.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cpu/kernels/product.h"
 
 namespace abyssal::cpu {
@@ -236,8 +238,8 @@ struct FloatFormat : FloatTiles<Isa> {
     int64_t scales_offset;
   };
 
-  template <int kCount, bool kByParity = kFp8>
-  struct Packed {
+  template <int kCount, bool kByParity>
+  struct Direct {
     ABYSSAL_INLINE PackedRun<kCount, kByParity> run(const Product& product, int column) const {
       return {tile, lookahead, offset(product, column),
               offset(product, column & -product.scale_group) - kFp8ScaleBytes};
@@ -247,8 +249,71 @@ struct FloatFormat : FloatTiles<Isa> {
     Lookahead lookahead = {};
   };
 
+  // AVX2 widens FP16 faster from memory than from a register. So while one run of FP8 is
+  // multiplied, the next is written to the scratch as FP16.
+  template <int kCount>
+  struct StagedRun : PackedRun<kCount, true> {
+    // Laid out [pair of columns][vector][column].
+    static constexpr int64_t kHalfBytes = sizeof(F) / 2;
+    static constexpr int64_t kBytes = Base::kRunColumns * kCount * kHalfBytes;
+    static_assert(2 * kBytes <= kUnpackBytes);
+
+    ABYSSAL_INLINE void stage(int64_t from, int64_t column, std::byte* to) const {
+      to += column * kCount * kHalfBytes;
+      ABYSSAL_UNROLL
+      for (int i = 0; i < Base::kStepColumns; i += 2) {
+        ABYSSAL_UNROLL
+        for (int v = 0; v < kCount; v += 2) {
+          Isa::alternate_fp8_as_f16(this->tile.weights(v, from + (column + i) * kColumnBytes, 0),
+                                    to + (i * kCount + 2 * v) * kHalfBytes);
+        }
+      }
+    }
+
+    ABYSSAL_INLINE void fetch_ahead(int64_t column) const {
+      PackedRun<kCount, true>::fetch_ahead(column);
+      if (column < next_columns) stage(next_offset, column, next);
+    }
+
+    ABYSSAL_INLINE F values(int64_t even, int odd, int v) const {
+      return Isa::widen_f16(own + even * kCount * kHalfBytes + (2 * v + odd) * kHalfBytes);
+    }
+
+    std::byte* own;
+    std::byte* next;
+    int64_t next_offset;
+    int next_columns;
+  };
+
+  template <int kCount>
+  struct Staged {
+    ABYSSAL_INLINE StagedRun<kCount> run(const Product& product, int column) const {
+      const int step = Base::chunk_columns(product);
+      const int64_t turn = (column & step) != 0 ? StagedRun<kCount>::kBytes : 0;
+      const StagedRun<kCount> run{Direct<kCount, true>{tile, lookahead}.run(product, column),
+                                  product.scratch + turn,
+                                  product.scratch + StagedRun<kCount>::kBytes - turn,
+                                  offset(product, column + step), product.columns - column - step};
+      for (int i = 0; column == 0 && i < lesser(step, product.columns); i += Base::kStepColumns)
+        run.stage(run.values_offset, i, run.own);
+      return run;
+    }
+
+    PanelTile<Isa, kCount> tile;
+    Lookahead lookahead;
+  };
+
+  static constexpr bool kStages = kFp8 && requires { &Isa::alternate_fp8_as_f16; };
+  template <int kCount>
+  using Packed = std::conditional_t<kStages && kCount == kStreamedVectors, Staged<kCount>,
+                                    Direct<kCount, kFp8>>;
+
+  static bool suits_wide_tiles(const Product& product) {
+    return !kStages || product.scale_group >= Base::kStepColumns;
+  }
+
   static Unpacked unpack(const Tile& tile, const Product& product, int begin, int end) {
-    const auto run = Packed<Base::kVectors, false>{tile}.run(product, begin);
+    const auto run = Direct<Base::kVectors, false>{tile}.run(product, begin);
     auto* const out = reinterpret_cast<typename Base::Unpacked*>(product.scratch);
     for (int v = 0; v < Base::kVectors; ++v) out->scales[v] = run.scales(v);
     for (int even = 0; even < end - begin; even += 2) {
@@ -275,7 +340,7 @@ void widen_weights(const Product& product) {
   const int step = Format::chunk_columns(product);
   float* out = product.out;
   for (int panel = 0; panel < product.panel_count; panel += Tile::kPanels) {
-    const typename Format::template Packed<2, false> weights{Tile(product, panel, 1)};
+    const typename Format::template Direct<2, false> weights{Tile(product, panel, 1)};
     for (int first = 0; first < product.columns; first += step) {
       const auto run = weights.run(product, first);
       for (int i = 0; i < step; ++i) {

@@ -7,6 +7,7 @@
 //   kInputBytes                 of 32 columns of an input
 //   kOnlyEvenPasses             optional: from 4 inputs up, which halves the code to compile
 //   kSharesDecoding             optional: between a tile's vectors, so that more are quicker
+//   suits_wide_tiles(product)   optional: whether Packed<kStreamedVectors> can read it
 //
 // Either reader leads to the same arithmetic in the same order, so an output never depends on how
 // many inputs were multiplied together.
@@ -198,8 +199,10 @@ void multiply(const Product& product) {
         product.two_streams && PanelTile<Isa, kStreamedVectors>::kPanels > 2 && !requires {
       requires Format::kSharesDecoding;
     };
-    if (product.input_count <= kFew && product.panel_count > 1 && !too_many_streams)
-      return multiply_streaming<Isa, Format, kStreamedVectors>(product);
+    bool suits = product.input_count <= kFew && product.panel_count > 1 && !too_many_streams;
+    if constexpr (requires { &Format::suits_wide_tiles; })
+      suits &= Format::suits_wide_tiles(product);
+    if (suits) return multiply_streaming<Isa, Format, kStreamedVectors>(product);
   }
   if (product.input_count <= Format::kMostStreamedInputs) {
     multiply_streaming<Isa, Format, Format::kManyInputVectors>(product);

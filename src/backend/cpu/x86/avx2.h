@@ -46,6 +46,15 @@ struct Avx2 {
     return _mm256_cvtph_ps(moved & _mm_set1_epi16(~0x407F));
   }
 
+  // The same for two columns at once, as far as FP16.
+  ABYSSAL_INLINE static void alternate_fp8_as_f16(const std::byte* codes, std::byte* out) {
+    auto pairs = read<__m256i>(codes);
+    pin(pairs);
+    const __m256i kept = _mm256_set1_epi16(~0x407F);
+    write(out, _mm256_maddubs_epi16(_mm256_set1_epi16(128), pairs) & kept);
+    write(out + sizeof pairs, _mm256_srai_epi16(pairs, 1) & kept);
+  }
+
   ABYSSAL_INLINE static void interleave(F* rows) {
     const F even = rows[0];
     rows[0] = __builtin_shufflevector(even, rows[1], 0, 8, 1, 9, 2, 10, 3, 11);
