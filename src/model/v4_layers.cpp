@@ -1,6 +1,7 @@
 #include "model/v4_layers.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/batch.h"
 #include "checkpoint/json.h"
@@ -47,6 +48,32 @@ void read_dspark(const Fields& fields, int layers, int tap_shift, ModelConfig& c
                      std::min(moe.experts_per_token, dspark.experts), moe.experts_per_token);
 }
 
+// A GGUF file spells out its hashes. If those were others, its tables would give wrong rows.
+void check_stated_hashes(const Fields& stated, const std::vector<NgramHash>& hashes) {
+  std::vector<int64_t> multipliers;
+  std::vector<int64_t> primes;
+  std::vector<int64_t> offsets;
+  int64_t offset = 0;
+  for (const NgramHash& hash : hashes) {
+    multipliers.insert(multipliers.end(), hash.multipliers.begin(), hash.multipliers.end());
+    if (!stated.flag("engram_joined")) offset = 0;
+    for (const int32_t prime : hash.primes) {
+      primes.push_back(prime);
+      offsets.push_back(std::exchange(offset, offset + prime));
+    }
+  }
+  for (const auto& [key, ours] : {std::pair{"engram_primes", &primes},
+                                  {"engram_offsets", &offsets},
+                                  {"engram_multipliers", &multipliers}}) {
+    if (!stated.has(key)) continue;
+    const std::vector<int64_t> theirs = stated.integers(key, 0, INT64_MAX / 2);
+    // There are more of theirs if the model was cut short.
+    const auto other = std::ranges::mismatch(*ours, theirs).in1;
+    if (other != ours->end())
+      stated.reject(key, concat("V4.1's hash has ", *other, " at index ", other - ours->begin()));
+  }
+}
+
 void read_engram(const Fields& fields, ModelConfig& config) {
   EngramConfig& engram = config.engram;
   engram.layers = read_layer_ids(fields, "engram_layer_ids", config.layers());
@@ -64,7 +91,9 @@ void read_engram(const Fields& fields, ModelConfig& config) {
   const std::string key = "engram_num_embeddings";
   const std::vector<int64_t> rows = fields.integers(key, 1, INT32_MAX);
   if (rows.size() < engram.layers.size()) fields.reject(key, "must have an entry for every table");
-  for (const NgramHash& hash : ngram_hashes(engram)) {
+  const std::vector<NgramHash> hashes = ngram_hashes(engram);
+  if (fields.has("gguf")) check_stated_hashes(fields.object("gguf"), hashes);
+  for (const NgramHash& hash : hashes) {
     const int64_t given = rows[engram.table_rows.size()];
     if (given < hash.rows()) fields.reject(key, concat("a table needs ", hash.rows(), " rows"));
     engram.table_rows.push_back(static_cast<int>(given));

@@ -115,9 +115,10 @@ TensorInfo read_info(Header& header, const std::string& name) {
 }
 
 int64_t bytes_of(const TensorInfo& info, const std::string& name) {
+  const auto [columns, rows, matrices, stacks] = info.extents;
+  if (info.type == kInt8) return columns * rows * matrices * stacks;
   const Type* type = find_type(info.type);
   if (type == nullptr) return 0;
-  const auto [columns, rows, matrices, stacks] = info.extents;
   if (columns % type->columns != 0) {
     fail("tensor ", quote(name), " in ", info.file->name(), " has rows of ", columns,
          ", which are not whole blocks of ", type->name);

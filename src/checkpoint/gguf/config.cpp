@@ -3,6 +3,8 @@
 #include "checkpoint/gguf/release.h"
 #include "checkpoint/gguf/side_files.h"
 #include "checkpoint/gguf/tensor_names.h"
+#include "checkpoint/gguf/v41_config.h"
+#include "checkpoint/gguf/v41_layout.h"
 #include "checkpoint/gguf/v4_config.h"
 #include "checkpoint/json.h"
 #include "core/error.h"
@@ -20,6 +22,7 @@ enum Architecture : uint8_t {
   kDeepseek32,
   kGlmDsa,
   kDeepseek4,
+  kDeepseek41,
   kLlama,
   kQwen2,
   kQwen3
@@ -34,28 +37,41 @@ class Translator {
         keys_(archive_.keys(), archive_.name()),
         architecture_(static_cast<Architecture>(keys_.choice(
             "general.architecture", {"deepseek2", "glm4moelite", "deepseek32", "glm-dsa",
-                                     "deepseek4", "llama", "qwen2", "qwen3"}))),
+                                     "deepseek4", "deepseek41", "llama", "qwen2", "qwen3"}))),
         prefix_(keys_.text("general.architecture") + ".") {}
 
   Json translate(bool whole, std::optional<double> beta_fast) {
-    add_common();
-    if (architecture_ >= kLlama) {
-      add_grouped_attention(whole);
-    } else if (architecture_ == kDeepseek4) {
-      add_v4_config(archive_, layers_, config_);
+    refuse_other_v41_layouts(archive_);
+    if (is_v41_of_ds4(archive_)) {
+      config_ = v41_config_of_ds4(archive_);
     } else {
-      add_latent_attention();
-      add_experts();
+      add_keys(whole);
     }
-    if (architecture_ == kDeepseek32 || architecture_ == kGlmDsa) add_indexer();
-    if (architecture_ != kDeepseek4) config_["intermediate_size"] = integer("feed_forward_length");
-    add_rope_scaling();
+    config_["eos_token_id"] = stop_tokens(archive_);
     settle_beta_fast(whole, beta_fast);
     refuse_unknown_tensors(archive_);
     return config_;
   }
 
  private:
+  void add_keys(bool whole) {
+    add_common();
+    if (architecture_ >= kLlama) {
+      add_grouped_attention(whole);
+    } else if (architecture_ == kDeepseek4) {
+      add_v4_config(archive_, layers_, config_);
+    } else if (architecture_ == kDeepseek41) {
+      add_v41_config(archive_, layers_, config_);
+    } else {
+      add_latent_attention();
+      add_experts();
+    }
+    if (architecture_ == kDeepseek32 || architecture_ == kGlmDsa) add_indexer();
+    if (!is_like_v4()) config_["intermediate_size"] = integer("feed_forward_length");
+    add_rope_scaling();
+  }
+
+  bool is_like_v4() const { return architecture_ == kDeepseek4 || architecture_ == kDeepseek41; }
   int integer(const std::string& key, std::optional<int> fallback = {}) const {
     return keys_.integer(prefix_ + key, 0, kMost, fallback);
   }
@@ -97,8 +113,7 @@ class Translator {
                {"rms_norm_eps", number("attention.layer_norm_rms_epsilon")},
                {"rope_theta", number("rope.freq_base", 10000)},
                {"tie_word_embeddings", !has_tensor("output.weight")},
-               {"attention_bias", has_tensor("blk.0.attn_output.bias")},
-               {"eos_token_id", stop_tokens(archive_)}};
+               {"attention_bias", has_tensor("blk.0.attn_output.bias")}};
     refuse("attention.temperature_scale");
     keys_.number(prefix_ + "rope.scaling.attn_factor", 1, 1, 1);
     if (keys_.has("prism.hadamard.version"))
@@ -196,7 +211,7 @@ class Translator {
     const double factor = number("rope.scaling.factor", number("rope.scale_linear", 0));
     if (keys_.choice(type, {"none", "linear", "yarn"}, 1) == 0 || factor == 0) return;
     Json& scaling = config_["rope_scaling"];
-    scaling = {{"type", keys_.text(type, architecture_ == kDeepseek4 ? "yarn" : "linear")},
+    scaling = {{"type", keys_.text(type, is_like_v4() ? "yarn" : "linear")},
                {"factor", factor},
                {"truncate", keys_.flag(prefix_ + "rope.scaling.yarn_truncate", true)}};
     // yarn_attn_factor is left out: it may hold a key of vLLM's, and llama.cpp ignores it too.

@@ -58,7 +58,7 @@ constexpr Release kReleases[] = {
 Family family_of(const Fields& keys) {
   const std::string architecture = keys.text("general.architecture");
   const std::string splitting = keys.text("tokenizer.ggml.pre", "");
-  if (architecture == "deepseek4") return kDeepseekV4;
+  if (architecture == "deepseek4" || architecture == "deepseek41") return kDeepseekV4;
   if (!keys.has(architecture + ".attention.kv_lora_rank")) return kOther;
   if (splitting == "deepseek-llm") return kDeepseekV2;
   if (splitting == "deepseek-v3") return architecture == "deepseek32" ? kDeepseekV32 : kDeepseekV3;

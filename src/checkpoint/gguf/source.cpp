@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "checkpoint/gguf/engram_tensors.h"
 #include "checkpoint/gguf/tensor_names.h"
 #include "checkpoint/gguf/types.h"
 #include "checkpoint/mismatch.h"
@@ -151,7 +152,8 @@ class HalfReader final : public TensorReader {
   constexpr size_t kMostNamed = 128;  // More than there are.
   std::map<uint32_t, std::string> examples;
   for (const auto& [name, info] : archive.tensors()) {
-    if (find_type(info.type) == nullptr && examples.size() < kMostNamed)
+    if (find_type(info.type) == nullptr && !is_fp8_table(archive, name) &&
+        examples.size() < kMostNamed)
       examples.emplace(info.type, name);
   }
   std::string list;
@@ -164,6 +166,8 @@ class HalfReader final : public TensorReader {
 }  // namespace
 
 std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
+  if (auto values = implied_engram_values(archive_, part))
+    return read_given(*std::move(values), part.columns);
   const auto [name, expert, matrices_each, matrix, half] = address_of(part.tensor, archive_);
   const TensorInfo* info = archive_.find(name);
   if (info == nullptr) throw TensorMismatch(archive_.name(), " has no tensor ", quote(name));
@@ -200,7 +204,7 @@ std::unique_ptr<TensorReader> Source::open(const Part& part, Role role) {
 }
 
 std::unique_ptr<RowReader> Source::open_rows(const Part& part) {
-  throw TensorMismatch(archive_.name(), " has no tensor for ", quote(part.tensor));
+  return open_engram_table(archive_, part);
 }
 
 std::vector<const File*> Source::files() const {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <span>
 
+#include "checkpoint/gguf/v41_layout.h"
 #include "core/error.h"
 
 namespace abyssal::gguf {
@@ -150,6 +151,23 @@ constexpr Name kV4DraftNames[] = {
 constexpr std::string_view kOtherV4Tensors[] = {"ffn_gate_up_exps", "nextn.embed_tokens",
                                                 "nextn.shared_head_head", "exp_probs_b_vl.bias"};
 
+// What V4.1 adds to V4's, apart from Engram, and parts of the names that it does without.
+constexpr Name kV41IndexerNames[] = {{"attn.indexer.wk", "indexer.attn_k"},
+                                     {"attn.indexer.k_norm", "indexer.k_norm"}};
+constexpr std::string_view kNotInV41[] = {
+    "output_hc_", "hc_head_", "_ape", "indexer_compress", "indexer.compress", "tid2eid", "nextn."};
+
+std::vector<Name> v41_names(const Archive& archive) {
+  const V41Layout& layout = v41_layout(archive);
+  std::vector<Name> names = {{"engram.embed", layout.table},
+                             {"engram.wkv", layout.projection},
+                             {"engram.q_weight", layout.stream_norm},
+                             {"engram.k_weight", layout.key_norm}};
+  std::erase_if(names, [](const Name& name) { return name.second.empty(); });
+  names.insert(names.end(), std::begin(kV41IndexerNames), std::end(kV41IndexerNames));
+  return names;
+}
+
 // Takes "PREFIX7." off the front of a name.
 std::optional<int> take_number(std::string& name, std::string_view prefix) {
   if (!name.starts_with(prefix)) return std::nullopt;
@@ -213,6 +231,12 @@ Address v4_address(const std::string& published, const Archive& archive) {
   if (expert && name != "w2" && archive.find(fused) != nullptr)
     return {fused, expert, 2, name == "w3" ? 1 : 0};
 
+  if (is_v41(archive)) {
+    const std::vector<Name> own = v41_names(archive);
+    if (const auto found = std::ranges::find(own, name, &Name::first); found != own.end())
+      return {concat(block, found->second, ".weight")};
+    if (name == "engram.embed") return {concat(kJoinedTables, ".weight")};
+  }
   if (is_draft) {
     if (const auto own = spelling(kV4DraftNames, name, block, archive)) {
       const bool joined = without_weight(*own).ends_with(".eh_proj");
@@ -242,19 +266,38 @@ bool is_v4_name(const std::string& name) {
          std::ranges::count(kOtherV4Tensors, stem) > 0;
 }
 
-}  // namespace
+bool is_v41_name(const std::string& name, const Archive& archive) {
+  const std::string stem = without_weight(name);
+  if (stem == kJoinedTables) return v41_layout(archive).table.empty();
+  if (std::ranges::count(v41_names(archive), stem, &Name::second) > 0) return true;
+  const auto is_part = [&](std::string_view part) { return stem.find(part) != stem.npos; };
+  return std::ranges::none_of(kNotInV41, is_part) &&
+         (std::ranges::count(kV4Names, stem, &Name::second) > 0 ||
+          std::ranges::count(kOtherV4Tensors, stem) > 0);
+}
 
 bool is_v4(const Archive& archive) {
   const auto found = archive.keys().find("general.architecture");
   return found != archive.keys().end() && *found == "deepseek4";
 }
 
+}  // namespace
+
 Address address_of(const std::string& published, const Archive& archive) {
-  return is_v4(archive) ? v4_address(published, archive) : usual_address(published, archive);
+  return is_v4(archive) || is_v41(archive) ? v4_address(published, archive)
+                                           : usual_address(published, archive);
+}
+
+bool layer_has(const Archive& archive, int layer, const char* published) {
+  const Address address = address_of(concat("layers.", layer, '.', published), archive);
+  return archive.find(address.tensor) != nullptr;
 }
 
 void refuse_unknown_tensors(const Archive& archive) {
-  const auto is_known = is_v4(archive) ? is_v4_name : is_usual_name;
+  const auto is_known = [&](const std::string& name) {
+    if (is_v41(archive)) return is_v41_name(name, archive);
+    return is_v4(archive) ? is_v4_name(name) : is_usual_name(name);
+  };
   for (const auto& [whole, info] : archive.tensors()) {
     if (!is_known(whole.substr(whole.starts_with("blk.") ? whole.find('.', 4) + 1 : 0)))
       fail(info.file->name(), " has the tensor ", quote(whole), ", which is not supported");

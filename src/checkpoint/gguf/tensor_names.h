@@ -16,11 +16,11 @@ struct Address {
 
 // The tensor that it names may be absent.
 Address address_of(const std::string& published, const Archive& archive);
+// For V4 and V4.1. `published` is the name within a layer.
+bool layer_has(const Archive& archive, int layer, const char* published);
 
 // Such as a further scale or bias, without which the model would compute something else.
 void refuse_unknown_tensors(const Archive& archive);
-
-bool is_v4(const Archive& archive);
 
 // What ds4 puts before the names in V4's draft layer, as DeepSeek does.
 constexpr const char* kOwnDraftPrefix = "mtp.0.";

@@ -3,6 +3,7 @@
 
 #include "checkpoint/gguf/side_files.h"
 #include "checkpoint/gguf/splitting.h"
+#include "checkpoint/gguf/v41_layout.h"
 #include "checkpoint/json.h"
 #include "checkpoint/small_file.h"
 
@@ -135,6 +136,21 @@ bool add_sentencepiece_rules(const Vocabulary& vocabulary, Json& rules) {
   return true;
 }
 
+// ds4 marks only the special ones among V4.1's added tokens. No merge leads to the others.
+void mark_unmerged_as_added(Vocabulary& vocabulary) {
+  constexpr size_t kLongestByte = 2;  // As a byte-level vocabulary spells it.
+  std::unordered_set<std::string> merged;
+  for (std::string& merge : vocabulary.keys.texts("tokenizer.ggml.merges")) {
+    std::erase(merge, ' ');
+    merged.insert(std::move(merge));
+  }
+  for (size_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    const std::string& token = vocabulary.tokens[id];
+    if (vocabulary.kinds[id] == kNormal && token.size() > kLongestByte && !merged.contains(token))
+      vocabulary.kinds[id] = kUserDefined;
+  }
+}
+
 void add_tokens(const Vocabulary& vocabulary, Json& rules) {
   Json& ids = rules["model"]["vocab"] = Json::object();
   Json& added = rules["added_tokens"] = Json::array();
@@ -171,9 +187,10 @@ Json starting_with(const std::string& token, int id) {
 }  // namespace
 
 std::map<std::string, std::string> tokenizer_files(const Archive& archive) {
-  const Vocabulary vocabulary(archive);
+  Vocabulary vocabulary(archive);
   const Fields& keys = vocabulary.keys;
   if (vocabulary.tokens.empty()) return {};
+  if (is_v41_of_ds4(archive)) mark_unmerged_as_added(vocabulary);
 
   Json rules = {{"version", "1.0"}, {"model", step("BPE")}};
   const bool usually_bos = keys.choice("tokenizer.ggml.model", {"gpt2", "llama"}) == 0

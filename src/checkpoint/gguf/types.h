@@ -9,6 +9,7 @@
 
 namespace abyssal::gguf {
 
+constexpr uint32_t kInt8 = 24;   // Only as the bytes of ds4's Engram tables.
 constexpr uint32_t kInt32 = 26;  // The type of tables, which are read as floats.
 
 struct Type {

@@ -38,16 +38,13 @@ constexpr std::pair<const char*, const char*> kV4Numbers[] = {
     {"hc_eps", "hyper_connection.epsilon"},
 };
 
-std::string v4_key(std::string_view name) { return concat("deepseek4.", name); }
-
-bool layer_has(const Archive& archive, int layer, const char* published) {
-  const Address address = address_of(concat("layers.", layer, '.', published), archive);
-  return archive.find(address.tensor) != nullptr;
+std::string v4_key(const Fields& keys, std::string_view name) {
+  return concat(keys.text("general.architecture"), '.', name);
 }
 
 // Early files lack this key and the next. In the others, no tensor may go unused.
 std::vector<int64_t> compress_ratios(const Archive& archive, const Fields& keys, int layers) {
-  const std::string key = v4_key("attention.compress_ratios");
+  const std::string key = v4_key(keys, "attention.compress_ratios");
   std::vector<int64_t> ratios = keys.integers(key, 0, INT32_MAX);
   for (int layer = 0; layer < layers && archive.has_under(concat("blk.", layer, '.')); ++layer) {
     const int shown = layer_has(archive, layer, "attn.indexer.wq_b")     ? 4
@@ -64,7 +61,7 @@ std::vector<int64_t> compress_ratios(const Archive& archive, const Fields& keys,
 int hash_layer_count(const Archive& archive, const Fields& keys, int layers) {
   int shown = 0;
   while (shown < layers && layer_has(archive, shown, "ffn.gate.tid2eid")) ++shown;
-  const std::string key = v4_key("hash_layer_count");
+  const std::string key = v4_key(keys, "hash_layer_count");
   const int count = keys.integer(key, 0, INT32_MAX, shown);
   if (count < shown) keys.reject(key, concat("blk.", count, " has a table of experts"));
   return count;
@@ -72,10 +69,10 @@ int hash_layer_count(const Archive& archive, const Fields& keys, int layers) {
 
 // Each key has a number for each layer, or one for all.
 double swiglu_limit(const Fields& keys) {
-  const std::string routed = v4_key("swiglu_clamp_exp");
+  const std::string routed = v4_key(keys, "swiglu_clamp_exp");
   const std::vector<double> first = keys.numbers(routed, 1e-6, 1e30);
   if (first.empty()) keys.reject(routed, "must give the experts' limit");
-  for (const std::string& key : {routed, v4_key("swiglu_clamp_shexp")}) {
+  for (const std::string& key : {routed, v4_key(keys, "swiglu_clamp_shexp")}) {
     const std::vector<double> limits = keys.numbers(key, 0, 1e30);
     if (std::ranges::count(limits, first[0]) != std::ssize(limits))
       keys.reject(key, concat("every expert in every layer must have one limit, ", first[0]));
@@ -85,29 +82,34 @@ double swiglu_limit(const Fields& keys) {
 
 }  // namespace
 
-void add_v4_config(const Archive& archive, int layers, nlohmann::json& config) {
+void add_v4_sizes(const Archive& archive, int layers, nlohmann::json& config) {
   const Fields keys(archive.keys(), archive.name());
   for (const auto& [ours, theirs] : kV4Integers)
-    config[ours] = keys.integer(v4_key(theirs), 0, INT32_MAX);
-  for (const auto& [ours, theirs] : kV4Numbers) config[ours] = keys.number(v4_key(theirs), 0, 1e15);
+    config[ours] = keys.integer(v4_key(keys, theirs), 0, INT32_MAX);
+  for (const auto& [ours, theirs] : kV4Numbers)
+    config[ours] = keys.number(v4_key(keys, theirs), 0, 1e15);
   const int width = config["head_dim"];
-  keys.integer(v4_key("attention.value_length"), width, width, width);
-  keys.integer(v4_key("attention.head_count_kv"), 1, 1, 1);
-  keys.integer(v4_key("expert_group_count"), 0, 1, 0);
-  keys.integer(v4_key("expert_gating_func"), kSqrtSoftplusGating, kSqrtSoftplusGating,
+  keys.integer(v4_key(keys, "attention.value_length"), width, width, width);
+  keys.integer(v4_key(keys, "attention.head_count_kv"), 1, 1, 1);
+  keys.integer(v4_key(keys, "expert_group_count"), 0, 1, 0);
+  keys.integer(v4_key(keys, "expert_gating_func"), kSqrtSoftplusGating, kSqrtSoftplusGating,
                kSqrtSoftplusGating);
+  config["norm_topk_prob"] = keys.flag(v4_key(keys, "expert_weights_norm"), true);
+  config["swiglu_limit"] = swiglu_limit(keys);
+  // Converters drop DSpark, but keep the ratios of its layers.
+  const auto ratios = keys.integers(v4_key(keys, "attention.compress_ratios"), 0, INT32_MAX);
+  if (std::ssize(ratios) == layers + kDsparkLayers) config["dspark_block_size"] = kDsparkBlockSize;
+}
 
-  const std::vector<int64_t> ratios = compress_ratios(archive, keys, layers);
+void add_v4_config(const Archive& archive, int layers, nlohmann::json& config) {
+  add_v4_sizes(archive, layers, config);
+  const Fields keys(archive.keys(), archive.name());
   config.update({{"model_type", "deepseek_v4"},
-                 {"compress_ratios", ratios},
-                 {"num_hash_layers", hash_layer_count(archive, keys, layers)},
-                 {"norm_topk_prob", keys.flag(v4_key("expert_weights_norm"), true)},
-                 {"swiglu_limit", swiglu_limit(keys)}});
+                 {"compress_ratios", compress_ratios(archive, keys, layers)},
+                 {"num_hash_layers", hash_layer_count(archive, keys, layers)}});
   if (archive.has_under(kOwnDraftPrefix)) config["num_nextn_predict_layers"] = 1;
   if (config["num_nextn_predict_layers"] == 1) config["gguf"]["draft_layer"] = true;
-  // Converters drop DSpark, but keep the ratios of its layers.
-  if (std::ssize(ratios) == layers + kDsparkLayers || is_named(archive, "0731"))
-    config["dspark_block_size"] = kDsparkBlockSize;
+  if (is_named(archive, "0731")) config["dspark_block_size"] = kDsparkBlockSize;
 }
 
 }  // namespace abyssal::gguf
