@@ -27,9 +27,9 @@ class Writer {
     key(name, 9, array);
   }
 
-  void integer_list(const std::string& name, const std::vector<uint32_t>& values) {
-    std::string array = bytes(uint32_t{4}) + bytes(uint64_t{values.size()});
-    for (const uint32_t value : values) array += bytes(value);
+  void integer_list(const std::string& name, const std::vector<uint64_t>& values) {
+    std::string array = bytes(uint32_t{10}) + bytes(uint64_t{values.size()});
+    for (const uint64_t value : values) array += bytes(value);
     key(prefix_ + name, 9, array);
   }
 
@@ -149,9 +149,9 @@ std::string latent_file() {
   return writer.file();
 }
 
-// One layer at 4:1 that routes by token.
-std::string v4_file() {
-  Writer writer = common("deepseek4", "gpt2");
+// What V4 and V4.1 share, in one layer that selects among entries.
+Writer with_streams(const std::string& architecture) {
+  Writer writer = common(architecture, "gpt2");
   writer.integers({{"attention.key_length", 4},
                    {"attention.q_lora_rank", 2},
                    {"attention.output_group_count", 2},
@@ -166,23 +166,14 @@ std::string v4_file() {
                    {"expert_shared_count", 0},
                    {"expert_feed_forward_length", 1},
                    {"expert_weights_scale", 1},
-                   {"hash_layer_count", 1},
                    {"hyper_connection.count", 2},
                    {"hyper_connection.sinkhorn_iterations", 2}});
   writer.number("hyper_connection.epsilon", 1e-6F);
-  writer.integer_list("attention.compress_ratios", {4, 0});
   writer.integer_list("swiglu_clamp_exp", {10});
-  for (const std::string mix : {"blk.0.hc_attn", "blk.0.hc_ffn", "output_hc"}) {
-    const bool is_last = mix == "output_hc";
-    writer.tensor(mix + "_fn", kQ2K, {512, is_last ? 2 : 8});
-    writer.tensor(mix + "_base", kF32, {is_last ? 2 : 8});
-    writer.tensor(mix + "_scale", kF32, {is_last ? 1 : 3});
-  }
-  for (const std::string compressor : {"blk.0.attn_compressor", "blk.0.indexer_compressor"}) {
-    writer.tensor(compressor + "_kv", kQ4, {256, 8});
-    writer.tensor(compressor + "_gate", kQ4, {256, 8});
-    writer.tensor(compressor + "_ape", kF16, {8, 4});
-    writer.tensor(compressor + "_norm", kF32, {4});
+  for (const std::string mix : {"blk.0.hc_attn", "blk.0.hc_ffn"}) {
+    writer.tensor(mix + "_fn", kQ2K, {512, 8});
+    writer.tensor(mix + "_base", kF32, {8});
+    writer.tensor(mix + "_scale", kF32, {3});
   }
   writer.tensor("blk.0.attn_q_a", kQ8, {256, 2});
   writer.tensor("blk.0.attn_q_a_norm", kF32, {2});
@@ -195,9 +186,55 @@ std::string v4_file() {
   writer.tensor("blk.0.indexer.attn_q_b", kF16, {2, 4});
   writer.tensor("blk.0.indexer.proj", kF16, {256, 1});
   writer.tensor("blk.0.ffn_gate_inp", kF16, {256, 2});
-  writer.tensor("blk.0.ffn_gate_tid2eid", gguf::kInt32, {1, 5});
   writer.tensor("blk.0.ffn_gate_up_exps", kMxfp4, {256, 2, 2});
   writer.tensor("blk.0.ffn_down_exps", kF16, {1, 256, 2});
+  return writer;
+}
+
+// At 4:1, and routed by token.
+std::string v4_file() {
+  Writer writer = with_streams("deepseek4");
+  writer.integers({{"hash_layer_count", 1}});
+  writer.integer_list("attention.compress_ratios", {4, 0});
+  writer.tensor("output_hc_fn", kQ2K, {512, 2});
+  writer.tensor("output_hc_base", kF32, {2});
+  writer.tensor("output_hc_scale", kF32, {1});
+  for (const std::string compressor : {"blk.0.attn_compressor", "blk.0.indexer_compressor"}) {
+    writer.tensor(compressor + "_kv", kQ4, {256, 8});
+    writer.tensor(compressor + "_gate", kQ4, {256, 8});
+    writer.tensor(compressor + "_ape", kF16, {8, 4});
+    writer.tensor(compressor + "_norm", kF32, {4});
+  }
+  writer.tensor("blk.0.ffn_gate_tid2eid", gguf::kInt32, {1, 5});
+  return writer.file();
+}
+
+// At 2:1, with Engram, in llama.cpp's layout.
+std::string v41_file() {
+  Writer writer = with_streams("deepseek41");
+  writer.integers({{"attention.indexer.candidate_source_layer", 0},
+                   {"attention.indexer.candidate_top_k_blocks", 1},
+                   {"attention.indexer.candidate_block_size", 2},
+                   {"ple.ngram_size", 2},
+                   {"ple.heads_per_ngram", 2},
+                   {"embedding_length_per_layer_input", 32},
+                   {"engram.pad_token_id", 2}});
+  writer.integer_list("attention.compress_ratios", {2});
+  writer.integer_list("attention.kv_source_layers", {0});
+  writer.integer_list("ple.layers", {0});
+  writer.integer_list("ple.layer_multipliers", {1468733653847134283, 622085807911156451});
+  writer.integer_list("ple.head_vocab_sizes", {3, 5});
+  writer.integer_list("ple.head_offsets", {0, 3});
+  writer.integer_list("engram.token_map", {0, 1, 2, 3, 1});
+  writer.tensor("per_layer_token_embd", kQ8, {32, 8});
+  writer.tensor("blk.0.engram_kv", kQ4, {64, 768});
+  writer.tensor("blk.0.engram_gate", kF32, {256, 2});
+  writer.tensor("blk.0.attn_compressor_kv", kQ4, {256, 4});
+  writer.tensor("blk.0.attn_compressor_gate", kQ4, {256, 4});
+  writer.tensor("blk.0.attn_compressor_norm", kF32, {4});
+  writer.tensor("blk.0.indexer.attn_k", kF16, {4, 4});
+  writer.tensor("blk.0.indexer.k_norm", kF32, {4});
+  writer.tensor("blk.0.exp_probs_b", kF32, {2});
   return writer.file();
 }
 
@@ -215,7 +252,7 @@ void try_file(std::string_view contents) {
 
 }  // namespace
 
-std::vector<std::string> seeds() { return {dense_file(), latent_file(), v4_file()}; }
+std::vector<std::string> seeds() { return {dense_file(), latent_file(), v4_file(), v41_file()}; }
 
 }  // namespace abyssal::fuzz
 

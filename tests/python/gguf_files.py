@@ -61,6 +61,7 @@ _ARCHITECTURES = {
     "deepseek_v32": "deepseek32",
     "glm_moe_dsa": "glm-dsa",
     "deepseek_v4": "deepseek4",
+    "deepseek_v41": "deepseek41",
 }
 _KEYS = {
     "max_position_embeddings": "context_length",
@@ -114,10 +115,11 @@ class Model:
         self.values = {}  # Of the tensors that were quantised.
 
     def quantize(self, type_of):
-        """Replaces the matrices with random blocks. `tensors` then holds their bytes."""
+        """Replaces the matrices that get a type with random blocks, whose bytes `tensors` holds."""
         for name, values in self.tensors.items():
-            if values.ndim > 1 and "gate_inp" not in name and "tid2eid" not in name:
-                kind = self.types[name] = type_of(name)
+            is_matrix = values.ndim > 1 and "gate_inp" not in name and "tid2eid" not in name
+            if is_matrix and (kind := type_of(name)):
+                self.types[name] = kind
                 draw = _ik_rows if isinstance(kind, IkType) else _random_blocks
                 self.tensors[name], self.values[name] = draw(name, values.shape, kind)
         return self
@@ -128,6 +130,8 @@ class Model:
             key = self.architecture + name if name.startswith(".") else name
             if value is None:
                 del self.keys[key]
+            elif isinstance(value, gguf.GGUFValue):
+                self.keys[key] = value
             else:
                 self.keys[key] = gguf.GGUFValue(value, gguf.GGUFValueType.get_type(value))
         return self

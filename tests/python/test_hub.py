@@ -10,9 +10,11 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import checkpoints
 import engines
 import gguf_files
 import texts
+import v41_gguf
 from abyssal._models.hub_gguf import _shards
 from abyssal._models.hub_name import HubName, parse_hub_name
 from commands import json_of, output_of, refusal_of
@@ -204,6 +206,15 @@ def test_a_gguf_model_is_chosen_by_its_type(hub, gguf_hub, env, tmp_path, monkey
     hub.server_close()
     for offline in (env, env | {"HF_HUB_OFFLINE": "1"}):
         assert json_of("generate", f"{NAME}:Q4_K_M", *PROMPT, env=offline)["token_ids"] == expected
+
+
+def test_v41_is_described_by_its_headers_and_not_taken_for_its_drafter(hub, env, tmp_path):
+    model = v41_gguf.ds4(checkpoints.build("deepseek-v4.1-fp4"))
+    model.write(tmp_path / "Q2" / "V4.1-Q2.gguf", split_max_tensors=100)
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "Q2").iterdir()}
+    hub.files["dspark-V4.1-Q2.gguf"] = b"GGUF"
+    assert json_of("info", NAME, env=env)["architecture"]["model_type"] == "deepseek_v41"
+    assert not hub.downloaded
 
 
 def test_a_gguf_model_that_cannot_run_is_refused_before_its_weights(hub, gguf_hub, env):
