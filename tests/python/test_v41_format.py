@@ -133,7 +133,7 @@ def test_reasoning_that_is_asked_for_is_kept_and_the_start_comes_once(tiny):
 
 @pytest.mark.parametrize(
     ("asked", "effort"),
-    [("minimal", 50), ("medium", 75), ("xhigh", 75), ("ultra", 100), ("1", 1), ("100", 100)],
+    [("minimal", 50), ("medium", 75), ("xhigh", 75), ("ultra", 100), ("1", 1), (100, 100)],
 )
 def test_every_api_takes_an_effort(tiny, asked, effort):
     anthropics = {"thinking": {"type": "adaptive"}, "output_config": {"effort": asked}}
@@ -164,6 +164,12 @@ def test_an_effort_may_be_an_integer(tiny, tmp_path):
 def test_any_other_effort_is_refused(tiny, effort):
     conversation = Conversation([user("U")], template_args={"reasoning_effort": effort})
     assert "a whole number from 1 to 100" in engines.refusal(tiny.render, conversation)
+
+
+def test_a_note_stands_for_an_image_in_a_tools_result():
+    parts = [{"type": "text", "text": "T"}, {"type": "image_url"}]
+    message = openai_request.Message.model_validate({"role": "tool", "content": parts})
+    assert message.for_template()["content"].startswith("T\n[image_url left out")
 
 
 def test_an_image_is_refused(tiny):

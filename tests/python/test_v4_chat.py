@@ -109,7 +109,8 @@ def test_the_library_takes_an_effort(llm):
     prompt = llm.chat([user("U")], 1, reasoning_effort="max").prompt_token_ids
     assert prompt == llm.apply_chat_template([user("U")], reasoning_effort="max")
     assert llm.detokenize(prompt).startswith("Reasoning Effort: Beyond")
-    assert "a string" in engines.refusal(llm.chat, [user("U")], reasoning_effort=3)
+    assert "a string" in engines.refusal(llm.chat, [user("U")], reasoning_effort=[3])
+    assert "not 3" in engines.refusal(llm.chat, [user("U")], reasoning_effort=3)
 
 
 def test_a_forced_call_renders_back_to_the_same_text(llm):

@@ -149,7 +149,7 @@ class LLM:
         tool_choice: str | Mapping[str, object] | None = None,
         json_schema: Mapping[str, object] | None = None,
         thinking: bool | None = None,
-        reasoning_effort: str | None = None,
+        reasoning_effort: str | int | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
         parse_special_tokens: bool = False,
@@ -182,7 +182,7 @@ class LLM:
         *,
         tools: Tools | None = None,
         thinking: bool | None = None,
-        reasoning_effort: str | None = None,
+        reasoning_effort: str | int | None = None,
         continue_final_message: bool = False,
         template_args: Mapping[str, object] | None = None,
         parse_special_tokens: bool = False,
@@ -194,6 +194,7 @@ class LLM:
             tools: Functions that the model may call, in OpenAI's shape.
             thinking: Turns reasoning on or off. By default the template decides.
             reasoning_effort: Such as "low", "high" or "max", for the models that have levels.
+                DeepSeek V4.1 also takes a number from 1 to 100.
                 Without `thinking`, it turns reasoning on, and "none" turns it off.
             continue_final_message: Leave the last message open, instead of starting a new one.
             template_args: More variables for the template.
@@ -260,9 +261,12 @@ def info_of(llm: LLM) -> _core.ModelInfo:
 
 
 def _switches(thinking: object, effort: object, is_open: object, parses: object) -> dict[str, Any]:
+    if effort is not None:
+        check = _arguments.integer if isinstance(effort, numbers.Real) else _arguments.text
+        effort = check("reasoning_effort", effort)
     return {
         "thinking": _arguments.optional(_arguments.flag, "thinking", thinking),
-        "reasoning_effort": _arguments.optional(_arguments.text, "reasoning_effort", effort),
+        "reasoning_effort": effort,
         "continue_final_message": _arguments.flag("continue_final_message", is_open),
         "parse_special_tokens": _arguments.flag("parse_special_tokens", parses),
     }

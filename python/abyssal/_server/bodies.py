@@ -27,6 +27,7 @@ _Body = TypeVar("_Body", bound="Fields")
 Items = Annotated[list[_Item], pydantic.Field(max_length=MAX_ITEMS, fail_fast=True)]
 Unsupported = Mapping[str, tuple[object, ...]]
 """Fields that would change the prompt or the reply, each with the values that would not."""
+EffortLevel = str | Annotated[int, pydantic.Field(ge=1, le=100)]  # The numbers are V4.1's.
 TokenIds = Annotated[list[int], pydantic.Field(fail_fast=True)]
 
 

@@ -21,7 +21,7 @@ _NAMED_EFFORTS = {
     **dict.fromkeys(("medium", "high", "xhigh"), 75),
     **dict.fromkeys(("max", "ultra"), 100),
 }
-# Where an API takes only a string, a number comes as its digits.
+# From a flag, or a client that sends only strings, a number comes as its digits.
 _EFFORTS = _NAMED_EFFORTS | {str(number): number for number in range(1, 101)}
 
 

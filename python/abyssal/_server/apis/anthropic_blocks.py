@@ -8,7 +8,7 @@ from abyssal._chat.toolbox import Toolbox
 from abyssal._errors import Error
 from abyssal._server.apis.anthropic_tools import ToolField
 from abyssal._server.apis.media import stand_in
-from abyssal._server.bodies import Fields, Items, unsupported
+from abyssal._server.bodies import EffortLevel, Fields, Items, unsupported
 
 _UNREADABLE = ("redacted_thinking", "fallback")  # They hold nothing that another model could read.
 
@@ -47,7 +47,7 @@ class Block(Fields):
 
 
 class TurnConfig(Fields):
-    effort: str | None = None
+    effort: EffortLevel | None = None
 
 
 class Message(Fields):

@@ -8,9 +8,10 @@ from abyssal._chat.composer import Conversation
 from abyssal._chat.habits import THINKING_SWITCHES
 from abyssal._chat.tools import make_offer
 from abyssal._errors import Error
+from abyssal._server.apis.media import stand_in
 from abyssal._server.apis.openai_common import CompletionBody, TopCount
 from abyssal._server.apis.system_text import without_billing_line
-from abyssal._server.bodies import Fields, Items, Thinking, Unsupported, unsupported
+from abyssal._server.bodies import EffortLevel, Fields, Items, Thinking, Unsupported, unsupported
 
 _Value = TypeVar("_Value")
 _Schema = dict[str, Any]
@@ -20,9 +21,14 @@ _BUDGETS = AliasChoices(
 
 
 class _Part(Fields):
-    type: Literal["text", "refusal"]
+    type: str
     text: str = ""
     refusal: str = ""
+
+    def as_text(self, is_result: bool) -> str:
+        if self.type not in ("text", "refusal"):
+            return stand_in(self.type, is_result)
+        return self.text or self.refusal
 
 
 class _Function(Fields):
@@ -56,7 +62,8 @@ class Message(Fields):
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, exclude={"content", "refusal", "prefix"})
         if isinstance(self.content, list):
-            message["content"] = "\n".join(part.text or part.refusal for part in self.content)
+            is_result = self.role == "tool"
+            message["content"] = "\n".join(part.as_text(is_result) for part in self.content)
         elif self.content is not None or self.role == "assistant":
             message["content"] = self.content or self.refusal or ""
         if self.role in ("system", "developer") and "content" in message:
@@ -98,7 +105,7 @@ class _Reasoning(Fields):
     """OpenRouter's."""
 
     enabled: bool | None = None
-    effort: str | None = None
+    effort: EffortLevel | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
 
 
@@ -108,7 +115,7 @@ class ConversationBody(Fields):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat(type="text")
-    reasoning_effort: str | None = None
+    reasoning_effort: EffortLevel | None = None
     thinking: Thinking | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     continue_final_message: bool = False
@@ -158,7 +165,7 @@ class ConversationBody(Fields):
             raise Error("the request gives the reply more than one schema")
         return _first(*asked)
 
-    def _thinks(self, effort: str | None) -> bool | None:
+    def _thinks(self, effort: EffortLevel | None) -> bool | None:
         """Clients have DeepSeek's switch, vLLM's, Qwen's, OpenRouter's or OpenAI's."""
         in_template = (self.chat_template_kwargs.get(name) for name in THINKING_SWITCHES)
         return _first(

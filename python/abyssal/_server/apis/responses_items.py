@@ -10,7 +10,7 @@ from abyssal._errors import Error
 from abyssal._server.apis.media import stand_in
 from abyssal._server.apis.responses_tools import INPUT, SEARCH, Functions, ToolField, function_name
 from abyssal._server.apis.system_text import without_billing_line
-from abyssal._server.bodies import Fields, Items, Unsupported, unsupported
+from abyssal._server.bodies import EffortLevel, Fields, Items, Unsupported, unsupported
 
 # By an item's type, the fields that it must have.
 _CALLS = {
@@ -48,7 +48,7 @@ class _Part(Fields):
 
 
 class Effort(Fields):
-    effort: str | None = None
+    effort: EffortLevel | None = None
     unsupported: ClassVar[Unsupported] = {"mode": ("standard",), "experimental": ({},)}
 
 
