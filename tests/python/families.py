@@ -72,10 +72,11 @@ def write(folder, template, special=False, reply=(), name="deepseek-v3", **confi
     tokenizer.add_tokens([AddedToken(tag, normalized=False, special=special) for tag in tags])
     words = [each for each in reply if each not in (*tags, texts.EOS)]
     tokenizer.add_tokens([AddedToken(each, normalized=False) for each in words])
-    tokenizer.save(str(folder / "tokenizer.json"))
     if reply:
         _script(model, [*map(tokenizer.token_to_id, reply), texts.EOS_ID])
-    return model.write(folder)
+    model.write(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))  # Over V4.1's own.
+    return folder
 
 
 def _script(model, tokens):

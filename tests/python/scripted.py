@@ -16,7 +16,12 @@ import servers
 import texts
 import v4_models
 
-FORMATS = {"v3.2": replies.dsml, "v4": replies.dsml_v4, "glm": replies.glm}
+FORMATS = {
+    "v3.2": replies.dsml,
+    "v4": replies.dsml_v4,
+    "v4.1": replies.dsml_v41,
+    "glm": replies.glm,
+}
 CONTEXT = 200_000
 _REAL_VOCAB_SIZE = 129_344  # With room for GLM's tags.
 _V4_LAYERS = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1}
@@ -32,7 +37,7 @@ class Stage:
 
     @property
     def page(self):
-        return 256 if self.format == "v4" else 64
+        return 256 if self.format.startswith("v4") else 64
 
     def write_calls(self, calls):
         return FORMATS[self.format](calls)
@@ -82,6 +87,8 @@ def staging(folder, format, *flags, data=None, prelude="", real_vocabulary=False
     template = families.published(data, "llamacpp-GLM-5.2.jinja") if format == "glm" else ""
     if format == "v4":
         v4_models.write(model, **config, **_V4_LAYERS)
+    elif format == "v4.1":
+        v4_models.write_v41(model, **config)
     elif format == "glm":
         families.write(model, template, num_hidden_layers=1, **config)
     else:

@@ -23,6 +23,14 @@ def write(folder, reply=(), **config):
     return folder
 
 
+def write_v41(folder, **config):
+    """Without Engram, whose classes would have to fit the tokenizer."""
+    layers = {"num_hidden_layers": 3, "engram_layer_ids": [], "candidate_source_layer_id": -1}
+    families.write(folder, _TAGS + texts.SYSTEM, name="deepseek-v4.1", **layers | config)
+    texts.write_config(folder, {"bos_token": texts.BOS, "eos_token": texts.EOS})
+    return folder
+
+
 def text_side(folder):
     """It makes prompts, for which the weights don't matter."""
     return Prompter(folder, _core.describe(DEMO_FOLDER, make_options()))
