@@ -1,7 +1,8 @@
 """Where `generate` finds its prompt, and the flags and commands of other engines."""
 
-import os
+import json
 import shlex
+import socket
 import subprocess
 import sys
 
@@ -62,22 +63,41 @@ def test_a_lone_sentence_is_for_the_demonstration_model(here):
     assert "./my model" in here("generate", "./my model", "-f", __file__)[2]
 
 
-@pytest.mark.parametrize("loop", ["cat {0} | {1}", "{1} < {0}"])
-def test_a_loop_keeps_its_lines(tmp_path, loop):
+@pytest.mark.parametrize(
+    ("loop", "wrapper"), [("cat {0} | {1}", ""), ("{1} < {0}", ""), ("cat {0} | {1}", "timeout 99")]
+)
+def test_a_loop_keeps_its_lines(tmp_path, loop, wrapper):
     (tmp_path / "lines").write_text(f"{SUM}\nWhat is 1 + 2?\n")
-    result = shell(loop.format(tmp_path / "lines", 'while read q; do GENERATE -p "$q"; done'))
+    body = f'while read q; do {wrapper} GENERATE -p "$q"; done'
+    result = shell(loop.format(tmp_path / "lines", body))
     assert result.stdout.count("The sum is") == 2
     assert result.stderr.count("Standard input is left unread") == 1
 
 
-def test_a_pipe_that_stays_silent_is_given_up():
-    start = "from abyssal._cli import main, text_input; text_input._PATIENCE_SECONDS = 0.01"
-    line = [sys.executable, "-c", f"{start}; main.main()", "generate", "demo", "-p", SUM]
-    silent, open_end = os.pipe()
-    result = subprocess.run(line, stdin=silent, capture_output=True, text=True, timeout=120)
-    os.close(silent), os.close(open_end)
+def test_a_wrapper_passes_its_pipe_on(demo):
+    result = shell("echo a | timeout 99 GENERATE -p b -n 1 --json")
+    assert json.loads(result.stdout)["prompt_token_ids"] == demo.apply_chat_template(
+        [user("a\n\nb")]
+    )
+
+
+def test_a_slow_pipe_is_waited_for(demo):
+    start = "from abyssal._cli import main, text_input; text_input._QUIET_SECONDS = 0"
+    line = [sys.executable, "-c", f"{start}; main.main()", "generate", "demo", "b", "-n1", "--json"]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(line, text=True, **streams) as process:
+        assert "Waiting for standard input" in process.stderr.readline()
+        result = json.loads(process.communicate("a\n")[0])
+    assert result["prompt_token_ids"] == demo.apply_chat_template([user("a\n\nb")])
+
+
+def test_a_socket_that_node_leaves_open_is_not_waited_for():
+    line = commands.command_line("generate", "demo", "-p", SUM)
+    silent, open_end = socket.socketpair()
+    with silent, open_end:
+        result = subprocess.run(line, stdin=silent, capture_output=True, text=True, timeout=120)
     assert "The sum is 685." in result.stdout
-    assert "`-f -` waits for it" in result.stderr
+    assert "`-f -` reads it" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -112,6 +132,10 @@ def test_a_reply_that_is_cut_short_says_why(here):
         "The reply was cut short by --max-tokens 3.\n",
     )
     assert "filled the context of 64" in here("generate", "demo", f"{SUM} " * 3, "-c", 64)[2]
+
+
+def test_info_promises_no_more_context_than_the_model_has(here):
+    assert "with a context of 4096 tokens" in here("info", "demo", "-c", "32k")[1]
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from abyssal._cli import flags
+from abyssal._cli import flags, launcher
 from abyssal._cli.flags import UsageError
 from abyssal._cli.output import print_json, print_note, print_warning
 from abyssal._cli.rank_flags import RankFlags
 from abyssal._cli.replies import Reply, model_or_demo, print_reply
-from abyssal._cli.text_input import STANDARD_INPUT, has_input_to_add, read_text
+from abyssal._cli.text_input import STANDARD_INPUT, added_input, read_text
 from abyssal._errors import Error
 from abyssal._runtime import process_group
 from abyssal._runtime.options import Arguments
@@ -70,10 +70,10 @@ def generate(
     engine = spread.start(engine)
     text = ""
     if ids:
-        has_input_to_add(may_add=False)
+        added_input(may_add=False)
     elif not process_group.is_follower():
-        # Whose a pipe is can't be told through a launcher.
-        text = _gather(prompt, files or [], may_add_input=engine.ranks is None)
+        # Another's launcher, such as mpirun, gives a pipe whatever its own input is.
+        text = _gather(prompt, files or [], engine.ranks is None or launcher.is_launched())
     started = time.perf_counter()
     llm = flags.load(model_or_demo(model, quiet=json), engine)
     if not ids and (needs_template or (not raw and llm.has_chat_template)):
@@ -105,8 +105,7 @@ def _gather(prompt: str | None, files: list[str], may_add_input: bool) -> str:
     sources = [*files, prompt] if prompt == STANDARD_INPUT else files
     if sources.count(STANDARD_INPUT) > 1:
         raise UsageError("standard input can be read only once")
-    is_added = STANDARD_INPUT not in sources and has_input_to_add(may_add_input)
-    parts = [_read(STANDARD_INPUT)] if is_added else []
+    parts = [] if STANDARD_INPUT in sources else [added_input(may_add_input).removesuffix("\n")]
     for source in sources:
         parts.append(_read(source))
         if not parts[-1].strip():

@@ -5,19 +5,20 @@ import fcntl
 import os
 import select
 import stat
-import struct
 import sys
 import termios
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TextIO
 
-from abyssal._cli.output import print_warning
+from abyssal._cli import launcher
+from abyssal._cli.output import print_note, print_warning
 from abyssal._errors import Error
 
 STANDARD_INPUT = "-"
 # In characters, and many times any model's context.
 MOST_TEXT = 64_000_000
-_PATIENCE_SECONDS = 2
+_QUIET_SECONDS = 2  # A longer wait is explained.
 
 
 def read_text(source: str, limit: int | None = MOST_TEXT) -> str:
@@ -32,29 +33,47 @@ def read_lines(source: str) -> Iterator[str]:
             yield _checked(source, line, MOST_TEXT).removesuffix("\n")
 
 
-def has_input_to_add(may_add: bool) -> bool:
-    """Whether to read a standard input that no flag has named. If it is left, that is said.
+def added_input(may_add: bool) -> str:
+    """A standard input that no flag has named, if it is this command's. If not, that is said.
 
-    Scripts pass on pipes that nobody will write to, and loops pass on their remaining lines.
+    What it is decides, and never how soon it comes. Loops pass on their remaining lines, and
+    Node gives each child a socket that it never closes.
     """
     mode = os.fstat(0).st_mode
-    if not (stat.S_ISREG(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-        return False
-    is_ours = may_add and (os.lseek(0, 0, os.SEEK_CUR) == 0 if stat.S_ISREG(mode) else _is_own())
-    if select.select([0], [], [], _PATIENCE_SECONDS if is_ours else 0)[0]:
-        [unread] = struct.unpack("i", fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
-        if is_ours or not unread:
-            return bool(unread)
-    print_warning("Standard input is left unread: `-f -` waits for it, and `</dev/null` is quiet.")
-    return False
+    is_unread_file = stat.S_ISREG(mode) and os.lseek(0, 0, os.SEEK_CUR) == 0
+    if may_add and (is_unread_file or (stat.S_ISFIFO(mode) and _is_own_pipe())):
+        if not select.select([0], [], [], _QUIET_SECONDS)[0]:
+            print_warning("Waiting for standard input: `</dev/null` leaves it out.")
+        if not (text := read_text(STANDARD_INPUT)).strip():
+            print_note("Standard input is empty.")
+        return text
+    if (stat.S_ISREG(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)) and not _has_ended():
+        print_warning("Standard input is left unread: `-f -` reads it, and `</dev/null` is quiet.")
+    return ""
 
 
-def _is_own() -> bool:
-    """Whether the pipe was made for this command, and is not its caller's input too."""
+def _has_ended() -> bool:
+    is_ready = bool(select.select([0], [], [], 0)[0])
+    return is_ready and not any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+
+
+def _is_own_pipe() -> bool:
+    """Whether it was made for this command, and is not its caller's input too.
+
+    A wrapper such as `timeout` or `uv run` is no caller. Its arguments end with this command's.
+    """
+    arguments = b"".join(b"\0" + os.fsencode(each) for each in sys.argv[1:]) + b"\0"
     try:
-        return not os.path.samestat(os.fstat(0), os.stat(f"/proc/{os.getppid()}/fd/0"))
+        caller = _parent_of(os.getppid()) if launcher.is_launched() else os.getppid()
+        while Path(f"/proc/{caller}/cmdline").read_bytes().endswith(arguments):
+            caller = _parent_of(caller)
+        return not os.path.samestat(os.fstat(0), os.stat(f"/proc/{caller}/fd/0"))
     except OSError:
         return True
+
+
+def _parent_of(process: int) -> int:
+    return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 @contextlib.contextmanager

@@ -11,11 +11,13 @@ import termios
 
 import pytest
 
+import abyssal
 import checkpoints
 import commands
 import jobs
 import servers
 from commands import command_line
+from texts import user
 
 SUM = "What is 418 + 267?"
 GENERATE = ("generate", "-p", SUM, "--temperature", 0, "--threads", 1)
@@ -43,6 +45,12 @@ def test_chat_reads_its_input(own_launcher):
     assert (process.returncode, process.stderr) == (0, "")
     assert "The sum is 685" in process.stdout
     assert "The sum is 123" in process.stdout
+
+
+def test_generate_adds_a_pipe_with_its_own_ranks():
+    flags = ("generate", "demo", "-p", "b", "-n", 1, "-t", 1, "--ranks", 2)
+    expected = abyssal.LLM("demo").apply_chat_template([user("a\n\nb")])
+    assert commands.json_of(*flags, stdin="a")["prompt_token_ids"] == expected
 
 
 def test_bench_counts_the_collectives():
