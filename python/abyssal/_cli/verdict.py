@@ -60,13 +60,18 @@ def _is_resident(plan: _core.ModelInfo) -> bool:
     return plan.fits and not plan.memory.disk_weights
 
 
+def _context(plan: _core.ModelInfo) -> str:
+    """A cache may be longer than the model allows any one sequence to be."""
+    return f"a context of {min(plan.max_context, plan.architecture.max_positions)} tokens"
+
+
 def _whether(options: _core.Options, plan: _core.ModelInfo) -> str:
     memory = plan.memory
     needed, available = format_bytes(memory.total), format_bytes(memory.available)
     whose = " on the GPU" if plan.device.startswith("cuda") else ""
     whose += " for each rank" if plan.ranks > 1 else ""
     limited = " under --memory" if options.memory and plan.device == "cpu" else ""
-    context = f"a context of {plan.max_context} tokens"
+    context = _context(plan)
     if _is_resident(plan):
         return f"yes, in {needed} of the {available} available{whose}{limited}, with {context}"
     if plan.fits:
@@ -109,7 +114,7 @@ def _advice(planner: Planner, plan: _core.ModelInfo) -> str | None:
     others = [(words, other) for words, other in _alternatives(planner, plan) if other.fits]
     for words, other in others:
         if _is_resident(other):
-            return f"{words}: it then fits, with a context of {other.max_context} tokens"
+            return f"{words}: it then fits, with {_context(other)}"
     words, best = max(others, key=lambda each: each[1].disk.tokens_per_second, default=("", None))
     if best is None:
         return None if plan.fits else "no option: it takes more memory, or a smaller GGUF file"
