@@ -8,13 +8,14 @@ import select
 import signal
 import subprocess
 import termios
+import tty
 
 import commands
 
 PATIENCE = 120
 ENTER, ALT_ENTER, UP, CTRL_C, CTRL_D = "\r", "\x1b\r", "\x1b[A", "\x03", "\x04"
-# The editor turns bracketed paste on when it starts to read.
-_READING = "\x1b[?2004h"
+# Bracketed paste is turned on when the editor starts to read, and again for the reply.
+_MARKING_PASTES = "\x1b[?2004h"
 _PART = re.compile(r"\x1b\[([\d;?]*)([A-Za-z])|(.)", re.DOTALL)
 
 
@@ -60,6 +61,10 @@ class Terminal:
     def press(self, keys):
         os.write(self._keyboard, keys.encode())
 
+    def edits_lines(self):
+        """Whether the terminal itself does, and so would cut a long one."""
+        return bool(termios.tcgetattr(self._keyboard)[tty.LFLAG] & termios.ICANON)
+
     def until(self, text):
         """What comes before it, as plain words."""
         while text.encode() not in self._unread:
@@ -70,12 +75,15 @@ class Terminal:
         return " ".join(re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", before.decode()).split())
 
     def until_prompt(self):
-        return self.until(_READING)
+        return self.until(_MARKING_PASTES)
+
+    def send(self, keys):
+        self.press(keys + ENTER)
+        self.until(_MARKING_PASTES)
 
     def say(self, keys):
         """What the chat answers, without the editor's echo."""
-        self.press(keys + ENTER)
-        self.until("\x1b[?2004l")
+        self.send(keys)
         return self.until_prompt()
 
 

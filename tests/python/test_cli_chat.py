@@ -92,15 +92,16 @@ def test_ctrl_c_stops_only_the_reply_and_history_can_be_off(tmp_path):
     flags = ("--logit-bias", "90=100", "--draft-tokens", 0, "--prefill-chunk", 1)
     word = abyssal.LLM(model, max_context=64).detokenize([90])
     with chatting(model, *flags, state=tmp_path, env={"ABYSSAL_HISTORY": "0"}) as chat:
-        chat.press("hi" + ENTER)
+        chat.send("hi")  # So a paste would now be marked.
         chat.until(word * 5)
+        assert not chat.edits_lines()
         chat.press(CTRL_C)
         assert "stopped" in chat.until_prompt()
 
         (tmp_path / "long").write_text(SAVED.read_text().replace(CODES, "x " * 100_000))
         chat.say(f"/save {tmp_path / 'first'}")
         chat.say(f"/load {tmp_path / 'long'}")
-        chat.press("more" + ENTER)
+        chat.send("more")
         chat.until("Reading the prompt")
         chat.press(CTRL_C)
         assert "Stopped before the reply" in chat.until_prompt()
@@ -149,6 +150,7 @@ def test_piped_text_in_another_encoding_is_named():
     [
         (" /HELP ", grammar.Order("help", "")),
         ("/save  a b", grammar.Order("save", "a b")),
+        ("/system a\nb", grammar.Order("system", "a\nb")),
         ("// a comment", "// a comment"),
         ("/tmp\nis full", "/tmp\nis full"),
         ('"""/bye"""', "/bye"),

@@ -1,7 +1,8 @@
 """Reads what a person types."""
 
+import contextlib
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
@@ -9,7 +10,7 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
-from prompt_toolkit.output import create_output
+from prompt_toolkit.output import Output, create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.shortcuts import CompleteStyle
 
@@ -20,12 +21,12 @@ from abyssal._cli.output import print_note, printable
 _HINT = "Send a message (/? for help)"
 
 
-def typed_texts(commands: Collection[str], keeps_history: bool) -> Iterator[str]:
+def typed_texts(commands: Collection[str], keeps_history: bool) -> Generator[str, None, None]:
     """Until Ctrl-D."""
     output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
     if isinstance(output, Vt100_Output):
         output.enable_cpr = False  # Only menus need it, and some terminals never answer.
-    with create_app_session(output=output):
+    with create_app_session(output=output), _unmarking_pastes_at_exit(output):
         session: PromptSession[str] = PromptSession(
             "> ",
             multiline=True,
@@ -40,12 +41,26 @@ def typed_texts(commands: Collection[str], keeps_history: bool) -> Iterator[str]
         )
         while True:
             try:
-                yield session.prompt(handle_sigint=False)
+                text = session.prompt(handle_sigint=False)
             except KeyboardInterrupt:
                 if not session.default_buffer.text:
                     print_note("Ctrl-D or /bye leaves.")
             except EOFError:
                 return
+            else:
+                # Or each line that is pasted during the reply would be a message of its own.
+                output.enable_bracketed_paste()
+                output.flush()
+                yield text
+
+
+@contextlib.contextmanager
+def _unmarking_pastes_at_exit(output: Output) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        output.disable_bracketed_paste()
+        output.flush()
 
 
 def _keys() -> KeyBindings:

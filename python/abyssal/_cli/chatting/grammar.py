@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 QUOTES = '"""'
 # One word, so that a path or a comment in C is a message.
-_COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:[ \t]+(.*))?")
+_COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:[ \t]+(.*))?", re.DOTALL)
 
 
 class Order(NamedTuple):

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 import termios
+import tty
 from collections.abc import Iterator
 
 from abyssal._cli.chatting import commands, grammar
@@ -35,8 +36,9 @@ def _converse(session: Session, keeps_history: bool) -> None:
     from abyssal._cli.chatting.editor import typed_texts  # Slow to import.
 
     print_note(f"{session.model or DEMO_NAME}, with a context of {session.llm.max_context} tokens")
-    with _noting_ctrl_c(session), _unechoed():
-        for text in filter(str.strip, typed_texts(commands.COMMANDS, keeps_history)):
+    texts = typed_texts(commands.COMMANDS, keeps_history)
+    with _noting_ctrl_c(session), _unechoed(), contextlib.closing(texts):
+        for text in filter(str.strip, texts):
             session.is_interrupted = False
             try:
                 _act(session, text)
@@ -63,9 +65,14 @@ def _noting_ctrl_c(session: Session) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unechoed() -> Iterator[None]:
-    """Keys that are pressed during a reply wait for the editor, and don't spoil its rows."""
+    """Keys that are pressed during a reply wait for the editor, and don't spoil its rows.
+
+    They wait as they came: the terminal's own editing would cut a line at 4095 bytes.
+    """
     before = termios.tcgetattr(sys.stdin)
-    quiet = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+    quiet = before.copy()
+    quiet[tty.IFLAG] &= ~termios.ICRNL
+    quiet[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)
     termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
     try:
         yield
