@@ -103,9 +103,9 @@ class IkLlamaCpp(LlamaCpp):
         # These share a process, because loading takes longer than they do.
         plain = [each for each in workloads if each.depth == 0 and each.batch == 1]
         rates = self._bench(*self._settings(), *_sizes(*plain)) if plain else []
-        deep = [each for each in workloads if each.depth > 0]
-        others = super().measure([each for each in workloads if each.batch > 1])
-        return dict(zip(plain, rates, strict=True)) | self._sweep(deep) | others
+        measured = dict(zip(plain, rates, strict=True))
+        measured |= self._sweep([each for each in workloads if each.depth > 0])
+        return measured | super().measure([each for each in workloads if each not in measured])
 
     def _sweep(self, workloads: list[Workload]) -> dict[Workload, float]:
         """Goes to the greatest depth once, a whole prompt at a time, and decodes after each."""
@@ -130,10 +130,12 @@ class IkLlamaCpp(LlamaCpp):
         return ("--no-mmap", *["-rtr"] * self.repacks, "-ctk", self.cache)
 
     def _rate(self, workload: Workload) -> float | None:
+        tokens, depth, batch = workload.tokens, workload.depth, workload.batch
+        if workload.phase == "decode" and batch == 1:  # At a depth that the sweep doesn't stop at.
+            return self._bench(*self._settings(), "-p", 0, "-n", 0, "-gp", f"{depth},{tokens}")[-1]
         program = self._program.with_name("llama-batched-bench")
-        if not program.is_file():
+        if batch == 1 or not program.is_file():
             return None
-        tokens, batch = workload.tokens, workload.batch
         # The first of the two runs warms up.
         sizes = ("-npp", 1, "-ntg", tokens, "-npl", f"{batch},{batch}", "-c", batch * (tokens + 1))
         eighth_column = r"(?m)^(?:\| +[\d.]+ ){7}\| +([\d.]+)"
