@@ -7,6 +7,7 @@
 #include "checkpoint/quantization_scheme.h"
 #include "checkpoint/small_file.h"
 #include "checkpoint/stored_tensor.h"
+#include "core/checksum.h"
 #include "core/error.h"
 #include "core/numbers.h"
 
@@ -163,6 +164,8 @@ std::vector<const File*> Checkpoint::files() const {
 
 std::string Checkpoint::fingerprint() const {
   std::string text;
+  if (!token_classes_.empty())
+    text = concat(checksum(std::as_bytes(std::span(token_classes_))), '\n');
   for (const auto& [name, shard] : shards_) {
     std::error_code ignored;
     text +=
