@@ -112,6 +112,11 @@ int64_t available_memory(const fs::path& root, int64_t shared) {
   return std::max<int64_t>(room, 0);
 }
 
+bool limits_address_space() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
 int64_t resident_memory() { return read_field("/proc/self/status", "VmRSS:").value_or(0) * 1024; }
 
 int available_cores(const fs::path& root, int mask_sharers, int quota_sharers) {

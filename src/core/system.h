@@ -10,6 +10,8 @@ namespace abyssal {
 // pages that are mapped count as in use, but for the `shared` bytes that the caller will map too.
 int64_t available_memory(const std::filesystem::path& root = "/", int64_t shared = 0);
 
+bool limits_address_space();  // By RLIMIT_AS.
+
 // What this process has in RAM now.
 int64_t resident_memory();
 

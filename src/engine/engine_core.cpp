@@ -11,7 +11,7 @@ namespace abyssal {
 EngineCore::EngineCore(ModelRunner& runner)
     : runner_(runner),
       scheduler_({runner.capacity().pages, runner.info().prefill_chunk, runner.info().max_sequences,
-                  runner.info().prefix_cache, runner.drafter() != nullptr, runner.paging(),
+                  runner.info().prefix_cache, runner.caches_next_token(), runner.paging(),
                   runner.capacity().sliding_pages, runner.capacity().prompt_chunks}) {
   if (runner.disk_cache() != nullptr) scheduler_.use_disk(*runner.disk_cache());
 }

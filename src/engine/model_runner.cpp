@@ -92,7 +92,7 @@ void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& 
   if (files.converted) files.converted->file().require_unchanged();
   if (prompts) {
     const disk::Cache::Model model{identity, decoder_->caches(), plan.paging, plan.capacity.pages,
-                                   plan.config.draft_layer};
+                                   caches_next_token()};
     disk_cache_ = std::make_unique<disk::Cache>(*std::move(prompts), model);
   }
 }

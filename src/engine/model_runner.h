@@ -30,6 +30,8 @@ class ModelRunner {
   ExpertReads expert_reads() const;
   Drafter* drafter() const { return drafter_.get(); }  // May be null.
   int draft_rows() const { return draft_rows_; }       // As the plan's.
+  // Whether a position's records depend on the token after it, as an MTP layer's do.
+  bool caches_next_token() const { return decoder_->draft_layer() != nullptr; }
 
   // The reader is given indices into the batch's output rows.
   void run(const Batch& batch, const LogitsReader& reader);

@@ -39,7 +39,7 @@ ReadBuffer::Way choose_way(const LoadPlan& plan, const ModelFiles& files, int th
   constexpr double kFastDisk = 1e9;
   const int64_t bytes = plan.weights.bytes - plan.memory.disk_tables;
   if (bytes < kSmallModel || files.is_shape()) return kCached;
-  const std::optional<std::filesystem::path> path = files.largest_file();
+  const std::optional<std::filesystem::path> path = files.sample_file();
   if (!path) return kCached;
   const File file(*path);
   if (file.is_mostly_cached()) return kCached;

@@ -29,7 +29,7 @@ DiskForecast forecast(const LoadPlan& plan, const ModelFiles& files, const Setti
   if (pools.empty() || plan.shortfall) return {};
   DiskForecast expected{hit_rate(static_cast<double>(pools.bytes()) / pools.bytes_on_disk()),
                         kUsualDiskRate};
-  if (const auto sample = times_disk ? files.largest_file() : std::nullopt) {
+  if (const auto sample = times_disk ? files.sample_file() : std::nullopt) {
     expected.bytes_per_second = measure_disk(File(*sample), settings.threads);
     expected.is_measured = true;
   }

@@ -1,7 +1,6 @@
 #include "load/model_files.h"
 
 #include <algorithm>
-#include <tuple>
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf/naming.h"
@@ -33,7 +32,7 @@ ModelFiles::ModelFiles(const ModelSource& model, const Settings& settings, Need 
           "yarn_beta_fast is only for GGUF files: other models have it in config.json");
   require(drafts == 0 || config.draft_layer, "draft_tokens is ", drafts,
           ", but drafting needs a draft layer and this model ",
-          config.dspark ? "is without its DSpark" : "has none (num_nextn_predict_layers)");
+          config.dspark ? "has no DSpark that can run" : "has none (num_nextn_predict_layers)");
   require(drafts <= most_drafts(), "draft_tokens must be from 0 to ", most_drafts(),
           " for this model, not ", drafts);
 
@@ -73,18 +72,21 @@ bool ModelFiles::has_tokenizer() const {
          (is_present(*folder / "tokenizer.json") || is_present(*folder / "tiktoken.model"));
 }
 
-std::optional<fs::path> ModelFiles::largest_file() const {
+std::optional<fs::path> ModelFiles::sample_file() const {
   if (converted) return converted->file().path();
-  if (archive != nullptr)
-    return std::ranges::max_element(archive->files(), {}, &File::size)->path();
-  std::optional<fs::path> largest;
+  std::vector<std::pair<uintmax_t, fs::path>> by_size;
+  if (archive != nullptr) {
+    for (const File& file : archive->files()) by_size.emplace_back(file.size(), file.path());
+  }
   std::error_code error;
-  uintmax_t most = 0;
   for (const fs::path& path : fs::directory_iterator(folder.value_or(""), error)) {
     const uintmax_t size = path.extension() == ".safetensors" ? fs::file_size(path, error) : 0;
-    if (!error && size > most) std::tie(largest, most) = std::pair(path, size);
+    if (!error && size > 0) by_size.emplace_back(size, path);
   }
-  return largest;
+  if (by_size.empty()) return {};
+  std::ranges::sort(by_size);
+  // The very largest hold Engram's tables, which are never all in the page cache.
+  return by_size[config.engram.layers.empty() ? by_size.size() - 1 : by_size.size() / 2].second;
 }
 
 void ModelFiles::classify_tokens(const Settings& settings) {

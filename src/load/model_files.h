@@ -30,8 +30,8 @@ struct ModelFiles {
   int most_drafts() const { return config.dspark ? config.dspark->block : kMaxMtpDrafts; }
   bool is_shape() const { return !folder && archive == nullptr; }
   bool has_tokenizer() const;
-  // Of those with weights, whether or not they have been opened. None if there is only a config.
-  std::optional<std::filesystem::path> largest_file() const;
+  // A large one with weights, whether or not it has been opened. None if there is only a config.
+  std::optional<std::filesystem::path> sample_file() const;
 
   std::optional<std::filesystem::path> folder;  // A shape has none.
   std::string config_text;

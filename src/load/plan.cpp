@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/system.h"
 #include "formats/names.h"
 #include "load/agreement.h"
 #include "load/disk_cache_memory.h"
@@ -203,6 +204,8 @@ class Planner {
     const bool offloads = device_.capabilities().offloads;
     require(own_memory_ || settings_.experts != kGpu, "experts=gpu needs device=cuda");
     require(!own_memory_ || offloads || settings_.experts != kCpu, "experts=cpu needs device=cuda");
+    // Tables would take address space in a mapping, though they are never read there.
+    plan_.weights.may_map = plan_.weights.table_bytes() == 0 || !limits_address_space();
     for (PlannedWeight& weight : plan_.weights.weights)
       weight.residence = weight.row_type ? Residence::kLookedUp
                          : own_memory_   ? Residence::kDevice
@@ -345,7 +348,8 @@ class Planner {
   // A rank's own copy lies in the memory of its NUMA node, as a shared mapping would not. Beside
   // experts on disk, a copy is what the kernel can neither evict nor read ahead of.
   Residence in_ram() const {
-    const bool maps = files_.converted && !plan_.weights.is_shard && !streams_;
+    const bool maps =
+        files_.converted && plan_.weights.may_map && !plan_.weights.is_shard && !streams_;
     return maps ? Residence::kMapped : Residence::kHost;
   }
 

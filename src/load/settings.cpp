@@ -67,6 +67,13 @@ std::optional<CacheFormat> Settings::parse_cache() const {
   return cache_format_named(given.cache);
 }
 
+// The most depends on the model's drafter.
+std::optional<int> Settings::parse_drafts() const {
+  require(given.draft_tokens.value_or(0) >= 0, "draft_tokens must be 0 or more, not ",
+          given.draft_tokens.value_or(0));
+  return given.draft_tokens;
+}
+
 std::optional<double> Settings::parse_beta_fast() const {
   const std::optional<double> value = given.yarn_beta_fast;
   require(!value || (*value > 0 && *value <= 1e6),

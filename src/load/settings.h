@@ -72,7 +72,7 @@ class Settings {
   int prefill_chunk = bounded("prefill_chunk", given.prefill_chunk, 1, kMaxContext).value_or(512);
   int max_sequences = bounded("max_sequences", given.max_sequences, 1, 4096).value_or(16);
   std::optional<int> max_context = bounded("max_context", given.max_context, 1, kMaxContext);
-  std::optional<int> draft_tokens = bounded("draft_tokens", given.draft_tokens, 0, kMaxDrafts);
+  std::optional<int> draft_tokens = parse_drafts();
   std::optional<double> yarn_beta_fast = parse_beta_fast();
   std::optional<int64_t> memory = parse_memory();
   // For tests, whose models are smaller than any process: experts stay on disk, with this much RAM.
@@ -90,6 +90,7 @@ class Settings {
   int parse_threads() const;
   std::optional<WeightFormat> parse_weights() const;
   std::optional<CacheFormat> parse_cache() const;
+  std::optional<int> parse_drafts() const;
   std::optional<double> parse_beta_fast() const;
   std::optional<int64_t> parse_memory() const;
   int64_t parse_disk_cache() const;

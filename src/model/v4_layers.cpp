@@ -29,23 +29,28 @@ void read_dspark(const Fields& fields, int layers, int tap_shift, ModelConfig& c
   if (fields.integer("dspark_block_size", 0, INT32_MAX, 0) == 0 || grafted) return;
 
   DsparkConfig& dspark = config.dspark.emplace();
+  const MoeConfig& moe = config.moe;
   const std::string key = "dspark_target_layer_ids";
   const std::vector<int> targets = read_layer_ids(fields, key, config.layers());
-  // It stays without layers if the model was cut short, or if its converter dropped it.
-  if (layers <= 0 || targets.empty() || targets.size() < fields.integers(key, 0, INT32_MAX).size())
-    return;
-  if (layers > kMaxDsparkLayers || std::ssize(targets) > kMaxDsparkLayers)
-    fields.reject(key, concat("DSpark may have and read up to ", kMaxDsparkLayers, " layers"));
-  dspark.layers = layers;
-  for (const int target : targets) dspark.taps.push_back(target + tap_shift);
-  dspark.block = fields.integer("dspark_block_size", 1, kMaxDecodeRows - 1);
-  dspark.noise = fields.integer("dspark_noise_token_id", 0, config.vocab_size - 1);
-  dspark.markov_rank = fields.integer("dspark_markov_rank", 1, kMaxHidden);
-  const MoeConfig& moe = config.moe;
-  dspark.experts = fields.integer("dspark_n_routed_experts", 1, moe.experts, moe.experts);
-  dspark.experts_per_token =
-      fields.integer("dspark_num_experts_per_tok", 1,
-                     std::min(moe.experts_per_token, dspark.experts), moe.experts_per_token);
+  const int block = fields.integer("dspark_block_size", 1, INT32_MAX);
+  const int experts = fields.integer("dspark_n_routed_experts", 1, INT32_MAX, moe.experts);
+  const int chosen = fields.integer("dspark_num_experts_per_tok", 1, experts,
+                                    std::min(moe.experts_per_token, experts));
+  // The model runs without it if it was cut short, if its converter dropped it, or past our limits.
+  const bool is_whole =
+      layers > 0 && !targets.empty() && targets.size() == fields.integers(key, 0, INT32_MAX).size();
+  const bool fits = std::max<int64_t>(layers, std::ssize(targets)) <= kMaxDsparkLayers &&
+                    block < kMaxDecodeRows && experts <= moe.experts &&
+                    chosen <= moe.experts_per_token;
+  if (!is_whole || !fits) return;
+  dspark = {.block = block,
+            .layers = layers,
+            .taps = targets,
+            .noise = fields.integer("dspark_noise_token_id", 0, config.vocab_size - 1),
+            .markov_rank = fields.integer("dspark_markov_rank", 1, kMaxHidden),
+            .experts = experts,
+            .experts_per_token = chosen};
+  for (int& tap : dspark.taps) tap += tap_shift;
 }
 
 // A GGUF file spells out its hashes. If those were others, its tables would give wrong rows.

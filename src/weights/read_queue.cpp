@@ -14,7 +14,7 @@ ReadQueue::ReadQueue(int ids, int threads) : progress_(ids) {
     while (std::ssize(threads_) < threads) threads_.emplace_back([this] { serve(); });
   } catch (const std::system_error& error) {
     stop();
-    fail("cannot start ", threads, " threads to read experts: ", error.what());
+    fail("cannot start ", threads, " threads to read weights: ", error.what());
   }
 }
 

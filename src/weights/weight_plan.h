@@ -63,6 +63,7 @@ struct WeightPlan {
   std::string label;  // The `weights` option that it amounts to.
   int64_t bytes = 0;
   bool is_shard = false;  // One rank's part of the whole.
+  bool may_map = true;    // A converted file.
 
   int64_t table_bytes() const;  // The part of `bytes` that is Role::kLookup's.
 

@@ -36,7 +36,7 @@ WeightStore::WeightStore(const WeightPlan& plan, WeightSource& source,
 WeightStore::WeightStore(const WeightPlan& plan, std::shared_ptr<const Safetensors> file,
                          const LoadSettings& settings)
     : file_(std::move(file)) {
-  if (plan.is_shard || !settings.pools.empty()) {
+  if (plan.is_shard || !plan.may_map || !settings.pools.empty()) {
     unmapped_ = std::make_unique<CheckedFile>(*file_);
   } else {
     mapped_ = std::make_unique<MappedWeights>(file_, settings.threads);

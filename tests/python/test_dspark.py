@@ -89,6 +89,20 @@ def test_a_reply_runs_to_the_end_of_the_context(checkpoint, name):
 
 
 @both_models
+def test_a_page_is_reused_whatever_token_follows_it(checkpoint, name):
+    llm = engines.load(checkpoint(name), draft_tokens=5, prefix_cache=True)
+    page = checkpoints.random_tokens(256)
+    assert [llm.generate([[*page, token]], 1)[0].cached_tokens for token in (5, 6)] == [0, 256]
+
+
+@pytest.mark.parametrize("changes", [{"dspark_block_size": 8}, {"dspark_num_experts_per_tok": 6}])
+def test_a_model_runs_without_a_drafter_that_is_past_the_limits(tmp_path, changes):
+    folder = checkpoints.build("deepseek-v4.1-dspark", **changes).write(tmp_path)
+    assert engines.bare(folder).info.draft_layer == "absent"
+    assert "no DSpark that can run" in engines.refusal(engines.bare, folder, draft_tokens=1)
+
+
+@both_models
 def test_a_converted_model_keeps_it_unless_told(checkpoint, tmp_path, name):
     commands.output_of("convert", checkpoint(name), tmp_path / "with", "--weights", "f32")
     assert errors_of(engines.exact(tmp_path / "with"), name).max() < golden.EXACT
@@ -100,5 +114,6 @@ def test_a_converted_model_keeps_it_unless_told(checkpoint, tmp_path, name):
     ("name", "most"), [("deepseek-v4-dspark", 5), ("deepseek-v4.1-dspark", 5), ("deepseek-v4", 3)]
 )
 def test_more_drafts_than_a_drafter_makes_are_refused(checkpoint, name, most):
-    message = engines.refusal(engines.load, checkpoint(name), draft_tokens=most + 1)
-    assert f"from 0 to {most}" in message
+    for drafts in (most + 1, 100):
+        message = engines.refusal(engines.load, checkpoint(name), draft_tokens=drafts)
+        assert f"from 0 to {most}" in message

@@ -3,19 +3,22 @@
 import json
 import os
 import re
+import resource
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
 import checkpoints
+import commands
 import disk_models
 import engines
 import golden
 import v41_files
 from abyssal import _core
 from abyssal._runtime.options import make_options
-from tensors import Tensor, encode, extents_of
+from tensors import Tensor, encode, extents_of, write_container
 from variants import V41_VARIANTS
 
 TOKENS = checkpoints.random_tokens(70)
@@ -50,6 +53,65 @@ def test_a_table_larger_than_one_slab_is_converted_whole(folder):
     source = checkpoints.build("deepseek-v4.1", engram_head_dim=1, **changes).write(folder)
     converted = convert(source, folder.with_name("converted"))
     assert np.array_equal(*(engines.load(path).logits(TOKENS) for path in (source, converted)))
+
+
+def write_hollow_table(model, folder, rows):
+    """Gives a model one table of that many rows of 256, in a sparse file. Returns where they start."""
+    del model.tensors[f"{TABLE}.weight"], model.tensors[f"{TABLE}.scale"]
+    model.config |= {"engram_num_embeddings": [rows], "engram_vocab_size": rows // 24 - 1000}
+    index = model.write(folder) / "model.safetensors.index.json"
+    listed = json.loads(index.read_text())
+    header = {
+        f"{TABLE}.weight": {
+            "dtype": "F8_E4M3",
+            "shape": [rows, 256],
+            "data_offsets": [0, rows * 256],
+        },
+        f"{TABLE}.scale": {
+            "dtype": "F8_E8M0",
+            "shape": [rows, 8],
+            "data_offsets": [rows * 256, rows * 264],
+        },
+    }
+    write_container(path := folder / "table.safetensors", header, b"")
+    start = path.stat().st_size
+    os.truncate(path, start + rows * 264)
+    listed["weight_map"] |= dict.fromkeys(header, path.name)
+    index.write_text(json.dumps(listed))
+    return start
+
+
+def test_a_row_near_the_end_of_a_table_of_the_published_size_is_the_one_read(folder):
+    sizes = {"engram_layer_ids": [1], "engram_head_dim": 256, "engram_n_heads": 8}
+    model, rows, position = checkpoints.build("deepseek-v4.1-fp4", **sizes), 24 * 16_001_000, 10
+    start = write_hollow_table(model, folder, rows)
+    before = engines.load(folder, **ON_DISK).logits(TOKENS[:20])
+
+    bound = (2**63 - 1) // model.config["engram_compressed_vocab_size"] // 2
+    draws = np.random.default_rng(10007).integers(0, bound, 4)
+    mixed = 0
+    for back, draw in enumerate(draws.tolist()):
+        mixed ^= int(v41_files.token_classes(model)[TOKENS[position - back]]) * (2 * draw + 1)
+    divisors = np.arange(2, 4001)
+    primes = [n for n in range(16_000_000, 16_000_464) if (n % divisors).all()]
+    row = sum(primes[:23]) + mixed % primes[23]
+    with (folder / "table.safetensors").open("r+b") as file:
+        os.pwrite(file.fileno(), b"\x38" * 256, start + row * 256)
+        os.pwrite(file.fileno(), b"\x7f" * 8, start + rows * 256 + row * 8)
+    after = engines.load(folder, **ON_DISK).logits(TOKENS[:20])
+    assert (after != before).any(axis=1).argmax() == position
+
+
+def test_tables_take_no_address_space_where_that_is_limited(checkpoint, folder):
+    """The file is made longer than the limit, as its tables would."""
+    os.truncate(convert(checkpoint("deepseek-v4.1"), folder) / "model.abyssal", 8 << 30)
+    arguments = ("generate", folder, "--token-ids", 5, "-n", 1, "--threads", 1, "-c", 256)
+    subprocess.run(
+        commands.command_line(*arguments),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30)),
+        stdin=subprocess.DEVNULL,
+        check=True,
+    )
 
 
 def test_the_first_converted_tables_still_open():
