@@ -183,7 +183,8 @@ def compare(path: Path, arguments: argparse.Namespace) -> None:
                 shares.append(rate[on_disk] / on_disk.ceiling(workload, ceilings))
         print(
             f"{name}: {statistics.median(rates):.1f} tokens/s from cold tables, "
-            f"{statistics.median(ratios):.1%} of that in RAM ({min(ratios):.0%} to {max(ratios):.0%})"
+            f"{statistics.median(ratios):.1%} of that in RAM "
+            f"({min(ratios):.0%} to {max(ratios):.0%})"
             + (f", {statistics.median(shares):.0%} of the ceiling" if shares else ""),
             flush=True,
         )

@@ -56,7 +56,7 @@ def test_a_table_larger_than_one_slab_is_converted_whole(folder):
 
 
 def write_hollow_table(model, folder, rows):
-    """Gives a model one table of that many rows of 256, in a sparse file. Returns where they start."""
+    """One table of that many rows of 256, in a sparse file. Returns where they start."""
     del model.tensors[f"{TABLE}.weight"], model.tensors[f"{TABLE}.scale"]
     model.config |= {"engram_num_embeddings": [rows], "engram_vocab_size": rows // 24 - 1000}
     index = model.write(folder) / "model.safetensors.index.json"
