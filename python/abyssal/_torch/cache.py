@@ -61,7 +61,10 @@ class Part:
             codes = fp8.encode(scaled) if self._format == "fp8" else scaled.round()
             values = codes.flatten(-2)[..., : self._width]
             self._scales.index_copy_(0, slots, scales)
-        self.codes.index_copy_(0, slots, values.to(self.codes.dtype))
+        codes, values = self.codes, values.to(self.codes.dtype)
+        if self._block and self._width % 4 == 0:  # Ascend scatters int8 on its slow AI CPU.
+            codes, values = codes.view(torch.int32), values.contiguous().view(torch.int32)
+        codes.index_copy_(0, slots, values)
 
     def read(self, indices: torch.Tensor, run: int) -> torch.Tensor:
         """Runs of so many slots: [batch, count] gives [batch, groups, count * run, width]."""

@@ -40,7 +40,7 @@ class _Stack:
         if not self._in_place:
             return whole.map(lambda tensor: tensor.index_select(0, experts)).multiply(x)
         x = x.to(whole.dtype)
-        if x.shape[1] > 1:
+        if x.shape[1] > 1 or x.device.type != "cpu":  # Gaudi may run `embedding_bag` on the host.
             return torch.bmm(x, whole.codes.index_select(0, experts)).float()
         columns = experts[:, None] * whole.columns + torch.arange(whole.columns, device=x.device)
         table = whole.codes.flatten(0, 1)
@@ -81,14 +81,15 @@ class Experts:
     def _place(self, experts: torch.Tensor, tile: int) -> tuple[torch.Tensor, torch.Tensor]:
         """A counting sort: each choice's row among all the tiles', and each tile's expert."""
         numbers = torch.arange(self._count, device=experts.device)
-        so_far = (experts[:, None] == numbers).cumsum(0)
-        needed = (so_far[-1] + tile - 1) // tile
+        # In float32, since Ascend runs a `cumsum` of integers on its slow AI CPU.
+        so_far = (experts[:, None] == numbers).float().cumsum(0)
+        needed = ((so_far[-1] + (tile - 0.5)) / tile).floor()  # The half absorbs any rounding.
         ends = needed.cumsum(0)
         starts = ((ends - needed) * tile).index_select(0, experts)
         places = starts + so_far.gather(1, experts[:, None])[:, 0] - 1
         most = (len(experts) + self._count * (tile - 1)) // tile
         owners = (torch.arange(most, device=experts.device)[:, None] >= ends).sum(1)
-        return places, owners.clamp(max=self._count - 1)
+        return places.long(), owners.clamp(max=self._count - 1)
 
     def _run_tiles(self, tiles: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
         def run(x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:

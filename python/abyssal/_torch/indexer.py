@@ -4,6 +4,7 @@ import torch
 
 from abyssal._torch.cache import Cache
 from abyssal._torch.sight import Block, Sight
+from abyssal._torch.top_k import compact, places_of_best
 
 
 def score(
@@ -20,29 +21,15 @@ def select(
 ) -> torch.Tensor:
     """The best positions in rising order, and then -1 for a row that has fewer."""
     best = queries.new_full((*sight.shape, top_k), -torch.inf)
-    chosen = torch.full_like(best, -1, dtype=torch.int64)
+    chosen = torch.full_like(best, -1, dtype=torch.int32)
     for block in sight.blocks:
         # A NaN ranks first, and nothing that is visible ranks with what is not.
         scores = score(cache, sight, block, queries, head_weights).nan_to_num(torch.inf)
         scores = torch.cat(
             (best, scores.masked_fill_(block.positions >= sight.visible, -torch.inf)), -1
         )
-        positions = torch.cat((chosen, block.positions.expand(*sight.shape, -1)), -1)
-        best, chosen = _keep_best(scores, positions, top_k)
+        positions = torch.cat((chosen, block.positions.int().expand(*sight.shape, -1)), -1)
+        places = places_of_best(scores, top_k)
+        best = compact(scores, places, top_k, -torch.inf)
+        chosen = compact(positions, places, top_k, -1)
     return chosen
-
-
-def _keep_best(
-    scores: torch.Tensor, positions: torch.Tensor, count: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """In their order. Ties at the cut go to the earliest."""
-    cut = scores.topk(count, sorted=False).values.amin(-1, keepdim=True)
-    above, level = scores > cut, (scores == cut) & (scores > -torch.inf)
-    kept = above | (level & (level.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
-    places = (kept.cumsum(-1) - 1).masked_fill_(~kept, count)  # The rest go one past the end.
-
-    def compact(values: torch.Tensor, fill: float) -> torch.Tensor:
-        room = values.new_full((*values.shape[:-1], count + 1), fill)
-        return room.scatter_(-1, places, values)[..., :count]
-
-    return compact(scores, -torch.inf), compact(positions, -1)

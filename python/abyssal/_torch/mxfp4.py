@@ -7,9 +7,12 @@ _HALF_SCALE = 2.0**14
 
 def as_halves(pairs: torch.Tensor) -> torch.Tensor:
     """The values of a block's low nibbles and then of its high ones, as float16."""
-    codes = torch.cat((pairs << 4, pairs), -1).view(torch.int8)
-    # The sign fills the four top bits. With the other three below it, a code is a small float16.
-    small = codes.to(torch.int16).mul_(32).bitwise_and_(~0x71FF).view(torch.float16)
+    # By products of int32, for the reason that fp8.py gives.
+    wide = pairs.int()
+    codes = torch.cat((wide * 16, wide), -1)
+    # With its sign on top and its other three bits from bit 9 on, a code is a small float16.
+    bits = (codes & 0x70).mul_(32).sub_(codes.bitwise_and_(0x80), alpha=256)
+    small = bits.to(torch.int16).view(torch.float16)
     return small.mul_(_HALF_SCALE)
 
 
@@ -19,4 +22,4 @@ def encode_scales(powers: torch.Tensor) -> torch.Tensor:
 
 def decode_scales(exponents: torch.Tensor) -> torch.Tensor:
     """The least, 2^-127, is subnormal in float32."""
-    return (exponents.int() << 23).clamp_(min=1 << 22).view(torch.float32)
+    return (exponents.int() * 2**23).clamp_(min=1 << 22).view(torch.float32)

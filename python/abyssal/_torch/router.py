@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from abyssal._torch.top_k import compact, places_of_best
+
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -33,10 +35,10 @@ def route(
     if router.groups_kept < router.groups:
         grouped = keys.unflatten(-1, (router.groups, -1))
         group_scores = _rankable(grouped.topk(router.keys_per_group_score).values.sum(-1))
-        kept = _best(group_scores, router.groups_kept)
-        penalty = torch.full_like(group_scores, -torch.inf).scatter_(-1, kept, 0)
-        keys = (grouped + penalty[..., None]).flatten(-2)
-    chosen = _best(keys, count)
+        is_out = places_of_best(group_scores, router.groups_kept) == router.groups_kept
+        keys = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(-2)
+    numbers = torch.arange(keys.shape[-1], dtype=torch.int32, device=keys.device).expand_as(keys)
+    chosen = compact(numbers, places_of_best(keys, count), count, 0).long()
     if bias is not None:  # A damaged bias must reach the logits.
         scores = torch.where(bias.isnan(), bias, scores)
     return chosen, weigh(scores, chosen, router)
@@ -57,8 +59,3 @@ def weigh(scores: torch.Tensor, chosen: torch.Tensor, router: Router) -> torch.T
 
 def _rankable(keys: torch.Tensor) -> torch.Tensor:
     return keys.nan_to_num(_LARGEST)
-
-
-def _best(keys: torch.Tensor, count: int) -> torch.Tensor:
-    """Ties go to the lowest index, which `topk` doesn't promise."""
-    return keys.sort(stable=True, descending=True).indices[..., :count]

@@ -46,7 +46,9 @@ class Weights:
         elif self.format == "mxfp4":
             codes, scales = mxfp4.as_halves(codes), mxfp4.decode_scales(scales)
         elif self.format == "q4":
-            codes = torch.cat((codes & 15, codes >> 4), -1).view(torch.int8).sub_(8)
+            pairs = codes.half()  # Ascend runs shifts on its slow AI CPU.
+            high = (pairs / 16).floor_()
+            codes = torch.cat((pairs.sub_(high, alpha=16), high), -1).sub_(8)
         # Each pass over so many values counts, and this one both scales and rounds.
         scaled = torch.mul(codes, scales.float(), out=torch.empty_like(codes, dtype=dtype))
         return scaled.flatten(2)[..., : self.columns]

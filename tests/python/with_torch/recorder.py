@@ -10,6 +10,23 @@ aten = torch.ops.aten
 VIEWS = {aten.slice.Tensor, aten.as_strided.default}
 NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 ON_ASCENDS_HOST = {aten.scatter_reduce, aten.scatter_reduce_}
+SHIFTS = {aten.__lshift__, aten.__rshift__, aten.bitwise_left_shift, aten.bitwise_right_shift}
+# By the type of the first operand, what Ascend runs on its AI CPU.
+ON_ASCENDS_AI_CPU = {
+    aten.mul: {torch.int16},
+    aten.mul_: {torch.int16},
+    aten.cumsum: {torch.bool, torch.int32, torch.int64},
+    aten.index_copy_: {torch.int8},
+    aten.scatter_: {torch.int64},
+}
+
+
+def is_slow_on_a_card(operator, args):
+    """Also what Gaudi runs on its host, but for `embedding_bag`, which a CPU does take."""
+    name = operator.overloadpacket
+    if name in SHIFTS or operator == aten.sort.stable:
+        return True
+    return name in ON_ASCENDS_AI_CPU and args[0].dtype in ON_ASCENDS_AI_CPU[name]
 
 
 def described(value):
@@ -26,6 +43,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = set()
+        self.slow_on_a_card = set()
         self.multiply_adds = 0
         self.largest = 0  # The values of a new tensor.
 
@@ -41,6 +59,8 @@ class Recorder(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         operands = args[0] if operator in VIEWS else (args, kwargs)
         self.seen.add((operator, described(operands), described(result)))
+        if is_slow_on_a_card(operator, args):
+            self.slow_on_a_card.add(operator)
         if isinstance(result, torch.Tensor) and operator._schema.returns[0].alias_info is None:
             self.largest = max(self.largest, result.numel())
         if operator in (aten.bmm.default, aten.mm.default):

@@ -57,6 +57,7 @@ def test_warm_up_sees_every_shape(tmp_path, monkeypatch, name, formats):
     assert traffic.seen - warm_up.seen == set()
     assert len(traffic.seen) > len(warm_up.seen) / 2
     assert traffic.reading_back == set()
+    assert traffic.slow_on_a_card == set()
     if formats["weights"] == "f32":
         alone = engines.exact(folder)
         assert len(replies) > 5
@@ -71,6 +72,9 @@ def test_the_recorder_notices(checkpoint):
     with Recorder() as recorder:
         int(torch.ones(3).nonzero().sum())
     assert recorder.reading_back == {aten.nonzero.default, aten._local_scalar_dense.default}
+    with Recorder() as recorder:
+        (torch.ones(3, dtype=torch.int16) * 2 >> 1).sort(stable=True).indices.cumsum(0)
+    assert len(recorder.slow_on_a_card) == 4
 
     llm = engines.load(checkpoint("qwen3"), device="torch:cpu", **BUCKETS)
     shapes = []
@@ -117,6 +121,18 @@ def test_decoding_pads_to_the_total_of_pages(checkpoint):
 
     short, mixed, long = map(decode_work, ([3] * 8, [3] * 7 + [900], [900] * 8))
     assert 0 < mixed - short < (long - short) / 3
+
+
+@pytest.mark.parametrize(("device", "bags"), [("cpu", True), ("meta", False)])
+def test_only_a_cpu_sums_an_experts_columns_in_place(device, bags):
+    def matrix():
+        return weights.Weights("f32", 8, torch.ones(1, 8, 8, device=device), None, torch.float32)
+
+    stacked = experts.Experts([(matrix(), matrix(), matrix(), torch.inf) for _ in range(4)])
+    x = torch.ones(1, 8, device=device)
+    with Recorder() as recorder:
+        stacked.run(x, x[:, :2].int(), x[:, :2])
+    assert any("embedding_bag" in str(each[0]) for each in recorder.seen) == bags
 
 
 @pytest.mark.parametrize("rows", [1, 7, 48, 100, 512])

@@ -67,6 +67,7 @@ def test_traffic_stays_exact_within_the_shapes_of_warm_up(tmp_path, monkeypatch)
         replies = replies_of(llm)
     assert traffic.seen - warm_up.seen == set()
     assert traffic.reading_back == set()
+    assert traffic.slow_on_a_card == set()
     assert not vendor.calls  # Ascend's operators are for V3.2's records.
     assert any(reply.cached_tokens == 256 for reply in replies)
     for reply, expected in zip(replies, replies_of(alone), strict=True):
