@@ -61,12 +61,13 @@ class TorchBackend final : public Backend {
   TorchBackend(Held inner, int threads, const Seat& seat)
       : inner_(std::move(inner)), pool_(threads), seat_(seat) {
     using namespace optional_operation;
-    declare({.name = call<std::string>("name"),
-             .multiplies = has_plain_form,
-             .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress, kStreams,
-                            kRouteByToken, kClampedSwiglu},
-             .rounding = {.whole_products = true},
-             .static_shapes = {call<std::vector<int>>("row_buckets"), call<bool>("warms_up")}});
+    declare(
+        {.name = call<std::string>("name"),
+         .multiplies = has_plain_form,
+         .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kCompress, kStreams,
+                        kRouteByToken, kClampedSwiglu, kSelectInLevels, kRecall, kBidirectional},
+         .rounding = {.whole_products = true},
+         .static_shapes = {call<std::vector<int>>("row_buckets"), call<bool>("warms_up")}});
   }
 
   std::optional<int64_t> own_memory() const override {
@@ -148,6 +149,9 @@ class TorchBackend final : public Backend {
   void write_streams(Tensor branch, Tensor mix, Tensor streams) override {
     call("write_streams", branch, mix, streams);
   }
+  void recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) override {
+    call("recall", memory, weights, epsilon, streams);
+  }
   void write_cache(KvCache& cache, Tensor first, Tensor second) override {
     call("write_cache", cache, first, second);
   }
@@ -175,6 +179,13 @@ class TorchBackend final : public Backend {
   void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override {
     call("select", cache, range, queries, head_weights, out.first_rows(queries.rows));
+  }
+  void select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
+                        Tensor head_weights, const Candidates& candidates,
+                        IndexTensor out) override {
+    call(candidates.are_given ? "select_among_candidates" : "select_with_candidates", cache, range,
+         queries, head_weights, candidates.blocks.first_rows(queries.rows), candidates.block_keys,
+         out.first_rows(queries.rows));
   }
   void mlp(Tensor x, const Mlp& weights, Tensor out) override { call("mlp", x, &weights, out); }
   void finish_experts(const ExpertWork& work, Tensor out) override {
@@ -261,7 +272,7 @@ class TorchBackend final : public Backend {
   static nb::tuple convert(const RecordSpec& spec) {
     return nb::make_tuple(static_cast<int>(spec.kind), std::string(name_of(spec.format)),
                           spec.groups, spec.first_width, spec.second_width, spec.ratio, spec.window,
-                          spec.page_tokens, spec.page_records());
+                          spec.page_tokens, spec.page_records(), spec.bidirectional);
   }
   static nb::tuple convert(const RouterSpec& spec) {
     return nb::make_tuple(static_cast<int>(spec.scoring), spec.groups, spec.groups_kept,

@@ -161,9 +161,8 @@ void Decoder::read_logits(Tensor states, const LogitsReader& reader) {
   }
 }
 
-void Decoder::draft_blocks(const Batch& batch, const LogitsReader& reader,
-                           std::optional<int> variant) {
-  workspace_.prepare(batch, variant);
+void Decoder::draft_blocks(const Batch& batch, const LogitsReader& reader) {
+  workspace_.prepare(batch);
   const Tensor all = logits(dspark_->forward(), reader.shortlist);
   for (int place = 0; reader.take && place < batch.segments[0].rows; ++place) {
     const std::vector<Token> before = reader.latest();
@@ -184,11 +183,18 @@ void Decoder::warm_up() {
     for (const int variant : workspace_.attention().variants(rows)) {
       prepare(batch, variant);
       read_logits(forward().first_rows(std::min(rows, kLogitRows)), reader);
-      if (dspark_ && rows <= kLogitRows) draft_blocks(batch, {}, variant);
       if (!draft_layer_) continue;
       draft_layer_->prepare(batch, counting, variant);
       draft_layer_->forward();
     }
+  }
+  // A count of blocks sets two buckets: that of their rows, and that of the Markov head's.
+  const std::vector<Token> block(dspark_ ? workspace_.config().dspark->block : 0);
+  const std::array<PageId, 1> page{};
+  for (Batch batch; dspark_ && batch.rows() + std::ssize(block) <= kLogitRows;) {
+    batch.append(block, 0, page, page);
+    const auto latest = [&] { return std::vector<Token>(batch.segments.size()); };
+    draft_blocks(batch, {.take = reader.take, .latest = latest});
   }
   workspace_.device().set_warming(false);
 }

@@ -28,8 +28,7 @@ class Decoder {
 
   DraftLayer* draft_layer() const { return draft_layer_.get(); }  // May be null.
   // PassKind::kDraftBlock, for no more rows than logits() takes.
-  void draft_blocks(const Batch& batch, const LogitsReader& reader,
-                    std::optional<int> variant = {});
+  void draft_blocks(const Batch& batch, const LogitsReader& reader);
 
   std::vector<KvCache*> caches() const;  // Of every layer, and then the drafter's.
 

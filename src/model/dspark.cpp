@@ -79,7 +79,8 @@ Tensor Dspark::logits_at(int place, Tensor all, const std::vector<Token>& before
   const Tensor logits = activations.draft_logits.first_rows(rows);
   pass.ops.embed(*markov_embedding_, activations.tokens, states);
   pass.ops.linear(states, *markov_head_, transitions);
-  pass.ops.gather_rows(all, activations.state_rows, logits);
+  // From all the room for them, whose shape doesn't depend on the batch.
+  pass.ops.gather_rows(all.first_rows(activations.logits.rows), activations.state_rows, logits);
   pass.ops.add(transitions, 1, logits);
   return logits.first_rows(blocks);
 }

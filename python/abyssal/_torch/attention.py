@@ -132,9 +132,7 @@ def selected_positions(sight: Sight, selection: torch.Tensor) -> torch.Tensor:
 def attend_selected(
     cache: Cache, sight: Sight, queries: Sequence[torch.Tensor], positions: torch.Tensor
 ) -> Softmax:
-    known = positions.clamp(min=0)
-    runs = sight.table.gather(1, known.flatten(1) // sight.run).view_as(known)
-    slots = (runs * sight.run + known % sight.run).flatten(0, 1)
+    slots = sight.slots_of(positions.clamp(min=0)).flatten(0, 1)
     by_row = (slots, *(each.flatten(0, 1)[:, None] for each in (positions < 0, *queries)))
     pieces = zip(*(each.split(_SPARSE_ROWS) for each in by_row), strict=True)
     softmax = Softmax.concatenate(_attend_slots(cache, *piece) for piece in pieces)

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from abyssal._torch import (
     attention,
+    candidates,
     compressor,
     distributed,
     experts,
@@ -209,6 +210,9 @@ class Backend:
     def write_streams(self, branch: Tensor, mix: Tensor, x: Tensor) -> None:
         x.copy_(streams.write(branch, mix[:, 0], x))
 
+    def recall(self, memory: Tensor, weight: Tensor, epsilon: float, x: Tensor) -> None:
+        x.copy_(streams.recall(memory, weight[:, 0], epsilon, x))
+
     # The cache.
 
     def prepare(self, batch: Batch) -> None:
@@ -320,6 +324,56 @@ class Backend:
 
         self._for_each_group(cache, segments, selection, out)
 
+    def select_with_candidates(
+        self,
+        cache: Cache,
+        segments: tuple[int, int],
+        queries: Tensor,
+        head_weights: Tensor,
+        blocks: Tensor,
+        block_keys: int,
+        out: Tensor,
+    ) -> None:
+        """The first level of `select_in_levels`."""
+        top_k, count = out.shape[-1], blocks.shape[-1]
+
+        def first_level(group: Group) -> Tensor:
+            sight = group.sight(cache.paging)
+            operands = group.take(queries), group.take(head_weights)[:, :, 0]
+            lists = candidates.choose(cache, sight, *operands, top_k, count, block_keys)
+            return torch.cat(lists, -1)[:, :, None]
+
+        both = torch.cat((out, blocks), -1)
+        self._for_each_group(cache, segments, first_level, both)
+        out.copy_(both[..., :top_k])
+        blocks.copy_(both[..., top_k:])
+
+    def select_among_candidates(
+        self,
+        cache: Cache,
+        segments: tuple[int, int],
+        queries: Tensor,
+        head_weights: Tensor,
+        blocks: Tensor,
+        block_keys: int,
+        out: Tensor,
+    ) -> None:
+        """The second level."""
+        top_k = out.shape[-1]
+
+        def second_level(group: Group) -> Tensor:
+            sight = group.sight(cache.paging)
+            operands = cache, sight, group.take(queries), group.take(head_weights)[:, :, 0], top_k
+            # Rows that keep every block can share their keys, where others need a copy each.
+            if sight.most_visible <= blocks.shape[-1] * block_keys and not self._is_warming:
+                return indexer.select(*operands)[:, :, None]
+            given = group.take(blocks)[:, :, 0]
+            return candidates.select_among(*operands, given, block_keys)[:, :, None]
+
+        if self._is_warming:
+            self.select(cache, segments, queries, head_weights, out)
+        self._for_each_group(cache, segments, second_level, out)
+
     def _for_each_group(
         self,
         cache: Cache,
@@ -344,7 +398,7 @@ class Backend:
     gather = staticmethod(distributed.gather)
 
 
-def _spec_of(record: int, name: str, groups: int, first: int, second: int, *paging: int) -> Spec:
+def _spec_of(record: int, name: str, groups: int, first: int, second: int, *paging: Any) -> Spec:
     return Spec(record, name, groups, first, second, Paging(*paging))
 
 

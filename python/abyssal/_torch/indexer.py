@@ -16,20 +16,33 @@ def score(
     return (head_weights[:, :, None] @ products)[:, :, 0]
 
 
+def rankable(scores: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    """A NaN ranks first, and nothing that is visible ranks with what is not."""
+    return scores.nan_to_num(torch.inf).masked_fill_(hidden, -torch.inf)
+
+
+class Best:
+    """For each row, the numbers of the `count` best so far in their order, and then -1."""
+
+    def __init__(self, shape: tuple[int, ...], count: int, device: torch.device) -> None:
+        self._scores = torch.full((*shape, count), -torch.inf, dtype=torch.float32, device=device)
+        self.numbers = torch.full_like(self._scores, -1, dtype=torch.int32)
+
+    def add(self, scores: torch.Tensor, numbers: torch.Tensor) -> None:
+        count = self._scores.shape[-1]
+        numbers = torch.cat((self.numbers, numbers.int().expand_as(scores)), -1)
+        scores = torch.cat((self._scores, scores), -1)
+        places = places_of_best(scores, count)
+        self._scores = compact(scores, places, count, -torch.inf)
+        self.numbers = compact(numbers, places, count, -1)
+
+
 def select(
     cache: Cache, sight: Sight, queries: torch.Tensor, head_weights: torch.Tensor, top_k: int
 ) -> torch.Tensor:
     """The best positions in rising order, and then -1 for a row that has fewer."""
-    best = queries.new_full((*sight.shape, top_k), -torch.inf)
-    chosen = torch.full_like(best, -1, dtype=torch.int32)
+    best = Best(sight.shape, top_k, queries.device)
     for block in sight.blocks:
-        # A NaN ranks first, and nothing that is visible ranks with what is not.
-        scores = score(cache, sight, block, queries, head_weights).nan_to_num(torch.inf)
-        scores = torch.cat(
-            (best, scores.masked_fill_(block.positions >= sight.visible, -torch.inf)), -1
-        )
-        positions = torch.cat((chosen, block.positions.int().expand(*sight.shape, -1)), -1)
-        places = places_of_best(scores, top_k)
-        best = compact(scores, places, top_k, -torch.inf)
-        chosen = compact(positions, places, top_k, -1)
-    return chosen
+        scores = score(cache, sight, block, queries, head_weights)
+        best.add(rankable(scores, block.positions >= sight.visible), block.positions)
+    return best.numbers

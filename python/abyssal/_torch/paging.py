@@ -20,6 +20,7 @@ class Paging(NamedTuple):
     window: int = 0
     page_tokens: int = PAGE_TOKENS
     page_records: int = PAGE_TOKENS
+    bidirectional: bool = False
 
 
 class Segment(NamedTuple):
@@ -28,10 +29,18 @@ class Segment(NamedTuple):
     cached: int
     pages: Integers  # Both as the cache numbers them.
     sliding_pages: Integers
+    later: int = 0  # For a row that was cut from a segment: the rows that followed it there.
 
     @property
     def length(self) -> int:
         return self.cached + self.rows
+
+    def single_rows(self) -> list["Segment"]:
+        first_row, rows, cached, pages, sliding_pages, _ = self
+        return [
+            Segment(first_row + i, 1, cached + i, pages, sliding_pages, rows - 1 - i)
+            for i in range(rows)
+        ]
 
     def slots(self, paging: Paging, positions: Integers) -> Integers:
         """Positions count records. A page with fewer slots than records is a ring."""

@@ -89,12 +89,11 @@ class Plan:
     def _group(self, segments: Sequence[Segment], only_prompts: bool) -> Iterator[Group]:
         singles = []
         for segment in segments:
-            first_row, rows, cached, *tables = segment
-            if only_prompts or rows > _DECODE_ROWS:
-                size = self._shapes.row_bucket(max(rows, _DECODE_ROWS + 1))
+            if only_prompts or segment.rows > _DECODE_ROWS:
+                size = self._shapes.row_bucket(max(segment.rows, _DECODE_ROWS + 1))
                 yield Group([segment], (1, size), self._shapes)
             else:
-                singles += [Segment(first_row + i, 1, cached + i, *tables) for i in range(rows)]
+                singles += segment.single_rows()
         for first in range(0, len(singles), _GROUP_ROWS):
             some = singles[first : first + _GROUP_ROWS]
             size = min(self._shapes.row_bucket(len(some)), _GROUP_ROWS)

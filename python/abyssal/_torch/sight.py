@@ -67,6 +67,7 @@ class Sight:
         self._paging = paging
         self._shapes = shapes
         self._tiles = [-(-(each.length // paging.ratio) // TILE) for each in segments]
+        self.most_visible = max(each.length for each in segments) // paging.ratio
 
     @functools.cached_property
     def visible(self) -> torch.Tensor:
@@ -81,6 +82,11 @@ class Sight:
         """[sequences, the most runs]."""
         most = self._shapes.context // self._paging.ratio // self.run
         return self._shapes.upload(self._runs_of_all(0, most))
+
+    def slots_of(self, positions: torch.Tensor) -> torch.Tensor:
+        """Of records at [sequences, ...] positions."""
+        runs = self.table.gather(1, positions.flatten(1) // self.run).view_as(positions)
+        return runs * self.run + positions % self.run
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -118,6 +124,8 @@ class Sight:
     @functools.cached_property
     def bands(self) -> Bands:
         """Of a cache with a window. The last band may go on past a prompt's rows."""
+        if self._paging.bidirectional:
+            return self._last_windows()
         window, rows = self._paging.window, min(self.shape[1], _BAND_ROWS)
         places = np.arange(0, self.shape[1], rows)[:, None] + np.arange(1 - window, rows)
         slots = np.zeros((self.shape[0], *places.shape), np.int64)
@@ -141,6 +149,16 @@ class Sight:
         table = self.table.repeat(2, 1) if self.is_prompt else self.table
         totals = self._shapes.upload(np.cumsum(rows + spare))
         return totals.int(), self._shapes.upload(lengths).int(), table.int()
+
+    def _last_windows(self) -> Bands:
+        """A band for each sequence, all of whose rows see what the last of their segment does."""
+        slots = np.zeros((self.shape[0], self._paging.window), np.int64)
+        for own, segment in zip(slots, self._segments, strict=False):
+            end = segment.length + segment.later
+            positions = np.arange(max(end - len(own), 0), end)
+            own[: len(positions)] = segment.slots(self._paging, positions)
+        hidden = np.repeat((slots == 0)[:, None], self.shape[1], 1)
+        return Bands(self._shapes.upload(slots), self._shapes.upload(hidden).bool())
 
     def _runs(self, segment: Segment, first: int, count: int) -> Integers:
         """Zeros past the sequence's end."""

@@ -53,3 +53,15 @@ def write(branch: torch.Tensor, mix: torch.Tensor, streams: torch.Tensor) -> tor
     n = streams.shape[1]
     carried = mix[:, 2 * n :].unflatten(1, (n, n)).mT @ streams
     return carried.addcmul_(mix[:, n : 2 * n, None], branch)
+
+
+def recall(
+    memory: torch.Tensor, weights: torch.Tensor, epsilon: float, streams: torch.Tensor
+) -> torch.Tensor:
+    """The new streams, from Engram's [rows, n keys | value, hidden] and weights of [n, hidden]."""
+    keys, value = memory[:, :-1], memory[:, -1:]
+    match = (streams * weights * keys).sum(-1, keepdim=True) * streams.shape[-1] ** -0.5
+    for each in (streams, keys):
+        match *= (each.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    root = match.abs().clamp(min=1e-6).sqrt()
+    return torch.addcmul(streams, torch.where(match < 0, -root, root).sigmoid(), value)

@@ -67,7 +67,7 @@ void Engram::prepare() {
   }
   // A pass that may be replayed can't stop for them.
   for (int table = 0; workspace_.is_padded() && table < std::ssize(memories_); ++table)
-    bring(table, 0, workspace_.batch().rows());
+    bring(table, 0, workspace_.rows());
 }
 
 Tensor Engram::found(int table, int rows) const {
@@ -77,8 +77,15 @@ Tensor Engram::found(int table, int rows) const {
 
 void Engram::bring(int table, int first, int rows) const {
   const Tensor room = found(table, rows);
-  const auto values = tables_.await(table).subspan(first * room.row_stride, rows * room.row_stride);
-  workspace_.device().upload(std::as_bytes(values), room.data);
+  const size_t size = rows * room.row_stride;
+  std::span<const float> values = tables_.await(table).subspan(first * room.row_stride);
+  std::vector<float> padded;  // An upload has a static shape too.
+  if (values.size() < size) {
+    padded.resize(size);
+    std::ranges::copy(values, padded.begin());
+    values = padded;
+  }
+  workspace_.device().upload(std::as_bytes(values.first(size)), room.data);
 }
 
 void Engram::add_to(int layer, Tensor stream) const {

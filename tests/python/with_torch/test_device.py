@@ -41,6 +41,7 @@ def test_the_operation_suite_passes(device):
         "select fp8",
     } < ran
     assert {"compress", "weigh_streams", "route_by_token", "clamped experts", "linear mxfp4"} < ran
+    assert {"select_in_levels q8", "recall", "attend_windowed both ways"} < ran
 
 
 @every_device

@@ -1,4 +1,4 @@
-"""What only DeepSeek V4 asks of a PyTorch device. Its other tests are in test_device.py."""
+"""What only DeepSeek V4 and V4.1 ask of a PyTorch device. Other tests are in test_device.py."""
 
 import numpy as np
 import pytest
@@ -30,6 +30,22 @@ def test_any_chunks_match_transformers(checkpoint, options):
     assert golden.load("awkward-v4").errors(llm).max() < golden.EXACT
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("deepseek-v4-dspark", {}),
+        ("deepseek-v4.1-fp4", {}),
+        # A block of five rows is padded to more than the output head takes.
+        ("deepseek-v4.1-dspark", {"row_buckets": [2, 70], "page_buckets": [3], "warm_up": True}),
+    ],
+)
+def test_dsparks_blocks_match_their_reference(checkpoint, name, options):
+    llm = engines.exact(checkpoint(name), device="torch:cpu", prefill_chunk=290, **options)
+    tokens = golden.load(name).tokens
+    logits = np.array([llm.draft_logits(tokens[:length]) for length in golden.DSPARK_LENGTHS])
+    assert golden.relative_errors(logits, golden.load_blocks(name)[1]).max() < golden.EXACT
+
+
 @pytest.mark.parametrize("cache", ["fp8", "q8"])
 def test_an_8_bit_cache_rounds_as_the_cpus_does(checkpoint, cache):
     """By the median, since a rounding that goes the other way may choose another expert."""
@@ -43,9 +59,26 @@ def test_an_8_bit_cache_rounds_as_the_cpus_does(checkpoint, cache):
     assert apart < rounding / 4
 
 
-def test_traffic_stays_exact_within_the_shapes_of_warm_up(tmp_path, monkeypatch):
-    few = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "hc_sinkhorn_iters": 2}
-    model = checkpoints.build("deepseek-v4", num_hash_layers=1, **few)
+FEW_LAYERS = {
+    "deepseek-v4": {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_layers": 1},
+    # Its candidates hold more keys than any rehearsal has, in blocks that lie across tiles.
+    "deepseek-v4.1-dspark": {
+        "num_hidden_layers": 3,
+        "compress_ratios": [2, 1, 1, 0],
+        "kv_source_layer_ids": [0, 1],
+        "index_source_layer_ids": [0, 1, 2],
+        "candidate_source_layer_id": 1,
+        "candidate_topk_blocks": 52,
+        "candidate_block_size": 5,
+        "num_nextn_predict_layers": 1,
+        "dspark_target_layer_ids": [1, 2],
+    },
+}
+
+
+@pytest.mark.parametrize("name", FEW_LAYERS)
+def test_traffic_stays_exact_within_the_shapes_of_warm_up(tmp_path, monkeypatch, name):
+    model = checkpoints.build(name, hc_sinkhorn_iters=2, **FEW_LAYERS[name])
     folder, tokens = model.write(tmp_path), golden.load("deepseek-v4").tokens
     # Drafts are rejected across 128 and 256. The last prompt goes on from the prefix cache.
     rounds = [[tokens], [tokens[1:253], tokens[5:129], [7], tokens[:260] + [3] * 9]]
