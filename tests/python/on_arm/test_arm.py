@@ -15,12 +15,14 @@ import commands
 import engines
 import golden
 from abyssal._models.loading import DEMO_FOLDER
-from variants import VARIANTS
+from variants import DSPARK_VARIANTS, V41_VARIANTS, VARIANTS
 
 BUILD = Path(__file__).resolve().parents[3] / "build" / "arm"
 WITH_KLEIDIAI = "KleidiAI_DIR-NOTFOUND" not in (BUILD / "CMakeCache.txt").read_text()
 # All tables share their float kernels. So unless this is set, those run on one processor each.
 THOROUGH = bool(os.environ.get("THOROUGH"))
+# One stands for V4.1, and no other needs a kernel of its own.
+NAMES = [*(name for name in VARIANTS if name not in V41_VARIANTS | DSPARK_VARIANTS), "awkward-v4.1"]
 
 
 class Processor(NamedTuple):
@@ -73,14 +75,18 @@ def test_the_operation_suite(processor):
 
 @pytest.mark.parametrize(
     ("name", "cpu"),
-    [*itertools.product(VARIANTS, PROCESSORS)]
+    [*itertools.product(NAMES, PROCESSORS)]
     if THOROUGH
-    else [*zip(VARIANTS, itertools.cycle(PROCESSORS))],
+    else [*zip(NAMES, itertools.cycle(PROCESSORS))],
 )
-def test_exact_mode_matches_transformers(checkpoint, name, cpu):
+def test_exact_mode_matches_transformers(checkpoint, tmp_path, name, cpu):
     processor = PROCESSORS[cpu]
     expected = golden.load(name)
-    arguments = ("logits", checkpoint(name), 45, *expected.tokens)
+    folder = checkpoint(name)
+    if name in V41_VARIANTS:  # The driver can't read a tokenizer, so needs Engram's classes stored.
+        folder = tmp_path / "converted"
+        commands.output_of("convert", checkpoint(name), folder, "--weights", "f32")
+    arguments = ("logits", folder, 45, *expected.tokens)
     output, kernels = processor.run("arm_driver", *arguments, isa=processor.best)
     logits = np.frombuffer(output, np.float32).reshape(len(expected.tokens), -1)
     assert kernels == processor.best

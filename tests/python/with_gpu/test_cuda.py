@@ -15,12 +15,13 @@ import golden
 import jobs
 import servers
 from abyssal import _core
-from variants import V4_VARIANTS, VARIANTS
+from variants import DSPARK_VARIANTS, V4_VARIANTS, V41_VARIANTS, VARIANTS
 
 SUM = "What is 418 + 267?"
+REFUSED = (*V4_VARIANTS, *V41_VARIANTS, *DSPARK_VARIANTS)
 
 
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in V4_VARIANTS])
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in REFUSED])
 def test_exact_mode_matches_transformers(checkpoint, name):
     """The last chunks are absorbed, and the others expanded."""
     llm = engines.exact(checkpoint(name), device="cuda", prefill_chunk=45)
