@@ -54,6 +54,11 @@ def exact(folder, **options):
     return load(folder, weights="f32", cache="f32", **options)
 
 
+def convert(source, out, **options):
+    _core.convert(source, out, make_options(**options))
+    return out
+
+
 def refusal(function, *args, **kwargs):
     """The message with which the call fails, which must be one line."""
     with pytest.raises(abyssal.Error) as caught:

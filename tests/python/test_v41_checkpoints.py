@@ -18,6 +18,7 @@ import golden
 import v41_files
 from abyssal import _core
 from abyssal._runtime.options import make_options
+from engines import convert
 from tensors import Tensor, encode, extents_of, write_container
 from variants import V41_VARIANTS
 
@@ -30,11 +31,6 @@ ON_DISK = {"memory": "1TiB"}  # Under any limit, the tables stay in their files.
 def folder(tmp_path_factory):
     # Not `tmp_path`, which is named after the test and so could supply the words looked for.
     return tmp_path_factory.mktemp("m") / "m"
-
-
-def convert(source, out, **options):
-    _core.convert(source, out, make_options(**options))
-    return out
 
 
 @pytest.mark.parametrize("name", V41_VARIANTS)

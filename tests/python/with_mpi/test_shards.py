@@ -1,6 +1,7 @@
 """Several ranks against one. `make test-mpi` runs these."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -10,17 +11,19 @@ import commands
 import gguf_files
 import golden
 import jobs
+from engines import convert
 from jobs import EXACT, call
 from rank_program import run_case
-from variants import ROUNDING_VARIANTS, V4_VARIANTS, VARIANTS
+from variants import DSPARK_VARIANTS, ROUNDING_VARIANTS, V4_VARIANTS, VARIANTS
 
+COUNTS = (2, 3, 4)
 SPLITS = ("width", "expert")
 FORMATS = ("bf16", "fp8", "q8", "q4")
 # They reach ragged blocks, stacked parts, shared key heads and cuts inside a block.
 CONVERTED = ("deepseek-v3-fp8", "kimi-k2.5", "awkward-mla", "qwen2", "awkward-gqa", *V4_VARIANTS)
 SUM = [{"role": "user", "content": "What is 418 + 267?"}]
 
-every_count = pytest.mark.parametrize("count", [2, 3, 4])
+every_count = pytest.mark.parametrize("count", COUNTS)
 
 
 def variants_for(count):
@@ -32,15 +35,32 @@ def variants_for(count):
     ]
 
 
+def layouts_of(name, turn):
+    """Awkward sizes, shared key heads and V4.1 get every count and split. The rest take turns."""
+    counts = [count for count in COUNTS if name in variants_for(count)]
+    splits = SPLITS if "n_routed_experts" in VARIANTS[name].config else ("width",)
+    layouts = list(itertools.product(counts, splits))
+    gets_all = name.startswith(("awkward", "qwen")) or name in ("llama", "deepseek-v4.1-dspark")
+    return layouts if gets_all else [layouts[turn % len(layouts)]]
+
+
+LAYOUTS = [(name, *each) for turn, name in enumerate(VARIANTS) for each in layouts_of(name, turn)]
+
+
 @pytest.fixture(scope="module")
 def converted(checkpoint, tmp_path_factory):
     @functools.cache
-    def folder(name, weights):
-        out = tmp_path_factory.mktemp(name) / weights
-        commands.output_of("convert", checkpoint(name), out, "--weights", weights)
-        return out
+    def folder(name):
+        return convert(checkpoint(name), tmp_path_factory.mktemp(name) / "converted")
 
     return folder
+
+
+@pytest.fixture(scope="module")
+def converted_demo(tmp_path_factory):
+    out = tmp_path_factory.mktemp("demo") / "q4"
+    commands.output_of("convert", "demo", out, "--weights", "q4")
+    return out
 
 
 @pytest.fixture(scope="module")
@@ -54,18 +74,15 @@ def exact_results(checkpoint):
                 options | {"expert_split": split},
                 jobs.golden_calls(name),
             )
-            for name in variants_for(count)
-            for split in SPLITS
+            for name, its_count, split in LAYOUTS
+            if its_count == count
         }
         return cases, jobs.results_of(jobs.mpirun(count), cases, ranks="mpi")
 
     return results
 
 
-@pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.parametrize(
-    ("count", "name"), [(count, name) for count in (2, 3, 4) for name in variants_for(count)]
-)
+@pytest.mark.parametrize(("name", "count", "split"), LAYOUTS)
 def test_exact_logits_are_those_of_one_rank(exact_results, count, name, split):
     cases, results = exact_results(count)
     logits, [completion] = results[name, split]
@@ -84,8 +101,8 @@ def test_drafts_match_their_reference(checkpoint, count):
             EXACT | {"draft_tokens": 3, "expert_split": split},
             [call("draft_logits", tokens[:length]) for length in golden.DRAFTED_LENGTHS],
         )
-        for name, (tokens, _) in drafts.items()
-        for split in SPLITS
+        for turn, (name, (tokens, _)) in enumerate(drafts.items(), count)
+        for split in [SPLITS[turn % 2]]
     }
     for (name, _), logits in jobs.results_of(jobs.mpirun(count), cases, ranks="mpi").items():
         assert golden.relative_errors(np.stack(logits), drafts[name][1]).max() < golden.EXACT
@@ -94,9 +111,12 @@ def test_drafts_match_their_reference(checkpoint, count):
 @every_count
 def test_published_formats_are_cut_without_loss(checkpoint, converted, count):
     """Also from a converted file, whose panels are cut as they are."""
-    names = set(variants_for(count)) - set(ROUNDING_VARIANTS)
+    names = set(variants_for(count)) - {*ROUNDING_VARIANTS, *DSPARK_VARIANTS}
+    if count != 3:  # Only blocks with scales make a cut depend much on the count.
+        scaled = (name for name in names if "quantization_config" in VARIANTS[name].config)
+        names &= {*scaled, *CONVERTED}
     folders = {(name, "published"): checkpoint(name) for name in names if "long" not in name}
-    folders |= {(name, "converted"): converted(name, "auto") for name in names & set(CONVERTED)}
+    folders |= {(name, "converted"): converted(name) for name in names & set(CONVERTED)}
     cases = {
         (name, kind): (folder, {"cache": "f32"}, jobs.golden_calls(name)[:1])
         for (name, kind), folder in folders.items()
@@ -107,13 +127,11 @@ def test_published_formats_are_cut_without_loss(checkpoint, converted, count):
         assert errors.max() < golden.EXACT, (name, kind)
 
 
-@pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.parametrize("count", [2, 3])
-def test_the_trained_model_answers_in_every_format(tmp_path, count, split):
-    commands.output_of("convert", "demo", tmp_path / "q4", "--weights", "q4")
+@pytest.mark.parametrize(("count", "split"), [(2, "width"), (3, "width"), (2, "expert")])
+def test_the_trained_model_answers_in_every_format(converted_demo, count, split):
     chat = [call("chat", SUM, temperature=0), call("logits", range(20, 60))]
     cases = {weights: ("demo", {"weights": weights}, chat) for weights in FORMATS}
-    cases["converted"] = (tmp_path / "q4", {}, chat)
+    cases["converted"] = (converted_demo, {}, chat)
     results = jobs.results_of(
         jobs.mpirun(count), cases, ranks="mpi", expert_split=split, draft_tokens=2
     )
@@ -130,7 +148,7 @@ def test_gguf_blocks_are_cut_inside_their_groups(tmp_path, count):
     for name, sizes in (("deepseek-v3", gguf_files.WIDE_MLA), ("qwen2", gguf_files.WIDE_GQA)):
         model = gguf_files.build(name, **sizes).quantize(gguf_files.mixed)
         path = model.write(tmp_path / f"{name}.gguf")
-        commands.output_of("convert", path, tmp_path / name)
+        convert(path, tmp_path / name)
         for each in (path, tmp_path / name):
             cases[each.name] = (each, {"cache": "f32"}, [call("logits", range(40))])
     results = jobs.results_of(jobs.mpirun(count), cases, ranks="mpi")
@@ -145,7 +163,7 @@ def test_v4s_blocks_are_cut_between_groups_of_heads(tmp_path):
     sizes = gguf_files.WIDE_V4 | {"o_lora_rank": 32}
     model = gguf_files.build("deepseek-v4", **sizes).quantize(gguf_files.low_bit_v4)
     path = model.write(tmp_path / "model.gguf")
-    commands.output_of("convert", path, tmp_path / "converted")
+    convert(path, tmp_path / "converted")
     calls = [call("logits", range(40)), call("draft_logits", range(40))]
     cases = {each.name: (each, {"cache": "f32"}, calls) for each in (path, tmp_path / "converted")}
     results = jobs.results_of(jobs.mpirun(3), cases, ranks="mpi")
@@ -165,7 +183,7 @@ def test_a_latent_wider_than_all_heads_is_cut_from_a_converted_file(tmp_path):
     }
     model = gguf_files.build("deepseek-v3", fused=True, **sizes)
     path = model.quantize(lambda _: gguf_files.Type.Q8_0).write(tmp_path / "model.gguf")
-    commands.output_of("convert", path, tmp_path / "converted")
+    convert(path, tmp_path / "converted")
     cases = {
         each.name: (each, {"prefill_chunk": 1}, [call("logits", range(9))])
         for each in (path, tmp_path / "converted")

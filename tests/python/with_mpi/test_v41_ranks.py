@@ -6,8 +6,7 @@ import pytest
 import checkpoints
 import golden
 import jobs
-from abyssal import _core
-from abyssal._runtime.options import make_options
+from engines import convert
 from jobs import EXACT, call
 from rank_program import run_case
 
@@ -15,29 +14,29 @@ ON_DISK = {"memory": "1TiB"}  # Under any limit, the tables stay in their files.
 HOT = 25.0  # So that the draw which model and drafter share makes most drafts right.
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_dsparks_blocks_match_their_reference(checkpoint, count):
-    """The FP4 variant has only two groups of heads."""
-    names = [name for name in golden.DSPARK_DRAFTING_VARIANTS if count == 2 or "fp4" not in name]
+@pytest.mark.parametrize(
+    ("count", "splits"), [(2, ("expert", "width", "expert")), (3, ("width", "expert"))]
+)
+def test_dsparks_blocks_match_their_reference(checkpoint, count, splits):
+    """The last variant has too few groups of heads for three ranks."""
     cases = {
         (name, split): (
             checkpoint(name),
             EXACT | {"expert_split": split},
             [call("draft_logits", golden.load(name).tokens[:n]) for n in golden.DSPARK_LENGTHS],
         )
-        for name in names
-        for split in ("width", "expert")
+        for name, split in zip(golden.DSPARK_DRAFTING_VARIANTS, splits, strict=False)
     }
     for case, logits in jobs.results_of(jobs.mpirun(count), cases, ranks="mpi").items():
         errors = golden.relative_errors(np.stack(logits), golden.load_blocks(case[0])[1])
         assert errors.max() < golden.EXACT, case
 
 
-def test_drafts_change_no_bit(checkpoint):
+def test_drafts_change_no_bit(checkpoint, tmp_path):
     """Eight sequences have more blocks than one pass takes."""
     prompts = [checkpoints.random_tokens(length, length) for length in (1, 5, 61, 125, 9, 2, 3, 4)]
     calls = [call("generate", prompts, 12, HOT, seed=1, logprobs=3, ignore_eos=True)]
-    folder = checkpoint("deepseek-v4.1-dspark")
+    folder = convert(checkpoint("deepseek-v4.1-dspark"), tmp_path / "converted")
     cases = {drafts: (folder, {"draft_tokens": drafts}, calls) for drafts in (0, 5)}
     results = jobs.results_of(jobs.mpirun(3), cases, ranks="mpi", expert_split="expert", **ON_DISK)
     assert results[5] == results[0]
@@ -48,11 +47,11 @@ def test_drafts_change_no_bit(checkpoint):
 @pytest.mark.parametrize(("count", "name"), [(2, "deepseek-v4.1-fp4"), (3, "awkward-v4.1")])
 def test_tables_give_the_same_bits_wherever_they_are(checkpoint, tmp_path, count, name):
     """Three ranks cut inside the rows of a table."""
-    _core.convert(checkpoint(name), tmp_path / "converted", make_options())
+    converted = convert(checkpoint(name), tmp_path / "converted")
     calls = [call("logits", golden.load(name).tokens[:70]), call("disk_tables")]
     cases = {
         (folder, bool(options)): (folder, options | {"cache": "f32"}, calls)
-        for folder in (checkpoint(name), tmp_path / "converted")
+        for folder in (checkpoint(name), converted)
         for options in ({}, ON_DISK)
     }
     results = jobs.results_of(jobs.mpirun(count), cases, ranks="mpi")

@@ -8,6 +8,7 @@ import torch
 from ascend_stand_in import StandIn
 
 import engines
+from abyssal import _core
 from abyssal._cli.check import check
 from abyssal._torch import device, sight
 from abyssal._torch.ascend import Ascend
@@ -121,6 +122,7 @@ def test_a_wrong_operator_is_caught_at_start_up(on_ascend, capsys, kind, trusted
 
 def test_the_check_command_lists_them(monkeypatch, capsys):
     monkeypatch.setattr(device, "fused_operators", lambda opened: Ascend(StandIn(), opened))
+    monkeypatch.setattr(_core, "check_device", lambda *_: [])  # test_device.py runs that suite.
     check("torch:cpu", 1, json=True)
     results = [
         each for each in json.loads(capsys.readouterr().out) if each["kernels"] == "torch_npu"

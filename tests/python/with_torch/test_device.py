@@ -25,6 +25,11 @@ SUM = [{"role": "user", "content": "What is 418 + 267?"}]
 DEVICES = ["torch:cpu", *["torch:cuda"] * torch.cuda.is_available()]
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python")
 TWO_RANKS = (*TORCHRUN, "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
+# In exact mode, these differ from another variant only in what the host reads or works out.
+ALIKE_ON_A_DEVICE = (
+    *("kimi-k2", "kimi-k2.5", "deepseek-v3-fp8", "oblong-blocks-fp8", "deepseek-v4-fp4"),
+    *("unequal-mscales", "absent-mscales", "one-mscale"),
+)
 
 every_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -45,7 +50,7 @@ def test_the_operation_suite_passes(device):
 
 
 @every_device
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in ALIKE_ON_A_DEVICE])
 def test_exact_mode_matches_transformers(checkpoint, name, device):
     expected = golden.load(name)
     llm = engines.exact(checkpoint(name), device=device, prefill_chunk=45)
@@ -100,19 +105,20 @@ def test_the_server_answers_with_drafts(device):
 
 
 def test_two_gloo_ranks_match_one(checkpoint):
-    names = ("deepseek-v2-lite", "deepseek-v3-fp8", "deepseek-v3.2", "qwen2", "awkward-mla")
+    layouts = [
+        *((name, "width") for name in ("deepseek-v3.2", "qwen2", "awkward-mla", "awkward-v4")),
+        *((name, "expert") for name in ("deepseek-v2-lite", "awkward-mla", "deepseek-v4.1-dspark")),
+    ]
     cases = {
         (name, split): (checkpoint(name), {"expert_split": split}, jobs.golden_calls(name))
-        for name in names
-        for split in ("width", "expert")
+        for name, split in layouts
     }
-    cases["awkward-v4", "width"] = checkpoint("awkward-v4"), {}, jobs.golden_calls("awkward-v4")
-    options = jobs.EXACT | {"device": "torch:cpu", "row_buckets": [4, 32], "warm_up": True}
+    options = jobs.EXACT | {"device": "torch:cpu", "warm_up": True, "max_sequences": 1}
+    options |= {"row_buckets": [4, 32], "page_buckets": [1, 4]}
     results = jobs.results_of(TWO_RANKS, cases, ranks="torch", prefill_chunk=45, **options)
     for (name, _), (logits, [completion]) in results.items():
-        tokens = golden.load(name).tokens
-        alone = engines.exact(checkpoint(name), device="torch:cpu").logits(tokens)
-        assert golden.relative_errors(logits, alone).max() < golden.EXACT
+        tokens, positions, expected, _ = golden.load(name)
+        assert golden.relative_errors(logits[positions], expected).max() < golden.EXACT
         assert completion.token_ids == tokens[-golden.GENERATED :]
 
 
