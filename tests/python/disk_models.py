@@ -1,5 +1,6 @@
 """Models with about 100 MB of routed experts, which is enough to keep them on disk."""
 
+import gc
 import re
 
 import numpy as np
@@ -82,6 +83,7 @@ def room_for_a_third(path, ranks=1, **options):
 def with_a_third(path, **options):
     """The arguments of an `LLM` in this process that has about a third of the experts in RAM."""
     room = room_for_a_third(path, **options)
+    gc.collect()  # Or earlier tests' garbage could go before the plan, and leave room for all.
     return OPTIONS | options | {"memory": engines.resident_bytes() + room}
 
 

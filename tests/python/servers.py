@@ -45,8 +45,8 @@ class Server:
     @functools.cached_property
     def recipes(self):
         """The commands that it printed, by their program."""
-        lines = [self.process.stdout.readline().strip() for _ in range(6)]
-        return {"codex": lines[2], "claude": lines[5]}
+        lines = [self.process.stdout.readline().strip() for _ in range(7)]
+        return {"codex": lines[3], "claude": lines[6]}
 
     def log(self):
         return os.pread(self.log_file.fileno(), 1 << 24, 0).decode()

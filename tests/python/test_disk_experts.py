@@ -172,6 +172,7 @@ def overwrite(path):
 def test_a_file_that_changes_fails_requests_by_name(model, scratch, damage):
     path = shutil.copyfile(model, scratch / "copy.gguf")
     llm = abyssal.LLM(path, **disk_models.with_a_third(path))
+    assert llm._engine.info.memory.disk_weights > 0
     llm.generate([TOKENS[:5]], 2)
     damage(path)
     for _ in range(2):
