@@ -4,8 +4,10 @@ set(kernels
   backend/cuda/kernels/attention.cu
   backend/cuda/kernels/caches.cu
   backend/cuda/kernels/ceilings.cu
+  backend/cuda/kernels/embed.cu
   backend/cuda/kernels/indexer.cu
   backend/cuda/kernels/inputs.cu
+  backend/cuda/kernels/integer_product.cu
   backend/cuda/kernels/plain_attention.cu
   backend/cuda/kernels/plan.cu
   backend/cuda/kernels/product.cu

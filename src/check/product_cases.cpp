@@ -44,9 +44,21 @@ Case linear_in_part(WeightFormat format, int rows) {
   };
 }
 
-Mlp make_mlp(Operands& make, WeightFormat format, int hidden, int width, float limit) {
-  return {make.matrix({format, 1, width, hidden}), make.matrix({format, 1, width, hidden}),
-          make.matrix({format, 1, hidden, width}), limit};
+// GGUF files give an MLP's matrices types of their own.
+struct MlpFormats {
+  MlpFormats(WeightFormat all) : MlpFormats(all, all, all) {}  // NOLINT(*-explicit-constructor)
+  MlpFormats(WeightFormat gate, WeightFormat up, WeightFormat down)
+      : gate(gate), up(up), down(down) {}
+
+  WeightFormat gate;
+  WeightFormat up;
+  WeightFormat down;
+};
+
+Mlp make_mlp(Operands& make, MlpFormats formats, int hidden, int width, float limit) {
+  return {make.matrix({formats.gate, 1, width, hidden}),
+          make.matrix({formats.up, 1, width, hidden}),
+          make.matrix({formats.down, 1, hidden, width}), limit};
 }
 
 Case mlp(WeightFormat format, int rows, int hidden, int width, float limit = INFINITY) {
@@ -61,15 +73,15 @@ Case mlp(WeightFormat format, int rows, int hidden, int width, float limit = INF
 
 // Expert 0 takes every row, the last takes none, and the others share the rest. With
 // `first_expert`, some of those chosen are another rank's.
-Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int rows,
+Case experts(MlpFormats formats, std::optional<WeightFormat> shared_format, int rows,
              int first_expert = 0, float limit = INFINITY) {
   return [=](Backend& backend) {
     constexpr int kHidden = 72;
     constexpr int kExperts = 8;
     Operands make(backend);
     std::vector<Mlp> routed(kExperts);
-    for (Mlp& expert : routed) expert = make_mlp(make, format, kHidden, 160, limit);
-    const Mlp shared = make_mlp(make, shared_format.value_or(format), kHidden, 200, limit);
+    for (Mlp& expert : routed) expert = make_mlp(make, formats, kHidden, 160, limit);
+    const Mlp shared = make_mlp(make, shared_format.value_or(formats.gate), kHidden, 200, limit);
     std::vector<int32_t> chosen;
     for (int row = 0; row < rows; ++row) {
       const auto draw = static_cast<int32_t>(random_bits(0, row) % 9);
@@ -92,7 +104,7 @@ Case experts(WeightFormat format, std::optional<WeightFormat> shared_format, int
   };
 }
 
-// Only their unpacking is new, so experts and MLPs need no cases of their own.
+// Only their unpacking is new, so experts and MLPs need few cases of their own.
 void add_gguf_operation(WeightFormat format, std::vector<Operation>& operations) {
   std::vector<Case> products;
   for (int rows = 1; rows <= 20; ++rows) products.push_back(linear({format, 1, 24, 64}, rows));
@@ -103,6 +115,7 @@ void add_gguf_operation(WeightFormat format, std::vector<Operation>& operations)
   operations.push_back(
       {concat("linear ", name_of(format)), kRounding, std::move(products), false, {0, 3, 6}});
   operations.back().weights = format;
+  operations.back().quick_gpu_cases = {8};
   if (format == WeightFormat::kMxfp4) operations.back().whole_bf16_tolerance = kBf16Result;
 }
 
@@ -158,6 +171,13 @@ void add_product_operations(std::vector<Operation>& operations) {
     operations.back().whole_bf16_tolerance = kBf16Results;  // One shared expert is BF16.
     if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
   }
+
+  operations.push_back(
+      {"experts of mixed types",
+       kRequantized,
+       {experts({kQ2K, kQ4K, kIq2Xxs}, {}, 33), experts({kQ6K, kQ6K, kQ3K}, {}, 33),
+        experts({kIq1S, kIq1S, kIq3Xxs}, kQ5K, 1), experts({kMxfp4, kIq4Ks, kQ2K}, kIq2K, 9, 5)}});
+  operations.back().weights = kQ2K;
 
   operations.push_back(
       {"linear_in_part", kRounding, {linear_in_part(kQ4, 1), linear_in_part(kF32, 2)}});

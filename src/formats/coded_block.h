@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "formats/packed_matrix.h"
+#include "formats/block_decoder.h"
 
 namespace abyssal {
 
@@ -51,16 +51,10 @@ class BlockLayout {
   void write(const CodedBlock& block, std::byte* panel, int r, int index) const;
 
  private:
-  // Offsets in a panel.
-  int64_t header(int64_t index) const;
-  int64_t body(int64_t index) const;
-
   const FormatTraits& traits_;
-  int span_bits_;  // A header serves 2^this blocks.
+  BlockPlaces places_;
   int words_;
   int scale_bytes_;
-  int header_bytes_;
-  int block_bytes_;
 };
 
 }  // namespace abyssal

@@ -1,5 +1,6 @@
 // Finds and decodes single weights in a panel, on the host and on a GPU. It covers the formats that
-// panels.h lays out in full. GGUF's other integer formats are read by the block: see coded_block.h.
+// panels.h lays out in full. GGUF's other integer formats are read by the block: see
+// block_decoder.h.
 #pragma once
 
 #include "formats/packed_matrix.h"

@@ -17,7 +17,7 @@ enum class CacheFormat : uint8_t { kQ8, kFp8, kBf16, kF16, kF32 };  // F16 only 
 //   q8t       [column]: an f32 scale, an f32 that is added, and int8 codes [row]
 //   integers  blocks of 32 columns: bytes [byte][row], then 32-bit words [word][row]. Scales [row]
 //             come before each block, each group of `scale_group` columns, or the whole panel.
-//             traits.h says what the bits mean. The two that every back end reads are:
+//             traits.h says what the bits mean. The two that weights are rounded to are:
 //   q8        f16 scales [row], bytes [column / 4][row][4] holding code + 128
 //   q4        f16 scales [row], bytes [column / 8][row][4] holding code + 8, the first four of
 //             those eight columns in the low nibbles

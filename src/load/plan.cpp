@@ -247,14 +247,10 @@ class Planner {
     using enum Settings::Experts;
     plan_.memory.host_available = plan_.ram.available;
     if (settings_.experts == kGpu) return;
-    const bool all = settings_.experts == kCpu ||
-                     std::ranges::any_of(plan_.weights.weights, [&](const PlannedWeight& weight) {
-                       return is_routed(weight) && !runs(weight);
-                     });
     for (int layer = 0; layer < plan_.config.all_layers(); ++layer) {
       if (!plan_.config.is_moe(layer)) continue;
       set_context(modest_context());
-      if (!all && fits_easily()) return;
+      if (settings_.experts != kCpu && fits_easily()) return;
       leave_experts_in_ram(layer);
     }
   }
@@ -303,14 +299,11 @@ class Planner {
     }
   }
 
-  // Weights in RAM are the CPU's, which runs every format.
   void require_formats() const {
     for (const PlannedWeight& weight : plan_.weights.weights) {
-      if (runs(weight) || (own_memory_ && weight.residence != Residence::kDevice)) continue;
-      const bool could_stay = is_routed(weight) && device_.capabilities().offloads;
+      if (device_.capabilities().multiplies(weight.layout.format)) continue;
       fail("device ", settings_.given.device, " can't run ", name_of(weight.layout.format),
-           " weights, such as ", quote(weight.spec.name), ": use ",
-           could_stay ? "experts=cpu" : "device=cpu", ", or ",
+           " weights, such as ", quote(weight.spec.name), ": use device=cpu, or ",
            files_.converted ? "the original model with " : "",
            "weights=q8 or q4, which rounds them again");
     }
@@ -339,10 +332,6 @@ class Planner {
     const int longest = plan_.config.max_positions;
     return settings_.max_context.value_or(own_memory_ ? std::min(longest, kContextBeforeExperts)
                                                       : longest);
-  }
-
-  bool runs(const PlannedWeight& weight) const {
-    return device_.capabilities().multiplies(weight.layout.format);
   }
 
   // A rank's own copy lies in the memory of its NUMA node, as a shared mapping would not. Beside

@@ -52,6 +52,41 @@ TEST(GpuKernels, SelectionTakesAFewRowsAtATime) {
   expect_right("select fp8", 1, {.rows = 128, .context = 1 << 22, .indexed = true});
 }
 
+TEST(GpuKernels, EmbeddingsOfEveryTypeHaveTheHostsBits) {
+  ReferenceBackend reference(1);
+  const auto gpu = cuda::make_backend(0);
+  for (const FormatTraits& each : kFormats) {
+    const auto embed = [&](Backend& backend) {
+      Operands make(backend);
+      const auto table = make.matrix({each.format, 1, 20, 300, each.is_integer() ? 256 : 128});
+      const Tensor out = make.poisoned(3, 1, 300);
+      backend.embed(*table, make.indices(3, {19, -1, 6}), out);
+      return make.outcome(out);
+    };
+    EXPECT_EQ(distance(embed(reference), embed(*gpu)), 0) << each.name;
+  }
+}
+
+// One panel can't fill a card, so blocks share its columns, and the last has fewer.
+TEST(GpuKernels, ShortMatricesAreSplitByColumns) {
+  using enum WeightFormat;
+  const auto gpu = cuda::make_backend(0);
+  ReferenceBackend reference(1, gpu->capabilities().rounding);
+  reserve(*gpu);
+  for (const WeightFormat format : {kF32, kF16, kBf16, kFp8, kQ8, kIq2K, kIq4Ks}) {
+    for (const int rows : {1, 11}) {
+      const auto multiply = [&](Backend& backend) {
+        Operands make(backend);
+        const auto weight = make.matrix({format, 1, 13, 3300, format == kFp8 ? 32 : 256});
+        const Tensor out = make.poisoned(rows, 1, 13);
+        backend.linear(make.random(rows, 1, 3300), *weight, out);
+        return make.outcome(out);
+      };
+      EXPECT_LE(distance(multiply(reference), multiply(*gpu)), kRounding) << traits(format).name;
+    }
+  }
+}
+
 std::vector<int32_t> top_k(const std::vector<float>& scores, int wanted) {
   const cuda::Card device(0);
   const cuda::Stream stream(device);

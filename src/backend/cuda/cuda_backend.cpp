@@ -27,8 +27,8 @@ std::unique_ptr<Backend> make_backend(int ordinal, bool graphs) {
 CudaBackend::CudaBackend(int ordinal, bool graphs) : card_(ordinal), uses_graphs_(graphs) {
   using namespace optional_operation;
   declare({.name = concat("cuda sm", card_.capability),
-           .multiplies = is_rounded_to,
-           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample},
+           .multiplies = [](WeightFormat) { return true; },
+           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample, kClampedSwiglu},
            .rounding = {.products = true, .attention = true},
            .offloads = true});
 }
@@ -69,10 +69,23 @@ Memory CudaBackend::place_weights(int64_t bytes) {
   return {slab_, slab_.get() + slab_left_};
 }
 
+Memory CudaBackend::grid_of(WeightFormat format) {
+  const FormatTraits& own = traits(format);
+  if (own.grid == nullptr) return {};
+  Memory& grid = grids_[own.grid];
+  if (!grid) {
+    const std::span entries(own.grid, size_t{1} << (own.indices.bits + own.tops.bits));
+    grid = allocate_on(card_, static_cast<int64_t>(entries.size_bytes()));
+    upload(std::as_bytes(entries), grid.get());
+  }
+  return grid;
+}
+
 std::unique_ptr<Matrix> CudaBackend::load(const PackedMatrix& matrix) {
   Memory memory = place_weights(matrix.layout.bytes());
   stream_.copy(memory.get(), matrix.data, matrix.layout.bytes());
-  return std::make_unique<DeviceMatrix>(matrix.layout, std::move(memory));
+  return std::make_unique<DeviceMatrix>(matrix.layout, std::move(memory),
+                                        grid_of(matrix.layout.format));
 }
 
 std::unique_ptr<Buffer> CudaBackend::list_experts(std::span<const Mlp> experts) {
@@ -99,8 +112,9 @@ int64_t CudaBackend::record_bytes(const RecordSpec& spec) const {
 }
 
 int64_t CudaBackend::scratch_bytes(const Limits& limits) const {
-  return std::max({4 * int64_t{limits.rows} * limits.input_width + Scratch::kSlack,
-                   mlp_scratch_bytes(limits),
+  const int64_t linear =
+      limits.rows * Inputs::most_bytes(limits.input_width) + 4 * split_floats(card_);
+  return std::max({linear + Scratch::kSlack, mlp_scratch_bytes(limits),
                    attention_scratch_bytes(card_, limits.rows) + expansion_scratch_bytes(limits),
                    limits.indexed ? selection_scratch_bytes(limits.rows, limits.context) : 0});
 }
@@ -151,8 +165,8 @@ void CudaBackend::gather_rows(Tensor x, IndexTensor rows, Tensor out) {
 
 void CudaBackend::add(Tensor x, float factor, Tensor sum) { cuda::add(stream_, x, factor, sum); }
 
-void CudaBackend::silu_multiply(Tensor gate, Tensor up, float /*limit*/) {
-  cuda::silu_multiply(stream_, gate, up);
+void CudaBackend::silu_multiply(Tensor gate, Tensor up, float limit) {
+  cuda::silu_multiply(stream_, gate, up, limit);
 }
 
 void CudaBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
@@ -172,7 +186,9 @@ void CudaBackend::rope(Tensor x, Tensor angles, RopeLayout layout) {
 void CudaBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
   Scratch room = scratch();
   const Inputs inputs = stage_inputs(stream_, room, weight.layout().format, x);
-  multiply(stream_, {weights_of(weight), inputs, Operand::of(out)}, x.heads);
+  Product product{weights_of(weight), inputs, Operand::of(out)};
+  product.partials = room.take<float>(split_floats(card_));
+  multiply(stream_, product, x.heads);
 }
 
 void CudaBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) {

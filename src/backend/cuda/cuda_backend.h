@@ -58,6 +58,7 @@ class CudaBackend : public Backend {
 
  private:
   Memory place_weights(int64_t bytes);
+  Memory grid_of(WeightFormat format);
   Scratch scratch() const { return {scratch_.get(), scratch_bytes(limits_)}; }
   Attention attention_of(const KvCache& cache, SegmentRange range, const Queries& queries,
                          Tensor out) const;
@@ -70,6 +71,7 @@ class CudaBackend : public Backend {
   Memory scratch_;
   Memory slab_;  // Weights are being packed into it, from its end.
   int64_t slab_left_ = 0;
+  std::map<const uint32_t*, Memory> grids_;  // By the host's copy.
   DeviceBatch batch_{stream_};
   std::optional<ActivatedExperts> activated_;
   // By the caller's key, the padded rows and the widest segment.

@@ -14,9 +14,9 @@ int64_t expanded_bytes(const Limits& limits) {
 
 int keys_at_once(const Limits& limits) { return std::min(limits.context, 1 << 14); }
 
-Weights from_head(const Weights& weights, int head) {
-  const int64_t skipped = head * weights.panel_bytes * weights.layout.panels_per_head();
-  return {weights.layout, weights.panel_bytes, weights.data + skipped};
+Weights from_head(Weights weights, int head) {
+  weights.data += head * weights.panel_bytes * weights.layout.panels_per_head();
+  return weights;
 }
 
 // Fills records of [key | rotary key | value], one for each of the heads from `first_head` on.
@@ -51,7 +51,7 @@ int64_t expansion_scratch_bytes(const Limits& limits) {
   if (limits.expanded_width == 0) return 0;
   const int64_t latents =
       int64_t{keys_at_once(limits)} * round_up(limits.record_width, kBlockColumns);
-  return expanded_bytes(limits) + 2 * latents * 4 + Scratch::kSlack;
+  return expanded_bytes(limits) + 4 * latents + Inputs::most_bytes(latents) + Scratch::kSlack;
 }
 
 void attend_expanded(const Stream& stream, Scratch scratch, const Limits& limits,

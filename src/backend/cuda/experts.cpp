@@ -38,15 +38,17 @@ Inputs activate(const Stream& stream, Scratch& scratch, Tensor x, const Mlp& mlp
     multiply(stream, product, together);
   }
   const Tensor gate{hidden.data, hidden.rows, 1, width, hidden.row_stride};
-  return stage_inputs(stream, scratch, mlp.down->layout().format, gate, gate.columns(width, width));
+  return stage_inputs(stream, scratch, mlp.down->layout().format, gate, gate.columns(width, width),
+                      mlp.limit);
 }
 
 }  // namespace
 
 int64_t mlp_scratch_bytes(const Limits& limits) {
-  const int64_t floats = 3 * int64_t{limits.hidden_width} +
-                         int64_t{limits.experts_per_token + 1} * (limits.stream_width + 4);
-  return 4 * floats * limits.rows + Scratch::kSlack;
+  const int64_t floats = 2 * int64_t{limits.hidden_width} +
+                         int64_t{limits.experts_per_token} * (limits.stream_width + 4) + 4;
+  const int64_t staged = Inputs::most_bytes(int64_t{limits.hidden_width} + limits.stream_width);
+  return (4 * floats + staged) * limits.rows + Scratch::kSlack;
 }
 
 void run_mlp(const Stream& stream, Scratch scratch, Tensor x, const Mlp& mlp, Tensor out) {

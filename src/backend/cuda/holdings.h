@@ -15,12 +15,15 @@ struct DeviceBuffer final : Buffer {
 };
 
 struct DeviceMatrix final : Matrix {
-  DeviceMatrix(const MatrixLayout& layout, Memory memory)
-      : weights{layout, layout.panel_bytes(), memory.get()}, memory(std::move(memory)) {}
+  DeviceMatrix(const MatrixLayout& layout, Memory memory, Memory grid)
+      : weights(Weights::of(layout, memory.get(), reinterpret_cast<const uint32_t*>(grid.get()))),
+        memory(std::move(memory)),
+        grid(std::move(grid)) {}
   const MatrixLayout& layout() const override { return weights.layout; }
 
   Weights weights;
   Memory memory;
+  Memory grid;
 };
 
 template <typename Contents>

@@ -57,26 +57,39 @@ def test_the_trained_model_answers_in_low_precision(weights, cache):
     assert "The sum is 685" in llm.chat([{"role": "user", "content": SUM}]).text
 
 
-def test_gguf_types_are_refused_at_load_or_run(tmp_path):
+def test_a_dense_gguf_file_runs_in_its_own_types(tmp_path):
     model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA).quantize(gguf_files.mixed)
     path = model.write(tmp_path / "model.gguf")
-    assert "weights=q8" in engines.refusal(engines.load, path, device="cuda")
-    logits, on_cpu = (
-        engines.load(path, weights="q8", device=each).logits(range(9)) for each in ("cuda", "cpu")
-    )
-    assert golden.relative_errors(logits, on_cpu).max() < 0.05
+    gpu, cpu = (engines.load(path, device=each) for each in ("cuda", "cpu"))
+    assert gpu._engine.info.memory.weights == cpu._engine.info.memory.weights
+    assert golden.relative_errors(gpu.logits(range(9)), cpu.logits(range(9))).max() < 0.05
 
 
-def test_experts_in_ram_may_have_any_type(tmp_path):
+def test_a_dynamic_two_bit_mix_generates_with_no_other_flag(tmp_path):
+    """The types of UD-Q2_K_XL, with codebooks among the experts as in the smaller mixes."""
     kinds = gguf_files.Type
+    by_name = {
+        "gate_exps": kinds.Q2_K,
+        "up_exps": kinds.IQ2_XXS,
+        "down_exps": kinds.Q3_K,
+        "attn_k_b": kinds.Q8_0,
+        "attn_v_b": kinds.Q8_0,
+        "kv_a": kinds.Q6_K,
+        "down_shexp": kinds.Q5_K,
+    }
     model = gguf_files.build("deepseek-v3", **gguf_files.WIDE_MLA)
-    model.quantize(lambda name: kinds.IQ2_XXS if "_exps" in name else kinds.Q8_0)
+    model.quantize(lambda name: next((by_name[key] for key in by_name if key in name), kinds.Q4_K))
     path = model.write(tmp_path / "model.gguf")
-    assert "experts=cpu" in engines.refusal(engines.load, path, device="cuda", experts="gpu")
-    expected = engines.exact(path).logits(range(9))
+    flags = ("generate", path, "-p", "a", "--max-tokens", 2)
+    assert commands.json_of(*flags, "--device", "cuda")["token_ids"]
+
+    expected, on_cpu = engines.exact(path).logits(range(9)), engines.load(path)._engine.info.memory
     for experts in ("auto", "cpu"):
-        logits = engines.load(path, device="cuda", experts=experts, max_context=64).logits(range(9))
-        assert golden.relative_errors(logits, expected).max() < 0.05
+        llm = engines.load(path, device="cuda", experts=experts, max_context=64)
+        memory = llm._engine.info.memory
+        assert memory.weights + memory.host_weights == on_cpu.weights
+        assert (memory.host_weights == 0) == (experts == "auto")
+        assert golden.relative_errors(llm.logits(range(9)), expected).max() < 0.05
 
 
 def test_experts_on_disk_give_the_bits_of_those_in_ram(tmp_path):

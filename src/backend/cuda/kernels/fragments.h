@@ -1,79 +1,19 @@
-// One block of 32 columns, of a panel or of 8 inputs, as the operands of the tensor cores.
-//
-// A panel is the A operand. It keeps neighbouring rows together, so its rows 2g and 2g + 1 play
-// the operand's rows g and g + 8. All pointers are into shared memory.
+// Slices of a panel of floats, and of 8 inputs, in a warp's registers. product_tiles.h says what
+// each member is for. All pointers are into shared memory.
 #pragma once
 
-#include "backend/cuda/kernels/product.h"
+#include "backend/cuda/kernels/product_tiles.h"
 #include "backend/cuda/kernels/widen.h"
 
 namespace abyssal::cuda {
 
-// A step is four blocks of a panel. panel() loads one of them, input() loads a block of 8 rows of
-// inputs that lie `stride` apart, and add() adds their product to [16 panel rows, 8 input rows].
-template <WeightFormat kFormat>
-struct Fragments;
+// A block of BF16 inputs is the B operands of two `mma`.
+struct Bf16Inputs : PairedRows {
+  static constexpr Element kInput = Element::kBf16;
+  static constexpr int kStepBlocks = 4;
+  static constexpr int kSlices = kStepBlocks;
+  static constexpr int kUnrolled = kSlices;
 
-// The scales are per block on both sides, so each block's exact sums are scaled into floats.
-template <bool kQ4>
-struct IntegerFragments {
-  static constexpr int kBlockBytes = kQ4 ? kQ4BlockBytes : kQ8BlockBytes;
-  static constexpr int kMostStepBytes = 4 * kBlockBytes;
-  static constexpr int step_bytes(const MatrixLayout&) { return kMostStepBytes; }
-
-  struct Panel {
-    uint32_t codes[4];
-    float scales[2];
-  };
-
-  struct Input {
-    uint32_t codes[2];
-    float scales[2];
-  };
-
-  __device__ static Panel panel(const std::byte* step, int block, const MatrixLayout&) {
-    const std::byte* own = step + block * kBlockBytes;
-    const uint32_t scales = as<uint32_t>(own + lane() / 4 * 4);
-    const float first = ptx::from_half(scales);
-    const float second = ptx::from_half(scales >> 16);
-    own += kBlockScaleBytes + lane() % 4 * 64 + lane() / 4 * 8;
-    const uint2 low = as<uint2>(own);
-    if constexpr (kQ4) {  // In the top half of a byte, a nibble is its code times 16.
-      const auto top = [](uint32_t bytes) { return (bytes & 0xF0F0F0F0U) ^ 0x80808080U; };
-      return {{top(low.x << 4), top(low.y << 4), top(low.x), top(low.y)},
-              {first / 16, second / 16}};
-    } else {
-      const uint2 high = as<uint2>(own + 256);
-      const auto signs = [](uint32_t bytes) { return bytes ^ 0x80808080U; };
-      return {{signs(low.x), signs(low.y), signs(high.x), signs(high.y)}, {first, second}};
-    }
-  }
-
-  __device__ static Input input(const std::byte* block, int stride) {
-    // A word of q4 has 8 columns in a row, and the inputs follow that order.
-    const std::byte* codes = block + (lane() / 4 * stride + lane() % 4 * (kQ4 ? 8 : 4));
-    const std::byte* scales = block + (lane() % 4 * 2 * stride + kBlockColumns);
-    return {{as<uint32_t>(codes), as<uint32_t>(codes + (kQ4 ? 4 : 16))},
-            {as<float>(scales), as<float>(scales + stride)}};
-  }
-
-  __device__ static void add(float (&sums)[4], const Panel& a, const Input& b) {
-    // Starting from the bits of 1.5 * 2^23 leaves a float, and saves the slow conversion.
-    constexpr int32_t kBias = 0x4B400000;
-    int32_t dots[4] = {kBias, kBias, kBias, kBias};
-    ptx::mma(dots, a.codes, b.codes[0], b.codes[1]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      sums[i] = fmaf(float_of(dots[i]) - 0x1.8p23F, a.scales[i / 2] * b.scales[i % 2], sums[i]);
-  }
-};
-
-template <>
-struct Fragments<WeightFormat::kQ4> : IntegerFragments<true> {};
-template <>
-struct Fragments<WeightFormat::kQ8> : IntegerFragments<false> {};
-
-struct Bf16Inputs {
   struct Input {
     uint32_t pairs[4];
   };
@@ -85,17 +25,16 @@ struct Bf16Inputs {
   }
 };
 
-template <>
-struct Fragments<WeightFormat::kBf16> : Bf16Inputs {
+struct Bf16Fragments : Bf16Inputs {
   static constexpr int kBlockBytes = kPanelRows * kBlockColumns * 2;
-  static constexpr int kMostStepBytes = 4 * kBlockBytes;
-  static constexpr int step_bytes(const MatrixLayout&) { return kMostStepBytes; }
+  static constexpr int kMostStepBytes = kStepBlocks * kBlockBytes;
+  static constexpr Step step(const Weights&, int index) { return even_step(index, kMostStepBytes); }
 
   struct Panel {
     uint32_t pairs[2][4];
   };
 
-  __device__ static Panel panel(const std::byte* step, int block, const MatrixLayout&) {
+  __device__ static Panel panel(const Weights&, const std::byte* step, int, int block) {
     Panel loaded;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -114,19 +53,20 @@ struct Fragments<WeightFormat::kBf16> : Bf16Inputs {
 };
 
 // Codes widen to BF16 exactly, and their scale goes on the sums. It must cover a whole block.
-template <>
-struct Fragments<WeightFormat::kFp8> : Bf16Inputs {
-  static constexpr int kMostStepBytes = 4 * (kFp8ScaleBytes + kPanelRows * kBlockColumns);
-  static constexpr int step_bytes(const MatrixLayout& layout) {
-    return kMaxScaleGroup / layout.scale_group * kFp8ScaleBytes + kPanelRows * kMaxScaleGroup;
+struct Fp8Fragments : Bf16Inputs {
+  static constexpr int kMostStepBytes = kStepBlocks * (kFp8ScaleBytes + kPanelRows * kBlockColumns);
+  static constexpr Step step(const Weights& weights, int index) {
+    const int groups = kStepBlocks >> weights.layout.scale_group / 64;
+    return even_step(index, groups * kFp8ScaleBytes + kPanelRows * kMaxScaleGroup);
   }
 
   struct Panel {
-    Fragments<WeightFormat::kBf16>::Panel codes;
+    Bf16Fragments::Panel codes;
     float2 scales;
   };
 
-  __device__ static Panel panel(const std::byte* step, int block, const MatrixLayout& layout) {
+  __device__ static Panel panel(const Weights& weights, const std::byte* step, int, int block) {
+    const MatrixLayout& layout = weights.layout;
     const int group = block >> layout.scale_group / 64;  // Groups are 32, 64 or 128 wide.
     const int scales = group * (kFp8ScaleBytes + kPanelRows * layout.scale_group);
     const int codes = (group + 1) * kFp8ScaleBytes + kPanelRows * kBlockColumns * block;
@@ -145,9 +85,118 @@ struct Fragments<WeightFormat::kFp8> : Bf16Inputs {
 
   __device__ static void add(float (&sums)[4], const Panel& a, const Input& b) {
     float dots[4] = {};
-    Fragments<WeightFormat::kBf16>::add(dots, a.codes, b);
+    Bf16Fragments::add(dots, a.codes, b);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] = fmaf(dots[i], i < 2 ? a.scales.x : a.scales.y, sums[i]);
+  }
+};
+
+// Each input comes as two FP16 terms under its block's scale, so neither bits nor range are lost.
+struct F16Fragments {
+  static constexpr Element kInput = Element::kF16;
+  static constexpr int kStepBlocks = 2;
+  static constexpr int kSlices = kStepBlocks;
+  static constexpr int kUnrolled = kSlices;
+  static constexpr int kColumnBytes = 2 * kPanelRows;
+  static constexpr int kMostStepBytes = kStepBlocks * kBlockColumns * kColumnBytes;
+  static constexpr Step step(const Weights&, int index) { return even_step(index, kMostStepBytes); }
+  __device__ static int panel_row(int half) { return lane() / 4 + 8 * half; }
+
+  using Panel = Bf16Fragments::Panel;
+
+  struct Input {
+    Bf16Inputs::Input terms[2];
+    float scales[2];
+  };
+
+  __device__ static Panel panel(const Weights&, const std::byte* step, int, int block) {
+    const int column = block * kBlockColumns + lane() / 16 * 8 + lane() % 8;
+    const std::byte* own = step + (column * kColumnBytes + lane() / 8 % 2 * 16);
+    Panel loaded;
+    ptx::load_matrices_transposed(loaded.pairs[0], own);
+    ptx::load_matrices_transposed(loaded.pairs[1], own + 16 * kColumnBytes);
+    return loaded;
+  }
+
+  __device__ static Input input(const std::byte* block, int stride) {
+    const std::byte* scales = block + (lane() % 4 * 2 * stride + Inputs::code_bytes(kInput));
+    return {
+        {Bf16Inputs::input(block, stride), Bf16Inputs::input(block + 2 * kBlockColumns, stride)},
+        {as<float>(scales), as<float>(scales + stride)}};
+  }
+
+  __device__ static void add(float (&sums)[4], const Panel& a, const Input& b) {
+    float dots[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* pairs = &b.terms[1 - i / 2].pairs[i % 2 * 2];  // The small terms first.
+      ptx::mma<true>(dots, a.pairs[i % 2], pairs[0], pairs[1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = fmaf(dots[i], b.scales[i % 2], sums[i]);
+  }
+};
+
+// In float32 on the ordinary cores, four columns to a slice: for f32, q8t, and FP8 whose scales
+// change within a block. The same precision takes three TF32 products, which is more time than
+// this on any card whose tensor cores run TF32 at the ordinary cores' rate, as gaming cards' do.
+template <WeightFormat kFormat>
+struct FloatFragments : PairedRows {
+  static constexpr bool kFp8 = kFormat == WeightFormat::kFp8;
+  static constexpr Element kInput = Inputs::element_for(kFormat);
+  static constexpr int kStepBlocks = 1;
+  static constexpr int kSlices = kQuads;
+  static constexpr int kUnrolled = kFp8 ? 1 : 2;
+  static constexpr int kCodeBytes = kPanelRows * kBlockColumns * traits(kFormat).bits / 8;
+  static constexpr int kMostStepBytes = kCodeBytes + (kFp8 ? kBlockColumns * kFp8ScaleBytes : 0);
+  static constexpr Step step(const Weights& weights, int index) {
+    const int groups = kFp8 ? kBlockColumns / weights.layout.scale_group : 0;
+    return even_step(index, kCodeBytes + groups * kFp8ScaleBytes);
+  }
+
+  struct Panel {
+    float values[2][4];  // [row][column]
+  };
+  using Input = Panel;
+
+  __device__ static Panel panel(const Weights& weights, const std::byte* step, int, int slice) {
+    const MatrixLayout layout{.format = kFormat, .scale_group = weights.layout.scale_group};
+    Panel loaded;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const DecodedWeight weight = decode_weight(layout, step, panel_row(i % 2), 4 * slice + i / 2);
+      loaded.values[i % 2][i / 2] = kFp8 ? weight.code * weight.scale : weight.code;
+    }
+    return loaded;
+  }
+
+  __device__ static Input input(const std::byte* slice, int stride) {
+    Input loaded;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const std::byte* own = slice + (lane() % 4 * 2 + row) * stride;
+      float4 four;
+      if constexpr (kFp8) {
+        const auto [low, high] = as<uint2>(own);
+        four = {from_bf16(low), from_bf16(low >> 16), from_bf16(high), from_bf16(high >> 16)};
+      } else {
+        four = as<float4>(own);
+      }
+      float* values = loaded.values[row];
+      values[0] = four.x;
+      values[1] = four.y;
+      values[2] = four.z;
+      values[3] = four.w;
+    }
+    return loaded;
+  }
+
+  __device__ static void add(float (&sums)[4], const Panel& a, const Input& b) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int c = 0; c < 4; ++c) sums[i] = fmaf(a.values[i / 2][c], b.values[i % 2][c], sums[i]);
+    }
   }
 };
 

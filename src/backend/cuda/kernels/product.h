@@ -1,46 +1,61 @@
 // Products with weights in the very panels that a CPU reads, so that loading is one copy.
 #pragma once
 
+#include <cmath>
+
 #include "backend/cuda/kernels/operand.h"
 #include "backend/cuda/runtime.h"
-#include "formats/panel_decoder.h"
+#include "formats/block_decoder.h"
 
 namespace abyssal::cuda {
 
 struct Weights {
+  static Weights of(const MatrixLayout& layout, const std::byte* data, const uint32_t* grid) {
+    return {layout, layout.panel_bytes(), data, BlockPlaces::of(layout), grid};
+  }
+
   MatrixLayout layout;
   int64_t panel_bytes = 0;
   const std::byte* data = nullptr;
-
-  // Of row `r` of a panel.
-  __host__ __device__ float value(const std::byte* panel, int r, int column) const {
-    const auto [code, scale] = decode_weight(layout, panel, r, column);
-    return code * scale;
-  }
+  BlockPlaces places;              // Of an integer format,
+  const uint32_t* grid = nullptr;  // and the device's copy of its grid, if it has one.
 };
 
-// Activations, rounded as a format of weights wants them, in blocks of 32 columns. A block of int8
-// has its float scale after the codes.
+// Activations, as a format of weights wants them, in blocks of 32 columns:
+//
+//   int8       codes, a float scale, and for weights with minima the sum of each half's values
+//   f16        codes, as many more for what rounding them left, and a float scale
+//   bf16, f32  values
 struct Inputs {
   static constexpr Element element_for(WeightFormat format) {
+    using enum WeightFormat;
     if (is_integer(format)) return Element::kInt8;
-    return format == WeightFormat::kFp8 || format == WeightFormat::kBf16 ? Element::kBf16
-                                                                         : Element::kF32;
+    if (format == kF16) return Element::kF16;
+    return format == kFp8 || format == kBf16 ? Element::kBf16 : Element::kF32;
+  }
+  static constexpr int code_bytes(Element element) {
+    return kBlockColumns * (element == Element::kF16 ? 4 : bytes_of(element));
+  }
+  static constexpr bool has_scale(Element element) {
+    return element == Element::kInt8 || element == Element::kF16;
   }
   static constexpr int block_bytes(Element element) {
-    return kBlockColumns * bytes_of(element) + (element == Element::kInt8 ? 16 : 0);
+    return code_bytes(element) + (has_scale(element) ? 16 : 0);
+  }
+  // In any format, for so many padded columns.
+  static constexpr int64_t most_bytes(int64_t columns) {
+    return ceil_div(columns, kBlockColumns) * block_bytes(Element::kF16);
   }
 
   std::byte* data = nullptr;
-  Element element = Element::kF32;
   int rows = 0;
   int64_t row_stride = 0;   // In bytes.
   int64_t head_stride = 0;  // 0 gives every head of the weights the same input.
 };
 
-// Of x, or if `up` isn't empty of silu(x) * up. It takes up to 4 bytes for each padded column.
+// Of x, or if `up` isn't empty of swiglu(x, up, limit).
 Inputs stage_inputs(const Stream& stream, Scratch& scratch, WeightFormat format, Tensor x,
-                    Tensor up = {});
+                    Tensor up = {}, float limit = INFINITY);
 
 // Some rows that go through one matrix.
 struct RowTile {
@@ -70,11 +85,18 @@ struct Product {
   Grouping grouping = {};
   const std::byte* const* directory = nullptr;
   int choices_per_input = 1;
+  // If set, split_floats() of room, with which blocks may share the columns of a short matrix.
+  float* partials = nullptr;
 
   static constexpr int kMlpMatrices = 3;
 };
 
+int64_t split_floats(const Card& device);
+
 // out[row, head] = weights[head] inputs[row, head].
 void multiply(const Stream& stream, const Product& product, int heads);
+
+// Operations::embed.
+void embed(const Stream& stream, const Weights& table, IndexTensor tokens, Tensor out);
 
 }  // namespace abyssal::cuda

@@ -16,14 +16,6 @@ int threads_to_norm(int width) { return threads_for(width / 4, 1024); }
 
 }  // namespace
 
-void embed(const Stream& stream, const Weights& table, IndexTensor tokens, Tensor out) {
-  for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
-    const int token = *tokens.at(row);
-    const std::byte* panel = table.data + token / kPanelRows * table.panel_bytes;
-    out.at(row)[i] = token < 0 ? 0 : table.value(panel, token % kPanelRows, i);
-  });
-}
-
 void gather_rows(const Stream& stream, Tensor x, IndexTensor rows, Tensor out) {
   for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
     out.at(row)[i] = x.at(*rows.at(row))[i];
@@ -42,9 +34,9 @@ void add(const Stream& stream, Tensor x, float factor, Tensor sum) {
   });
 }
 
-void silu_multiply(const Stream& stream, Tensor gate, Tensor up) {
+void silu_multiply(const Stream& stream, Tensor gate, Tensor up, float limit) {
   for_each_element(stream, gate.rows, 1, gate.width, [=] __device__(int row, int, int i) {
-    gate.at(row)[i] = silu(gate.at(row)[i]) * up.at(row)[i];
+    gate.at(row)[i] = swiglu(gate.at(row)[i], up.at(row)[i], limit);
   });
 }
 
