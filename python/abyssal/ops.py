@@ -15,12 +15,15 @@ from torch import Tensor
 
 from abyssal import _core
 from abyssal._arguments import flag, integer, number, optional, text, wrong
+from abyssal._errors import Error
 from abyssal._torch.operator_call import Call, holds_off_exit
 
 __all__ = [
     "FlashMLASchedMeta",
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
     "get_mla_metadata",
@@ -31,6 +34,7 @@ __all__ = [
 ]
 
 _UNLIMITED = 2**63 - 1
+_SCHEDULE_WIDTH = 8
 
 
 @dataclass
@@ -38,9 +42,31 @@ class FlashMLASchedMeta:
     """Empty: each call shares its work out as it runs. So it never goes stale."""
 
 
-def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
-    """Ignores its arguments, as FlashMLA's has since 2026, so callers of either form work."""
-    return FlashMLASchedMeta(), None
+@holds_off_exit
+def get_mla_metadata(
+    cache_seqlens: object = None, *args: object, **kwargs: object
+) -> tuple[FlashMLASchedMeta, None] | tuple[Tensor, Tensor]:
+    """FlashMLA's schedule, in its form of 2026 or, given the lengths, of 2025. No kernel reads it.
+
+    Callers of the older form copy it into buffers of their own, so it has those shapes.
+    """
+    if not isinstance(cache_seqlens, Tensor):
+        return FlashMLASchedMeta(), None
+    return (
+        cache_seqlens.new_zeros((1, _SCHEDULE_WIDTH), dtype=torch.int32),
+        cache_seqlens.new_zeros(cache_seqlens.numel() + 1, dtype=torch.int32),
+    )
+
+
+def _into(out: object, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    if not isinstance(out, Tensor):
+        raise wrong("out", "a torch tensor", type(out))
+    wanted, given = (f"{list(t.shape)} of {t.dtype} on {t.device}" for t in (result, out))
+    if given != wanted:
+        raise Error(f"out must be {wanted}, not {given}")
+    return out.copy_(result)
 
 
 @holds_off_exit
@@ -61,6 +87,7 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """MLA over a paged cache: all of each sequence, or with `indices` the slots that it lists.
 
@@ -69,7 +96,7 @@ def flash_mla_with_kvcache(
     Returns out [batch, s_q, h_q, 512], and lse [batch, h_q, s_q] as a natural logarithm.
     """
     call = Call("q", q)
-    out, lse = call.run(
+    result, lse = call.run(
         _core.Operators.flash_mla_with_kvcache,
         call.array("q", q),
         call.cache("k_cache", k_cache),
@@ -86,7 +113,7 @@ def flash_mla_with_kvcache(
         optional(call.array, "extra_indices_in_kvcache", extra_indices_in_kvcache),
         optional(call.array, "extra_topk_length", extra_topk_length),
     )
-    return out, lse
+    return _into(out, result), lse
 
 
 @holds_off_exit
@@ -98,13 +125,14 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """MLA of each query over the rows of `kv` that `indices` lists.
 
     Returns out [s_q, h_q, 512], then max_logits and lse [s_q, h_q], as natural logarithms.
     """
     call = Call("q", q)
-    out, max_logits, lse = call.run(
+    result, max_logits, lse = call.run(
         _core.Operators.flash_mla_sparse_fwd,
         call.array("q", q),
         call.cache("kv", kv),
@@ -114,7 +142,7 @@ def flash_mla_sparse_fwd(
         optional(call.array, "attn_sink", attn_sink),
         optional(call.array, "topk_length", topk_length),
     )
-    return out, max_logits, lse
+    return _into(out, result), max_logits, lse
 
 
 @holds_off_exit
@@ -198,6 +226,61 @@ def fp8_paged_mqa_logits(
         flag("clean_logits", clean_logits),
     )
     return logits
+
+
+def _fp8_queries(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
+    if not isinstance(q, tuple | list) or len(q) != 2:
+        raise wrong("q", "a pair of the queries and None", type(q))
+    if q[1] is not None:
+        raise Error("q has scales, which mean FP4: only FP8 queries and keys are taken")
+    if logits_dtype not in (torch.float32, torch.bfloat16):
+        raise wrong("logits_dtype", "torch.float32 or torch.bfloat16", logits_dtype)
+    return q[0]
+
+
+@holds_off_exit
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """`fp8_mqa_logits` as DeepGEMM has had it since 2026, with `q` as (FP8 queries, None)."""
+    queries = _fp8_queries(q, logits_dtype)
+    return fp8_mqa_logits(
+        queries, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k
+    ).to(logits_dtype)
+
+
+@holds_off_exit
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """The same for `fp8_paged_mqa_logits`."""
+    return fp8_paged_mqa_logits(
+        _fp8_queries(q, logits_dtype),
+        kv_cache,
+        weights,
+        context_lens,
+        block_table,
+        schedule_meta,
+        max_context_len,
+        clean_logits,
+        indices,
+    ).to(logits_dtype)
 
 
 @holds_off_exit

@@ -36,16 +36,17 @@ class _ExitGate:
     def __call__(self, operator: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(operator)
         def guarded(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-            if not threading.current_thread().daemon:
+            # One operator may call another, which must not wait at a gate that has closed since.
+            if not threading.current_thread().daemon or threading.get_ident() in self._callers:
                 return operator(*arguments, **keywords)
             with self._changed:
                 self._changed.wait_for(lambda: self._is_open)
-                self._callers += 1
+                self._callers.add(threading.get_ident())
             try:
                 return operator(*arguments, **keywords)
             finally:
                 with self._changed:
-                    self._callers -= 1
+                    self._callers.remove(threading.get_ident())
                     self._changed.notify_all()
 
         return guarded
@@ -53,12 +54,12 @@ class _ExitGate:
     def _open(self) -> None:
         self._changed = threading.Condition()
         self._is_open = True
-        self._callers = 0
+        self._callers: set[int] = set()
 
     def _close(self) -> None:
         with self._changed:
             self._is_open = False
-            self._changed.wait_for(lambda: self._callers == 0)
+            self._changed.wait_for(lambda: not self._callers)
 
 
 holds_off_exit = _ExitGate()

@@ -316,6 +316,30 @@ def dense_arguments():
     return {"q": q, "k_cache": cache, "block_table": table, "cache_seqlens": ints([100, 3])}
 
 
+def test_results_go_to_the_slices_that_vllm_passes_as_out():
+    arguments = v4_arguments()
+    whole = torch.full((3, 4, 512), math.nan, dtype=torch.bfloat16)
+    out, _ = decode(**arguments, out=whole[:2].unsqueeze(1))
+    assert out.data_ptr() == whole.data_ptr()
+    assert torch.equal(whole[:2], decode(**arguments)[0][:, 0])
+
+    prefill = random(1, 1, 4, 512), random(1, 9, 1, 512), ints([[[0, 7, -1]]]), 0.04
+    ops.flash_mla_sparse_fwd(*prefill, out=whole[2:])
+    assert torch.equal(whole[2:], ops.flash_mla_sparse_fwd(*prefill)[0])
+    for wrong in (whole, whole[:2, None].float(), []):
+        assert engines.refusal(decode, **arguments, out=wrong).startswith("out must")
+
+
+def test_the_schedule_fits_the_buffers_that_sglang_keeps_for_its_graphs():
+    arguments = dense_arguments()
+    kept, kept_splits = torch.ones(132, 8, dtype=torch.int32), torch.ones(9, dtype=torch.int32)
+    schedule, splits = ops.get_mla_metadata(arguments["cache_seqlens"], 8, 1, is_fp8_kvcache=False)
+    assert (schedule.dtype, splits.dtype, splits.shape) == (torch.int32, torch.int32, (3,))
+    views = kept[: schedule.shape[0]].copy_(schedule), kept_splits[:3].copy_(splits)
+    expected, _ = ops.flash_mla_with_kvcache(*arguments.values(), 512, *ops.get_mla_metadata())
+    assert torch.equal(ops.flash_mla_with_kvcache(*arguments.values(), 512, *views)[0], expected)
+
+
 def test_a_cache_is_read_where_it_lies():
     arguments = dense_arguments()
     page = arguments["k_cache"][arguments["block_table"][0, 0]]

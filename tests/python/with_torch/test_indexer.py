@@ -111,6 +111,24 @@ def test_an_fp8_nan_spoils_the_scores_of_its_key_or_query_and_no_other(heads, wi
     assert torch.equal(ops.fp8_paged_mqa_logits(**in_pages)[:, :100].isnan(), expected)
 
 
+def test_deepgemms_newer_names_take_fp8_queries_as_vllm_passes_them():
+    keys = torch.randn(90, 128)
+    ragged = ragged_arguments(torch.randn(2, 32, 128), keys, [0, 5], [70, 90])
+    by_pages = paged_arguments(torch.randn(1, 2, 32, 128), [keys], ints([[89, 90]]))
+    for newer, older, arguments, clean in (
+        (ops.fp8_fp4_mqa_logits, ops.fp8_mqa_logits, ragged, True),
+        (ops.fp8_fp4_paged_mqa_logits, ops.fp8_paged_mqa_logits, by_pages, False),
+    ):
+        q, *rest = arguments.values()
+        expected = older(q, *rest, clean_logits=clean)[:, :89]
+        assert torch.equal(newer((q, None), *rest, clean_logits=clean)[:, :89], expected)
+        narrow = newer((q, None), *rest, clean_logits=clean, logits_dtype=torch.bfloat16)
+        assert torch.equal(narrow[:, :89], expected.bfloat16())
+        assert "FP4" in engines.refusal(newer, (q, q), *rest)
+        assert "pair" in engines.refusal(newer, q, *rest)
+        assert "logits_dtype" in engines.refusal(newer, (q, None), *rest, logits_dtype=torch.half)
+
+
 def test_the_schedule_shares_units_of_256_keys_evenly():
     schedule = ops.get_paged_mqa_logits_metadata(ints([600, 0, 256, 700]), 64, 3)
     assert schedule.dtype == torch.int32
