@@ -55,7 +55,8 @@ std::vector<const cpu::KernelTable*> allowed_kernels(const Settings& settings) {
 const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tables) {
   const auto found =
       std::find_if(tables.rbegin(), tables.rend(), [](const cpu::KernelTable* table) {
-        if (table == nullptr || table->rounds_to_bf16()) return false;
+        if (table == nullptr || table->rounds_to_bf16() || table->trust == cpu::Trust::kUntimed)
+          return false;
         return table->trust == cpu::Trust::kRunOnHardware ||
                !check::fails_quick_cases(*make_backend(table, 1));
       });
@@ -63,9 +64,9 @@ const cpu::KernelTable* best_sound(std::span<const cpu::KernelTable* const> tabl
 }
 
 const cpu::KernelTable* choose_kernels(const Settings& settings) {
-  const std::vector<const cpu::KernelTable*> allowed = allowed_kernels(settings);
-  if (!settings.isa.empty()) return allowed[0];
-  static const cpu::KernelTable* const best = best_sound(allowed);  // A fact about the processor.
+  if (!settings.isa.empty()) return allowed_kernels(settings)[0];
+  // A fact about the processor.
+  static const cpu::KernelTable* const best = best_sound(cpu::supported_tables(false));
   return best;
 }
 

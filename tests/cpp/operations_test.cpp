@@ -195,6 +195,8 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
     const cpu::KernelTable wrong_unit{"faulty", table->integers, table->floats,
                                       cpu::Trust::kEmulatedOnly, &wrong_tiles};
     EXPECT_EQ(best_sound({{tables[0], &wrong_unit}}), tables[0]);
+    const cpu::KernelTable untimed{"untimed", table->integers, table->floats, cpu::Trust::kUntimed};
+    EXPECT_EQ(best_sound({{tables[0], &untimed}}), tables[0]);
     EXPECT_EQ(choice_beside([](auto&, auto& floats) {
                 floats.rms_norm = [](const float*, const float*, int, float, float*) {};
               }),

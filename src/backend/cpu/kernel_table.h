@@ -215,7 +215,8 @@ struct SpecialProducts {
   int64_t (*peak_loop)(int64_t iterations) = nullptr;  // If they can beat the table's own.
 };
 
-enum class Trust : uint8_t { kEmulatedOnly, kRunOnHardware };
+// An untimed table may be slower than the one before it, and so must be asked for.
+enum class Trust : uint8_t { kUntimed, kEmulatedOnly, kRunOnHardware };
 
 struct KernelTable {
   const char* name;

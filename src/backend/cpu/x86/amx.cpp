@@ -10,11 +10,7 @@ using Isa = Amx<struct ThisFile>;
 
 }  // namespace
 
-const KernelTable kAmxTable = {"amx",
-                               &kAvx512VnniIntegers,
-                               &kAvx512Floats,
-                               Trust::kEmulatedOnly,
-                               &kTileProducts<Isa>,
-                               &kAvx512VbmiLookups};
+const KernelTable kAmxTable = {"amx",           &kAvx512VnniIntegers, &kAvx512Floats,
+                               Trust::kUntimed, &kTileProducts<Isa>,  &kAvx512VbmiLookups};
 
 }  // namespace abyssal::cpu
