@@ -1,4 +1,4 @@
-add_executable(abyssal_gpu_bench main.cpp model.cpp operators.cpp products.cpp)
+add_executable(abyssal_gpu_bench main.cpp model.cpp operators.cpp products.cpp step.cpp)
 abyssal_merge_sources(abyssal_gpu_bench)
 target_link_libraries(abyssal_gpu_bench PRIVATE abyssal::abyssal abyssal_cuda)
 target_compile_options(abyssal_gpu_bench PRIVATE -O1)

@@ -21,6 +21,7 @@ struct Card {
 // Those that return something say whether all results were right.
 bool time_operators(const Card& card);
 void time_products(const Card& card);
+void time_the_rest_of_a_step(const Card& card);
 bool time_model(const Card& card, const ModelSource& model);
 
 }  // namespace abyssal::bench

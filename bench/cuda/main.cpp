@@ -76,6 +76,7 @@ bool time_kernels(Card& card) {
   std::printf("%-52s %10s %7s %7s %7s %7s\n", "", "us", "GB/s", "of copy", "TFLOPS", "of BF16");
   const bool passed = time_operators(card);
   time_products(card);
+  time_the_rest_of_a_step(card);
   return passed;
 }
 

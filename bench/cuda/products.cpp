@@ -18,10 +18,14 @@ void time_products(const Card& card) {
   const int repeats = card.small ? 1 : 40;
   const auto backend = cuda::make_backend(0);
   backend->reserve({.rows = row_counts.back(), .input_width = 16384});
-  for (const WeightFormat format : {WeightFormat::kFp8, WeightFormat::kQ8, WeightFormat::kQ4}) {
-    for (const auto& [outputs, columns] : sizes) {
+  for (const FormatTraits& each : kFormats) {
+    using enum WeightFormat;
+    const WeightFormat format = each.format;
+    const bool at_every_size = format == kFp8 || format == kQ8 || format == kQ4;
+    for (const auto& [outputs, columns] : std::span(sizes).last(at_every_size ? sizes.size() : 1)) {
       // They take turns, so that no cache holds them.
-      const MatrixLayout layout{format, 1, outputs, columns};
+      const MatrixLayout layout{format, 1, outputs, columns,
+                                each.is_integer() ? kMaxBlockGroup : kMaxScaleGroup};
       check::Operands make(*backend);
       std::vector<std::unique_ptr<Matrix>> matrices(card.small ? 1
                                                                : 1 + (128 << 20) / layout.bytes());
