@@ -26,8 +26,9 @@ add_library(abyssal_cuda OBJECT ${kernels}
   backend/cuda/nccl_communicator.cpp
   backend/cuda/offload.cpp
   backend/cuda/runtime.cpp
+  backend/cuda/uploader.cpp
 )
-abyssal_merge_sources(abyssal_cuda APART "\\.cu$")
+abyssal_merge_sources(abyssal_cuda APART "/(attention|indexer|integer_product|product|gpu)\\.cu$")
 target_include_directories(abyssal_cuda PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_cuda>)
 

@@ -75,6 +75,8 @@ class Device {
   // Runs a pass over the padded batch, or repeats the operations of an earlier one that had the
   // same key and size. So those must depend on nothing else, and span all segments.
   virtual void run_graph(int /*key*/, const std::function<void()>& pass) { pass(); }
+  // While this is off, run_graph() runs every pass anew. All ranks must set it alike.
+  virtual void allow_graphs(bool /*allowed*/) {}
   // While this is on, operations on a KV cache also try every shape that other batches could need.
   virtual void set_warming(bool /*on*/) {}
   // Waits for all operations so far, as download() does.

@@ -270,6 +270,10 @@ void add_attention_operations(std::vector<Operation>& operations) {
     // times a peaked query's, moves a score by up to three times the weights' rounding.
     if (format != CacheFormat::kF32)
       operations.back().attention_tolerance = 4 * weight_rounding(format);
+    if (format == CacheFormat::kBf16) {  // GQA's usual width, and DeepSeek's prompts.
+      operations[first].quick_gpu_cases = {6};
+      operations.back().quick_gpu_cases = {2};
+    }
   }
 
   // Over many keys, so that no score is near zero, where a relative error would say nothing.

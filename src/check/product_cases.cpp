@@ -175,9 +175,10 @@ void add_product_operations(std::vector<Operation>& operations) {
   operations.push_back(
       {"experts of mixed types",
        kRequantized,
-       {experts({kQ2K, kQ4K, kIq2Xxs}, {}, 33), experts({kQ6K, kQ6K, kQ3K}, {}, 33),
+       {experts({kQ2K, kQ4K, kIq2Xxs}, {}, 66), experts({kQ6K, kQ8T, kQ3K}, {}, 66),
         experts({kIq1S, kIq1S, kIq3Xxs}, kQ5K, 1), experts({kMxfp4, kIq4Ks, kQ2K}, kIq2K, 9, 5)}});
   operations.back().weights = kQ2K;
+  operations.back().quick_gpu_cases = {0, 1};  // They take the widest tiles on any card.
 
   operations.push_back(
       {"linear_in_part", kRounding, {linear_in_part(kQ4, 1), linear_in_part(kF32, 2)}});

@@ -7,9 +7,9 @@
 namespace abyssal {
 namespace {
 
-// A message is the kind of pass and then lists, each led by its length: the tokens, the output
-// rows, the state rows and, after its rows and cached tokens, each segment's two tables of pages
-// and the last of the tokens before it.
+// A message is the kind of pass, whether it is profiled, and then lists, each led by its length:
+// the tokens, the output rows, the state rows and, after its rows and cached tokens, each segment's
+// two tables of pages and the last of the tokens before it.
 
 void append_list(std::vector<int32_t>& message, std::span<const int32_t> list) {
   message.push_back(static_cast<int32_t>(list.size()));
@@ -115,7 +115,7 @@ void Dispatcher::run(PassKind kind, const Batch& batch, const LogitsReader& read
   if (const std::string reason = failure(); !reason.empty()) fail(reason);
   if (group_ == nullptr) return run_alone(kind, batch, reader, state_rows);
 
-  message_.assign(1, static_cast<int32_t>(kind));
+  message_.assign({static_cast<int32_t>(kind), is_profiled_ ? 1 : 0});
   append_list(message_, batch.tokens);
   append_list(message_, batch.output_rows);
   append_list(message_, state_rows);
@@ -151,6 +151,7 @@ void Dispatcher::follow() {
     for (group_->broadcast(message_); !message_.empty(); group_->broadcast(message_)) {
       MessageReader read(message_);
       const auto kind = static_cast<PassKind>(read.number());
+      device_.allow_graphs(read.number() == 0);
       const std::span<const Token> tokens = read.list();
       Batch batch;
       batch.output_rows = copy_of(read.list());
@@ -166,6 +167,11 @@ void Dispatcher::follow() {
       gather_read_errors();
     }
   });
+}
+
+void Dispatcher::instrument(Instrument* instrument) {
+  decoder_.instrument(instrument);
+  is_profiled_ = instrument != nullptr;
 }
 
 void Dispatcher::dismiss() {

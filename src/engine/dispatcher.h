@@ -28,6 +28,8 @@ class Dispatcher {
   // For the other ranks. Returns when rank 0 calls dismiss().
   void follow();
   void dismiss();
+  // Only this rank is watched, but none replays a graph meanwhile. Null: none.
+  void instrument(Instrument* instrument);
 
   // Why no more passes can run, or nothing. Any thread may ask.
   std::string failure() const;
@@ -48,6 +50,7 @@ class Dispatcher {
   ProcessGroup* group_;
   int page_tokens_;
   bool streams_;
+  bool is_profiled_ = false;
   std::vector<int32_t> message_;
   std::string failure_;  // The device's, or another rank's. Written once, before the flag.
   std::atomic<bool> has_failed_ = false;

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "engine/dspark_drafter.h"
 #include "engine/mtp_drafter.h"
+#include "load/agreement.h"
 #include "load/devices.h"
 #include "load/disk.h"
 #include "load/identity.h"
@@ -42,6 +43,9 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
       group_(group_of(settings.given)),
       device_(backend ? std::move(backend) : make_backend(settings)) {
   ModelFiles files(model, settings, ModelFiles::Need::kWeights);
+  if (group_ != nullptr) require_agreement(*group_, files, settings, device_->capabilities());
+  // Connecting takes memory, which the plan must not share out.
+  communicator_ = group_ != nullptr ? device_->connect(*group_) : std::make_unique<Communicator>();
   const LoadPlan plan = plan_load(files, settings, *device_, group_);
   require_fit(plan, files, settings);
   info_ = report(plan, files, settings, *device_);
@@ -49,7 +53,6 @@ ModelRunner::ModelRunner(const ModelSource& model, const Settings& settings,
   capacity_ = plan.capacity;
   draft_rows_ = plan.draft_rows;
 
-  communicator_ = group_ != nullptr ? device_->connect(*group_) : std::make_unique<Communicator>();
   load(plan, files, settings, progress);
   dispatcher_.emplace(*decoder_, *weights_, *device_, *communicator_, group_, paging_,
                       capacity_.streamed_rows > 0 || weights_->tables() != nullptr);

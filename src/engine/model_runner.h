@@ -40,7 +40,7 @@ class ModelRunner {
   // For benchmarks.
   Device& device() const { return *device_; }
   Communicator& communicator() const { return *communicator_; }
-  void instrument(Instrument* instrument) { decoder_->instrument(instrument); }
+  void instrument(Instrument* instrument) { dispatcher_->instrument(instrument); }
   void write_random_kv(const Batch& batch);
 
  private:

@@ -356,13 +356,14 @@ class Planner {
 }  // namespace
 
 CacheFormat choose_cache_format(const Settings& settings, const WeightPlan& weights) {
-  const bool is_wide = weights.label == "f32" || weights.label == "f16";
+  // A GPU attends to float32 on a kernel that is meant for checking, so there it must be asked for.
+  const bool is_wide = settings.gpu ? settings.weights == WeightFormat::kF32
+                                    : weights.label == "f32" || weights.label == "f16";
   return settings.cache.value_or(is_wide ? CacheFormat::kF32 : CacheFormat::kBf16);
 }
 
 LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Device& device,
                    ProcessGroup* group) {
-  if (group != nullptr) require_agreement(*group, files, settings, device.capabilities());
   const auto least = [&](int own) { return group != nullptr ? least_of_all(*group, own) : own; };
 
   const auto all = [&](bool own) { return least(own ? 1 : 0) == 1; };

@@ -112,6 +112,16 @@ TEST_F(Cards, SomeLayersOfExpertsInRamGiveTheSameLogits) {
   EXPECT_TRUE(agree(expected, engine.generate({request})[0], 1e-4));
 }
 
+TEST_F(Cards, OnlyTheExactModeGetsACacheThatTheTensorCoresCannotRead) {
+  const TinyCheckpoint model;
+  Options options;
+  options.device = "cuda";
+  for (const std::string weights : {"auto", "f16", "f32"}) {
+    options.weights = weights;
+    EXPECT_EQ(describe(model.path(), options).cache, weights == "f32" ? "f32" : "bf16");
+  }
+}
+
 TEST_F(Cards, ExpertsLeaveNoGaps) {
   const auto backend = cuda::make_backend(0);
   const MatrixLayout layout{WeightFormat::kFp8, 1, 2048, 7168};
@@ -129,7 +139,12 @@ TEST_F(Cards, StepsGoOnWithoutRoomForGraphsAndStartNoOtherGpu) {
   card.count = 3;
   card.has_room_for_graphs = false;
   counts = {};
+  testing::internal::CaptureStderr();
   EXPECT_TRUE(agree(expected, model.load(on_gpu("cuda:2")).generate({request})[0]));
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "abyssal: CUDA could not instantiate a graph: out of memory, so decode goes on without "
+            "graphs\n");
+  EXPECT_EQ(counts.captures, 1);
   EXPECT_EQ(counts.replays, 0);
   EXPECT_EQ(counts.devices_started, 1 << 2);
 }
@@ -141,7 +156,9 @@ class LoneJob final : public ProcessGroup {
   void suspect() override {}
   bool leave(const std::string& /*complaint*/) override { return true; }
   void broadcast(std::vector<int32_t>& /*message*/) override {}
-  std::vector<std::string> exchange(const std::string& text) override { return {text}; }
+  std::vector<std::string> exchange(const std::string& text) override {
+    return {text, others_text};
+  }
   std::unique_ptr<Communicator> host_communicator(ThreadPool& /*pool*/) override { return {}; }
   void abandon(const std::string& /*complaint*/) override {}
   void await(const std::function<Poll()>& poll) override {
@@ -150,6 +167,7 @@ class LoneJob final : public ProcessGroup {
   }
 
   int advances = 0;
+  std::string others_text;
 
  private:
   Seat seat_;
@@ -176,6 +194,41 @@ TEST_F(Cards, LayersThatFinishCountAsProgressInAGraphToo) {
   const std::function<void()> graph = stream.capture(four_layers);
   EXPECT_EQ(advances_of(graph), 1);
   EXPECT_EQ(advances_of(graph), 1);
+}
+
+TEST_F(Cards, NcclHasTakenItsMemoryOnceConnected) {
+  const auto backend = cuda::make_backend(0);
+  const Owned<float> values(*backend, 1, 8);
+  LoneJob group;
+  const auto communicator = backend->connect(group);
+  const std::optional<int64_t> planned_with = backend->own_memory();
+  communicator->all_reduce(values.view());
+  communicator->finish();
+  EXPECT_EQ(backend->own_memory(), planned_with);
+}
+
+TEST_F(Cards, NoRankReplaysUnlessAllDo) {
+  const auto backend = cuda::make_backend(0);
+  check::reserve(*backend);
+  LoneJob group;
+  const auto communicator = backend->connect(group);
+  const std::vector<PageId> pages(1);
+  Batch batch;
+  batch.append(std::vector<Token>(1), 0, pages);
+  backend->prepare(batch);
+  const auto replays_of = [&](int key) {
+    counts = {};
+    for (int i = 0; i < 3; ++i) backend->run_graph(key, [] {});
+    return counts.replays;
+  };
+  EXPECT_EQ(replays_of(0), 2);
+  backend->allow_graphs(false);
+  EXPECT_EQ(replays_of(0), 0);
+  backend->allow_graphs(true);
+  EXPECT_EQ(replays_of(0), 3);
+  group.others_text = "another rank's capture failed";
+  EXPECT_EQ(replays_of(1), 0);
+  EXPECT_EQ(replays_of(0), 0);
 }
 
 TEST_F(Cards, RefusalsSayWhatIsMissing) {

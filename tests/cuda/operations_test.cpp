@@ -7,18 +7,52 @@
 #include "backend/reference/reference_backend.h"
 #include "check/cases.h"
 #include "core/random.h"
+#ifdef ABYSSAL_STAND_IN
+#include "machine.h"
+#endif
 
 namespace abyssal::check {
 namespace {
 
 class Suite : public testing::TestWithParam<size_t> {};
 
+// Two cases of dense attention share many keys and rows out among blocks, which no format of cache
+// changes. They would be half of the stand-in's time, so there only BF16 and float32 take them.
+Operation for_this_gpu(Operation operation) {
+#ifdef ABYSSAL_STAND_IN
+  for (const char* name : {"attend f16", "attend fp8", "attend q8"}) {
+    if (!operation.name.starts_with(name)) continue;
+    for (const int index : {4, 2}) operation.cases.erase(operation.cases.begin() + index);
+  }
+#endif
+  return operation;
+}
+
+// Only the stand-in can tell.
+void expect_only_kernels_of_the_self_check(const std::function<void()>& work) {
+#ifdef ABYSSAL_STAND_IN
+  static const std::set<const void*> checked = [] {
+    stand_in::counts = {};
+    EXPECT_EQ(fails_quick_cases(*cuda::make_backend(0)), std::nullopt);
+    return stand_in::counts.kernels;
+  }();
+  stand_in::counts.kernels = checked;
+  work();
+  EXPECT_EQ(stand_in::counts.kernels.size(), checked.size()) << "the self-check misses a kernel";
+#else
+  work();
+#endif
+}
+
 TEST_P(Suite, MatchesTheReference) {
   const auto backend = cuda::make_backend(0);
   reserve(*backend);
   if (!operations()[GetParam()].applies_to(*backend)) GTEST_SKIP() << "refused at load";
-  const CheckResult result = run(operations()[GetParam()], {backend.get()}, 1).at(0);
-  EXPECT_LE(result.error, result.tolerance);
+  expect_only_kernels_of_the_self_check([&] {
+    const CheckResult result =
+        run(for_this_gpu(operations()[GetParam()]), {backend.get()}, 1).at(0);
+    EXPECT_LE(result.error, result.tolerance);
+  });
 }
 
 INSTANTIATE_TEST_SUITE_P(Operations, Suite, testing::Range(size_t{0}, operations().size()),
@@ -125,6 +159,20 @@ TEST(GpuKernels, TopKIsExactHoweverCloseTheScores) {
       EXPECT_EQ(top_k(scores, wanted), order) << wanted;
     }
   }
+}
+
+TEST(GpuKernels, AnUploadsSourceIsFreeOnReturn) {
+  constexpr int kCount = 300'001;  // Four of these go twice round the pinned buffers.
+  const auto backend = cuda::make_backend(0);
+  const Owned<int32_t> rows(*backend, 4, kCount);
+  std::vector<int32_t> source(kCount);
+  for (int row = 0; row < 4; ++row) {
+    std::iota(source.begin(), source.end(), row * kCount);
+    upload(*backend, source, rows.view().slice_rows(row, 1));
+  }
+  source.resize(4L * kCount);
+  std::iota(source.begin(), source.end(), 0);
+  EXPECT_TRUE(download(*backend, rows.view()) == source);
 }
 
 TEST(GpuKernels, PagesLiePastTwoGigabytes) {

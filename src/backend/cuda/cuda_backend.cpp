@@ -1,5 +1,7 @@
 #include "backend/cuda/cuda_backend.h"
 
+#include <cstdio>
+
 #include "backend/cuda/expansion.h"
 #include "backend/cuda/gpu.h"
 #include "backend/cuda/kernels/indexer.h"
@@ -47,7 +49,7 @@ std::unique_ptr<Buffer> CudaBackend::allocate(int64_t bytes) {
 }
 
 void CudaBackend::upload(std::span<const std::byte> host, void* device) {
-  stream_.copy(device, host.data(), std::ssize(host));
+  uploader_.upload(host, device);
 }
 
 void CudaBackend::download(const void* device, std::span<std::byte> host) {
@@ -83,7 +85,7 @@ Memory CudaBackend::grid_of(WeightFormat format) {
 
 std::unique_ptr<Matrix> CudaBackend::load(const PackedMatrix& matrix) {
   Memory memory = place_weights(matrix.layout.bytes());
-  stream_.copy(memory.get(), matrix.data, matrix.layout.bytes());
+  upload({matrix.data, static_cast<size_t>(matrix.layout.bytes())}, memory.get());
   return std::make_unique<DeviceMatrix>(matrix.layout, std::move(memory),
                                         grid_of(matrix.layout.format));
 }
@@ -133,6 +135,7 @@ std::unique_ptr<ExpertRunner> CudaBackend::offload_to(std::unique_ptr<Backend> h
 }
 
 std::unique_ptr<Communicator> CudaBackend::connect(ProcessGroup& group) {
+  group_ = &group;
   return std::make_unique<NcclCommunicator>(group, stream_, [this] { graphs_.clear(); });
 }
 
@@ -142,17 +145,26 @@ void CudaBackend::prepare(const Batch& batch) {
 
 // The first time, a pass also runs as it is, so that its kernels are loaded before the capture.
 void CudaBackend::run_graph(int key, const std::function<void()>& pass) {
+  if (!graphs_allowed_ || capture_failed_) return pass();
   const Rows rows = batch_.all_rows();
   const std::tuple shape(key, rows.count, rows.widest);
   if (const auto graph = graphs_.find(shape); graph != graphs_.end()) return graph->second();
   pass();
   if (graphs_.size() == kMostGraphs) graphs_.clear();
+  std::string failure;
   try {
     graphs_.emplace(shape, stream_.capture(pass));
-  } catch (const Error&) {
+  } catch (const Error& error) {
     // Memory is short, or another thread has waited for the whole device. The step has run anyway.
-    graphs_.clear();
+    failure = error.what();
   }
+  // NCCL forbids one rank to replay what another launches anew.
+  if (group_ != nullptr) failure = std::ranges::max(group_->exchange(failure));
+  if (failure.empty()) return;
+  capture_failed_ = true;
+  graphs_.clear();
+  if (group_ == nullptr || group_->seat().rank == 0)
+    std::fprintf(stderr, "abyssal: %s, so decode goes on without graphs\n", failure.c_str());
 }
 
 void CudaBackend::embed(const Matrix& table, IndexTensor tokens, Tensor out) {

@@ -30,6 +30,7 @@ class CudaBackend : public Backend {
   void prepare(const Batch& batch) override;
   int pad() override { return uses_graphs_ ? batch_.pad() : 0; }
   void run_graph(int key, const std::function<void()>& pass) override;
+  void allow_graphs(bool allowed) override { graphs_allowed_ = allowed; }
   void synchronize() override { stream_.synchronize(); }
 
   void embed(const Matrix& table, IndexTensor tokens, Tensor out) override;
@@ -65,14 +66,18 @@ class CudaBackend : public Backend {
 
   Card card_;
   Stream stream_{card_};
+  Uploader uploader_{stream_};
   bool uses_graphs_;
+  bool graphs_allowed_ = true;
+  bool capture_failed_ = false;
+  ProcessGroup* group_ = nullptr;
   bool offloads_ = false;
   Limits limits_;
   Memory scratch_;
   Memory slab_;  // Weights are being packed into it, from its end.
   int64_t slab_left_ = 0;
   std::map<const uint32_t*, Memory> grids_;  // By the host's copy.
-  DeviceBatch batch_{stream_};
+  DeviceBatch batch_{card_, uploader_};
   std::optional<ActivatedExperts> activated_;
   // By the caller's key, the padded rows and the widest segment.
   std::map<std::tuple<int, int, int>, std::function<void()>> graphs_;

@@ -48,9 +48,9 @@ bool DeviceBatch::upload(const Batch& batch) {
   const bool moves = std::ssize(words_) - tables_at > table_room_;
   if (moves) {
     table_room_ = std::max<int64_t>(4 * (std::ssize(words_) - tables_at), 1 << 12);
-    memory_ = allocate_on(stream_.device(), (tables_at + table_room_) * 4);
+    memory_ = allocate_on(device_, (tables_at + table_room_) * 4);
   }
-  stream_.copy(memory_.get(), words_.data(), std::ssize(words_) * 4);
+  uploader_.upload(std::as_bytes(std::span(words_)), memory_.get());
   return moves;
 }
 

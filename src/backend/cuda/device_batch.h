@@ -4,14 +4,14 @@
 
 #include "backend/batch.h"
 #include "backend/cuda/kernels/operand.h"
-#include "backend/cuda/runtime.h"
+#include "backend/cuda/uploader.h"
 
 namespace abyssal::cuda {
 
 // The prepared batch, in fixed buffers on the device.
 class DeviceBatch {
  public:
-  explicit DeviceBatch(const Stream& stream) : stream_(stream) {}
+  DeviceBatch(const Card& device, Uploader& uploader) : device_(device), uploader_(uploader) {}
 
   void reserve(int rows);
   // Returns whether the buffers had to move, which outdates every graph.
@@ -30,7 +30,8 @@ class DeviceBatch {
  private:
   int padded_size() const;
 
-  const Stream& stream_;
+  const Card& device_;
+  Uploader& uploader_;
   const Batch* batch_ = nullptr;
   bool padded_ = false;
   int most_rows_ = 0;

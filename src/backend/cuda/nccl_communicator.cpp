@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "core/error.h"
@@ -31,6 +32,26 @@ NcclCommunicator::NcclCommunicator(ProcessGroup& group, const Stream& stream,
   const int status = nccl_.comm_init_rank(&comm_, seat.ranks, id, seat.rank);
   require(status != Nccl::kInvalidUsage, "NCCL refused these ranks: each needs a GPU of its own");
   check(status);
+  try {
+    warm_up();
+  } catch (const Error&) {
+    close();
+    throw;
+  }
+}
+
+// NCCL takes its buffers at the first use of each route, and picks the route by the size.
+void NcclCommunicator::warm_up() {
+  constexpr int kLarge = 1 << 20;
+  const Memory memory = allocate_on(stream_.device(), kLarge * sizeof(float));
+  stream_.zero(memory.get(), kLarge * sizeof(float));
+  const Tensor zeros = Tensor::contiguous(reinterpret_cast<float*>(memory.get()), 1, kLarge);
+  std::vector<int> cuts(group_.seat().ranks + 1);
+  std::iota(cuts.begin(), cuts.end(), 0);
+  all_reduce(zeros.columns(0, 1));
+  all_reduce(zeros);
+  gather(zeros, cuts);
+  has_advanced();  // Clears the mark.
 }
 
 // Unlike ncclCommDestroy, this also ends kernels that wait for a lost rank.

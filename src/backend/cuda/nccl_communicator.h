@@ -20,6 +20,7 @@ class NcclCommunicator final : public Communicator {
 
  private:
   void check(int status) const;
+  void warm_up();
   void close();
   bool has_advanced() const;
 

@@ -148,6 +148,13 @@ void Stream::follow(const Stream& other) const {
   check(cudaStreamWaitEvent(handle_, event_.get(), 0), "wait for an event");
 }
 
+std::function<void()> Stream::mark() const {
+  device_.select();
+  const auto event = make_event(device_, cudaEventDisableTiming);
+  check(cudaEventRecord(event.get(), handle_), "record an event");
+  return [event] { check(cudaEventSynchronize(event.get()), "finish its work"); };
+}
+
 bool Stream::is_done() const {
   device_.select();
   const cudaError_t status = cudaStreamQuery(handle_);

@@ -61,7 +61,7 @@ class Stream {
     check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
   }
 
-  // In either direction. A source in ordinary host memory is free again on return.
+  // In either direction. Host memory must stay as it is until the stream gets there: see Uploader.
   void copy(void* to, const void* from, int64_t bytes) const;
   void zero(void* memory, int64_t bytes) const;
   // On a thread of the driver, which must make no CUDA call.
@@ -71,6 +71,8 @@ class Stream {
 
   // Later work here waits for all that `other` has now. Only for a stream that we made.
   void follow(const Stream& other) const;
+  // The result waits for all that the stream has now.
+  std::function<void()> mark() const;
   bool is_done() const;
   void synchronize() const;
   // The same, but it gives the core up instead of spinning. Only for a stream that we made.

@@ -147,6 +147,7 @@ cudaError_t stand_in::enqueue(const cudaLaunchConfig_t& config, const void* kern
     return cudaErrorInvalidValue;
   }
   counts.launches += 1;
+  counts.kernels.insert(kernel);
   counts.cluster_launches += cluster > 1 ? 1 : 0;
   Launch launch{blocks, threads, shared_bytes, static_cast<int>(cluster), std::move(body)};
   return add_step(stream, [launch = std::move(launch)] { run(launch); });
@@ -221,13 +222,8 @@ cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/,
                             cudaStream_t stream) {
   const auto held = lock();
-  if (allocation_of(from) == nullptr) {
-    forbid_capture();
-    const auto* first = static_cast<const char*>(from);
-    return add_step(stream, [to, staged = std::vector(first, first + bytes)] {
-      std::memcpy(to, staged.data(), staged.size());
-    });
-  }
+  // A driver may read an ordinary source at once, but promises no such thing.
+  if (allocation_of(from) == nullptr) forbid_capture();
   add_step(stream, [=] { std::memcpy(to, from, bytes); });
   if (allocation_of(to) != nullptr) return cudaSuccess;
   counts.bytes_to_host += static_cast<int64_t>(bytes);
@@ -321,6 +317,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int /*mode*/) {
   const auto held = lock();
   capturing = true;
+  counts.captures += 1;
   stream->queue = std::make_shared<Queue>();
   stream->queue->graph = new CUgraph_st{{stream->queue}};
   return cudaSuccess;

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <vector>
 
 struct dim3 {  // NOLINT(readability-identifier-naming): CUDA's name.
@@ -29,7 +30,9 @@ struct Card {
 
 struct Counts {
   int64_t launches = 0;  // By the host, so not those in a replayed graph.
+  std::set<const void*> kernels;
   int64_t cluster_launches = 0;
+  int64_t captures = 0;
   int64_t replays = 0;
   int64_t bytes_to_host = 0;
   int64_t bytes_fetched = 0;  // By asynchronous copies.

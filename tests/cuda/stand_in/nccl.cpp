@@ -21,6 +21,7 @@ struct NcclComm {
   std::filesystem::path folder;
   std::deque<std::function<void()>> steps = {};  // Graphs keep their addresses.
   std::vector<int> pipes = {};                   // [from][to]
+  void* buffers = nullptr;                       // Taken at the first call, as NCCL's are.
 
   void send(const void* from, size_t floats, int peer) const {
     const auto bytes = static_cast<ssize_t>(4 * floats);
@@ -50,6 +51,7 @@ struct NcclComm {
   }
 
   int enqueue(cudaStream_t stream, std::function<void()> step) {
+    if (buffers == nullptr) cudaMalloc(&buffers, 1 << 20);
     const auto run = [](void* erased) { (*static_cast<std::function<void()>*>(erased))(); };
     return cudaLaunchHostFunc(stream, run, &steps.emplace_back(std::move(step)));
   }
@@ -77,6 +79,7 @@ int comm_init_rank(Nccl::Comm* comm, int ranks, Nccl::Id id, int rank) {
 int comm_abort(Nccl::Comm comm) {
   for (const int pipe : comm->pipes) close(pipe);
   if (comm->rank == 0) std::filesystem::remove_all(comm->folder);
+  if (comm->buffers != nullptr) cudaFreeAsync(comm->buffers, nullptr);
   delete comm;
   return Nccl::kSuccess;
 }

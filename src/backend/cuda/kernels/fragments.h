@@ -155,47 +155,48 @@ struct FloatFragments : PairedRows {
   }
 
   struct Panel {
-    float values[2][4];  // [row][column]
+    float2 columns[4];
   };
-  using Input = Panel;
+
+  struct Input {
+    float4 rows[2];
+  };
 
   __device__ static Panel panel(const Weights& weights, const std::byte* step, int, int slice) {
     const MatrixLayout layout{.format = kFormat, .scale_group = weights.layout.scale_group};
     Panel loaded;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const DecodedWeight weight = decode_weight(layout, step, panel_row(i % 2), 4 * slice + i / 2);
-      loaded.values[i % 2][i / 2] = kFp8 ? weight.code * weight.scale : weight.code;
+    for (int c = 0; c < 4; ++c) {
+      const int column = 4 * slice + c;
+      if constexpr (kFormat == WeightFormat::kF32) {
+        loaded.columns[c] = as<float2>(step + (column * kPanelRows + panel_row(0)) * 4);
+      } else {
+        const DecodedWeight first = decode_weight(layout, step, panel_row(0), column);
+        const DecodedWeight second = decode_weight(layout, step, panel_row(1), column);
+        loaded.columns[c] = {first.code * first.scale, second.code * second.scale};
+      }
     }
     return loaded;
+  }
+
+  __device__ static float4 four_inputs(const std::byte* slice) {
+    if (!kFp8) return as<float4>(slice);
+    const auto [low, high] = as<uint2>(slice);
+    return {from_bf16(low), from_bf16(low >> 16), from_bf16(high), from_bf16(high >> 16)};
   }
 
   __device__ static Input input(const std::byte* slice, int stride) {
-    Input loaded;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const std::byte* own = slice + (lane() % 4 * 2 + row) * stride;
-      float4 four;
-      if constexpr (kFp8) {
-        const auto [low, high] = as<uint2>(own);
-        four = {from_bf16(low), from_bf16(low >> 16), from_bf16(high), from_bf16(high >> 16)};
-      } else {
-        four = as<float4>(own);
-      }
-      float* values = loaded.values[row];
-      values[0] = four.x;
-      values[1] = four.y;
-      values[2] = four.z;
-      values[3] = four.w;
-    }
-    return loaded;
+    const std::byte* own = slice + lane() % 4 * 2 * stride;
+    return {{four_inputs(own), four_inputs(own + stride)}};
   }
 
   __device__ static void add(float (&sums)[4], const Panel& a, const Input& b) {
+    const auto& [w0, w1, w2, w3] = a.columns;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-#pragma unroll
-      for (int c = 0; c < 4; ++c) sums[i] = fmaf(a.values[i / 2][c], b.values[i % 2][c], sums[i]);
+    for (int i = 0; i < 2; ++i) {
+      const float4 x = b.rows[i];
+      sums[i] = fmaf(w3.x, x.w, fmaf(w2.x, x.z, fmaf(w1.x, x.y, fmaf(w0.x, x.x, sums[i]))));
+      sums[2 + i] = fmaf(w3.y, x.w, fmaf(w2.y, x.z, fmaf(w1.y, x.y, fmaf(w0.y, x.x, sums[2 + i]))));
     }
   }
 };
