@@ -4,7 +4,9 @@ set(kernels
   backend/cuda/kernels/attention.cu
   backend/cuda/kernels/caches.cu
   backend/cuda/kernels/ceilings.cu
+  backend/cuda/kernels/compressor.cu
   backend/cuda/kernels/embed.cu
+  backend/cuda/kernels/hyper_connections.cu
   backend/cuda/kernels/indexer.cu
   backend/cuda/kernels/inputs.cu
   backend/cuda/kernels/integer_product.cu

@@ -38,7 +38,7 @@ struct DecodeOptions {
   std::optional<Array> indices = {};
   std::optional<Array> attn_sink = {};
   std::optional<Array> topk_length = {};
-  /// DeepSeek V4's second cache, whose listed slots join the same softmax. Only on a CPU.
+  /// DeepSeek V4's second cache, whose listed slots join the same softmax.
   std::optional<Array> extra_k_cache = {};
   std::optional<Array> extra_indices_in_kvcache = {};
   std::optional<Array> extra_topk_length = {};

@@ -91,7 +91,7 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """MLA over a paged cache: all of each sequence, or with `indices` the slots that it lists.
 
-    DeepSeek V4 lists more slots in `extra_k_cache`, which share the softmax. That needs a CPU.
+    DeepSeek V4 lists more slots in `extra_k_cache`, which share the softmax.
 
     Returns out [batch, s_q, h_q, 512], and lse [batch, h_q, s_q] as a natural logarithm.
     """

@@ -131,12 +131,15 @@ void add_product_operations(std::vector<Operation>& operations) {
     // The number of rows picks the path.
     for (int rows = 1; rows <= 130; ++rows) products.push_back(linear({format, 1, 24, 64}, rows));
     products.push_back(linear({format, 1, 24, 330}, 17));  // More than one chunk of columns.
+    std::vector<size_t> tiny_blocks;
     for (const int rows : {1, 2, 7, 70}) {
       products.push_back(linear({format, 1, 203, 1376}, rows));
       products.push_back(linear({format, 1, 1100, 45}, rows));
       products.push_back(linear({format, 5, 40, 192, format == kFp8 ? 64 : kMaxScaleGroup}, rows));
       products.push_back(linear({format, 1, 32, 256}, rows, 1e6));  // Sums far past FP16's range.
-      if (format == kFp8) products.push_back(linear({format, 2, 20, 37, rows == 2 ? 1 : 8}, rows));
+      if (format != kFp8) continue;
+      tiny_blocks.push_back(products.size());
+      products.push_back(linear({format, 2, 20, 37, rows == 2 ? 1 : 8}, rows));
     }
     operations.push_back({concat("linear ", name_of(format)),
                           kRounding,
@@ -145,8 +148,9 @@ void add_product_operations(std::vector<Operation>& operations) {
                           {0, 1, 2, 3, 19, 130}});
     const bool narrow = format != kF16 && format != kF32;
     if (narrow) operations.back().whole_bf16_tolerance = kBf16Result;
+    operations.back().quick_gpu_cases = tiny_blocks;
     // Enough heads to fill a large GPU with its widest tiles.
-    operations.back().quick_gpu_cases = {operations.back().cases.size()};
+    operations.back().quick_gpu_cases.push_back(operations.back().cases.size());
     operations.back().cases.push_back(linear({format, 100, 20, 32}, 40));
 
     const double tolerance = is_integer(format) ? kRequantized : kRounding;

@@ -15,13 +15,6 @@ constexpr int kKeyWidth = 576;
 constexpr int kFp8RowBytes = 656;
 constexpr int kGatheredPerThread = 1024;  // V4's records: 1 MiB, about a core's L2.
 
-// The slots of a cache that each query attends to.
-struct SlotList {
-  Argument cache;
-  Argument indices;                 // [batch, s_q, topk]
-  std::optional<Argument> lengths;  // [batch]
-};
-
 void check_queries(const Argument& q, const char* value_name, int value_width) {
   require(q.size(2) >= 1 && q.size(2) <= kMaxHeads, "q must have 1 to ", kMaxHeads, " heads, not ",
           q.size(2));
@@ -107,13 +100,14 @@ MlaCall sparse_call(const Argument& q, const Argument& records, float scale, con
           sink_of(options.attn_sink, q.size(2))};
 }
 
-std::optional<SlotList> extra_list(const MlaCall& call, bool v4, const DecodeOptions& options) {
+std::optional<SlotList> extra_list(const MlaCall& call, const DecodeOptions& options) {
   if (!options.extra_k_cache) {
     require(!options.extra_indices_in_kvcache, "extra_indices_in_kvcache needs extra_k_cache");
     require(!options.extra_topk_length, "extra_topk_length needs extra_k_cache");
     return std::nullopt;
   }
-  require(v4, "extra_k_cache goes only with DeepSeek V4's form: indices, is_fp8_kvcache and q ",
+  require(call.v4,
+          "extra_k_cache goes only with DeepSeek V4's form: indices, is_fp8_kvcache and q ",
           kValueWidth, " wide");
   require(options.extra_indices_in_kvcache.has_value(),
           "extra_k_cache needs extra_indices_in_kvcache");
@@ -172,8 +166,8 @@ KeySource read_slots(Operators::Impl& state, const MlaCall& call) {
 }
 
 // One softmax spans both of V4's caches, so a row's records are gathered into one.
-KeySource gather_slots(Operators::Impl& state, const MlaCall& call,
-                       const std::optional<SlotList>& extra) {
+KeySource gather_slots(Operators::Impl& state, const MlaCall& call) {
+  const std::optional<SlotList>& extra = call.extra;
   std::vector<SlotList> lists{{call.records, call.table, call.lengths}};
   if (extra) lists.push_back(*extra);
   const auto records = std::make_shared<V4Records>();
@@ -203,18 +197,16 @@ DecodeResult Operators::flash_mla_with_kvcache(const Array& q, const Array& k_ca
   const int rows = queries.size(1);
   const int heads = queries.size(2);
   const int width = queries.size(3);
-  const bool v4 = options.is_fp8_kvcache && width == kValueWidth;
   const Argument records = cache_of(k_cache, queries, options);
   require(records.size(2) > 0 && heads % records.size(2) == 0, "k_cache has ", records.size(2),
           " heads, which doesn't divide the ", heads, " of q");
 
   const float scale = options.softmax_scale.value_or(1 / std::sqrt(static_cast<float>(width)));
-  const MlaCall call =
-      options.indices ? sparse_call(queries, records, scale, *options.indices, options)
-                      : dense_call(queries, records, scale, block_table, cache_seqlens, options);
-  const std::optional<SlotList> extra = extra_list(call, v4, options);
-  require(!v4 || !impl_->gpu, "DeepSeek V4's ", extra ? "k_cache and extra_k_cache" : "k_cache",
-          ", of ", kV4TokenBytes, " bytes for each token, can be read only on a CPU, not on cuda");
+  MlaCall call = options.indices
+                     ? sparse_call(queries, records, scale, *options.indices, options)
+                     : dense_call(queries, records, scale, block_table, cache_seqlens, options);
+  call.v4 = options.is_fp8_kvcache && width == kValueWidth;
+  call.extra = extra_list(call, options);
   DecodeResult result{impl_->make_result(q.dtype, {queries.size(0), rows, heads, kValueWidth}),
                       impl_->make_result(kFloat32, {queries.size(0), heads, rows})};
   if (impl_->gpu) {
@@ -224,7 +216,7 @@ DecodeResult Operators::flash_mla_with_kvcache(const Array& q, const Array& k_ca
   const auto report = [&](int64_t row, int head, float, float log_sum) {
     static_cast<float*>(result.lse.data)[(row / rows * heads + head) * rows + row % rows] = log_sum;
   };
-  const KeySource source = v4            ? gather_slots(*impl_, call, extra)
+  const KeySource source = call.v4       ? gather_slots(*impl_, call)
                            : call.sparse ? read_slots(*impl_, call)
                                          : read_pages(call);
   attend(*impl_, call, source, report, result.out);

@@ -114,6 +114,24 @@ Operand dense(void* data, DType dtype, int heads, int width) {
   return {data, element_of(dtype), width, int64_t{heads} * width, width};
 }
 
+cuda::Pages pages_in(const Argument& records, bool v4) {
+  require_aligned(
+      records.name(), 16, records.at(),
+      {records.stride_used(0), v4 ? 0 : records.stride_used(1), records.stride_used(2)});
+  const cuda::Pages pages{records.at(),
+                          records.size(1) > 0 ? records.size(0) : 0,
+                          std::max(records.size(1), 1),
+                          records.byte_stride(0),
+                          records.byte_stride(1),
+                          records.byte_stride(2)};
+  return v4 ? cuda::Records::of_flash_mla_v4(pages).pages : pages;
+}
+
+cuda::Records records_in(const MlaCall& call, const cuda::Pages& pages) {
+  if (call.v4) return cuda::Records::of_flash_mla_v4(pages);
+  return {call.spec, RecordLayout(call.spec), pages};
+}
+
 class CudaOperators final : public Gpu {
  public:
   explicit CudaOperators(int ordinal) : device_(ordinal) {}
@@ -133,38 +151,49 @@ class CudaOperators final : public Gpu {
     const int heads = q.size(2);
     const int rows_each = by_row ? 1 : q.size(1);
     checked_product("q", count, heads);
-    require_aligned(records.name(), 16, records.at(),
-                    {records.stride_used(0), records.stride_used(1), records.stride_used(2)});
+    const cuda::Pages pages = pages_in(records, call.v4);
     const int most_keys =
         call.sparse ? call.table.size(2) : PageTables(call.table, 0, records.size(1)).most_tokens();
     if (!call.sparse) checked_product("block_table", q.size(0), call.table.size(1));
     if (count == 0) return;
 
-    Workspace work(*this, count, cuda::attention_scratch_bytes(device_, count));
-    make_rows(stream(),
-              {nullptr, contents<int32_t>(call.lengths), nullptr, false, false, false, call.causal,
-               most_keys, count / rows_each, rows_each, call.sparse ? 0 : call.table.size(1)},
-              count, work.rows);
-    auto* table = contents<int32_t>(call.table);
-    const cuda::Pages pages{records.at(),
-                            records.size(1) > 0 ? records.size(0) : 0,
-                            std::max(records.size(1), 1),
-                            records.byte_stride(0),
-                            records.byte_stride(1),
-                            records.byte_stride(2)};
-    cuda::attend(
-        stream(), work.scratch,
-        {{call.spec, RecordLayout(call.spec), pages},
-         {work.rows, count, rows_each, call.sparse ? nullptr : table},
-         heads,
-         dense(contents<void>(q), q.dtype(), heads, q.size(3)),
-         {},
-         dense(out.data, q.dtype(), heads, call.spec.first_width),
-         call.scale,
-         call.sparse ? IndexTensor::contiguous(table, count, most_keys) : IndexTensor(),
-         contents<float>(call.sink),
-         {largest != nullptr ? static_cast<float*>(largest->data) : nullptr,
-          static_cast<float*>(log_sums.data), rows_each, int64_t{heads} * rows_each, rows_each}});
+    Workspace work(*this, 2 * count, cuda::attention_scratch_bytes(device_, count));
+    const auto rows_in = [&](Row* rows, const std::optional<Argument>& lengths, int most) {
+      make_rows(stream(),
+                {nullptr, contents<int32_t>(lengths), nullptr, false, false, false, call.causal,
+                 most, count / rows_each, rows_each, call.sparse ? 0 : call.table.size(1)},
+                count, rows);
+      return cuda::Rows{rows, count, rows_each,
+                        call.sparse ? nullptr : contents<int32_t>(call.table)};
+    };
+    const auto listed = [&](const Argument& indices) {
+      return IndexTensor::contiguous(contents<int32_t>(indices), count, indices.size(2));
+    };
+    const cuda::Records cache = records_in(call, pages);
+    const cuda::Rows rows = rows_in(work.rows, call.lengths, most_keys);
+    const IndexTensor selection = call.sparse ? listed(call.table) : IndexTensor();
+    cuda::Attention attention{
+        cache,
+        rows,
+        heads,
+        dense(contents<void>(q), q.dtype(), heads, q.size(3)),
+        {},
+        dense(out.data, q.dtype(), heads, call.spec.first_width),
+        call.scale,
+        selection,
+        contents<float>(call.sink),
+        {largest != nullptr ? static_cast<float*>(largest->data) : nullptr,
+         static_cast<float*>(log_sums.data), rows_each, int64_t{heads} * rows_each, rows_each}};
+    if (call.extra) {
+      // The window's tiles are all taken, however few keys it has. So the first list, which is
+      // short, goes there.
+      const SlotList& extra = *call.extra;
+      attention.window = {pages, rows, most_keys, selection};
+      attention.cache.pages = pages_in(extra.cache, true);
+      attention.rows = rows_in(work.rows + count, extra.lengths, extra.indices.size(2));
+      attention.selection = listed(extra.indices);
+    }
+    cuda::attend(stream(), work.scratch, attention);
   }
 
   void score(const IndexerCall& call, bool clean, bool packed, const Array& logits) override {

@@ -7,6 +7,13 @@
 
 namespace abyssal::ops {
 
+// The slots of a cache that each query attends to.
+struct SlotList {
+  Argument cache;
+  Argument indices;                 // [batch, s_q, topk]
+  std::optional<Argument> lengths;  // [batch]
+};
+
 struct MlaCall {
   Argument q;        // [batch, rows, heads, width]
   Argument records;  // [pages, page size, groups, bytes or width]
@@ -19,6 +26,8 @@ struct MlaCall {
   std::optional<Argument> lengths;
   bool causal = false;
   std::optional<Argument> sink = {};
+  bool v4 = false;  // The records are those of v4_records.h, and there may be more of them.
+  std::optional<SlotList> extra = {};
 };
 
 // Which keys a row of the indexer scores.

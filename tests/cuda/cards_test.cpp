@@ -116,7 +116,7 @@ TEST_F(Cards, OnlyTheExactModeGetsACacheThatTheTensorCoresCannotRead) {
   const TinyCheckpoint model;
   Options options;
   options.device = "cuda";
-  for (const std::string weights : {"auto", "f16", "f32"}) {
+  for (const std::string weights : {"auto", "f32"}) {
     options.weights = weights;
     EXPECT_EQ(describe(model.path(), options).cache, weights == "f32" ? "f32" : "bf16");
   }

@@ -4,6 +4,8 @@
 
 #include "backend/cuda/expansion.h"
 #include "backend/cuda/gpu.h"
+#include "backend/cuda/kernels/compressor.h"
+#include "backend/cuda/kernels/hyper_connections.h"
 #include "backend/cuda/kernels/indexer.h"
 #include "backend/cuda/kernels/routing.h"
 #include "backend/cuda/kernels/rows.h"
@@ -30,7 +32,8 @@ CudaBackend::CudaBackend(int ordinal, bool graphs) : card_(ordinal), uses_graphs
   using namespace optional_operation;
   declare({.name = concat("cuda sm", card_.capability),
            .multiplies = [](WeightFormat) { return true; },
-           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample, kClampedSwiglu},
+           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample, kCompress,
+                          kStreams, kRouteByToken, kClampedSwiglu},
            .rounding = {.products = true, .attention = true},
            .offloads = true});
 }
@@ -99,24 +102,25 @@ std::unique_ptr<Buffer> CudaBackend::list_experts(std::span<const Mlp> experts) 
 }
 
 std::unique_ptr<KvCache> CudaBackend::make_cache(const RecordSpec& spec, int pages) {
-  const Memory memory = allocate_on(card_, record_bytes(spec) * kPageTokens * pages);
+  batch_.serve(spec);
+  const Memory memory = allocate_on(card_, record_bytes(spec) * spec.page_records() * pages);
   if (is_index(spec))
     return std::make_unique<DeviceCache<IndexKeys>>(spec, IndexKeys::own(spec, pages, memory.get()),
                                                     memory);
   return std::make_unique<DeviceCache<Records>>(
-      spec, Records::own(spec, pages, kPageTokens, memory.get()), memory);
+      spec, Records::own(spec, pages, spec.page_records(), memory.get()), memory);
 }
 
 int64_t CudaBackend::record_bytes(const RecordSpec& spec) const {
   const Pages pages = is_index(spec) ? IndexKeys::own(spec, 0, nullptr).codes
                                      : Records::own(spec, 0, kPageTokens, nullptr).pages;
-  return pages.page_stride / kPageTokens;
+  return pages.page_stride / pages.tokens;
 }
 
 int64_t CudaBackend::scratch_bytes(const Limits& limits) const {
   const int64_t linear =
       limits.rows * Inputs::most_bytes(limits.input_width) + 4 * split_floats(card_);
-  return std::max({linear + Scratch::kSlack, mlp_scratch_bytes(limits),
+  return std::max({linear + Scratch::kSlack, mlp_scratch_bytes(limits), mix_scratch_bytes(limits),
                    attention_scratch_bytes(card_, limits.rows) + expansion_scratch_bytes(limits),
                    limits.indexed ? selection_scratch_bytes(limits.rows, limits.context) : 0});
 }
@@ -204,18 +208,24 @@ void CudaBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
 }
 
 void CudaBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) {
-  cuda::route(stream_, logits, bias, spec, batch_.live_rows(), out.experts, out.weights);
+  cuda::route(stream_, {spec, logits, out.experts, out.weights, bias}, batch_.live_rows());
+}
+
+void CudaBackend::route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens,
+                                 const RouterSpec& spec, const Routing& out) {
+  cuda::route(stream_, {spec, logits, out.experts, out.weights, {}, table, tokens},
+              batch_.live_rows());
 }
 
 void CudaBackend::write_cache(KvCache& cache, Tensor first, Tensor second) {
-  write_records(stream_, batch_.all_rows(), first, second, records_of(cache));
+  write_records(stream_, batch_.all_rows(cache.spec()), first, second, records_of(cache));
 }
 
 Attention CudaBackend::attention_of(const KvCache& cache, SegmentRange range,
                                     const Queries& queries, Tensor out) const {
   const int first = batch_.first_row(range);
   Attention attention{records_of(cache),
-                      batch_.rows(range),
+                      batch_.rows(range, cache.spec()),
                       out.heads,
                       Operand::of(queries.first).from(first),
                       Operand::of(queries.second).from(first),
@@ -244,17 +254,47 @@ void CudaBackend::attend_expanded(const KvCache& cache, SegmentRange range, cons
 }
 
 void CudaBackend::write_index_keys(KvCache& cache, Tensor keys) {
-  cuda::write_index_keys(stream_, batch_.all_rows(), keys, index_keys_of(cache));
+  cuda::write_index_keys(stream_, batch_.all_rows(cache.spec()), keys, index_keys_of(cache));
 }
 
 void CudaBackend::select(const KvCache& cache, SegmentRange range, Tensor queries,
                          Tensor head_weights, IndexTensor out) {
   const int first = batch_.first_row(range);
-  const Rows rows = batch_.rows(range);
+  const Rows rows = batch_.rows(range, cache.spec());
   select_keys(stream_, scratch(),
               {index_keys_of(cache), rows, queries.heads, Operand::of(queries).from(first),
                Operand::of(head_weights).from(first)},
               limits_.context, {out.slice_rows(first, rows.count)});
+}
+
+void CudaBackend::compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) {
+  cuda::compress(stream_, records_of(cache), batch_.all_rows(cache.spec()), inputs, bias, out);
+}
+
+void CudaBackend::attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
+                                  const Queries& queries, Tensor out) {
+  Attention attention = attention_of(entries != nullptr ? *entries : window, range, queries, out);
+  attention.window = {records_of(window).pages, batch_.rows(range, window.spec()),
+                      window.spec().window};
+  attention.sinks = queries.sinks.data;
+  if (entries == nullptr) {
+    attention.cache.pages = {};
+    attention.rows = batch_.rows(range);
+  }
+  cuda::attend(stream_, scratch(), attention);
+}
+
+void CudaBackend::weigh_streams(Tensor streams, const StreamWeights& weights,
+                                const StreamSpec& spec, Tensor mix) {
+  cuda::weigh_streams(stream_, scratch(), streams, weights, spec, mix);
+}
+
+void CudaBackend::read_streams(Tensor streams, Tensor mix, Tensor out) {
+  cuda::read_streams(stream_, streams, mix, out);
+}
+
+void CudaBackend::write_streams(Tensor branch, Tensor mix, Tensor streams) {
+  cuda::write_streams(stream_, branch, mix, streams);
 }
 
 void CudaBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {

@@ -51,6 +51,15 @@ class CudaBackend : public Backend {
   void write_index_keys(KvCache& cache, Tensor keys) override;
   void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
               IndexTensor out) override;
+  void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override;
+  void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
+                       const Queries& queries, Tensor out) override;
+  void weigh_streams(Tensor streams, const StreamWeights& weights, const StreamSpec& spec,
+                     Tensor mix) override;
+  void read_streams(Tensor streams, Tensor mix, Tensor out) override;
+  void write_streams(Tensor branch, Tensor mix, Tensor streams) override;
+  void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
+                      const Routing& out) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& work) override;
   void finish_experts(const ExpertWork& work, Tensor out) override;

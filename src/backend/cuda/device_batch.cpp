@@ -11,11 +11,24 @@ namespace {
 constexpr int64_t kRowWords = sizeof(Row) / sizeof(int32_t);
 constexpr int kMostReplayedRows = 256;  // Beyond, launches cost little beside the work.
 
+// The scheduler keeps a sequence's segments together.
+bool continues(const Segment& earlier, const Segment& later) {
+  return earlier.sliding_pages.data() == later.sliding_pages.data() &&
+         earlier.length() == later.cached;
+}
+
 }  // namespace
 
 void DeviceBatch::reserve(int rows) {
   most_rows_ = rows;
-  table_room_ = -1;
+  room_ = 0;
+}
+
+void DeviceBatch::serve(const RecordSpec& spec) {
+  const Sight sight{spec.ratio, spec.window};
+  if (std::ranges::count(sights_, sight) > 0) return;
+  sights_.push_back(sight);
+  room_ = 0;
 }
 
 // Products take rows 8 at a time.
@@ -26,29 +39,64 @@ int DeviceBatch::padded_size() const {
   return std::min(size, most_rows_);
 }
 
+int64_t DeviceBatch::place_of(int64_t sight, int row) const {
+  return 1 + (sight * padded_size() + row) * kRowWords;
+}
+
+void DeviceBatch::put_segment(size_t index) {
+  const std::vector<Segment>& segments = batch_->segments;
+  const Segment& segment = segments[index];
+  const auto put_table = [&](std::span<const PageId> pages) {
+    const auto table = static_cast<int32_t>(std::ssize(words_) - place_of(std::ssize(sights_)));
+    const size_t most = ceil_div(segment.length(), kPageTokens);  // Pages may be longer.
+    std::ranges::copy(pages.first(std::min(most, pages.size())), std::back_inserter(words_));
+    return table;
+  };
+  const int32_t table = put_table(segment.pages);
+  const int32_t sliding_table = put_table(segment.sliding_pages);
+
+  // A compressor takes all of a sequence's rows at once, so in a window they count as one run.
+  size_t first = index;
+  size_t last = index;
+  while (first > 0 && continues(segments[first - 1], segments[first])) --first;
+  while (last + 1 < segments.size() && continues(segments[last], segments[last + 1])) ++last;
+
+  for (int sight = 0; const auto [ratio, window] : sights_) {
+    const bool slides = window > 0;
+    const int begin = segments[slides ? first : index].cached;
+    const int end = segments[slides ? last : index].length();
+    for (int position = segment.cached; position < segment.length(); ++position) {
+      const int keys = (position + 1) / ratio;
+      const Row row{keys,
+                    slides ? std::max(keys - window, 0) : 0,
+                    slides ? sliding_table : table,
+                    position - begin,
+                    end - position,
+                    (position + 1) % ratio == 0 ? 1 : 0};
+      std::memcpy(&words_[place_of(sight, segment.first_row + position - segment.cached)], &row,
+                  sizeof row);
+    }
+    ++sight;
+  }
+}
+
 bool DeviceBatch::upload(const Batch& batch) {
   require(batch.rows() <= most_rows_, "internal error: a batch is over the GPU's capacity");
   batch_ = &batch;
   padded_ = false;
-  const int64_t tables_at = 1 + most_rows_ * kRowWords;
+  const int64_t tables_at = place_of(std::ssize(sights_));
   words_.resize(tables_at);
   words_[0] = batch.rows();
-  const auto put = [&](int row, const Row& value) {
-    std::memcpy(&words_[1 + row * kRowWords], &value, sizeof value);
-  };
-  for (const Segment& segment : batch.segments) {
-    const auto table = static_cast<int32_t>(std::ssize(words_) - tables_at);
-    const auto used = segment.pages.first(ceil_div(segment.length(), kPageTokens));
-    words_.insert(words_.end(), used.begin(), used.end());
-    for (int i = 0; i < segment.rows; ++i)
-      put(segment.first_row + i, {segment.cached + i + 1, 0, table, i, segment.rows - i});
-  }
-  for (int row = batch.rows(); row < padded_size(); ++row) put(row, {});
+  const Row padding;
+  for (int64_t at = 1; at < tables_at; at += kRowWords)
+    std::memcpy(&words_[at], &padding, sizeof padding);
+  for (size_t index = 0; index < batch.segments.size(); ++index) put_segment(index);
 
-  const bool moves = std::ssize(words_) - tables_at > table_room_;
+  const bool moves = std::ssize(words_) > room_;
   if (moves) {
-    table_room_ = std::max<int64_t>(4 * (std::ssize(words_) - tables_at), 1 << 12);
-    memory_ = allocate_on(device_, (tables_at + table_room_) * 4);
+    room_ = std::ssize(sights_) * most_rows_ * kRowWords +
+            std::max<int64_t>(4 * (std::ssize(words_) - tables_at), 1 << 12);
+    memory_ = allocate_on(device_, room_ * 4);
   }
   uploader_.upload(std::as_bytes(std::span(words_)), memory_.get());
   return moves;
@@ -59,15 +107,17 @@ int DeviceBatch::pad() {
   return padded_ ? padded_size() : 0;
 }
 
-Rows DeviceBatch::rows(SegmentRange range) const {
+Rows DeviceBatch::rows(SegmentRange range, const RecordSpec& spec) const {
   if (range.count == 0) return {};
   const std::span segments = std::span(batch_->segments).subspan(range.first, range.count);
   int end = segments.back().first_row + segments.back().rows;
   if (padded_ && end == batch_->rows()) end = padded_size();
-  const auto* all = reinterpret_cast<const Row*>(memory_.get() + sizeof(int32_t));
-  return {all + first_row(range), end - first_row(range),
-          std::ranges::max(segments, {}, &Segment::rows).rows,
-          reinterpret_cast<const int32_t*>(all + most_rows_)};
+  const int64_t sight =
+      std::ranges::find(sights_, Sight{spec.ratio, spec.window}) - sights_.begin();
+  const auto* words = reinterpret_cast<const int32_t*>(memory_.get());
+  return {reinterpret_cast<const Row*>(words + place_of(sight, first_row(range))),
+          end - first_row(range), std::ranges::max(segments, {}, &Segment::rows).rows,
+          words + place_of(std::ssize(sights_))};
 }
 
 const int32_t* DeviceBatch::live_rows() const {

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import abyssal
+import checkpoints
 import commands
 import disk_models
 import engines
@@ -15,32 +16,52 @@ import golden
 import jobs
 import servers
 from abyssal import _core
-from variants import DSPARK_VARIANTS, V4_VARIANTS, V41_VARIANTS, VARIANTS
+from variants import VARIANTS
 
 SUM = "What is 418 + 267?"
-REFUSED = (*V4_VARIANTS, *V41_VARIANTS, *DSPARK_VARIANTS)
 
 
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in REFUSED])
+@pytest.mark.parametrize("name", VARIANTS)
 def test_exact_mode_matches_transformers(checkpoint, name):
     """The last chunks are absorbed, and the others expanded."""
     llm = engines.exact(checkpoint(name), device="cuda", prefill_chunk=45)
     assert golden.load(name).errors(llm).max() < golden.EXACT
 
 
-def test_v4_is_refused_by_name(checkpoint):
-    message = engines.refusal(engines.exact, checkpoint("deepseek-v4"), device="cuda")
-    assert "cuda" in message
-    assert "deepseek_v4" in message
-
-
 @pytest.mark.parametrize("experts", ["gpu", "cpu"])
-@pytest.mark.parametrize("name", ["deepseek-v3.2-fp8", "glm-5.2"])
+@pytest.mark.parametrize("name", ["deepseek-v3.2-fp8", "glm-5.2", "deepseek-v4"])
 def test_replayed_steps_with_drafts_repeat_transformers(checkpoint, name, experts):
     tokens = golden.load(name).tokens
     llm = engines.exact(checkpoint(name), device="cuda", experts=experts, draft_tokens=2)
     [completion] = llm.generate([tokens[: -golden.GENERATED]], golden.GENERATED, ignore_eos=True)
     assert completion.token_ids == tokens[-golden.GENERATED :]
+
+
+def test_v4s_steps_follow_the_cpus_eagerly_and_replayed(tmp_path):
+    """Three rows are padded to four, while groups of 4 and 128 and a page end."""
+    few = {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "hc_sinkhorn_iters": 2}
+    model = checkpoints.build("deepseek-v4", num_hash_layers=1, **few)
+    folder, tokens = model.write(tmp_path), golden.load("deepseek-v4").tokens
+
+    def logprobs_of(**options):
+        llm = engines.exact(folder, draft_tokens=0, prefill_chunk=100, **options)
+        prompts = [tokens[:252], tokens[:2], [7]]
+        replies = llm.generate(prompts, 9, ignore_eos=True, logprobs=model.config["vocab_size"])
+        return np.concatenate([engines.logprob_table(reply) for reply in replies])
+
+    expected = logprobs_of()
+    for graphs in (False, True):
+        actual = logprobs_of(device="cuda", graphs=graphs)
+        assert golden.relative_errors(actual, expected).max() < golden.EXACT
+
+
+def test_a_low_bit_v4_file_generates_with_no_other_flag(tmp_path):
+    model = gguf_files.build("deepseek-v4", **gguf_files.WIDE_V4).quantize(gguf_files.low_bit_v4)
+    path = model.write(tmp_path / "model.gguf")
+    gpu, cpu = abyssal.LLM(path, device="cuda"), engines.load(path)
+    errors = golden.relative_errors(gpu.logits(range(9)), cpu.logits(range(9)))
+    assert errors.max() < 0.05
+    assert len(gpu.generate([range(5)], 4, ignore_eos=True)[0].token_ids) == 4
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "glm-5.2"])
@@ -80,12 +101,10 @@ def test_a_dynamic_two_bit_mix_generates_with_no_other_flag(tmp_path):
     model = gguf_files.build("deepseek-v3", **gguf_files.WIDE_MLA)
     model.quantize(lambda name: next((by_name[key] for key in by_name if key in name), kinds.Q4_K))
     path = model.write(tmp_path / "model.gguf")
-    flags = ("generate", path, "-p", "a", "--max-tokens", 2)
-    assert commands.json_of(*flags, "--device", "cuda")["token_ids"]
-
     expected, on_cpu = engines.exact(path).logits(range(9)), engines.load(path)._engine.info.memory
     for experts in ("auto", "cpu"):
-        llm = engines.load(path, device="cuda", experts=experts, max_context=64)
+        llm = abyssal.LLM(path, device="cuda", experts=experts)
+        assert len(llm.generate([[5]], 3, ignore_eos=True)[0].token_ids) == 3
         memory = llm._engine.info.memory
         assert memory.weights + memory.host_weights == on_cpu.weights
         assert (memory.host_weights == 0) == (experts == "auto")

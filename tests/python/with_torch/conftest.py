@@ -48,3 +48,7 @@ if GPU:
             for name in OPERATORS:
                 monkeypatch.setattr(ops, name, through_a_gpu(getattr(ops, name)))
         return request.param
+
+    @pytest.fixture
+    def float_isa(isa):
+        return isa

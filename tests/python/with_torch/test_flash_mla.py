@@ -133,6 +133,14 @@ def test_sparse_decode(isa, size, h_q, s_q, page_size, topk, extras):
     )
 
 
+def test_fp16_queries_read_an_fp8_cache(isa):
+    rows, values = fp8_rows(random(1, 64, 1, 576).float())
+    q, indices = random(1, 1, 1, 4, 576, dtype=torch.float16), ints([[[3, 60, 17]]])
+    actual = decode(q, rows.view(1, 64, 1, 656), is_fp8_kvcache=True, indices=indices)
+    keys = values[indices.flatten()]
+    assert_decoded(actual, q, lambda *_: keys, 576**-0.5, absolute_bound(1e-3, 1, isa))
+
+
 def v4_selection(size, s_q, page_size, topk, lengths):
     """A cache with NaN in each unused slot, indices, lengths, and the keys of a query.
 
@@ -159,7 +167,6 @@ def v4_selection(size, s_q, page_size, topk, lengths):
     )
 
 
-@pytest.mark.usefixtures("float_isa")
 @SIZES
 @pytest.mark.parametrize(
     ("h_q", "s_q", "dtype", "with_sink", "first", "second"),  # (page size, topk, lengths)
@@ -171,7 +178,7 @@ def v4_selection(size, s_q, page_size, topk, lengths):
         (3, 20, torch.bfloat16, True, (1, 7, None), (53, 9, [9, 0, 4, 1])),
     ],
 )
-def test_v4_sparse_decode(size, h_q, s_q, dtype, with_sink, first, second):
+def test_v4_sparse_decode(float_isa, size, h_q, s_q, dtype, with_sink, first, second):
     q = random(size, 4, s_q, h_q, 512, dtype=dtype)
     sink = torch.cat([torch.tensor([math.inf, -math.inf]), 4 * torch.randn(h_q - 2)])
     keywords = {"is_fp8_kvcache": True, "attn_sink": sink if with_sink else None}
@@ -190,9 +197,11 @@ def test_v4_sparse_decode(size, h_q, s_q, dtype, with_sink, first, second):
     def all_keys_of(b, i):
         return torch.cat([source(b, i) for source in sources])
 
-    assert_decoded(actual, q, all_keys_of, 512**-0.5, 1e-3, keywords["attn_sink"])
+    bound = absolute_bound(1e-3, size, float_isa)
+    assert_decoded(actual, q, all_keys_of, 512**-0.5, bound, keywords["attn_sink"])
 
 
+@pytest.mark.usefixtures("float_isa")
 def test_v4_codes_and_scales_are_read_exactly():
     """A query with one key returns it. Token s has every code that is a number, under scale s."""
     scales = torch.arange(10, 247)
@@ -219,6 +228,7 @@ def v4_arguments():
     }
 
 
+@pytest.mark.usefixtures("float_isa")
 @pytest.mark.parametrize(("byte", "value"), [(0, 0x7F), (576 + 447, 0xFF), (2 * 576 + 14, 0xFF)])
 def test_a_v4_nan_code_or_scale_spoils_the_queries_that_see_it_and_no_other(byte, value):
     arguments = v4_arguments()
@@ -244,16 +254,13 @@ def test_v4_threads_and_batch_mates_change_no_bit():
     assert all(torch.equal(alone, other) for other in others)
 
 
-def test_v4_takes_an_empty_second_cache_on_a_cpu_and_is_refused_on_a_gpu(isa):
+@pytest.mark.usefixtures("isa")
+def test_v4_takes_an_empty_second_cache():
     both = v4_arguments()
     first = {name: value for name, value in both.items() if not name.startswith("extra")}
     both["extra_k_cache"] = both["extra_k_cache"][:0]
     both["extra_indices_in_kvcache"] = both["extra_indices_in_kvcache"][..., :0]
-    if isa == "cuda":
-        assert "V4's k_cache," in engines.refusal(decode, **first)
-        assert "V4's k_cache and extra_k_cache," in engines.refusal(decode, **both)
-    else:
-        assert torch.equal(decode(**both)[0], decode(**first)[0])
+    assert torch.equal(decode(**both)[0], decode(**first)[0])
 
 
 @pytest.mark.parametrize(

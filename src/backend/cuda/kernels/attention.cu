@@ -14,7 +14,7 @@ constexpr int kTeamQueries = 16;
 constexpr int kMaxWarps = 8;
 constexpr int kLeastWarps = 4;  // Those without queries still fetch.
 constexpr int kMaxWarpValues = 128;
-constexpr int kKeyRuns = kTileKeys / 8;
+constexpr int kKeyRuns = kAttendedKeys / 8;
 constexpr int kMaxWaves = 4;
 
 // The widest key, value and record that a kernel takes.
@@ -27,7 +27,7 @@ struct Shape {
   static constexpr int kTeam = ceil_div(kValue, kMaxWarpValues);
   static constexpr int kKeySteps = kKey / kTeam / 16;
   static constexpr int kValueRuns = kValue / kTeam / 8;
-  using Tiles = RecordTiles<kRecord>;
+  using Tiles = RecordTiles<kRecord, kHalf>;
 };
 
 struct AttentionParams {
@@ -101,7 +101,7 @@ class Warp {
     const float scale = params_.problem.scale * kLog2E;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int visible = min(max(keys_[half] - first_key, 0), kTileKeys);
+      const int visible = min(max(keys_[half] - first_key, 0), kAttendedKeys);
       const uint32_t seen =
           (present & static_cast<uint32_t>((uint64_t{1} << visible) - 1)) >> 2 * (lane() % 4);
       float largest = -INFINITY;
@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
       if (busy) own.score(tile, scores);
       if constexpr (Shape::kTeam > 1) add_across_team<Shape::kTeam>(scores, exchange, busy);
       if (!busy) continue;
-      own.weigh(scores, index * kTileKeys, present);
+      own.weigh(scores, index * kAttendedKeys, present);
       own.add_values(tile, scores);
     }
     if (busy) own.store(piece);
@@ -294,8 +294,9 @@ __global__ void attend_merge(const __grid_constant__ AttentionParams params) {
 template <typename Shape>
 bool fits(const Attention& problem) {
   const RecordSpec& spec = problem.cache.spec;
-  return spec.format != CacheFormat::kF32 && (spec.format == CacheFormat::kF16) == Shape::kHalf &&
-         spec.first_width % 8 == 0 && spec.second_width % 8 == 0 && problem.first.width % 2 == 0 &&
+  const bool half = spec.format == CacheFormat::kF16 || problem.first.element == Element::kF16;
+  return spec.format != CacheFormat::kF32 && half == Shape::kHalf && spec.first_width % 8 == 0 &&
+         spec.second_width % 8 == 0 && problem.first.width % 2 == 0 &&
          spec.key_width() <= Shape::kKey && spec.value_width() <= Shape::kValue &&
          spec.value_offset() + Shape::kValue <= Shape::kRecord;
 }
@@ -306,8 +307,8 @@ bool try_shape(const Stream& stream, Scratch scratch, const Attention& problem) 
   const int groups = problem.cache.spec.groups;
   const int heads = problem.heads / groups;
   const int most_queries = kMaxWarps / Shape::kTeam * kTeamQueries;
-  const bool sparse = problem.selection.width > 0;
-  const int widest = sparse ? 1 : problem.rows.widest;
+  const bool rows_share_keys = problem.selection.width == 0 && problem.window.width == 0;
+  const int widest = rows_share_keys ? problem.rows.widest : 1;
   const int span_rows = widest <= kMaxDecodeRows ? widest : std::max(most_queries / heads, 1);
   const int teams = ceil_div(std::min(span_rows * heads, most_queries), kTeamQueries);
   const int threads = std::max(teams * Shape::kTeam, kLeastWarps) * kLanes;
@@ -321,8 +322,8 @@ bool try_shape(const Stream& stream, Scratch scratch, const Attention& problem) 
   const int resident = resident_blocks(stream.device(), threads, shared_bytes);
   const int waves = resident % across * 8 > resident ? kMaxWaves : 1;
   const int parts = std::max(waves * resident / across, 1);
-  Plan plan{problem.rows, span_rows, sparse ? problem.selection.width : INT32_MAX, kTileKeys,
-            parts};
+  Plan plan{problem.rows,  span_rows, problem.most_cache_keys(),
+            kAttendedKeys, parts,     problem.window_keys()};
   plan.make(stream, scratch);
   const int64_t shared_queries = parts > 1 ? int64_t{2} * parts * across * block_queries : 0;
   const AttentionParams params{problem, plan, block_queries, blocks_per_group,
@@ -349,7 +350,7 @@ int64_t attention_scratch_bytes(const Card& device, int rows) {
 
 void attend(const Stream& stream, Scratch scratch, const Attention& attention) {
   if (attention.rows.count == 0) return;
-  // GQA twice, expanded MLA of DeepSeek and of GLM, and absorbed MLA in both types.
+  // GQA twice, expanded MLA of DeepSeek and of GLM, and absorbed MLA or V4 in both types.
   if (!try_shapes<Shape<64, 64, 128>, Shape<128, 128, 256>, Shape<192, 128, 320>,
                   Shape<256, 256, 512>, Shape<576, 512, 576>, Shape<576, 512, 576, true>>(
           stream, scratch, attention)) {

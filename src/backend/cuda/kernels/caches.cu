@@ -21,17 +21,34 @@ __device__ float encode(const ValueAt& value_at, int first, int end, Element ele
 }
 
 __device__ Slot own_slot(const Rows& rows, int row, const Pages& pages) {
-  return pages.find(rows.tables, rows.data[row].table, rows.data[row].keys - 1);
+  const Row own = rows.data[row];
+  return pages.find(rows.tables, own.table, own.writes != 0 ? own.keys - 1 : -1);
 }
 
 }  // namespace
 
 Records Records::own(const RecordSpec& spec, int pages, int page_tokens, std::byte* memory) {
-  const RecordLayout layout(spec);
+  RecordLayout layout(spec);
+  // Unlike a CPU, a GPU can't read a scale at any address.
+  const int gap = round_up(layout.scales_offset, 4) - layout.scales_offset;
+  for (int* later : {&layout.scales_offset, &layout.tail_offset, &layout.bytes}) *later += gap;
   const int64_t stride = round_up(layout.bytes, kAlignment);
   const int64_t group_bytes = stride * page_tokens;
   return {
       spec, layout, {memory, pages, page_tokens, group_bytes * spec.groups, stride, group_bytes}};
+}
+
+Records Records::of_flash_mla_v4(Pages pages) {
+  constexpr int kCodes = 448;
+  constexpr int kRotary = 64;
+  const RecordSpec spec{RecordSpec::Kind::kShared, CacheFormat::kFp8, 1, kCodes, kRotary};
+  RecordLayout layout(spec);
+  layout.scale_group = kCodesPerPower;
+  layout.tail_offset = kCodes;
+  layout.scales_offset = kCodes + 2 * kRotary;
+  layout.bytes = layout.scales_offset + kPowerBytes;
+  pages.token_stride = layout.scales_offset;
+  return {spec, layout, pages, true};
 }
 
 IndexKeys IndexKeys::own(const RecordSpec& spec, int pages, std::byte* memory) {
@@ -40,12 +57,13 @@ IndexKeys IndexKeys::own(const RecordSpec& spec, int pages, std::byte* memory) {
   const int width = round_up(spec.first_width, kAlignment);
   const int64_t key_bytes = int64_t{width} * bytes_of(element);
   const bool scaled = bytes_of(element) == 1;
-  const int64_t page_bytes = kPageTokens * (key_bytes + (scaled ? 4 : 0));
-  std::byte* scales = scaled && memory != nullptr ? memory + kPageTokens * key_bytes : nullptr;
+  const int keys = spec.page_records();
+  const int64_t page_bytes = keys * (key_bytes + (scaled ? 4 : 0));
+  std::byte* scales = scaled && memory != nullptr ? memory + keys * key_bytes : nullptr;
   return {element,
           width,
-          {memory, pages, kPageTokens, page_bytes, key_bytes},
-          {scales, pages, kPageTokens, page_bytes, 4}};
+          {memory, pages, keys, page_bytes, key_bytes},
+          {scales, pages, keys, page_bytes, 4}};
 }
 
 void write_records(const Stream& stream, const Rows& rows, Tensor first, Tensor second,

@@ -18,10 +18,17 @@ constexpr Element element_of(CacheFormat format) {
 struct Records {
   // Laid out [page][group][token].
   static Records own(const RecordSpec& spec, int pages, int page_tokens, std::byte* memory);
+  // FlashMLA's pages for DeepSeek V4, which only the tensor cores' kernel reads.
+  static Records of_flash_mla_v4(Pages pages);
+
+  static constexpr int kCodesPerPower = 64;
+  static constexpr int kPowerBytes = 8;
 
   RecordSpec spec;
   RecordLayout layout;
   Pages pages;
+  // Scales are E8M0, and lie after all of a page's values. `layout` is then of a record's copy.
+  bool powers_apart = false;
 
   constexpr Element element() const { return element_of(layout.format); }
   constexpr bool scaled() const { return layout.scale_group > 0; }

@@ -75,6 +75,7 @@ struct Row {
   int32_t table = 0;      // Where its page table starts; without tables, its first page.
   int32_t rank = 0;       // Rows before it, and
   int32_t left = 1;       // rows from it on, that have the same table.
+  int32_t writes = 1;     // 0: its last key is an earlier row's, in a cache that has a ratio.
 };
 
 struct Rows {

@@ -20,18 +20,18 @@ __device__ void attend_query(const Attention& problem, int row, int head) {
     query[i] = rounded(query_at(problem, row, head, i), spec.format);
   for (int i = lane(); i < spec.value_width(); i += kLanes) sums[i] = 0;
 
-  const Row own = problem.rows.data[row];
-  const int keys = problem.selection.width > 0 ? min(own.keys, problem.selection.width) : own.keys;
+  const int keys =
+      problem.window_keys() + min(problem.rows.data[row].keys, problem.most_cache_keys());
   const int group = head / (problem.heads / spec.groups);
   Softmax softmax;
   for (int first = 0; first < keys; first += kLanes) {
     __syncthreads();
-    const Slot slot = cache.pages.find(problem.rows.tables, own.table,
-                                       position_of(problem, row, first + lane(), keys));
+    const Pages& pages = pages_of(problem, first);
+    const Slot slot = slot_of(problem, row, first, position_of(problem, row, first + lane(), keys));
     const std::byte* record = nullptr;
     float score = -INFINITY;
-    if (cache.pages.holds(slot)) {
-      record = cache.pages.data + cache.pages.offset(slot, group);
+    if (pages.holds(slot)) {
+      record = pages.data + pages.offset(slot, group);
       float dot = 0;
       for (int i = 0; i < spec.key_width(); ++i)
         dot = fmaf(query[i], rounded(cache.value(record, i), spec.format), dot);

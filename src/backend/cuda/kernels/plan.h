@@ -35,12 +35,13 @@ struct Plan {
   int most_keys;  // That a row reads.
   int tile_keys;
   int parts;
+  int lead_keys = 0;               // That every row reads before those.
   int64_t* cost_before = nullptr;  // [rows + 1]. A span's cost is its first row's.
 
   // Fills `cost_before`, from the rows as they are when the stream gets there.
   void make(const Stream& stream, Scratch& scratch);
 
-  __device__ int keys_of(int row) const { return min(rows.data[row].keys, most_keys); }
+  __device__ int keys_of(int row) const { return lead_keys + min(rows.data[row].keys, most_keys); }
 
   // It has no rows unless one starts there.
   __device__ Span span_at(int row) const {

@@ -29,6 +29,11 @@ __device__ int take_best(uint32_t* keys, int count) {
 }
 
 __device__ void score(RouterSpec::Scoring scoring, float* values, int count) {
+  if (scoring == RouterSpec::Scoring::kSqrtSoftplus) {
+    for (int i = lane(); i < count; i += kLanes)  // Written so that the exponential can't overflow.
+      values[i] = sqrtf(fmaxf(values[i], 0) + log1pf(expf(-fabsf(values[i]))));
+    return;
+  }
   if (scoring == RouterSpec::Scoring::kSigmoid) {
     for (int i = lane(); i < count; i += kLanes) values[i] = 1 / (1 + expf(-values[i]));
     return;
@@ -62,27 +67,42 @@ __device__ void exclude_worst_groups(const RouterSpec& spec, uint32_t* keys, int
   }
 }
 
-__device__ void route_row(const RouterSpec& spec, float* scores, int count, const float* bias,
-                          int32_t* chosen, int choices, float* weights) {
-  score(spec.scoring, scores, count);
+__device__ void choose(const RouterSpec& spec, const float* scores, int count, const float* bias,
+                       int32_t* chosen, int choices) {
   auto* keys = shared_array<uint32_t>();
   for (int i = lane(); i < count; i += kLanes)
     keys[i] = key_of(scores[i] + (bias != nullptr ? bias[i] : 0));
   __syncthreads();
   if (spec.groups_kept < spec.groups) exclude_worst_groups(spec, keys, count);
-
-  float sum = 0;
   for (int slot = 0; slot < choices; ++slot) {
     const int expert = take_best(keys, count);
-    sum += scores[expert];
     if (slot % kLanes == lane()) chosen[slot] = expert;
   }
+}
+
+__device__ void route_row(const Router& router, int row) {
+  const RouterSpec& spec = router.spec;
+  float* scores = router.logits.at(row);
+  const float* bias = router.bias.data;
+  int32_t* chosen = router.chosen.at(row);
+  const int choices = router.chosen.width;
+  score(spec.scoring, scores, router.logits.width);
+  if (router.table.width == 0) {
+    choose(spec, scores, router.logits.width, bias, chosen, choices);
+  } else {
+    for (int slot = lane(); slot < choices; slot += kLanes)
+      chosen[slot] = router.table.at(*router.tokens.at(row))[slot];
+  }
+  __syncthreads();
+
+  float sum = 0;
+  for (int slot = 0; slot < choices; ++slot) sum += scores[chosen[slot]];
   const float divisor = spec.normalize ? sum + 1e-20F : 1;
   for (int slot = lane(); slot < choices; slot += kLanes) {
     const int expert = chosen[slot];
     // NOLINTNEXTLINE(misc-redundant-expression): a test for NaN.
     const bool damaged = bias != nullptr && bias[expert] != bias[expert];
-    weights[slot] = damaged ? NAN : scores[expert] / divisor * spec.scale;
+    router.weights.at(row)[slot] = damaged ? NAN : scores[expert] / divisor * spec.scale;
   }
 }
 
@@ -124,15 +144,12 @@ __device__ void sort_choices(const Choices& chosen, int tile_rows, int tile_coun
 
 }  // namespace
 
-void route(const Stream& stream, Tensor logits, Tensor bias, const RouterSpec& spec,
-           const int32_t* live_rows, IndexTensor chosen, Tensor weights) {
-  const int shared_bytes = 4 * (logits.width + spec.groups);
-  for_each_head(stream, logits.rows, 1, kLanes, shared_bytes, [=] __device__(int row, int) {
-    if (live_rows == nullptr || row < *live_rows) {
-      return route_row(spec, logits.at(row), logits.width, bias.data, chosen.at(row), chosen.width,
-                       weights.at(row));
-    }
-    for (int slot = lane(); slot < chosen.width; slot += kLanes) chosen.at(row)[slot] = kNoExpert;
+void route(const Stream& stream, const Router& router, const int32_t* live_rows) {
+  const int shared_bytes = 4 * (router.logits.width + router.spec.groups);
+  for_each_head(stream, router.logits.rows, 1, kLanes, shared_bytes, [=] __device__(int row, int) {
+    if (live_rows == nullptr || row < *live_rows) return route_row(router, row);
+    for (int slot = lane(); slot < router.chosen.width; slot += kLanes)
+      router.chosen.at(row)[slot] = kNoExpert;
   });
 }
 

@@ -8,9 +8,19 @@ namespace abyssal::cuda {
 
 constexpr int32_t kNoExpert = -1;
 
-// Operations::route. If `live_rows` is set, rows from that many on are padding and get kNoExpert.
-void route(const Stream& stream, Tensor logits, Tensor bias, const RouterSpec& spec,
-           const int32_t* live_rows, IndexTensor chosen, Tensor weights);
+// Operations::route, or with a table route_by_token.
+struct Router {
+  RouterSpec spec;
+  Tensor logits;
+  IndexTensor chosen;
+  Tensor weights;
+  Tensor bias = {};
+  IndexTensor table = {};
+  IndexTensor tokens = {};
+};
+
+// If `live_rows` is set, rows from that many on are padding and get kNoExpert.
+void route(const Stream& stream, const Router& router, const int32_t* live_rows);
 
 // The router's choices, as one who holds `count` experts from `first` on sees them.
 struct Choices {

@@ -17,7 +17,22 @@ __device__ inline float query_at(const Attention& problem, int row, int head, in
 // The position of a row's key number `key`, or -1 from `end` on.
 __device__ inline int position_of(const Attention& problem, int row, int key, int end) {
   if (key >= end) return -1;
-  return problem.selection.width > 0 ? problem.selection.at(row)[key] : key;
+  if (const int later = key - problem.window_keys(); later >= 0)
+    return problem.selection.width > 0 ? problem.selection.at(row)[later] : later;
+  const Window& window = problem.window;
+  const Row& own = window.rows.data[row];
+  if (key >= own.keys - own.first_key) return -1;
+  return window.selection.width > 0 ? window.selection.at(row)[key] : own.first_key + key;
+}
+
+__device__ inline const Pages& pages_of(const Attention& problem, int key) {
+  return key < problem.window_keys() ? problem.window.pages : problem.cache.pages;
+}
+
+__device__ inline Slot slot_of(const Attention& problem, int row, int key, int position) {
+  if (position < 0) return {};
+  const Rows& rows = key < problem.window_keys() ? problem.window.rows : problem.rows;
+  return pages_of(problem, key).find(rows.tables, rows.data[row].table, position);
 }
 
 // One query's softmax so far: `total` is the sum of 2^(score - largest).
