@@ -81,7 +81,8 @@ def test_the_trained_model_answers_in_low_precision(weights, cache):
 def test_a_dense_gguf_file_runs_in_its_own_types(tmp_path):
     model = gguf_files.build("qwen2", **gguf_files.WIDE_GQA).quantize(gguf_files.mixed)
     path = model.write(tmp_path / "model.gguf")
-    gpu, cpu = (engines.load(path, device=each) for each in ("cuda", "cpu"))
+    # The two round attention's operands differently, which would hide the products.
+    gpu, cpu = (engines.load(path, device=each, cache="f32") for each in ("cuda", "cpu"))
     assert gpu._engine.info.memory.weights == cpu._engine.info.memory.weights
     assert golden.relative_errors(gpu.logits(range(9)), cpu.logits(range(9))).max() < 0.05
 
@@ -115,6 +116,7 @@ def test_experts_on_disk_give_the_bits_of_those_in_ram(tmp_path):
     """A long step, replayed decode steps, and then a file that fails under the driver's thread."""
     path = disk_models.write_v32_gguf(tmp_path)
     options = disk_models.OPTIONS | {"device": "cuda", "prefill_chunk": 8, "draft_tokens": 0}
+    options["experts"] = "cpu"
 
     def logprobs_of(llm):
         [completion] = llm.generate([disk_models.TOKENS[:20]], 4, ignore_eos=True, logprobs=96)

@@ -207,7 +207,7 @@ def test_v4_codes_and_scales_are_read_exactly():
     scales = torch.arange(10, 247)
     codes = (torch.arange(448) % 256).to(torch.uint8)
     codes[(codes & 0x7F) == 0x7F] = 0
-    cache = torch.zeros(len(scales), 1, 1, 584, dtype=torch.uint8)
+    cache = torch.zeros(len(scales), 1, 1, 592, dtype=torch.uint8)[..., :584]  # Aligned for a GPU.
     cache[..., :448], cache[..., 576:583] = codes, scales.view(-1, 1, 1, 1)
     q = torch.zeros(len(scales), 1, 1, 512, dtype=torch.bfloat16)
     indices = torch.arange(len(scales), dtype=torch.int32).view(-1, 1, 1)
