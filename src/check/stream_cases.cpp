@@ -77,6 +77,7 @@ void add_stream_operations(std::vector<Operation>& operations) {
        {0}});
   operations.push_back({"recall", kRounding, {recall(3, 4, 22), recall(9, 3, 301)}});
   operations.back().needs = optional_operation::kRecall;
+  operations.back().quick_gpu_cases = {0};
 }
 
 }  // namespace abyssal::check

@@ -30,12 +30,13 @@ std::unique_ptr<Backend> make_backend(int ordinal, bool graphs) {
 
 CudaBackend::CudaBackend(int ordinal, bool graphs) : card_(ordinal), uses_graphs_(graphs) {
   using namespace optional_operation;
-  declare({.name = concat("cuda sm", card_.capability),
-           .multiplies = [](WeightFormat) { return true; },
-           .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample, kCompress,
-                          kStreams, kRouteByToken, kClampedSwiglu},
-           .rounding = {.products = true, .attention = true},
-           .offloads = true});
+  declare(
+      {.name = concat("cuda sm", card_.capability),
+       .multiplies = [](WeightFormat) { return true; },
+       .operations = {kLayerNorm, kHadamard, kAttendExpanded, kSelect, kSample, kCompress, kStreams,
+                      kRouteByToken, kClampedSwiglu, kSelectInLevels, kRecall, kBidirectional},
+       .rounding = {.products = true, .attention = true},
+       .offloads = true});
 }
 
 // What is held back goes to the last slab, to graphs, to kernels as they are first loaded, and to
@@ -257,14 +258,22 @@ void CudaBackend::write_index_keys(KvCache& cache, Tensor keys) {
   cuda::write_index_keys(stream_, batch_.all_rows(cache.spec()), keys, index_keys_of(cache));
 }
 
-void CudaBackend::select(const KvCache& cache, SegmentRange range, Tensor queries,
-                         Tensor head_weights, IndexTensor out) {
+void CudaBackend::select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
+                                   Tensor head_weights, const Candidates& candidates,
+                                   IndexTensor out) {
   const int first = batch_.first_row(range);
   const Rows rows = batch_.rows(range, cache.spec());
-  select_keys(stream_, scratch(),
-              {index_keys_of(cache), rows, queries.heads, Operand::of(queries).from(first),
-               Operand::of(head_weights).from(first)},
-              limits_.context, {out.slice_rows(first, rows.count)});
+  Scoring scoring{index_keys_of(cache), rows, queries.heads, Operand::of(queries).from(first),
+                  Operand::of(head_weights).from(first)};
+  Selection selection{out.slice_rows(first, rows.count)};
+  // Without lists, a prompt's rows share their keys. A graph must serve every length.
+  const int longest = std::ranges::max(batch_.host().segments, {}, &Segment::length).length();
+  const int held = candidates.blocks.width * candidates.block_keys;
+  if (held > 0 && (batch_.live_rows() != nullptr || cache.spec().records_in(longest) > held)) {
+    (candidates.are_given ? scoring.within : selection.best_blocks) = {
+        candidates.blocks.slice_rows(first, rows.count), candidates.block_keys, rows.data};
+  }
+  select_keys(stream_, scratch(), scoring, limits_.context, selection);
 }
 
 void CudaBackend::compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) {
@@ -295,6 +304,10 @@ void CudaBackend::read_streams(Tensor streams, Tensor mix, Tensor out) {
 
 void CudaBackend::write_streams(Tensor branch, Tensor mix, Tensor streams) {
   cuda::write_streams(stream_, branch, mix, streams);
+}
+
+void CudaBackend::recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) {
+  cuda::recall(stream_, memory, weights, epsilon, streams);
 }
 
 void CudaBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {

@@ -50,7 +50,12 @@ class CudaBackend : public Backend {
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
   void write_index_keys(KvCache& cache, Tensor keys) override;
   void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
-              IndexTensor out) override;
+              IndexTensor out) override {
+    select_in_levels(cache, range, queries, head_weights, {}, out);
+  }
+  void select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
+                        Tensor head_weights, const Candidates& candidates,
+                        IndexTensor out) override;
   void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override;
   void attend_windowed(const KvCache& window, const KvCache* entries, SegmentRange range,
                        const Queries& queries, Tensor out) override;
@@ -58,6 +63,7 @@ class CudaBackend : public Backend {
                      Tensor mix) override;
   void read_streams(Tensor streams, Tensor mix, Tensor out) override;
   void write_streams(Tensor branch, Tensor mix, Tensor streams) override;
+  void recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) override;
   void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
                       const Routing& out) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;

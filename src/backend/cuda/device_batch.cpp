@@ -25,7 +25,7 @@ void DeviceBatch::reserve(int rows) {
 }
 
 void DeviceBatch::serve(const RecordSpec& spec) {
-  const Sight sight{spec.ratio, spec.window};
+  const Sight sight = Sight::of(spec);
   if (std::ranges::count(sights_, sight) > 0) return;
   sights_.push_back(sight);
   room_ = 0;
@@ -61,18 +61,18 @@ void DeviceBatch::put_segment(size_t index) {
   while (first > 0 && continues(segments[first - 1], segments[first])) --first;
   while (last + 1 < segments.size() && continues(segments[last], segments[last + 1])) ++last;
 
-  for (int sight = 0; const auto [ratio, window] : sights_) {
+  for (int sight = 0; const auto [ratio, window, bidirectional] : sights_) {
     const bool slides = window > 0;
     const int begin = segments[slides ? first : index].cached;
     const int end = segments[slides ? last : index].length();
     for (int position = segment.cached; position < segment.length(); ++position) {
-      const int keys = (position + 1) / ratio;
+      const int keys = (bidirectional ? segment.length() : position + 1) / ratio;
       const Row row{keys,
                     slides ? std::max(keys - window, 0) : 0,
                     slides ? sliding_table : table,
                     position - begin,
                     end - position,
-                    (position + 1) % ratio == 0 ? 1 : 0};
+                    (position + 1) % ratio == 0 ? position / ratio : -1};
       std::memcpy(&words_[place_of(sight, segment.first_row + position - segment.cached)], &row,
                   sizeof row);
     }
@@ -112,8 +112,7 @@ Rows DeviceBatch::rows(SegmentRange range, const RecordSpec& spec) const {
   const std::span segments = std::span(batch_->segments).subspan(range.first, range.count);
   int end = segments.back().first_row + segments.back().rows;
   if (padded_ && end == batch_->rows()) end = padded_size();
-  const int64_t sight =
-      std::ranges::find(sights_, Sight{spec.ratio, spec.window}) - sights_.begin();
+  const int64_t sight = std::ranges::find(sights_, Sight::of(spec)) - sights_.begin();
   const auto* words = reinterpret_cast<const int32_t*>(memory_.get());
   return {reinterpret_cast<const Row*>(words + place_of(sight, first_row(range))),
           end - first_row(range), std::ranges::max(segments, {}, &Segment::rows).rows,

@@ -14,7 +14,7 @@ class DeviceBatch {
   DeviceBatch(const Card& device, Uploader& uploader) : device_(device), uploader_(uploader) {}
 
   void reserve(int rows);
-  // From the next upload on, there are also rows for caches of this ratio and window.
+  // From the next upload on, there are also rows for caches that see keys as this one does.
   void serve(const RecordSpec& spec);
   // Returns whether the buffers had to move, which outdates every graph.
   bool upload(const Batch& batch);
@@ -33,8 +33,13 @@ class DeviceBatch {
 
  private:
   struct Sight {
+    static Sight of(const RecordSpec& spec) {
+      return {spec.ratio, spec.window, spec.bidirectional};
+    }
+
     int ratio = 1;
     int window = 0;
+    bool bidirectional = false;
 
     bool operator==(const Sight&) const = default;
   };

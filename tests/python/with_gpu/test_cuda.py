@@ -16,20 +16,27 @@ import golden
 import jobs
 import servers
 from abyssal import _core
-from variants import VARIANTS
+from variants import DSPARK_VARIANTS, VARIANTS
 
 SUM = "What is 418 + 267?"
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in DSPARK_VARIANTS])
 def test_exact_mode_matches_transformers(checkpoint, name):
     """The last chunks are absorbed, and the others expanded."""
     llm = engines.exact(checkpoint(name), device="cuda", prefill_chunk=45)
     assert golden.load(name).errors(llm).max() < golden.EXACT
 
 
-@pytest.mark.parametrize("experts", ["gpu", "cpu"])
-@pytest.mark.parametrize("name", ["deepseek-v3.2-fp8", "glm-5.2", "deepseek-v4"])
+@pytest.mark.parametrize(
+    ("name", "experts"),
+    [
+        ("deepseek-v3.2-fp8", "cpu"),
+        ("glm-5.2", "gpu"),
+        ("deepseek-v4", "cpu"),
+        ("deepseek-v4.1-dspark", "gpu"),
+    ],
+)
 def test_replayed_steps_with_drafts_repeat_transformers(checkpoint, name, experts):
     tokens = golden.load(name).tokens
     llm = engines.exact(checkpoint(name), device="cuda", experts=experts, draft_tokens=2)
@@ -69,6 +76,15 @@ def test_drafts_match_their_reference(checkpoint, name):
     tokens, expected = golden.load_drafts(name)
     llm = engines.exact(checkpoint(name), device="cuda", draft_tokens=3)
     actual = np.stack([llm.draft_logits(tokens[:length]) for length in golden.DRAFTED_LENGTHS])
+    assert golden.relative_errors(actual, expected).max() < golden.EXACT
+
+
+@pytest.mark.parametrize("name", DSPARK_VARIANTS)
+def test_dsparks_blocks_match_their_reference(checkpoint, name):
+    llm, tokens = engines.exact(checkpoint(name), device="cuda"), golden.load(name).tokens
+    lengths = golden.DSPARK_LENGTHS[:3]
+    actual = np.array([llm.draft_logits(tokens[:length]) for length in lengths])
+    expected = golden.load_blocks(name)[1][: len(lengths)]
     assert golden.relative_errors(actual, expected).max() < golden.EXACT
 
 

@@ -21,8 +21,7 @@ __device__ float encode(const ValueAt& value_at, int first, int end, Element ele
 }
 
 __device__ Slot own_slot(const Rows& rows, int row, const Pages& pages) {
-  const Row own = rows.data[row];
-  return pages.find(rows.tables, own.table, own.writes != 0 ? own.keys - 1 : -1);
+  return pages.find(rows.tables, rows.data[row].table, rows.data[row].written);
 }
 
 }  // namespace

@@ -147,4 +147,28 @@ void write_streams(const Stream& stream, Tensor branch, Tensor mix, Tensor strea
   });
 }
 
+void recall(const Stream& stream, Tensor memory, Tensor weights, float epsilon, Tensor streams) {
+  const int size = threads_for(streams.width / 4, 1024);
+  for_each_head(stream, streams.rows, streams.heads, size, 0, [=] __device__(int row, int head) {
+    float* x = streams.at(row, head);
+    const float* key = memory.at(row, head);
+    float squares = 0;
+    float key_squares = 0;
+    float product = 0;
+    for (int i = thread(); i < streams.width; i += threads()) {
+      squares = fmaf(x[i], x[i], squares);
+      key_squares = fmaf(key[i], key[i], key_squares);
+      product = fmaf(x[i] * key[i], weights.at(head)[i], product);
+    }
+    const auto width = static_cast<float>(streams.width);
+    const float rms = sqrtf(block_reduce(squares, Sum()) / width + epsilon);
+    const float key_rms = sqrtf(block_reduce(key_squares, Sum()) / width + epsilon);
+    const float match = block_reduce(product, Sum()) / (rms * key_rms * sqrtf(width));
+    const float root = sqrtf(fabsf(match) < 1e-6F ? 1e-6F : fabsf(match));  // A NaN stays one.
+    const float gate = 1 / (1 + expf(-copysignf(root, match)));
+    const float* value = memory.at(row, streams.heads);
+    for (int i = thread(); i < streams.width; i += threads()) x[i] = fmaf(gate, value[i], x[i]);
+  });
+}
+
 }  // namespace abyssal::cuda

@@ -12,5 +12,6 @@ void weigh_streams(const Stream& stream, Scratch scratch, Tensor streams,
                    const StreamWeights& weights, const StreamSpec& spec, Tensor mix);
 void read_streams(const Stream& stream, Tensor streams, Tensor mix, Tensor out);
 void write_streams(const Stream& stream, Tensor branch, Tensor mix, Tensor streams);
+void recall(const Stream& stream, Tensor memory, Tensor weights, float epsilon, Tensor streams);
 
 }  // namespace abyssal::cuda

@@ -74,7 +74,8 @@ class KeyTiles {
   }
 
   __device__ void start(const Piece& piece) {
-    table_ = problem_.rows.data[piece.span.first_row].table;
+    row_ = piece.span.first_row;
+    table_ = problem_.rows.data[row_].table;
     position_ = piece.span.first_key + piece.first_tile * kTileKeys + own_key();
     end_ = min(piece.span.first_key + piece.end_tile * kTileKeys, piece.span.end_key);
     ptx::wait_for_copies<0>();
@@ -133,8 +134,8 @@ class KeyTiles {
   }
 
   __device__ void look_ahead() {
-    slot_ =
-        problem_.keys.codes.find(problem_.rows.tables, table_, position_ < end_ ? position_ : -1);
+    const int position = position_ < end_ ? problem_.within.position_of(row_, position_) : -1;
+    slot_ = problem_.keys.codes.find(problem_.rows.tables, table_, position);
     position_ += kTileKeys;
   }
 
@@ -156,6 +157,7 @@ class KeyTiles {
   }
 
   const Scoring& problem_;
+  int row_ = 0;
   int table_ = 0;
   int position_ = 0;
   int end_ = 0;
@@ -255,7 +257,8 @@ __global__ void score_plainly(const __grid_constant__ IndexerParams params) {
     const Row own = problem.rows.data[row];
     for (int index = piece.first_tile; index < piece.end_tile; ++index) {
       const int key = own.first_key + index * kTileKeys + thread();
-      const Slot slot = keys.codes.find(problem.rows.tables, own.table, key < own.keys ? key : -1);
+      const int position = key < own.keys ? problem.within.position_of(row, key) : -1;
+      const Slot slot = keys.codes.find(problem.rows.tables, own.table, position);
       float score = 0;
       for (int head = 0; keys.codes.holds(slot) && head < problem.heads; ++head) {
         float dot = 0;
@@ -270,6 +273,20 @@ __global__ void score_plainly(const __grid_constant__ IndexerParams params) {
         score *= as<float>(keys.scales.data + keys.scales.offset(slot));
       store_score(params, row, own.first_key, own.keys, key, score);
     }
+  });
+}
+
+// The same rows, each by itself, with the keys of its list.
+Rows listed_rows(const Stream& stream, const Rows& rows, const BlockLists& lists, Row* room) {
+  for_each_element(stream, rows.count, 1, 1, [=] __device__(int row, int, int) {
+    room[row] = {lists.keys_of(row), 0, rows.data[row].table};
+  });
+  return {room, rows.count, 1, rows.tables};
+}
+
+void turn_into_positions(const Stream& stream, const BlockLists& lists, IndexTensor keys) {
+  for_each_element(stream, keys.rows, 1, keys.width, [=] __device__(int row, int, int i) {
+    if (i < lists.keys_of(row)) keys.at(row)[i] = lists.position_of(row, keys.at(row)[i]);
   });
 }
 
@@ -320,7 +337,7 @@ int64_t scoring_scratch_bytes(int rows) {
 
 int64_t selection_scratch_bytes(int rows, int most_keys) {
   const int step = rows_at_once(rows, most_keys);
-  return 4 * int64_t{step} * most_keys + scoring_scratch_bytes(step);
+  return step * (4 * int64_t{most_keys} + int64_t{sizeof(Row)}) + scoring_scratch_bytes(step);
 }
 
 void select_keys(const Stream& stream, Scratch scratch, const Scoring& scoring, int most_keys,
@@ -328,14 +345,21 @@ void select_keys(const Stream& stream, Scratch scratch, const Scoring& scoring, 
   const int step = rows_at_once(scoring.rows.count, most_keys);
   const Tensor scores =
       Tensor::contiguous(scratch.take<float>(int64_t{step} * most_keys), step, most_keys);
+  const bool has_lists = scoring.within.block_keys > 0;
+  Row* room = scratch.take<Row>(step);
   for (int first = 0; first < scoring.rows.count; first += step) {
-    const Rows rows = scoring.rows.slice(first, std::min(step, scoring.rows.count - first));
+    Rows rows = scoring.rows.slice(first, std::min(step, scoring.rows.count - first));
+    const BlockLists within = scoring.within.from(first, rows.count);
+    const IndexTensor positions = out.positions.slice_rows(first, rows.count);
+    if (has_lists) rows = listed_rows(stream, rows, within, room);
     score_keys(stream, scratch,
                {scoring.keys, rows, scoring.heads, scoring.queries.from(first),
-                scoring.weights.from(first)},
+                scoring.weights.from(first), within},
                scores);
     top_k(stream, rows, scores,
-          {out.positions.slice_rows(first, rows.count), out.best_first, out.scores.from(first)});
+          {positions, out.best_first, out.scores.from(first),
+           out.best_blocks.from(first, rows.count)});
+    if (has_lists) turn_into_positions(stream, within, positions);
   }
 }
 

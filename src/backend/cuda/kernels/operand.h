@@ -70,12 +70,12 @@ struct Operand {
 // One row of a batch. All that changes from step to step is here and in the page tables, in device
 // memory, so a replayed graph follows it. A row with no keys is padding.
 struct Row {
-  int32_t keys = 0;       // It sees the positions below this. In the engine, its own is the last.
+  int32_t keys = 0;       // It sees the positions below this.
   int32_t first_key = 0;  // And none below this one.
   int32_t table = 0;      // Where its page table starts; without tables, its first page.
   int32_t rank = 0;       // Rows before it, and
   int32_t left = 1;       // rows from it on, that have the same table.
-  int32_t writes = 1;     // 0: its last key is an earlier row's, in a cache that has a ratio.
+  int32_t written = -1;   // The position of its own record, if it has one.
 };
 
 struct Rows {
