@@ -19,23 +19,39 @@ struct IntegerWeight {
   }
 };
 
+struct Embedding {
+  Weights table;
+  IndexTensor tokens;
+  Tensor out;
+};
+
+template <FormatSet kIntegers>
 __device__ float weight_at(const Weights& table, int row, int column) {
   const std::byte* panel = table.data + row / kPanelRows * table.panel_bytes;
   const WeightFormat format = table.layout.format;
-  if ((set_of(format) & kIntegerFormats) != 0)
-    return with_format<kIntegerFormats, IntegerWeight>(format, table, panel, row % kPanelRows,
-                                                       column);
+  if ((set_of(format) & kIntegers) != 0)
+    return with_format<kIntegers, IntegerWeight>(format, table, panel, row % kPanelRows, column);
   const auto [code, scale] = decode_weight(table.layout, panel, row % kPanelRows, column);
   return code * scale;
+}
+
+// As a template, it keeps nvcc from also compiling its callees for the host.
+template <FormatSet kIntegers>
+__global__ void embed_rows(const __grid_constant__ Embedding embedding) {
+  const auto row = static_cast<int>(blockIdx.x);
+  const int column = static_cast<int>(blockIdx.y) * threads() + thread();
+  if (column >= embedding.out.width) return;
+  const int token = *embedding.tokens.at(row);
+  embedding.out.at(row)[column] =
+      token < 0 ? 0 : weight_at<kIntegers>(embedding.table, token, column);
 }
 
 }  // namespace
 
 void embed(const Stream& stream, const Weights& table, IndexTensor tokens, Tensor out) {
-  for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
-    const int token = *tokens.at(row);
-    out.at(row)[i] = token < 0 ? 0 : weight_at(table, token, i);
-  });
+  const int size = threads_for(out.width);
+  stream.launch(embed_rows<kIntegerFormats>, {dim3(out.rows, ceil_div(out.width, size)), size},
+                Embedding{table, tokens, out});
 }
 
 }  // namespace abyssal::cuda

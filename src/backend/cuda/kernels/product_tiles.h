@@ -3,7 +3,7 @@
 // ones. Weights and inputs reach shared memory as they are, by wide copies that run steps ahead.
 //
 // A format comes in as `Operands`, which works through a step of kStepBlocks blocks of 32 columns
-// in kSlices slices, kUnrolled at a time:
+// in kSlices slices. With few rows, kUnrolled of those overlap:
 //
 //   step(weights, index)                     where a panel's step lies, in up to kMostStepBytes
 //   panel(weights, its copy, index, slice)   a slice of it in the warp's registers
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
     const int step = step_of(round);
     const int slices =
         min(blocks - step * T::kStepBlocks, T::kStepBlocks) * (Operands::kSlices / T::kStepBlocks);
-#pragma unroll(Operands::kUnrolled)
+#pragma unroll(T::kRows == kFewRows ? Operands::kUnrolled : 1)
     for (int slice = 0; slice < Operands::kSlices; ++slice) {
       if (slice >= slices) break;
       typename Operands::Panel own[T::kPanels];
