@@ -270,8 +270,8 @@ void CudaBackend::select_in_levels(const KvCache& cache, SegmentRange range, Ten
   const int longest = std::ranges::max(batch_.host().segments, {}, &Segment::length).length();
   const int held = candidates.blocks.width * candidates.block_keys;
   if (held > 0 && (batch_.live_rows() != nullptr || cache.spec().records_in(longest) > held)) {
-    (candidates.are_given ? scoring.within : selection.best_blocks) = {
-        candidates.blocks.slice_rows(first, rows.count), candidates.block_keys, rows.data};
+    BlockLists& lists = candidates.are_given ? scoring.within : selection.best_blocks;
+    lists = {candidates.blocks.slice_rows(first, rows.count), candidates.block_keys, rows.data};
   }
   select_keys(stream_, scratch(), scoring, limits_.context, selection);
 }
