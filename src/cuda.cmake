@@ -30,7 +30,12 @@ add_library(abyssal_cuda OBJECT ${kernels}
   backend/cuda/runtime.cpp
   backend/cuda/uploader.cpp
 )
-abyssal_merge_sources(abyssal_cuda APART "/(attention|indexer|integer_product|product|gpu)\\.cu$")
+set(heavy "/(attention|indexer|integer_product|product|gpu)\\.cu$")
+abyssal_merge_sources(abyssal_cuda APART ${heavy})
+# The other kernels are merged apart from the host's code, since they have lint rules of their own.
+set(light ${kernels})
+list(FILTER light EXCLUDE REGEX ${heavy})
+set_source_files_properties(${light} PROPERTIES UNITY_GROUP kernels)
 target_include_directories(abyssal_cuda PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_sources(abyssal PRIVATE $<TARGET_OBJECTS:abyssal_cuda>)
 

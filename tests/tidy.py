@@ -34,7 +34,8 @@ def plan(trees, sources):
                 continue
             left.difference_update(new)
             database.append(entry)
-            runs.append([unit])
+            rules = new[0].parent / ".clang-tidy"  # A merged unit lies outside its sources' folder.
+            runs.append([f"--config-file={rules}", unit] if rules.exists() else [unit])
             for source in set(new) - {unit.resolve()}:
                 command = entry["command"].replace(str(unit), str(source))
                 database.append(entry | {"file": str(source), "command": command})
