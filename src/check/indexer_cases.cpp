@@ -112,7 +112,7 @@ void add_indexer_operations(std::vector<Operation>& operations) {
           select(format, 2, 40, 11, {{0, 1}, {0, 100}, {1021, 40}}, 2, {3, 5}),
           select(format, 3, 32, 1, {{0, 1}, {60, 9}}, 1, {1, 7})}});
     operations.back().needs = optional_operation::kSelectInLevels;
-    if (format == CacheFormat::kFp8) operations.back().quick_gpu_cases = {2};
+    if (format == CacheFormat::kQ8) operations.back().quick_gpu_cases = {2};
   }
 }
 
