@@ -102,11 +102,16 @@ TEST_P(Replay, GivesTheBitsOfEagerSteps) {
   EXPECT_GE(replays, 20);
 }
 
-TEST_P(Replay, PaddingChangesNoRow) {
-  const Options exact = options("f32");
-  EXPECT_LT(check::distance(decode(model_, exact, std::make_unique<cuda::CudaBackend>(0, false)),
-                            decode(model_, exact, std::make_unique<cuda::CudaBackend>(0, true))),
-            1e-5);
+// In the exact mode, whose kernels are the same at every width. Its first steps are dense.
+TEST(ReplayPadding, ChangesNoRow) {
+  const TinyCheckpoint model;
+  for (const char* experts : {"gpu", "cpu"}) {
+    Options exact = serving(0, 128);
+    exact.experts = experts;
+    EXPECT_LT(check::distance(decode(model, exact, std::make_unique<cuda::CudaBackend>(0, false)),
+                              decode(model, exact, std::make_unique<cuda::CudaBackend>(0, true))),
+              1e-5);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(
