@@ -4,7 +4,7 @@ add_executable(abyssal_thread_tests
   tiny_engine.cpp)
 abyssal_merge_sources(abyssal_thread_tests APART operations_test)
 target_include_directories(abyssal_thread_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
-target_link_libraries(abyssal_thread_tests PRIVATE abyssal::abyssal skip_log GTest::gtest_main)
+target_link_libraries(abyssal_thread_tests PRIVATE abyssal::abyssal abyssal_json skip_log GTest::gtest_main)
 target_link_options(abyssal_thread_tests PRIVATE -Wl,--wrap=pread,--wrap=pwrite)
 target_compile_definitions(abyssal_thread_tests PRIVATE ABYSSAL_SANITIZE)
 

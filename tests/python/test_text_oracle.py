@@ -97,6 +97,6 @@ def test_a_trained_model_answers_in_q4(trained):
 
 def test_a_hub_model_needs_no_network_once_cached(trained, hub_model):
     question = "What is the capital of France?"
-    assert "Paris" in commands.output_of(
-        "generate", hub_model, "-p", question, "--weights", "q4", "-n", 20
-    )
+    result = commands.run("generate", hub_model, "-p", question, "--weights", "q4", "-n", 20)
+    assert result.returncode == 0, result.stderr
+    assert "Paris" in result.stdout
