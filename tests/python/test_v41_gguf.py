@@ -152,7 +152,9 @@ def test_a_file_has_the_built_in_prompts_and_sampling(path, layout, added):
 @pytest.mark.parametrize("layout", [llama_cpp, ds4])
 def test_dspark_is_in_another_file(path, layout):
     model = small(layout)
-    assert "no DSpark that can run" in engines.refusal(engines.bare, model.write(path), draft_tokens=1)
+    assert "no DSpark that can run" in engines.refusal(
+        engines.bare, model.write(path), draft_tokens=1
+    )
     assert "holds only a drafter" in refusal(model.set({"general.architecture": "dflash"}), path)
 
 
