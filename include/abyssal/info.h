@@ -74,8 +74,8 @@ struct ModelInfo {
   int cpu_expert_layers = 0;  ///< The first so many MoE layers leave their routed experts in RAM.
   int ranks = 1;
   /// "used", "none" if the config has none, or why it is left out: "off" with `draft_tokens` 0,
-  /// "absent" if the files lack it in a form that runs, "no_room" beside the whole context, or
-  /// "no_kernel" if the device can't run it. DSpark counts as a draft layer.
+  /// "absent" if the files lack it in a form that runs, or "no_room" beside the whole context.
+  /// DSpark counts as a draft layer.
   std::string draft_layer;
   bool fits = true;     ///< In the memory that is available. If not, loading would refuse it.
   int step_tokens = 0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads or

@@ -104,17 +104,17 @@ int64_t available_memory(const fs::path& root, int64_t shared) {
     }
   }
 
-  rlimit limit{};
-  if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+  if (const std::optional<int64_t> limit = address_space_limit()) {
     const int64_t mapped = read_field(root / "proc/self/status", "VmSize:").value_or(0) * 1024;
-    room = std::min(room, static_cast<int64_t>(limit.rlim_cur) - mapped);
+    room = std::min(room, *limit - mapped);
   }
   return std::max<int64_t>(room, 0);
 }
 
-bool limits_address_space() {
+std::optional<int64_t> address_space_limit() {
   rlimit limit{};
-  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return {};
+  return static_cast<int64_t>(limit.rlim_cur);
 }
 
 int64_t resident_memory() { return read_field("/proc/self/status", "VmRSS:").value_or(0) * 1024; }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 
 namespace abyssal {
 
@@ -10,7 +11,7 @@ namespace abyssal {
 // pages that are mapped count as in use, but for the `shared` bytes that the caller will map too.
 int64_t available_memory(const std::filesystem::path& root = "/", int64_t shared = 0);
 
-bool limits_address_space();  // By RLIMIT_AS.
+std::optional<int64_t> address_space_limit();  // RLIMIT_AS.
 
 // What this process has in RAM now.
 int64_t resident_memory();

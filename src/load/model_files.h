@@ -15,7 +15,7 @@ class Archive;
 }
 
 // As ModelInfo::draft_layer.
-enum class DraftLayerUse : uint8_t { kUsed, kNone, kOff, kAbsent, kNoRoom, kNoKernel };
+enum class DraftLayerUse : uint8_t { kUsed, kNone, kOff, kAbsent, kNoRoom };
 
 // A whole model whose files have been found and checked, and whose weights haven't been read yet.
 struct ModelFiles {

@@ -159,11 +159,8 @@ class Planner {
 
   void shard_model(bool has_room) {
     ModelConfig whole = files_.config;
+    whole.draft_layer &= has_room;
     plan_.draft_layer = has_room ? files_.draft_layer : DraftLayerUse::kNoRoom;
-    if (whole.uses_dspark() && !settings_.draft_tokens &&
-        !device_.capabilities().has(optional_operation::kBidirectional))
-      plan_.draft_layer = DraftLayerUse::kNoKernel;
-    whole.draft_layer = plan_.draft_layer == DraftLayerUse::kUsed;
     plan_.draft_tokens =
         whole.draft_layer ? settings_.draft_tokens.value_or(files_.most_drafts()) : 0;
     plan_.lookup_tokens = settings_.draft_tokens ? 0 : kMaxLookups;
@@ -173,10 +170,8 @@ class Planner {
                   std::min(settings_.max_sequences, kLongLookups) * plan_.lookup_tokens,
                   whole.uses_dspark() ? whole.dspark->block : 0});
     plan_.config = shard_config(whole, settings_.shard);
-    const bool is_as_planned = whole.draft_layer == files_.config.draft_layer;
-    plan_.weights =
-        shard_weights(is_as_planned ? files_.weights : files_.plan(whole, settings_.weights), whole,
-                      settings_.shard);
+    plan_.weights = shard_weights(has_room ? files_.weights : files_.plan(whole, settings_.weights),
+                                  whole, settings_.shard);
     if (!device_.capabilities().multiplies(WeightFormat::kQ8T))
       plan_.weights.widen(WeightFormat::kQ8T);
 
@@ -205,7 +200,7 @@ class Planner {
     require(own_memory_ || settings_.experts != kGpu, "experts=gpu needs device=cuda");
     require(!own_memory_ || offloads || settings_.experts != kCpu, "experts=cpu needs device=cuda");
     // Tables would take address space in a mapping, though they are never read there.
-    plan_.weights.may_map = plan_.weights.table_bytes() == 0 || !limits_address_space();
+    plan_.weights.may_map = plan_.weights.table_bytes() == 0 || !address_space_limit();
     for (PlannedWeight& weight : plan_.weights.weights)
       weight.residence = weight.row_type ? Residence::kLookedUp
                          : own_memory_   ? Residence::kDevice

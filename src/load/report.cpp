@@ -35,7 +35,7 @@ Architecture architecture_of(const ModelFiles& files) {
 }
 
 const char* word_for(DraftLayerUse use) {
-  constexpr const char* kWords[] = {"used", "none", "off", "absent", "no_room", "no_kernel"};
+  constexpr const char* kWords[] = {"used", "none", "off", "absent", "no_room"};
   return kWords[static_cast<int>(use)];
 }
 

@@ -18,7 +18,6 @@ _WITHOUT_DRAFTS = {
     "off": "it has a draft layer, which --draft-tokens 0 leaves out",
     "absent": "the config has a draft layer, but the files lack one that can run",
     "no_room": "it has a draft layer, left out for lack of memory; --draft-tokens N insists on it",
-    "no_kernel": "it has a draft layer, which this device can't run",
 }
 
 
