@@ -34,8 +34,9 @@ class Backend : public Device, public Operations {
     lack("attend_expanded");
   }
   void write_index_keys(KvCache&, Tensor) override { lack("write_index_keys"); }
-  void select(const KvCache&, SegmentRange, Tensor, Tensor, IndexTensor) override {
-    lack("select");
+  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
+              IndexTensor out) override {
+    select_in_levels(cache, range, queries, head_weights, {}, out);
   }
   void select_in_levels(const KvCache&, SegmentRange, Tensor, Tensor, const Candidates&,
                         IndexTensor) override {

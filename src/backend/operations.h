@@ -43,6 +43,43 @@ struct ExpertWork {
   }
 };
 
+// An rms_norm that has yet to run, so that a device can fuse it with its neighbours.
+struct Norm {
+  Tensor x;
+  Tensor weight;
+  float epsilon = 0;
+  Tensor out;          // It may be `x`.
+  Tensor addend = {};  // If not empty, it is first added into `x`.
+
+  Norm slice_rows(int first, int count) const {
+    return {x.slice_rows(first, count), weight, epsilon, out.slice_rows(first, count),
+            addend.width > 0 ? addend.slice_rows(first, count) : addend};
+  }
+};
+
+// Queries or keys, [rows, heads, *], as their projection leaves them.
+struct ProjectedHeads {
+  Tensor x;
+  Tensor norm = {};       // If not empty, an rms_norm's weights for a head's first so many columns.
+  int first_rotated = 0;  // As many columns are rotated as there are angles.
+};
+
+// All that comes between a layer's projections and its attention.
+struct Projected {
+  ProjectedHeads queries = {};  // May be empty.
+  ProjectedHeads keys;
+  Tensor values = {};  // If empty, the keys are the whole record.
+  Tensor angles;
+  RopeLayout layout = RopeLayout::kInterleaved;
+  float epsilon = 0;
+
+  // The two parts of the records.
+  Tensor first(const RecordSpec& spec) const { return keys.x.columns(0, spec.first_width); }
+  Tensor second(const RecordSpec& spec) const {
+    return values.width > 0 ? values : keys.x.columns(spec.first_width, spec.second_width);
+  }
+};
+
 // A query in two parts, [rows, heads, *], that side by side are as wide as its key. The second part
 // may be empty. Rows are those of the whole batch.
 struct Queries {
@@ -127,8 +164,13 @@ class Operations {
   virtual void attend(const KvCache& cache, SegmentRange segments, const Queries& queries,
                       Tensor out) = 0;
 
-  // Fused operations.
+  // Fused operations. The first three only save launches, and are by default the plain ones.
 
+  virtual void add_and_norm(const Norm& norm);
+  // That, and then linear() of its result.
+  virtual void norm_and_linear(const Norm& norm, const Matrix& weight, Tensor out);
+  // Norms and rotates the queries and keys in place, and then does write_cache().
+  virtual void rotate_and_cache(KvCache& cache, const Projected& heads);
   virtual void mlp(Tensor x, const Mlp& weights, Tensor out) = 0;
   // The weighted sum of each row's experts. No other operation may come between the two calls.
   virtual void begin_experts(const ExpertWork& work) = 0;

@@ -74,6 +74,37 @@ Case attend(const RecordSpec& spec, int heads, const std::vector<Sequence>& sequ
   };
 }
 
+// The records show in what the queries then attend to. `normed` columns of both are.
+Case rotate_and_cache(const RecordSpec& spec, int normed, int first_rotated, RopeLayout layout) {
+  return [=](Backend& backend) {
+    constexpr int kHeads = 6;
+    const int width = spec.key_width();
+    Operands make(backend);
+    const auto project = [&](KvCache& cache, Tensor queries, int rows) {
+      const bool has_values = spec.kind == RecordSpec::Kind::kKeyValue;
+      const Tensor norm = normed > 0 ? make.random(1, 1, normed) : Tensor();
+      backend.rotate_and_cache(cache,
+                               {{queries, norm, first_rotated},
+                                {make.random(rows, spec.groups, width), norm, first_rotated},
+                                has_values ? make.random(rows, spec.groups, width) : Tensor(),
+                                make.random(rows, 1, width - first_rotated),
+                                layout,
+                                1e-3F});
+    };
+    const Scene scene(backend, spec, {{0, 1}, {70, 1}, {2, 5}},
+                      [&](KvCache& cache, int rows, bool) { project(cache, {}, rows); });
+    const Tensor queries = make.random(scene.rows(), kHeads, width);
+    project(scene.cache(), queries, scene.rows());
+    const Tensor out = make.poisoned(scene.rows(), kHeads, spec.value_width());
+    const int first = spec.first_width;
+    backend.attend(scene.cache(), scene.segments(),
+                   {queries.columns(0, first),
+                    first < width ? queries.columns(first, width - first) : Tensor()},
+                   out);
+    return make.outcome(out);
+  };
+}
+
 struct Windowed {
   int content;
   int rotary;
@@ -285,6 +316,16 @@ void add_attention_operations(std::vector<Operation>& operations) {
                          attend({kKeyValue, CacheFormat::kBf16, 2, 64, 64}, 6, deep, 0, true)}});
   operations.back().attention_tolerance = weight_rounding(CacheFormat::kBf16);
   operations.back().needs = optional_operation::kSelect;
+
+  using enum RopeLayout;
+  constexpr CacheFormat kExact = CacheFormat::kF32;
+  operations.push_back({"rotate_and_cache",
+                        kPeakedRounding,
+                        {rotate_and_cache({kLatent, kExact, 1, 44, 10}, 44, 44, kInterleaved),
+                         rotate_and_cache({kLatent, kExact, 1, 140, 24}, 164, 140, kInterleaved),
+                         rotate_and_cache({kKeyValue, kExact, 2, 72, 72}, 72, 0, kHalfSplit),
+                         rotate_and_cache({kKeyValue, kExact, 3, 18, 18}, 0, 0, kHalfSplit)}});
+  operations.back().quick_gpu_cases = {2};
 
   add_integer_operations(mixed, operations);
   add_windowed_operations(operations);

@@ -26,6 +26,18 @@ Case linear(const MatrixLayout& layout, int rows, float limit = 1) {
   };
 }
 
+Case norm_and_linear(WeightFormat format, int rows, int columns) {
+  return [=](Backend& backend) {
+    Operands make(backend);
+    const auto weight = make.matrix({format, 1, 24, columns});
+    const Tensor x = make.random(rows, 1, columns);
+    const Tensor out = make.poisoned(rows, 1, 24);
+    backend.norm_and_linear(
+        {x, make.random(1, 1, columns), 1e-3F, x, make.random(rows, 1, columns)}, *weight, out);
+    return make.outcome(out);
+  };
+}
+
 // Lone panels, runs longer than a tile, and the last panel, which is short.
 Case linear_in_part(WeightFormat format, int rows) {
   return [=](Backend& backend) {
@@ -72,16 +84,17 @@ Case mlp(WeightFormat format, int rows, int hidden, int width, float limit = INF
 }
 
 // Expert 0 takes every row, the last takes none, and the others share the rest. With
-// `first_expert`, some of those chosen are another rank's.
+// `first_expert`, some of those chosen are another rank's. A shared one of 160 is like the others.
 Case experts(MlpFormats formats, std::optional<WeightFormat> shared_format, int rows,
-             int first_expert = 0, float limit = INFINITY) {
+             int first_expert = 0, float limit = INFINITY, int shared_width = 200) {
   return [=](Backend& backend) {
     constexpr int kHidden = 72;
     constexpr int kExperts = 8;
     Operands make(backend);
     std::vector<Mlp> routed(kExperts);
     for (Mlp& expert : routed) expert = make_mlp(make, formats, kHidden, 160, limit);
-    const Mlp shared = make_mlp(make, shared_format.value_or(formats.gate), kHidden, 200, limit);
+    const Mlp shared =
+        make_mlp(make, shared_format.value_or(formats.gate), kHidden, shared_width, limit);
     std::vector<int32_t> chosen;
     for (int row = 0; row < rows; ++row) {
       const auto draw = static_cast<int32_t>(random_bits(0, row) % 9);
@@ -168,12 +181,13 @@ void add_product_operations(std::vector<Operation>& operations) {
          tolerance,
          {experts(format, format, 1), experts(format, kBf16, 9), experts(format, {}, 3),
           experts(format, format, 135), experts(format, {}, 9, 5), experts(format, format, 9, -5),
-          experts(format, {}, 2, 8)},
+          experts(format, {}, 2, 8), experts(format, format, 3, 5, INFINITY, 160),
+          experts(format, format, 20, 0, INFINITY, 160)},
          false,
          {},
          kRequantized});
     operations.back().whole_bf16_tolerance = kBf16Results;  // One shared expert is BF16.
-    if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1};
+    if (format == kQ4 || format == kFp8) operations.back().quick_gpu_cases = {1, 7};
   }
 
   operations.push_back(
@@ -183,6 +197,18 @@ void add_product_operations(std::vector<Operation>& operations) {
         experts({kIq1S, kIq1S, kIq3Xxs}, kQ5K, 1), experts({kMxfp4, kIq4Ks, kQ2K}, kIq2K, 9, 5)}});
   operations.back().weights = kQ2K;
   operations.back().quick_gpu_cases = {0, 1};  // They take the widest tiles on any card.
+
+  for (const WeightFormat format : {kQ4, kQ4K, kBf16, kF16, kF32}) {
+    const bool rounds = is_integer(format);
+    operations.push_back({concat("norm_and_linear ", name_of(format)),
+                          rounds ? kRequantized : kRounding,
+                          {norm_and_linear(format, 2, 330), norm_and_linear(format, 1, 4040),
+                           norm_and_linear(format, 11, 2100)}});
+    operations.back().weights = format;
+    if (format == kBf16) operations.back().bf16_tolerance = kRequantized;
+    if (rounds || format == kBf16) operations.back().whole_bf16_tolerance = kBf16Results;
+    if (format == kQ4) operations.back().quick_gpu_cases = {1};
+  }
 
   operations.push_back(
       {"linear_in_part", kRounding, {linear_in_part(kQ4, 1), linear_in_part(kF32, 2)}});

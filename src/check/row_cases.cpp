@@ -57,6 +57,16 @@ Outcome rms_norm(Backend& backend, Operands& make, const Size& size) {
   return make.outcome(x);
 }
 
+// The sum lies beside the result.
+Outcome add_and_norm(Backend& backend, Operands& make, const Size& size) {
+  const Tensor both = make.random(size.rows, 1, 2 * size.width);
+  const Tensor weight = make.random(1, 1, size.width);
+  backend.add_and_norm({both.columns(0, size.width), weight, 1e-3F,
+                        both.columns(size.width, size.width),
+                        make.random(size.rows, 1, size.width)});
+  return make.outcome(both);
+}
+
 Outcome layer_norm(Backend& backend, Operands& make, const Size& size) {
   const Tensor x = make.random(size.rows, 1, size.width, 0.1F);
   const Tensor weight = make.random(1, 1, size.width);
@@ -128,6 +138,7 @@ void add_row_operations(std::vector<Operation>& operations) {
   add_sizes("clamped_swiglu", clamped_swiglu, false);
   operations.back().needs = optional_operation::kClampedSwiglu;
   add_sizes("rms_norm", rms_norm, false);
+  add_sizes("add_and_norm", add_and_norm, false);
   add_sizes("layer_norm", layer_norm);
   operations.back().needs = optional_operation::kLayerNorm;
   add_sizes("hadamard", hadamard);

@@ -46,7 +46,7 @@ class Scene {
     backend.prepare(batch_);
   }
 
-  const KvCache& cache() const { return *cache_; }
+  KvCache& cache() const { return *cache_; }
   const Batch& batch() const { return batch_; }
   int rows() const { return batch_.rows(); }
   // All but the first, whose rows must stay untouched.

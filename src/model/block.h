@@ -25,11 +25,12 @@ struct Pass {
   }
 };
 
-// Attention or an MLP: from the normed stream to this rank's term of what is added to it.
+// Attention or an MLP: from the stream, through a norm that the block has to run, to this rank's
+// term of what is added to it.
 class Block {
  public:
   virtual ~Block() = default;
-  virtual void forward(const Pass& pass, Tensor x, Tensor out) = 0;
+  virtual void forward(const Pass& pass, const Norm& input, Tensor out) = 0;
 };
 
 // Projections of one input, side by side. They are one matrix unless their formats differ.
@@ -38,6 +39,13 @@ struct Projections {
     for (int first = 0; const auto& matrix : matrices) {
       ops.linear(x, *matrix, out.columns(first, matrix->layout().rows));
       first += matrix->layout().rows;
+    }
+  }
+  void apply(Operations& ops, const Norm& input, Tensor out) const {
+    for (int first = 0; const auto& matrix : matrices) {
+      const Tensor own = out.columns(first, matrix->layout().rows);
+      first == 0 ? ops.norm_and_linear(input, *matrix, own) : ops.linear(input.out, *matrix, own);
+      first += own.width;
     }
   }
 

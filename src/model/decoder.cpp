@@ -66,26 +66,29 @@ void Decoder::run_layers() {
   Pass pass = workspace_.pass();
   Operations& ops = pass.ops;
   const Activations& activations = pass.activations;
-  const Tensor stream = activations.stream.first_rows(workspace_.rows());
-  workspace_.embed(*embedding_, stream);
+  ResidualStream stream(pass, activations.stream.first_rows(workspace_.rows()));
+  workspace_.embed(*embedding_, stream.rows);
   // The last layer's experts may see only the rows that need logits.
-  const bool needs_all = drafter_needs_last_mlp() || workspace_.output_rows() == stream.rows;
+  const bool needs_all = drafter_needs_last_mlp() || workspace_.output_rows() == workspace_.rows();
   const std::span<const Layer> guessed =
       std::span(layers_).first(layers_.size() - (needs_all ? 0 : 1));
   for (size_t index = 0; index < layers_.size(); ++index) {
     const Layer& layer = layers_[index];
-    if (engram_) engram_->add_to(static_cast<int>(index), stream);
-    if (dspark_) dspark_->tap(static_cast<int>(index), stream);
+    if (engram_) engram_->add_to(static_cast<int>(index), stream.settled(ops));
+    if (dspark_) dspark_->tap(static_cast<int>(index), stream.settled(ops));
     // With the next layer's too, the disk has work even where this one misses nothing.
     for (size_t ahead = index; ahead < std::min(index + 2, guessed.size()); ++ahead)
       guessed[ahead].guess_experts(pass, stream);
+    ResidualStream chunk = stream;
     workspace_.for_each_chunk([&](const Pass& own, int first, int rows) {
-      layer.add_attention(own, stream.slice_rows(first, rows));
+      chunk = stream.slice_rows(first, rows);
+      layer.add_attention(own, chunk);
     });
+    stream.lacks_branch = chunk.lacks_branch;
     if (&layer != &layers_.back() || drafter_needs_last_mlp()) layer.add_mlp(pass, stream);
   }
   if (dspark_) {
-    dspark_->tap(workspace_.config().layers(), stream);
+    dspark_->tap(workspace_.config().layers(), stream.settled(ops));
     dspark_->write_kv();
   }
 
@@ -96,11 +99,13 @@ void Decoder::run_layers() {
     if (kept.rows > 0)
       ops.gather_rows(draft_layer_->head_inputs(), activations.output_rows, outputs);
   } else if (kept.rows > 0) {
+    stream.settled(ops);
     ops.gather_rows(activations.stream, activations.output_rows, kept);
+    stream = {pass, kept};
     pass.tokens = activations.output_token_ids;
     // It feeds no cache, so it matters only to rows that need logits.
-    if (!drafter_needs_last_mlp()) layers_.back().add_mlp(pass, kept);
-    last_->read(pass, kept, outputs);
+    if (!drafter_needs_last_mlp()) layers_.back().add_mlp(pass, stream);
+    ops.add_and_norm(last_->read(pass, stream, outputs));
   }
 }
 

@@ -39,26 +39,28 @@ void Dspark::write_kv() const {
   const ModelConfig& model = workspace_.config();
   workspace_.for_each_chunk([&](const Pass& pass, int first, int rows) {
     const Tensor states = pass.activations.states.slice_rows(first, rows);
-    const Tensor x = pass.activations.normed.first_rows(rows);
+    const Tensor joined = pass.activations.branch.first_rows(rows);
     const Range held = model.shard.of_width(states.width);
-    pass.ops.linear(states.columns(held.first, held.count), *join_, x);
-    pass.communicator.all_reduce(x);
-    pass.ops.rms_norm(x, state_norm_.view(), model.norm_epsilon, x);
-    for (const Layer& layer : layers_) layer.attention().write_kv(pass, x);
+    pass.ops.linear(states.columns(held.first, held.count), *join_, joined);
+    pass.communicator.all_reduce(joined);
+    const Norm input{joined, state_norm_.view(), model.norm_epsilon,
+                     pass.activations.normed.first_rows(rows)};
+    for (const Layer& layer : layers_) layer.attention().write_kv(pass, input);
   });
 }
 
 Tensor Dspark::forward() const {
   const Pass pass = workspace_.pass();
-  const Tensor stream = pass.activations.stream.first_rows(workspace_.rows());
+  const int rows = workspace_.rows();
   workspace_.run(PassKind::kDraftBlock, [&] {
-    workspace_.embed(embedding_, stream);
+    ResidualStream stream(pass, pass.activations.stream.first_rows(rows));
+    workspace_.embed(embedding_, stream.rows);
     for (const Layer& layer : layers_) {
       layer.guess_experts(pass, stream);
       layer.add_attention(pass, stream);
       layer.add_mlp(pass, stream);
     }
-    last_->read(pass, stream, pass.activations.normed.first_rows(stream.rows));
+    pass.ops.add_and_norm(last_->read(pass, stream, pass.activations.normed.first_rows(rows)));
   });
   return pass.activations.normed.first_rows(workspace_.batch().rows());
 }

@@ -5,17 +5,14 @@
 namespace abyssal {
 namespace {
 
-Tensor branch_input(const Pass& pass, const Residual& residual, Tensor stream) {
-  const Tensor x = pass.activations.normed.first_rows(stream.rows);
-  residual.read(pass, stream, x);
-  return x;
+Norm branch_input(const Pass& pass, const Residual& residual, ResidualStream& stream) {
+  return residual.read(pass, stream, pass.activations.normed.first_rows(stream.rows.rows));
 }
 
-void add_branch(const Pass& pass, const Residual& residual, Block& block, Tensor stream) {
-  const Tensor branch = pass.activations.branch.first_rows(stream.rows);
-  block.forward(pass, branch_input(pass, residual, stream), branch);
-  pass.communicator.all_reduce(branch);
-  residual.write(pass, branch, stream);
+void add_branch(const Pass& pass, const Residual& residual, Block& block, ResidualStream& stream) {
+  block.forward(pass, branch_input(pass, residual, stream), stream.branch);
+  pass.communicator.all_reduce(stream.branch);
+  residual.write(pass, stream);
 }
 
 }  // namespace
@@ -40,21 +37,22 @@ Layer::Layer(const ModelConfig& config, int index, const Loader& weights,
   }
 }
 
-void Layer::guess_experts(const Pass& pass, Tensor stream) const {
+void Layer::guess_experts(const Pass& pass, ResidualStream& stream) const {
   if (guesser_ == nullptr) return;
-  const Tensor first_chunk = stream.first_rows(std::min(stream.rows, pass.chunk_rows));
+  const int rows = stream.settled(pass.ops).rows;
+  ResidualStream first_chunk = stream.slice_rows(0, std::min(rows, pass.chunk_rows));
   guesser_->guess(pass, branch_input(pass, *around_mlp_, first_chunk));
 }
 
-void Layer::add_attention(const Pass& pass, Tensor stream) const {
+void Layer::add_attention(const Pass& pass, ResidualStream& stream) const {
   add_branch(pass, *around_attention_, *attention_, stream);
 }
 
-void Layer::add_mlp(const Pass& pass, Tensor stream) const {
+void Layer::add_mlp(const Pass& pass, ResidualStream& stream) const {
   add_branch(pass, *around_mlp_, *mlp_, stream);
 }
 
-void Layer::write_kv(const Pass& pass, Tensor stream) const {
+void Layer::write_kv(const Pass& pass, ResidualStream& stream) const {
   attention_->write_kv(pass, branch_input(pass, *around_attention_, stream));
 }
 

@@ -16,11 +16,11 @@ class Layer {
 
   // Routes the stream as it is some time before the MLP, so that experts on disk are read
   // meanwhile.
-  void guess_experts(const Pass& pass, Tensor stream) const;
-  void add_attention(const Pass& pass, Tensor stream) const;
-  void add_mlp(const Pass& pass, Tensor stream) const;
+  void guess_experts(const Pass& pass, ResidualStream& stream) const;
+  void add_attention(const Pass& pass, ResidualStream& stream) const;
+  void add_mlp(const Pass& pass, ResidualStream& stream) const;
   // Leaves the caches as add_attention() would, and does no more.
-  void write_kv(const Pass& pass, Tensor stream) const;
+  void write_kv(const Pass& pass, ResidualStream& stream) const;
 
   AttentionBlock& attention() const { return *attention_; }
   std::span<const std::unique_ptr<KvCache>> caches() const { return caches_; }

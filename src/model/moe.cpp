@@ -11,7 +11,10 @@ void run_mlp(const Pass& pass, Tensor x, const Mlp& mlp, Tensor out) {
 
 }  // namespace
 
-void DenseMlp::forward(const Pass& pass, Tensor x, Tensor out) { run_mlp(pass, x, mlp_, out); }
+void DenseMlp::forward(const Pass& pass, const Norm& input, Tensor out) {
+  pass.ops.add_and_norm(input);
+  run_mlp(pass, input.out, mlp_, out);
+}
 
 MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const Loader& weights)
     : router_spec_(config.moe.router),
@@ -35,7 +38,8 @@ MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const L
   if (moe.shared_width > 0) shared_ = weights.within("shared").mlp(moe.swiglu_limit);
 }
 
-ExpertWork MixtureOfExperts::route(const Pass& pass, Tensor x) const {
+ExpertWork MixtureOfExperts::route(const Pass& pass, const Norm& input) const {
+  const Tensor x = input.out;
   const Activations& activations = pass.activations;
   // A drafter's layer may have fewer experts than there is room for.
   const auto narrowed = [&]<typename T>(View<T> room, int width) {
@@ -49,7 +53,7 @@ ExpertWork MixtureOfExperts::route(const Pass& pass, Tensor x) const {
   pass.in_chunks(x.rows, [&](int first, int rows) {
     const Tensor logits =
         narrowed(activations.router_logits, router_->layout().rows).first_rows(rows);
-    pass.ops.linear(x.slice_rows(first, rows), *router_, logits);
+    pass.ops.norm_and_linear(input.slice_rows(first, rows), *router_, logits);
     if (const IndexTensor table = token_experts_.view(); table.width > 0) {
       pass.ops.route_by_token(logits, table, pass.tokens.slice_rows(first, rows), router_spec_,
                               routing_of(first, rows));
@@ -60,9 +64,10 @@ ExpertWork MixtureOfExperts::route(const Pass& pass, Tensor x) const {
   return {x, routing_of(0, x.rows), routed_, nullptr, directory_.get(), held_.first, on_disk_};
 }
 
-void MixtureOfExperts::forward(const Pass& pass, Tensor x, Tensor out) {
+void MixtureOfExperts::forward(const Pass& pass, const Norm& input, Tensor out) {
+  const Tensor x = input.out;
   Operations& ops = pass.ops;
-  ExpertWork work = route(pass, x);
+  ExpertWork work = route(pass, input);
   if (runner_ == nullptr) {  // The shared expert joins the routed ones' task list.
     if (shared_) work.shared = &*shared_;
     const int step = on_disk_ != nullptr ? x.rows : pass.expert_rows;

@@ -10,7 +10,7 @@ class DenseMlp final : public Block {
  public:
   explicit DenseMlp(const Loader& weights) : mlp_(weights.mlp(INFINITY)) {}
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override;
+  void forward(const Pass& pass, const Norm& input, Tensor out) override;
 
  private:
   Mlp mlp_;
@@ -20,14 +20,16 @@ class MixtureOfExperts final : public Block {
  public:
   MixtureOfExperts(const ModelConfig& config, int layer, const Loader& weights);
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override;
+  void forward(const Pass& pass, const Norm& input, Tensor out) override;
 
   // Whether it helps to call guess() with something like the next input, some time before that.
   bool takes_guesses() const { return on_disk_ != nullptr && runner_ == nullptr; }
-  void guess(const Pass& pass, Tensor x) const { pass.ops.guess_experts(route(pass, x)); }
+  void guess(const Pass& pass, const Norm& input) const {
+    pass.ops.guess_experts(route(pass, input));
+  }
 
  private:
-  ExpertWork route(const Pass& pass, Tensor x) const;
+  ExpertWork route(const Pass& pass, const Norm& input) const;
 
   RouterSpec router_spec_;
   int experts_per_token_;

@@ -69,13 +69,16 @@ void DraftLayer::join_each_stream(Tensor stream) const {
 }
 
 void DraftLayer::write_kv() {
-  workspace_.run(PassKind::kDraftKv, [&] { layer_.write_kv(workspace_.pass(), join()); });
+  workspace_.run(PassKind::kDraftKv, [&] {
+    ResidualStream stream(workspace_.pass(), join());
+    layer_.write_kv(workspace_.pass(), stream);
+  });
 }
 
 Tensor DraftLayer::forward() {
   const Pass pass = workspace_.pass();
   workspace_.run(PassKind::kDraft, [&] {
-    const Tensor stream = join();
+    ResidualStream stream(pass, join());
     layer_.guess_experts(pass, stream);
     layer_.add_attention(pass, stream);
     layer_.add_mlp(pass, stream);
@@ -84,12 +87,13 @@ Tensor DraftLayer::forward() {
   return head_inputs().first_rows(workspace_.batch().rows());
 }
 
-void DraftLayer::keep_states(const Residual& last, Tensor stream) const {
+void DraftLayer::keep_states(const Residual& last, ResidualStream& stream) const {
   const Pass pass = workspace_.pass();
-  last.read(pass, stream, head_inputs().first_rows(stream.rows));
+  const int rows = stream.rows.rows;
+  pass.ops.add_and_norm(last.read(pass, stream, head_inputs().first_rows(rows)));
   if (workspace_.config().has_streams()) {
-    pass.ops.gather_rows(stream, pass.activations.each_row,
-                         pass.activations.states.first_rows(stream.rows));
+    pass.ops.gather_rows(stream.rows, pass.activations.each_row,
+                         pass.activations.states.first_rows(rows));
   }
 }
 

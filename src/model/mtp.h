@@ -24,7 +24,7 @@ class DraftLayer {
 
   // Ends a pass, the model's or this layer's, and keeps each row's state for the next. V3's is what
   // `last` makes of the stream for the output head. V4's is the streams themselves.
-  void keep_states(const Residual& last, Tensor stream) const;
+  void keep_states(const Residual& last, ResidualStream& stream) const;
   Tensor head_inputs() const;  // Of that pass, for every row.
 
   const Layer& layer() const { return layer_; }

@@ -8,11 +8,12 @@ class PlainSum final : public Residual {
   PlainSum(const ModelConfig& config, const Loader& weights, const std::string& prefix)
       : epsilon_(config.norm_epsilon), norm_(weights.vector(prefix + "norm")) {}
 
-  void read(const Pass& pass, Tensor stream, Tensor out) const override {
-    pass.ops.rms_norm(stream, norm_.view(), epsilon_, out);
+  Norm read(const Pass& /*pass*/, ResidualStream& stream, Tensor out) const override {
+    const Tensor addend = std::exchange(stream.lacks_branch, false) ? stream.branch : Tensor();
+    return {stream.rows, norm_.view(), epsilon_, out, addend};
   }
-  void write(const Pass& pass, Tensor branch, Tensor stream) const override {
-    pass.ops.add(branch, 1, stream);
+  void write(const Pass& /*pass*/, ResidualStream& stream) const override {
+    stream.lacks_branch = true;
   }
 
  private:
@@ -53,16 +54,17 @@ class HyperConnection final : public Residual {
   HyperConnection(const ModelConfig& config, const Loader& weights, const std::string& prefix)
       : config_(config), mixer_(config, weights, prefix), norm_(weights.vector(prefix + "norm")) {}
 
-  void read(const Pass& pass, Tensor stream, Tensor out) const override {
-    const Tensor streams = streams_of(config_, stream);
-    const Tensor sum = pass.activations.normed.first_rows(stream.rows);
-    mixer_.weigh(pass, streams, mix_of(pass, stream));
-    pass.ops.read_streams(streams, mix_of(pass, stream), sum);
-    pass.ops.rms_norm(sum, norm_.view(), config_.norm_epsilon, out);
+  Norm read(const Pass& pass, ResidualStream& stream, Tensor out) const override {
+    const Tensor streams = streams_of(config_, stream.rows);
+    const Tensor sum = pass.activations.normed.first_rows(streams.rows);
+    mixer_.weigh(pass, streams, mix_of(pass, streams));
+    pass.ops.read_streams(streams, mix_of(pass, streams), sum);
+    return {sum, norm_.view(), config_.norm_epsilon, out};
   }
 
-  void write(const Pass& pass, Tensor branch, Tensor stream) const override {
-    pass.ops.write_streams(branch, mix_of(pass, stream), streams_of(config_, stream));
+  void write(const Pass& pass, ResidualStream& stream) const override {
+    const Tensor streams = streams_of(config_, stream.rows);
+    pass.ops.write_streams(stream.branch, mix_of(pass, streams), streams);
   }
 
  private:
@@ -85,16 +87,18 @@ class ShiftedConnection final : public Residual {
     if (!prefix.empty()) mixer_.emplace(config, weights, prefix);
   }
 
-  void read(const Pass& pass, Tensor stream, Tensor out) const override {
-    const Tensor sum = is_first_ ? stream.columns(0, config_.hidden_size)
-                                 : pass.activations.normed.first_rows(stream.rows);
-    if (!is_first_) pass.ops.read_streams(streams_of(config_, stream), mix_of(stream), sum);
-    pass.ops.rms_norm(sum, norm_.view(), config_.norm_epsilon, out);
+  Norm read(const Pass& pass, ResidualStream& stream, Tensor out) const override {
+    const Tensor rows = stream.rows;
+    const Tensor sum = is_first_ ? rows.columns(0, config_.hidden_size)
+                                 : pass.activations.normed.first_rows(rows.rows);
+    if (!is_first_) pass.ops.read_streams(streams_of(config_, rows), mix_of(rows), sum);
+    return {sum, norm_.view(), config_.norm_epsilon, out};
   }
 
-  void write(const Pass& pass, Tensor branch, Tensor stream) const override {
-    mixer_->weigh(pass, streams_of(config_, stream), mix_of(stream));
-    pass.ops.write_streams(branch, mix_of(stream), streams_of(config_, stream));
+  void write(const Pass& pass, ResidualStream& stream) const override {
+    const Tensor streams = streams_of(config_, stream.rows);
+    mixer_->weigh(pass, streams, mix_of(stream.rows));
+    pass.ops.write_streams(stream.branch, mix_of(stream.rows), streams);
   }
 
  private:

@@ -1,18 +1,43 @@
 #pragma once
 
+#include <utility>
+
 #include "model/loader.h"
 
 namespace abyssal {
 
-// How a branch meets the residual stream, which is [rows, ModelConfig::row_width()].
+// The residual stream of some rows.
+struct ResidualStream {
+  ResidualStream(const Pass& pass, Tensor rows)
+      : rows(rows), branch(pass.activations.branch.first_rows(rows.rows)) {}
+
+  ResidualStream slice_rows(int first, int count) const {
+    ResidualStream part = *this;
+    part.rows = rows.slice_rows(first, count);
+    part.branch = branch.slice_rows(first, count);
+    return part;
+  }
+  // For any reader but a Residual.
+  Tensor settled(Operations& ops) {
+    if (std::exchange(lacks_branch, false)) ops.add(branch, 1, rows);
+    return rows;
+  }
+
+  Tensor rows;                // [rows, ModelConfig::row_width()]
+  Tensor branch;              // The output of the latest.
+  bool lacks_branch = false;  // A plain sum leaves it for the next norm to add.
+};
+
+// How a branch meets the residual stream.
 class Residual {
  public:
   virtual ~Residual() = default;
 
-  // The branch's input, normed. `out` may be the stream's first columns.
-  virtual void read(const Pass& pass, Tensor stream, Tensor out) const = 0;
+  // The branch's input, which must be run before any other use of the stream. `out` may be the
+  // stream's first columns.
+  virtual Norm read(const Pass& pass, ResidualStream& stream, Tensor out) const = 0;
   // Adds the branch's output. No other read() may come between that branch's and this.
-  virtual void write(const Pass& pass, Tensor branch, Tensor stream) const = 0;
+  virtual void write(const Pass& pass, ResidualStream& stream) const = 0;
 };
 
 // A plain sum, or hyper-connections. `prefix` starts the names of its weights, such as "mlp_", and

@@ -40,17 +40,17 @@ class Block final : public AttentionBlock {
         input_(weights.projections("input")),
         output_(weights.matrix("output")) {}
 
-  void write_kv(const Pass& pass, Tensor x) override {
-    const Tensor kvq = projected_.first_rows(x.rows);
-    input_.apply(pass.ops, x, kvq);
+  void write_kv(const Pass& pass, const Norm& input) override {
+    const Tensor kvq = projected_.first_rows(input.x.rows);
+    input_.apply(pass.ops, input, kvq);
     pass.ops.write_cache(cache_, kvq.columns(0, width_), kvq.columns(width_, width_));
   }
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override {
-    write_kv(pass, x);
+  void forward(const Pass& pass, const Norm& input, Tensor out) override {
+    write_kv(pass, input);
     const int heads = output_->layout().columns / width_;
-    const Tensor queries = projected_.first_rows(x.rows).columns(2 * width_, heads * width_);
-    const Tensor attended = attended_.first_rows(x.rows).columns(0, heads * width_);
+    const Tensor queries = projected_.first_rows(out.rows).columns(2 * width_, heads * width_);
+    const Tensor attended = attended_.first_rows(out.rows).columns(0, heads * width_);
     pass.ops.attend(cache_, pass.segments, {queries.split_heads(heads), {}},
                     attended.split_heads(heads));
     pass.ops.linear(attended, *output_, out);

@@ -3,6 +3,7 @@
 #include "backend/cuda/nccl_communicator.h"
 #include "check/cases.h"
 #include "check/scene.h"
+#include "core/error.h"
 #include "machine.h"
 #include "tensor_cores.h"
 #include "tiny_engine.h"
@@ -78,6 +79,33 @@ TEST_F(Cards, ADecodeStepIsOneGraphAndBringsBackOneToken) {
     EXPECT_EQ(counts.launches, 3);  // The output head's two, and the sampler.
     EXPECT_EQ(counts.bytes_to_host, sizeof(Token));
   }
+}
+
+// Wide enough for the router's columns to be split, and deep enough for attention's keys to be.
+// Run operation by operation, these layers would take 26 and 36.
+TEST_F(Cards, ADecodeStepOfV3TakesSeventeenLaunchesForALayer) {
+  const auto launches_for = [](int dense, int with_experts) {
+    const TinyCheckpoint model(
+        concat(R"({"model_type": "deepseek_v3", "hidden_size": 2048, "num_hidden_layers": )",
+               dense + with_experts, R"(, "first_k_dense_replace": )", dense, "}"),
+        WeightFormat::kQ4);
+    Options options;
+    options.device = "cuda";
+    options.graphs = false;
+    options.draft_tokens = 0;
+    options.max_context = 1024;
+    Benchmark benchmark(model.path(), options);
+    const auto after = [&](int steps) {
+      counts = {};
+      benchmark.tokens_per_second({Phase::kDecode, steps, 40, 2});
+      return counts.launches;
+    };
+    return after(2) - after(1);
+  };
+  const int64_t least = launches_for(1, 1);
+  EXPECT_EQ(launches_for(2, 1) - least, 15);
+  EXPECT_EQ(launches_for(1, 2) - least, 17);
+  EXPECT_EQ(least, 15 + 17 + 7);  // The embedding, attention's plan, and the way to the logits.
 }
 
 TEST_F(Cards, SpareMemoryIsFilledWithWholeLayersOfExperts) {

@@ -131,6 +131,10 @@ void CudaBackend::reserve(const Limits& limits) {
   scratch_ = {};
   limits_ = limits;
   scratch_ = allocate_on(card_, scratch_bytes(limits));
+  constexpr int64_t kArrivalBytes = Product::kArrivals * sizeof(uint32_t);
+  arrivals_ = allocate_on(card_, kArrivalBytes);
+  stream_.zero(arrivals_.get(), kArrivalBytes);
+  plans_ = {allocate_on(card_, PlanCache::bytes_for(limits.rows)), limits.rows, {}};
   batch_.reserve(limits.rows);
 }
 
@@ -145,17 +149,20 @@ std::unique_ptr<Communicator> CudaBackend::connect(ProcessGroup& group) {
 }
 
 void CudaBackend::prepare(const Batch& batch) {
+  plans_.keys.clear();
   if (batch_.upload(batch)) graphs_.clear();
 }
 
 // The first time, a pass also runs as it is, so that its kernels are loaded before the capture.
 void CudaBackend::run_graph(int key, const std::function<void()>& pass) {
+  plans_.keys.clear();
   if (!graphs_allowed_ || capture_failed_) return pass();
   const Rows rows = batch_.all_rows();
   const std::tuple shape(key, rows.count, rows.widest);
   if (const auto graph = graphs_.find(shape); graph != graphs_.end()) return graph->second();
   pass();
   if (graphs_.size() == kMostGraphs) graphs_.clear();
+  plans_.keys.clear();  // The graph must make its own.
   std::string failure;
   try {
     graphs_.emplace(shape, stream_.capture(pass));
@@ -187,8 +194,10 @@ void CudaBackend::silu_multiply(Tensor gate, Tensor up, float limit) {
 }
 
 void CudaBackend::rms_norm(Tensor x, Tensor weight, float epsilon, Tensor out) {
-  cuda::rms_norm(stream_, x, weight, epsilon, out);
+  add_and_norm({x, weight, epsilon, out});
 }
+
+void CudaBackend::add_and_norm(const Norm& norm) { cuda::rms_norm(stream_, norm); }
 
 void CudaBackend::layer_norm(Tensor x, Tensor weight, Tensor bias, float epsilon) {
   cuda::layer_norm(stream_, x, weight, bias, epsilon);
@@ -200,12 +209,26 @@ void CudaBackend::rope(Tensor x, Tensor angles, RopeLayout layout) {
   cuda::rope(stream_, x, angles, layout);
 }
 
-void CudaBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
+// Its inputs are yet to be staged.
+Product CudaBackend::product_of(Tensor x, const Matrix& weight, Tensor out) const {
   Scratch room = scratch();
-  const Inputs inputs = stage_inputs(stream_, room, weight.layout().format, x);
+  const Inputs inputs = Inputs::take(room, weight.layout().format, x.rows, x.heads, x.width);
   Product product{weights_of(weight), inputs, Operand::of(out)};
   product.partials = room.take<float>(split_floats(card_));
+  product.arrivals = bench().arrivals;
+  return product;
+}
+
+void CudaBackend::linear(Tensor x, const Matrix& weight, Tensor out) {
+  Product product = product_of(x, weight, out);
+  product.unstaged = x;
   multiply(stream_, product, x.heads);
+}
+
+void CudaBackend::norm_and_linear(const Norm& norm, const Matrix& weight, Tensor out) {
+  const Product product = product_of(norm.x, weight, out);
+  cuda::rms_norm(stream_, norm, product.inputs);
+  multiply(stream_, product, norm.x.heads);
 }
 
 void CudaBackend::route(Tensor logits, Tensor bias, const RouterSpec& spec, const Routing& out) {
@@ -222,8 +245,12 @@ void CudaBackend::write_cache(KvCache& cache, Tensor first, Tensor second) {
   write_records(stream_, batch_.all_rows(cache.spec()), first, second, records_of(cache));
 }
 
+void CudaBackend::rotate_and_cache(KvCache& cache, const Projected& heads) {
+  cuda::rotate_and_cache(stream_, batch_.all_rows(cache.spec()), heads, records_of(cache));
+}
+
 Attention CudaBackend::attention_of(const KvCache& cache, SegmentRange range,
-                                    const Queries& queries, Tensor out) const {
+                                    const Queries& queries, Tensor out) {
   const int first = batch_.first_row(range);
   Attention attention{records_of(cache),
                       batch_.rows(range, cache.spec()),
@@ -232,6 +259,7 @@ Attention CudaBackend::attention_of(const KvCache& cache, SegmentRange range,
                       Operand::of(queries.second).from(first),
                       Operand::of(out).from(first),
                       queries.scale};
+  attention.plans = &plans_;
   if (queries.selection.width > 0)
     attention.selection = queries.selection.slice_rows(first, attention.rows.count);
   if (const Tensor& both = queries.max_and_lse; both.width > 0)
@@ -311,15 +339,18 @@ void CudaBackend::recall(Tensor memory, Tensor weights, float epsilon, Tensor st
 }
 
 void CudaBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {
-  run_mlp(stream_, scratch(), x, weights, out);
+  run_mlp(bench(), x, weights, out);
 }
 
 void CudaBackend::begin_experts(const ExpertWork& work) {
-  activated_.emplace(stream_, scratch(), work);
+  const DeviceExperts experts{weights_of(work.routed[0]), work.routed[0].limit,
+                              static_cast<Directory>(work.directory->data()),
+                              static_cast<int>(work.routed.size())};
+  activated_.emplace(bench(), experts, work);
 }
 
 void CudaBackend::finish_experts(const ExpertWork& work, Tensor out) {
-  activated_.value().finish(stream_, work, out);
+  activated_.value().finish(work, out);
 }
 
 void CudaBackend::sample(Tensor logits, std::span<const SamplingParams> draws,

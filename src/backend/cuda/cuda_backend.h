@@ -49,10 +49,6 @@ class CudaBackend : public Backend {
   void attend_expanded(const KvCache& cache, SegmentRange range, const Queries& queries,
                        const Matrix& key_up, const Matrix& value_up, Tensor out) override;
   void write_index_keys(KvCache& cache, Tensor keys) override;
-  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
-              IndexTensor out) override {
-    select_in_levels(cache, range, queries, head_weights, {}, out);
-  }
   void select_in_levels(const KvCache& cache, SegmentRange range, Tensor queries,
                         Tensor head_weights, const Candidates& candidates,
                         IndexTensor out) override;
@@ -66,6 +62,9 @@ class CudaBackend : public Backend {
   void recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) override;
   void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
                       const Routing& out) override;
+  void add_and_norm(const Norm& norm) override;
+  void norm_and_linear(const Norm& norm, const Matrix& weight, Tensor out) override;
+  void rotate_and_cache(KvCache& cache, const Projected& heads) override;
   void mlp(Tensor x, const Mlp& weights, Tensor out) override;
   void begin_experts(const ExpertWork& work) override;
   void finish_experts(const ExpertWork& work, Tensor out) override;
@@ -76,8 +75,12 @@ class CudaBackend : public Backend {
   Memory place_weights(int64_t bytes);
   Memory grid_of(WeightFormat format);
   Scratch scratch() const { return {scratch_.get(), scratch_bytes(limits_)}; }
+  Workbench bench() const {
+    return {stream_, scratch(), reinterpret_cast<uint32_t*>(arrivals_.get())};
+  }
+  Product product_of(Tensor x, const Matrix& weight, Tensor out) const;
   Attention attention_of(const KvCache& cache, SegmentRange range, const Queries& queries,
-                         Tensor out) const;
+                         Tensor out);
 
   Card card_;
   Stream stream_{card_};
@@ -89,6 +92,8 @@ class CudaBackend : public Backend {
   bool offloads_ = false;
   Limits limits_;
   Memory scratch_;
+  Memory arrivals_;
+  PlanCache plans_;
   Memory slab_;  // Weights are being packed into it, from its end.
   int64_t slab_left_ = 0;
   std::map<const uint32_t*, Memory> grids_;  // By the host's copy.

@@ -1,26 +1,48 @@
 // MLPs and mixtures of experts, as grouped products.
 #pragma once
 
+#include <array>
+
 #include "backend/cuda/holdings.h"
 
 namespace abyssal::cuda {
 
+// What products run with.
+struct Workbench {
+  const Stream& stream;
+  Scratch scratch;
+  uint32_t* arrivals;  // As in Product.
+};
+
+// A layer's routed experts, as a product finds them.
+struct DeviceExperts {
+  std::array<Weights, kMlpMatrices> like;  // Those of any one of them. Their data is not used.
+  float limit = INFINITY;
+  Directory directory = nullptr;
+  int count = 0;
+};
+
 int64_t mlp_scratch_bytes(const Limits& limits);
 
-void run_mlp(const Stream& stream, Scratch scratch, Tensor x, const Mlp& mlp, Tensor out);
+void run_mlp(Workbench bench, Tensor x, const Mlp& mlp, Tensor out);
 
-// Product::directory's entries. Throws unless all experts have the same layouts.
+bool have_one_layout(std::span<const Mlp> experts);
+// A Directory's entries. Throws unless the experts have one layout.
 std::vector<const std::byte*> directory_of(std::span<const Mlp> experts);
+std::array<Weights, kMlpMatrices> weights_of(const Mlp& mlp);
 
-// The routed experts between their two products.
+// Experts between their two products. `work.routed` is not used.
 class ActivatedExperts {
  public:
-  ActivatedExperts(const Stream& stream, Scratch scratch, const ExpertWork& work);
+  ActivatedExperts(const Workbench& bench, const DeviceExperts& experts, const ExpertWork& work);
 
-  void finish(const Stream& stream, const ExpertWork& work, Tensor out) const;
+  void finish(const ExpertWork& work, Tensor out) const;
 
  private:
-  Scratch scratch_;
+  Workbench bench_;
+  Choices chosen_;
+  std::array<Weights, kMlpMatrices> weights_;
+  Inputs x_;
   Grouping grouping_;
   Inputs hidden_;
 };

@@ -39,10 +39,6 @@ class HostBackend : public Backend {
   void guess_experts(const ExpertWork& work) override { stream_.guess(work); }
   void write_index_keys(KvCache& cache, Tensor keys) override;
   void compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) override;
-  void select(const KvCache& cache, SegmentRange range, Tensor queries, Tensor head_weights,
-              IndexTensor out) final {
-    select_in_levels(cache, range, queries, head_weights, {}, out);
-  }
   void recall(Tensor memory, Tensor weights, float epsilon, Tensor streams) override;
   void route_by_token(Tensor logits, IndexTensor table, IndexTensor tokens, const RouterSpec& spec,
                       const Routing& out) override;

@@ -52,33 +52,29 @@ class GqaBlock final : public AttentionBlock {
         output_(weights.matrix("output")),
         output_bias_(weights.vector_if(config_.output_bias, "output_bias")) {}
 
-  void write_kv(const Pass& pass, Tensor x) override {
+  void write_kv(const Pass& pass, const Norm& input) override {
     Operations& ops = pass.ops;
-    const Tensor qkv = workspace_.qkv.first_rows(x.rows);
-    qkv_.apply(ops, x, qkv);
-    if (config_.qkv_bias) ops.add(qkv_bias_.view().repeat_row(x.rows), 1, qkv);
-
-    const Tensor queries = heads_of(qkv, 0, config_.heads);
-    const Tensor keys = heads_of(qkv, config_.heads, config_.kv_heads);
-    const Tensor values = heads_of(qkv, config_.heads + config_.kv_heads, config_.kv_heads);
-    if (config_.qk_norm) {
-      ops.rms_norm(queries, query_norm_.view(), config_.norm_epsilon, queries);
-      ops.rms_norm(keys, key_norm_.view(), config_.norm_epsilon, keys);
-    }
-    ops.rope(heads_of(qkv, 0, config_.heads + config_.kv_heads), workspace_.rope.angles(),
-             config_.rope.layout);
-    ops.write_cache(cache_, keys, values);
+    const Tensor qkv = workspace_.qkv.first_rows(input.x.rows);
+    qkv_.apply(ops, input, qkv);
+    if (config_.qkv_bias) ops.add(qkv_bias_.view().repeat_row(qkv.rows), 1, qkv);
+    ops.rotate_and_cache(
+        cache_, {.queries = {heads_of(qkv, 0, config_.heads), query_norm_.view()},
+                 .keys = {heads_of(qkv, config_.heads, config_.kv_heads), key_norm_.view()},
+                 .values = heads_of(qkv, config_.heads + config_.kv_heads, config_.kv_heads),
+                 .angles = workspace_.rope.angles(),
+                 .layout = config_.rope.layout,
+                 .epsilon = config_.norm_epsilon});
   }
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override {
-    write_kv(pass, x);
+  void forward(const Pass& pass, const Norm& input, Tensor out) override {
+    write_kv(pass, input);
     Operations& ops = pass.ops;
-    const Tensor queries = heads_of(workspace_.qkv.first_rows(x.rows), 0, config_.heads);
-    const Tensor attended = workspace_.attended.first_rows(x.rows);
+    const Tensor queries = heads_of(workspace_.qkv.first_rows(out.rows), 0, config_.heads);
+    const Tensor attended = workspace_.attended.first_rows(out.rows);
     const auto scale = static_cast<float>(1 / std::sqrt(config_.head_width));
     ops.attend(cache_, pass.segments, {queries, {}, scale}, attended.split_heads(config_.heads));
     ops.linear(attended, *output_, out);
-    if (config_.output_bias) ops.add(output_bias_.view().repeat_row(x.rows), 1, out);
+    if (config_.output_bias) ops.add(output_bias_.view().repeat_row(out.rows), 1, out);
   }
 
  private:

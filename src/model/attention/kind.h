@@ -18,7 +18,7 @@ namespace abyssal {
 class AttentionBlock : public Block {
  public:
   // The part of forward() that writes the KV caches.
-  virtual void write_kv(const Pass& pass, Tensor x) = 0;
+  virtual void write_kv(const Pass& pass, const Norm& input) = 0;
 };
 
 struct PaddedBatch {

@@ -48,6 +48,11 @@ T atomicAdd(T* address, T term) {
   return std::exchange(*address, *address + term);
 }
 
+inline uint32_t atomicInc(uint32_t* address, uint32_t most) {
+  return std::exchange(*address, *address >= most ? 0 : *address + 1);
+}
+
+inline void __threadfence() {}  // Blocks run one by one.
 inline void __syncthreads() { stand_in::block_barrier(); }
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 

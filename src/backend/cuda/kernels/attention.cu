@@ -324,7 +324,7 @@ bool try_shape(const Stream& stream, Scratch scratch, const Attention& problem) 
   const int parts = std::max(waves * resident / across, 1);
   Plan plan{problem.rows,  span_rows, problem.most_cache_keys(),
             kAttendedKeys, parts,     problem.window_keys()};
-  plan.make(stream, scratch);
+  plan.make(stream, scratch, problem.plans);
   const int64_t shared_queries = parts > 1 ? int64_t{2} * parts * across * block_queries : 0;
   const AttentionParams params{problem, plan, block_queries, blocks_per_group,
                                scratch.take<float>(shared_queries * (2 + problem.out.width))};

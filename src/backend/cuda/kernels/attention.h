@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/caches.h"
+#include "backend/cuda/kernels/plan_cache.h"
 
 namespace abyssal::cuda {
 
@@ -41,6 +42,7 @@ struct Attention {
   const float* sinks = nullptr;  // For each head, a score that has no value.
   MaxAndLse max_and_lse = {};
   Window window = {};
+  PlanCache* plans = nullptr;  // The host's.
 
   // A row's keys are numbered through both. The window's are whole tiles, filled up with holes.
   constexpr int window_keys() const { return round_up(window.width, kAttendedKeys); }

@@ -1,5 +1,6 @@
 #include "backend/batch.h"
 #include "backend/cuda/kernels/caches.h"
+#include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/kernels/threads.h"
 
 namespace abyssal::cuda {
@@ -23,6 +24,49 @@ __device__ float encode(const ValueAt& value_at, int first, int end, Element ele
 __device__ Slot own_slot(const Rows& rows, int row, const Pages& pages) {
   return pages.find(rows.tables, rows.data[row].table, rows.data[row].written);
 }
+
+// This and the next are for a whole block.
+__device__ void write_record(const Rows& rows, const Tensor& first, const Tensor& second,
+                             const Records& cache, int row, int group) {
+  const Slot slot = own_slot(rows, row, cache.pages);
+  if (!cache.pages.holds(slot)) return;
+  std::byte* record = cache.pages.data + cache.pages.offset(slot, group);
+  const RecordLayout& layout = cache.layout;
+  const auto value_at = [&](int i) {
+    return i < first.width ? first.at(row, group)[i] : second.at(row, group)[i - first.width];
+  };
+  if (!cache.scaled()) {
+    for (int i = thread(); i < layout.coded; i += threads())
+      write(record, cache.element(), i, value_at(i));
+    return;
+  }
+  for (int run = warp(); run * layout.scale_group < layout.coded; run += warps()) {
+    const int begin = run * layout.scale_group;
+    const int end = min(begin + layout.scale_group, layout.coded);
+    const float scale = encode(value_at, begin, end, cache.element(), record);
+    if (lane() == 0) write(record + layout.scales_offset, Element::kF32, run, scale);
+  }
+  for (int i = thread(); i < layout.tail; i += threads())
+    write(record + layout.tail_offset, Element::kBf16, i, value_at(layout.coded + i));
+}
+
+__device__ void norm_and_rotate(const Projected& all, const ProjectedHeads& heads, int row,
+                                int head) {
+  float* values = heads.x.at(row, head);
+  if (const int width = heads.norm.width; width > 0) {
+    float squares = 0;
+    for (int i = thread(); i < width; i += threads()) squares += values[i] * values[i];
+    const float rms = sqrtf(block_reduce(squares, Sum()) / static_cast<float>(width) + all.epsilon);
+    for (int i = thread(); i < width; i += threads())
+      values[i] = values[i] / rms * heads.norm.data[i];
+    __syncthreads();
+  }
+  const int pairs = all.angles.width / 2;
+  for (int i = thread(); i < pairs; i += threads())
+    rotate_pair(values + heads.first_rotated, i, pairs, all.angles.at(row), all.layout);
+}
+
+int threads_to_write(const Records& cache) { return threads_for(cache.spec.width(), 128); }
 
 }  // namespace
 
@@ -67,29 +111,25 @@ IndexKeys IndexKeys::own(const RecordSpec& spec, int pages, std::byte* memory) {
 
 void write_records(const Stream& stream, const Rows& rows, Tensor first, Tensor second,
                    const Records& cache) {
-  const int size = threads_for(cache.spec.width(), 128);
-  for_each_head(stream, rows.count, first.heads, size, 0, [=] __device__(int row, int group) {
-    const Slot slot = own_slot(rows, row, cache.pages);
-    if (!cache.pages.holds(slot)) return;
-    std::byte* record = cache.pages.data + cache.pages.offset(slot, group);
-    const RecordLayout& layout = cache.layout;
-    const auto value_at = [&](int i) {
-      return i < first.width ? first.at(row, group)[i] : second.at(row, group)[i - first.width];
-    };
-    if (!cache.scaled()) {
-      for (int i = thread(); i < layout.coded; i += threads())
-        write(record, cache.element(), i, value_at(i));
-      return;
-    }
-    for (int run = warp(); run * layout.scale_group < layout.coded; run += warps()) {
-      const int begin = run * layout.scale_group;
-      const int end = min(begin + layout.scale_group, layout.coded);
-      const float scale = encode(value_at, begin, end, cache.element(), record);
-      if (lane() == 0) write(record + layout.scales_offset, Element::kF32, run, scale);
-    }
-    for (int i = thread(); i < layout.tail; i += threads())
-      write(record + layout.tail_offset, Element::kBf16, i, value_at(layout.coded + i));
-  });
+  for_each_head(
+      stream, rows.count, first.heads, threads_to_write(cache), 0,
+      [=] __device__(int row, int group) { write_record(rows, first, second, cache, row, group); });
+}
+
+// A block for each head of the keys, and then for each of the queries.
+void rotate_and_cache(const Stream& stream, const Rows& rows, const Projected& heads,
+                      const Records& cache) {
+  const Tensor first = heads.first(cache.spec);
+  const Tensor second = heads.second(cache.spec);
+  const int blocks = first.heads + (heads.queries.x.width > 0 ? heads.queries.x.heads : 0);
+  for_each_head(stream, rows.count, blocks, threads_to_write(cache), 0,
+                [=] __device__(int row, int head) {
+                  if (head >= first.heads)
+                    return norm_and_rotate(heads, heads.queries, row, head - first.heads);
+                  norm_and_rotate(heads, heads.keys, row, head);
+                  __syncthreads();
+                  write_record(rows, first, second, cache, row, head);
+                });
 }
 
 void write_index_keys(const Stream& stream, const Rows& rows, Tensor keys, const IndexKeys& cache) {

@@ -4,6 +4,7 @@
 #include "backend/cuda/kernels/operand.h"
 #include "backend/cuda/runtime.h"
 #include "backend/host/record_layout.h"
+#include "backend/operations.h"
 
 namespace abyssal::cuda {
 
@@ -55,6 +56,8 @@ struct IndexKeys {
 
 void write_records(const Stream& stream, const Rows& rows, Tensor first, Tensor second,
                    const Records& cache);
+void rotate_and_cache(const Stream& stream, const Rows& rows, const Projected& heads,
+                      const Records& cache);
 void write_index_keys(const Stream& stream, const Rows& rows, Tensor keys, const IndexKeys& cache);
 
 // Decodes the columns from `first_column` on, of `count` positions from `first` on, of the sequence

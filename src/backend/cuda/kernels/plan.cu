@@ -1,9 +1,26 @@
+#include <algorithm>
+
 #include "backend/cuda/kernels/plan.h"
 
 namespace abyssal::cuda {
 
-void Plan::make(const Stream& stream, Scratch& scratch) {
+void Plan::make(const Stream& stream, Scratch& scratch, PlanCache* cache) {
   cost_before = scratch.take<int64_t>(rows.count + 1);
+  if (cache != nullptr) {
+    const PlanCache::Key key{reinterpret_cast<intptr_t>(rows.data),
+                             rows.count,
+                             span_rows,
+                             most_keys,
+                             tile_keys,
+                             lead_keys};
+    const auto place = std::ranges::find(cache->keys, key) - cache->keys.begin();
+    if (place < PlanCache::kMostPlans) {
+      cost_before =
+          reinterpret_cast<int64_t*>(cache->memory.get()) + place * (cache->most_rows + 1);
+      if (place < std::ssize(cache->keys)) return;
+      cache->keys.push_back(key);
+    }
+  }
   const Plan plan = *this;
   for_each_head(stream, 1, 1, threads_for(rows.count + 1, 1024), 0, [=] __device__(int, int) {
     int64_t done = 0;

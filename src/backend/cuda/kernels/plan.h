@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/operand.h"
+#include "backend/cuda/kernels/plan_cache.h"
 #include "backend/cuda/kernels/threads.h"
 
 namespace abyssal::cuda {
@@ -39,7 +40,7 @@ struct Plan {
   int64_t* cost_before = nullptr;  // [rows + 1]. A span's cost is its first row's.
 
   // Fills `cost_before`, from the rows as they are when the stream gets there.
-  void make(const Stream& stream, Scratch& scratch);
+  void make(const Stream& stream, Scratch& scratch, PlanCache* cache = nullptr);
 
   __device__ int keys_of(int row) const { return lead_keys + min(rows.data[row].keys, most_keys); }
 

@@ -12,8 +12,7 @@
 //                                            panel_row(0 and 1) with the inputs 2t and 2t + 1
 #pragma once
 
-#include "backend/cuda/kernels/product.h"
-#include "backend/cuda/kernels/threads.h"
+#include "backend/cuda/kernels/product_ends.h"
 
 namespace abyssal::cuda {
 
@@ -30,68 +29,6 @@ constexpr Step even_step(int index, int bytes) { return {index * bytes, bytes}; 
 // A panel keeps neighbouring rows together, so its 2g and 2g + 1 play the A operand's g and g + 8.
 struct PairedRows {
   __device__ static int panel_row(int half) { return lane() / 4 * 2 + half; }
-};
-
-constexpr int kWarps = 4;
-constexpr int kFewRows = 8;
-constexpr int kSomeRows = 32;
-constexpr int kManyRows = 64;
-
-struct ProductParams {
-  Product product;
-  int tiles;
-  int tile_rows;
-  int step_warps = 1;  // Those that share panels.
-  int rounds = 0;      // The steps that each warp takes. The grid's z counts such runs, or splits.
-
-  __device__ RowTile tile() const {
-    const int index = static_cast<int>(blockIdx.x) % tiles;
-    if (product.grouping.tiles != nullptr) return product.grouping.tiles[index];
-    return {0, index * tile_rows, min(tile_rows, product.inputs.rows - index * tile_rows)};
-  }
-  __device__ int panel_run() const { return static_cast<int>(blockIdx.x) / tiles; }
-  __device__ static int head() { return static_cast<int>(blockIdx.y); }
-
-  __device__ const std::byte* panel(const RowTile& rows, int index) const {
-    const Weights& weights = product.weights;
-    const std::byte* matrix = weights.data;
-    if (product.directory != nullptr) {
-      matrix = product.directory[rows.expert * Product::kMlpMatrices + head()];
-    } else if (product.twin == nullptr) {
-      index += head() * weights.layout.panels_per_head();
-    } else if (head() == 1) {
-      matrix = product.twin;
-    }
-    return matrix + index * weights.panel_bytes;
-  }
-
-  __device__ int out_row(const RowTile& rows, int i) const {
-    const int32_t* order = product.grouping.order;
-    return order != nullptr ? order[rows.first + i] : rows.first + i;
-  }
-
-  __device__ const std::byte* input(const RowTile& rows, int i) const {
-    const Inputs& inputs = product.inputs;
-    return inputs.data + out_row(rows, i) / product.choices_per_input * inputs.row_stride +
-           head() * inputs.head_stride;
-  }
-
-  __device__ float* partial(int row, int split) const {
-    return product.partials + (split * product.inputs.rows + row) * product.weights.layout.rows;
-  }
-
-  __device__ void store(int row, int column, float sum) const {
-    if (column >= product.weights.layout.rows) return;
-    const Operand& out = product.out;
-    if (gridDim.z > 1) {
-      partial(row, static_cast<int>(blockIdx.z))[column] = sum;
-    } else if (out.element == Element::kF32) {
-      static_cast<float*>(out.data)[out.index(row, head(), column)] = sum;
-    } else {
-      static_cast<uint16_t*>(out.data)[out.index(row, head(), column)] =
-          out.element == Element::kF16 ? ptx::pack<true>(sum, 0) : ptx::pack(sum, 0);
-    }
-  }
 };
 
 // Shared memory holds each row's input address, and then the stages. A stage has every warp's
@@ -134,11 +71,8 @@ __device__ void add_across_steps(float (&sums)[kRuns][4], int step_warps, float*
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
-    multiply_tiles(const __grid_constant__ ProductParams params) {
+__device__ void multiply_tile(const ProductParams& params, const RowTile& rows) {
   using Operands = typename T::Operands;
-  const RowTile rows = params.tile();
-  if (rows.count == 0) return;
   const Weights& weights = params.product.weights;
   const int blocks = weights.layout.padded_columns() / kBlockColumns;
   const int panel_warps = kWarps / params.step_warps;
@@ -151,7 +85,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
   auto* addresses = &as<const std::byte*>(ptx::shared_memory());
   if (thread() < rows.count) addresses[thread()] = params.input(rows, thread());
   __syncthreads();
-  const auto stage = [&](int round) {
+  const auto stage_of = [&](int round) {
     return ptx::shared_memory() +
            (T::kAddressBytes + round % T::kStages * T::stage_bytes(params.step_warps));
   };
@@ -171,7 +105,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
 #pragma unroll 1
       for (int at = 16 * lane(); panel < panels && at < bytes; at += 16 * kLanes) {
         const int source = (at < from.header_bytes ? from.header : from.start) + at;
-        ptx::copy_async(stage(round) + (weights_at + panel * Operands::kMostStepBytes + at),
+        ptx::copy_async(stage_of(round) + (weights_at + panel * Operands::kMostStepBytes + at),
                         own_panels + panel * weights.panel_bytes + source);
       }
     }
@@ -182,7 +116,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
          i += panel_warps * kLanes) {
       const int at = i % kChunks * 16;
       if (at >= input_bytes) continue;
-      ptx::copy_async(stage(round) + (inputs_at + i / kChunks * T::kInputStride + at),
+      ptx::copy_async(stage_of(round) + (inputs_at + i / kChunks * T::kInputStride + at),
                       addresses[i / kChunks] + (step * T::kInputStepBytes + at));
     }
     ptx::commit_copies();
@@ -208,13 +142,14 @@ __global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
 #pragma unroll
       for (int panel = 0; panel < T::kPanels; ++panel) {
         own[panel] = Operands::panel(
-            weights, stage(round) + (weights_at + panel * Operands::kMostStepBytes), step, slice);
+            weights, stage_of(round) + (weights_at + panel * Operands::kMostStepBytes), step,
+            slice);
       }
       const int slice_at = inputs_at + slice * (T::kInputStepBytes / Operands::kSlices);
 #pragma unroll
       for (int run = 0; run < T::kRows / 8; ++run) {
-        const auto input =
-            Operands::input(stage(round) + (slice_at + 8 * run * T::kInputStride), T::kInputStride);
+        const auto input = Operands::input(stage_of(round) + (slice_at + 8 * run * T::kInputStride),
+                                           T::kInputStride);
 #pragma unroll
         for (int panel = 0; panel < T::kPanels; ++panel)
           Operands::add(sums[panel][run], own[panel], input);
@@ -223,7 +158,7 @@ __global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
   }
 
   if (T::kPanels == 1 && params.step_warps > 1)
-    add_across_steps(sums[0], params.step_warps, &as<float>(stage(0)));
+    add_across_steps(sums[0], params.step_warps, &as<float>(stage_of(0)));
 #pragma unroll
   for (int i = 0; i < T::kRows / 4; ++i) {
     const int in_tile = i / 2 * 8 + 2 * (lane() % 4) + i % 2;
@@ -237,8 +172,22 @@ __global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
   }
 }
 
-// out = the sum of the splits' partial results.
-void add_splits(const Stream& stream, const ProductParams& params, int splits);
+template <typename T>
+__global__ void __launch_bounds__(kWarps* kLanes, T::kResident)
+    multiply_tiles(const __grid_constant__ ProductParams params) {
+  const Product& product = params.product;
+  const RowTile rows = params.tile();
+  if (T::kRows == kFewRows && product.unstaged.width > 0) stage_own_inputs(product);
+  if (rows.count > 0) multiply_tile<T>(params, rows);
+  if constexpr (T::kPanels == 1) {
+    const int columns = kWarps / params.step_warps * kPanelRows;
+    if (gridDim.z > 1) return add_splits(params, rows, columns);
+    if constexpr (T::kRows == kFewRows) {
+      if (product.mixture.out.width > 0) return mix(params, columns);
+      if (product.activation.inputs.width > 0 && rows.count > 0) activate(params, rows, columns);
+    }
+  }
+}
 
 template <typename T>
 void launch_tiles(const Stream& stream, ProductParams params, int heads) {
@@ -264,7 +213,6 @@ void launch_tiles(const Stream& stream, ProductParams params, int heads) {
   stream.launch(
       multiply_tiles<T>,
       {dim3(blocks(), heads, splits), kWarps * kLanes, T::shared_bytes(params.step_warps)}, params);
-  if (splits > 1) add_splits(stream, params, splits);
 }
 
 // For tiles of more than kFewRows.

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/kernels/radix.h"
 #include "backend/cuda/kernels/routing.h"
+#include "backend/cuda/kernels/staging.h"
 
 namespace abyssal::cuda {
 namespace {
@@ -111,8 +112,8 @@ __device__ void route_row(const Router& router, int row) {
 __device__ void sort_choices(const Choices& chosen, int tile_rows, int tile_count, RowTile* tiles,
                              int32_t* order) {
   auto* cursors = shared_array<int>();
-  const int experts = chosen.count;
-  const int slots = chosen.experts.width;
+  const int experts = chosen.count + 1;  // With the shared one.
+  const int slots = chosen.slots();
   const auto for_each_choice = [&](const auto& body) {
     __syncthreads();
     for (int i = thread(); i < chosen.experts.rows * slots; i += threads()) {
@@ -153,30 +154,29 @@ void route(const Stream& stream, const Router& router, const int32_t* live_rows)
   });
 }
 
-Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& chosen) {
-  const int experts = chosen.count;
-  const int choices = chosen.experts.rows * chosen.experts.width;
+Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& chosen, Tensor x,
+                         const Inputs& inputs) {
+  const int experts = chosen.count + 1;
+  const int choices = x.rows * chosen.slots();
   // Routing is uneven, so leave room for a third more than the mean.
-  const int tile_rows = tile_rows_for(std::min(chosen.experts.rows, 4 * choices / (3 * experts)));
+  const int tile_rows = tile_rows_for(std::min(x.rows, 4 * choices / (3 * chosen.count)));
   const int tile_count = std::min(choices, experts + choices / tile_rows);
   auto* tiles = scratch.take<RowTile>(tile_count);
   auto* order = scratch.take<int32_t>(choices);
-  for_each_head(
-      stream, 1, 1, threads_for(std::max(choices, experts), 1024), 4 * experts,
-      [=] __device__(int, int) { sort_choices(chosen, tile_rows, tile_count, tiles, order); });
-  return {tiles, order, tile_count, tile_rows};
+  const int size = threads_for(std::max(choices, experts), 1024);
+  const int pieces = ceil_div(inputs.width, size);
+  for_each_head(stream, 1 + x.rows * pieces, 1, size, 4 * experts, [=] __device__(int block, int) {
+    if (block == 0) return sort_choices(chosen, tile_rows, tile_count, tiles, order);
+    const int row = (block - 1) / pieces;
+    const int column = (block - 1) % pieces * threads() + thread();
+    if (column < inputs.width) stage(inputs, row, 0, column, value_or_zero(x, row, 0, column));
+  });
+  return {tiles, order, tile_count, tile_rows, chosen.count};
 }
 
-void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights,
-                 bool onto, Tensor out) {
-  for_each_element(stream, out.rows, 1, out.width, [=] __device__(int row, int, int i) {
-    float sum = onto ? out.at(row)[i] : 0;
-    for (int slot = 0; slot < weights.width; ++slot) {
-      if (chosen.at(row, slot) != kNoExpert)
-        sum = fmaf(weights.at(row)[slot], terms.at(row, slot)[i], sum);
-    }
-    out.at(row)[i] = sum;
-  });
+void add_choices(const Stream& stream, const Mixture& mixture) {
+  for_each_element(stream, mixture.out.rows, 1, mixture.out.width,
+                   [=] __device__(int row, int, int column) { mixture.add_up(row, column); });
 }
 
 }  // namespace abyssal::cuda

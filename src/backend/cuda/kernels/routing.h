@@ -6,8 +6,6 @@
 
 namespace abyssal::cuda {
 
-constexpr int32_t kNoExpert = -1;
-
 // Operations::route, or with a table route_by_token.
 struct Router {
   RouterSpec spec;
@@ -22,24 +20,10 @@ struct Router {
 // If `live_rows` is set, rows from that many on are padding and get kNoExpert.
 void route(const Stream& stream, const Router& router, const int32_t* live_rows);
 
-// The router's choices, as one who holds `count` experts from `first` on sees them.
-struct Choices {
-  IndexTensor experts;
-  int first = 0;
-  int count = 0;
+// It takes up to 16 bytes for each slot. The same launch stages `x` as `inputs`.
+Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& chosen, Tensor x,
+                         const Inputs& inputs);
 
-  // Its index among those that are held, or kNoExpert.
-  __device__ int at(int row, int slot) const {
-    const int index = experts.at(row)[slot] - first;
-    return experts.at(row)[slot] != kNoExpert && index >= 0 && index < count ? index : kNoExpert;
-  }
-};
-
-// It takes up to 16 bytes for each choice.
-Grouping group_by_expert(const Stream& stream, Scratch& scratch, const Choices& chosen);
-
-// out[row] = the weighted sum of terms[row, slot], added to what it held if `onto`.
-void add_choices(const Stream& stream, Tensor terms, const Choices& chosen, Tensor weights,
-                 bool onto, Tensor out);
+void add_choices(const Stream& stream, const Mixture& mixture);
 
 }  // namespace abyssal::cuda

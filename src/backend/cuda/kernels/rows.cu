@@ -1,5 +1,5 @@
 #include "backend/cuda/kernels/rows.h"
-#include "backend/cuda/kernels/threads.h"
+#include "backend/cuda/kernels/staging.h"
 
 namespace abyssal::cuda {
 namespace {
@@ -10,6 +10,46 @@ __device__ float mean_of(const float* values, int count, const Term& term) {
   float sum = 0;
   for (int i = thread(); i < count; i += threads()) sum += term(values[i]);
   return block_reduce(sum, Sum()) / static_cast<float>(count);
+}
+
+// Calls use(i, load(i)) for each i below `count`. One block has a whole row, so its time is that of
+// its loads, unless several are under way.
+template <typename Load, typename Use>
+__device__ void for_each_loaded(int count, const Load& load, const Use& use) {
+  constexpr int kAhead = 4;
+  for (int first = thread(); first < count; first += kAhead * threads()) {
+    float values[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) values[i] = load(first + i * threads());
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + i * threads() < count) use(first + i * threads(), values[i]);
+    }
+  }
+}
+
+// A thread reads back only what it wrote itself.
+__device__ void norm_head(const Norm& norm, const Inputs& staged, int row, int head) {
+  const Tensor& x = norm.x;
+  float squares = 0;
+  for_each_loaded(
+      x.width,
+      [&](int i) {
+        return value_or_zero(x, row, head, i) + value_or_zero(norm.addend, row, head, i);
+      },
+      [&](int i, float value) {
+        if (norm.addend.width > 0) x.at(row, head)[i] = value;
+        squares += value * value;
+      });
+  const float rms =
+      sqrtf(block_reduce(squares, Sum()) / static_cast<float>(x.width) + norm.epsilon);
+  for_each_loaded(
+      max(x.width, staged.width),
+      [&](int i) { return i < x.width ? x.at(row, head)[i] / rms * norm.weight.data[i] : 0; },
+      [&](int i, float value) {
+        if (i < x.width) norm.out.at(row, head)[i] = value;
+        if (staged.width > 0) stage(staged, row, head, i, value);
+      });
 }
 
 int threads_to_norm(int width) { return threads_for(width / 4, 1024); }
@@ -40,14 +80,9 @@ void silu_multiply(const Stream& stream, Tensor gate, Tensor up, float limit) {
   });
 }
 
-void rms_norm(const Stream& stream, Tensor x, Tensor weight, float epsilon, Tensor out) {
-  for_each_head(
-      stream, x.rows, x.heads, threads_to_norm(x.width), 0, [=] __device__(int row, int head) {
-        const float* values = x.at(row, head);
-        const float rms = sqrtf(mean_of(values, x.width, [](float v) { return v * v; }) + epsilon);
-        for (int i = thread(); i < x.width; i += threads())
-          out.at(row, head)[i] = values[i] / rms * weight.data[i];
-      });
+void rms_norm(const Stream& stream, const Norm& norm, const Inputs& staged) {
+  for_each_head(stream, norm.x.rows, norm.x.heads, threads_to_norm(norm.x.width), 0,
+                [=] __device__(int row, int head) { norm_head(norm, staged, row, head); });
 }
 
 void layer_norm(const Stream& stream, Tensor x, Tensor weight, Tensor bias, float epsilon) {
@@ -86,17 +121,8 @@ void hadamard(const Stream& stream, Tensor x) {
 
 void rope(const Stream& stream, Tensor x, Tensor angles, RopeLayout layout) {
   const int pairs = x.width / 2;
-  const bool interleaved = layout == RopeLayout::kInterleaved;
   for_each_element(stream, x.rows, 1, x.heads * pairs, [=] __device__(int row, int, int index) {
-    const int i = index % pairs;
-    float* first = x.at(row, index / pairs) + (interleaved ? 2 * i : i);
-    float* second = first + (interleaved ? 1 : pairs);
-    const float cosine = angles.at(row)[i];
-    const float sine = angles.at(row)[pairs + i];
-    const float u = *first;
-    const float v = *second;
-    *first = u * cosine - v * sine;
-    *second = u * sine + v * cosine;
+    rotate_pair(x.at(row, index / pairs), index % pairs, pairs, angles.at(row), layout);
   });
 }
 

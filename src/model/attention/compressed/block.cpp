@@ -3,15 +3,6 @@
 #include <cmath>
 
 namespace abyssal {
-namespace {
-
-void write_records(Operations& ops, KvCache& cache, Tensor records) {
-  const RecordSpec& spec = cache.spec();
-  ops.write_cache(cache, records.columns(0, spec.first_width),
-                  records.columns(spec.first_width, spec.second_width));
-}
-
-}  // namespace
 
 CompressedBlock::CompressedBlock(const CompressedWorkspace& workspace, const CompressedLayer& layer,
                                  const Loader& weights, const CompressedCaches& caches)
@@ -35,34 +26,42 @@ CompressedBlock::CompressedBlock(const CompressedWorkspace& workspace, const Com
   if (layer.selects) indexer_.emplace(workspace, layer, weights.within("indexer"), caches);
 }
 
-void CompressedBlock::write_kv(const Pass& pass, Tensor x) {
-  Operations& ops = pass.ops;
-  const Tensor projected = workspace_.projected.first_rows(x.rows);
-  down_.apply(ops, x, projected);
-
-  const Tensor record = projected.columns(config_.query_rank, config_.head_width);
-  ops.rms_norm(record, record_norm_.view(), config_.norm_epsilon, record);
-  rotate_ends(ops, record, rotations_.forward);
-  write_records(ops, window_, record);
+// `heads` are the queries, if they are wanted.
+void CompressedBlock::rotate_and_cache(Operations& ops, Tensor x, Tensor heads) {
+  const Tensor record =
+      workspace_.projected.first_rows(x.rows).columns(config_.query_rank, config_.head_width);
+  const Tensor angles = rotations_.forward.angles();
+  const int content = config_.head_width - angles.width;
+  ops.rotate_and_cache(window_,
+                       {.queries = {heads, config_.is_v41 ? Tensor() : ones_.view(), content},
+                        .keys = {record, record_norm_.view(), content},
+                        .angles = angles,
+                        .epsilon = config_.norm_epsilon});
   if (!compressor_) return;
 
   const Tensor entries = workspace_.entries.first_rows(x.rows);
   compressor_->compress(ops, x, entries);
   if (indexer_) indexer_->write_kv(ops, x, entries);
-  rotate_ends(ops, entries, rotations_.entry);
-  write_records(ops, *entries_, entries);
+  ops.rotate_and_cache(*entries_,
+                       {.keys = {entries, {}, content}, .angles = rotations_.entry.angles()});
 }
 
-void CompressedBlock::forward(const Pass& pass, Tensor x, Tensor out) {
-  write_kv(pass, x);
+void CompressedBlock::write_kv(const Pass& pass, const Norm& input) {
+  down_.apply(pass.ops, input, workspace_.projected.first_rows(input.x.rows));
+  rotate_and_cache(pass.ops, input.out, {});
+}
+
+void CompressedBlock::forward(const Pass& pass, const Norm& input, Tensor out) {
   Operations& ops = pass.ops;
-  const Tensor latent = workspace_.projected.first_rows(x.rows).columns(0, config_.query_rank);
+  const Tensor x = input.out;
+  const Tensor projected = workspace_.projected.first_rows(x.rows);
+  const Tensor latent = projected.columns(0, config_.query_rank);
   const Tensor all_heads = workspace_.heads.first_rows(x.rows);
   const Tensor heads = all_heads.split_heads(config_.heads);
-  ops.rms_norm(latent, query_norm_.view(), config_.norm_epsilon, latent);
-  ops.linear(latent, *query_up_, all_heads);
-  if (!config_.is_v41) ops.rms_norm(heads, ones_.view(), config_.norm_epsilon, heads);
-  rotate_ends(ops, heads, rotations_.forward);
+  down_.apply(ops, input, projected);
+  ops.norm_and_linear({latent, query_norm_.view(), config_.norm_epsilon, latent}, *query_up_,
+                      all_heads);
+  rotate_and_cache(ops, x, heads);
 
   Queries queries{heads, {}, static_cast<float>(1 / std::sqrt(config_.head_width))};
   queries.sinks = sinks_.view();

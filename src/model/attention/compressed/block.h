@@ -12,10 +12,12 @@ class CompressedBlock final : public AttentionBlock {
   CompressedBlock(const CompressedWorkspace& workspace, const CompressedLayer& layer,
                   const Loader& weights, const CompressedCaches& caches);
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override;
-  void write_kv(const Pass& pass, Tensor x) override;
+  void forward(const Pass& pass, const Norm& input, Tensor out) override;
+  void write_kv(const Pass& pass, const Norm& input) override;
 
  private:
+  void rotate_and_cache(Operations& ops, Tensor x, Tensor heads);
+
   const CompressedWorkspace& workspace_;
   const CompressedConfig& config_;
   const CompressedLayer& layer_;

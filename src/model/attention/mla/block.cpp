@@ -21,34 +21,41 @@ MlaBlock::MlaBlock(const MlaWorkspace& workspace, const Loader& weights, KvCache
       value_up_(weights.matrix("value_up")),
       output_(weights.matrix("output")) {}
 
-void MlaBlock::write_kv(const Pass& pass, Tensor x) {
-  Operations& ops = pass.ops;
-  const Tensor projected = workspace_.projected.first_rows(x.rows);
-  down_.apply(ops, x, projected);
+// Returns the queries or their latent.
+Tensor MlaBlock::project(Operations& ops, const Norm& input) const {
+  const Tensor projected = workspace_.projected.first_rows(input.x.rows);
+  down_.apply(ops, input, projected);
+  return projected.columns(0, projected.width - cache_.spec().width());
+}
 
-  const int rotary = config_.rope.width;
-  const int query_columns = projected.width - config_.latent_rank - rotary;
-  const Tensor latent = projected.columns(query_columns, config_.latent_rank);
-  const Tensor rotary_key = projected.columns(projected.width - rotary, rotary);
-  ops.rms_norm(latent, latent_norm_.view(), MlaConfig::kNormEpsilon, latent);
-  ops.rope(rotary_key, workspace_.rope.angles(), config_.rope.layout);
-  ops.write_cache(cache_, latent, rotary_key);
+// `heads` are the queries, if they are wanted.
+void MlaBlock::rotate_and_cache(Operations& ops, Tensor x, Tensor heads) {
+  const Tensor projected = workspace_.projected.first_rows(x.rows);
+  const int width = cache_.spec().width();
+  ops.rotate_and_cache(cache_, {.queries = {heads, {}, config_.content_width},
+                                .keys = {projected.columns(projected.width - width, width),
+                                         latent_norm_.view(), config_.latent_rank},
+                                .angles = workspace_.rope.angles(),
+                                .layout = config_.rope.layout,
+                                .epsilon = MlaConfig::kNormEpsilon});
   if (indexer_) indexer_->write_kv(ops, x);
 }
 
-void MlaBlock::forward(const Pass& pass, Tensor x, Tensor out) {
-  write_kv(pass, x);
-  Operations& ops = pass.ops;
-  const int rotary = config_.rope.width;
-  const Tensor projected = workspace_.projected.first_rows(x.rows);
-  const Tensor query_part = projected.columns(0, projected.width - config_.latent_rank - rotary);
+void MlaBlock::write_kv(const Pass& pass, const Norm& input) {
+  project(pass.ops, input);
+  rotate_and_cache(pass.ops, input.out, {});
+}
 
+void MlaBlock::forward(const Pass& pass, const Norm& input, Tensor out) {
+  Operations& ops = pass.ops;
+  const Tensor x = input.out;
+  const Tensor query_part = project(ops, input);
   const Tensor heads = make_queries(ops, query_part).split_heads(config_.heads);
-  const Queries queries{heads.columns(0, config_.content_width),
-                        heads.columns(config_.content_width, rotary), scale_};
-  ops.rope(queries.second, workspace_.rope.angles(), config_.rope.layout);
+  rotate_and_cache(ops, x, heads);
   if (indexer_) indexer_->select(ops, x, query_part);
 
+  const Queries queries{heads.columns(0, config_.content_width),
+                        heads.columns(config_.content_width, config_.rope.width), scale_};
   const Tensor attended = workspace_.attended.first_rows(x.rows);
   const Tensor by_head = attended.split_heads(config_.heads);
   for (const Run& run : workspace_.runs) {
@@ -64,8 +71,8 @@ void MlaBlock::forward(const Pass& pass, Tensor x, Tensor out) {
 Tensor MlaBlock::make_queries(Operations& ops, Tensor projected) const {
   if (!query_up_) return projected;
   const Tensor queries = workspace_.queries.first_rows(projected.rows);
-  ops.rms_norm(projected, query_norm_.view(), MlaConfig::kNormEpsilon, projected);
-  ops.linear(projected, *query_up_, queries);
+  ops.norm_and_linear({projected, query_norm_.view(), MlaConfig::kNormEpsilon, projected},
+                      *query_up_, queries);
   return queries;
 }
 

@@ -11,10 +11,12 @@ class MlaBlock final : public AttentionBlock {
   MlaBlock(const MlaWorkspace& workspace, const Loader& weights, KvCache& cache,
            std::unique_ptr<Indexer> indexer);
 
-  void forward(const Pass& pass, Tensor x, Tensor out) override;
-  void write_kv(const Pass& pass, Tensor x) override;
+  void forward(const Pass& pass, const Norm& input, Tensor out) override;
+  void write_kv(const Pass& pass, const Norm& input) override;
 
  private:
+  Tensor project(Operations& ops, const Norm& input) const;
+  void rotate_and_cache(Operations& ops, Tensor x, Tensor heads);
   Tensor make_queries(Operations& ops, Tensor projected) const;
   void attend_absorbed(Operations& ops, const Run& run, const Queries& queries, Tensor out) const;
 
