@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "formats/codebooks.h"
 #include "formats/panels.h"
@@ -392,6 +393,11 @@ constexpr FormatTraits kFormats[] = {
 constexpr int kFormatCount = sizeof kFormats / sizeof kFormats[0];
 
 constexpr const FormatTraits& traits(WeightFormat format) {
+#ifdef __CUDA_ARCH__
+  // A GPU has no copy of the table. Told to read it, nvcc makes up values and gives no warning, so
+  // this stops the assembler instead.
+  if (!std::is_constant_evaluated()) asm volatile("a_kernel_reads_the_hosts_table_of_formats;");
+#endif
   return kFormats[static_cast<int>(format)];
 }
 
