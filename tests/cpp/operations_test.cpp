@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backend/cpu/tiling.h"
+#include "backend/cpu/x86/tables.h"
 #include "backend/reference/reference_backend.h"
 #include "check/cases.h"
 #include "core/random.h"
@@ -159,9 +160,9 @@ TEST(Operations, IntegerSumsDoNotOverflow) {
 TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
   const std::vector<const cpu::KernelTable*> tables = cpu::tables_under_test();
   for (const cpu::KernelTable* table : tables) {
-    // Nothing loses precision unasked.
-    EXPECT_EQ(best_sound({{tables[0], table}}), table->rounds_to_bf16() ? tables[0] : table)
-        << table->name;
+    // Nothing loses precision unasked, or risks losing time.
+    const bool on_request = table->rounds_to_bf16() || table->trust == cpu::Trust::kUntimed;
+    EXPECT_EQ(best_sound({{tables[0], table}}), on_request ? tables[0] : table) << table->name;
     const auto choice_beside = [&](const auto& spoil) {
       cpu::IntegerKernels integers = *table->integers;
       cpu::FloatKernels floats = *table->floats;
@@ -195,14 +196,21 @@ TEST(Operations, KernelsThatFailAtStartUpArePassedOver) {
     const cpu::KernelTable wrong_unit{"faulty", table->integers, table->floats,
                                       cpu::Trust::kEmulatedOnly, &wrong_tiles};
     EXPECT_EQ(best_sound({{tables[0], &wrong_unit}}), tables[0]);
-    const cpu::KernelTable untimed{"untimed", table->integers, table->floats, cpu::Trust::kUntimed};
-    EXPECT_EQ(best_sound({{tables[0], &untimed}}), tables[0]);
     EXPECT_EQ(choice_beside([](auto&, auto& floats) {
                 floats.rms_norm = [](const float*, const float*, int, float, float*) {};
               }),
               tables[0]);
   }
 }
+
+#ifdef __x86_64__
+TEST(Operations, AmxRunsOnlyWhenAskedFor) {
+  // These kernels are sound and run here, so only AMX's trust can rule them out.
+  cpu::KernelTable amx = *cpu::tables_under_test().at(0);
+  amx.trust = cpu::kAmxTable.trust;
+  EXPECT_EQ(best_sound({{&amx}}), nullptr);
+}
+#endif
 
 TEST(Operations, V3sProductsHaveATileForEachOf128Threads) {
   for (const int outputs : {2112, 7168, 18432, 24576, 129280}) {
