@@ -74,7 +74,10 @@ def test_the_recorder_notices(checkpoint):
     assert recorder.reading_back == {aten.nonzero.default, aten._local_scalar_dense.default}
     with Recorder() as recorder:
         (torch.ones(3, dtype=torch.int16) * 2 >> 1).sort(stable=True).indices.cumsum(0)
-    assert len(recorder.slow_on_a_card) == 4
+        first = torch.zeros(1, dtype=torch.int64)
+        torch.ones(3, dtype=torch.int8).index_copy_(0, first, first.char())
+        torch.ones(3, dtype=torch.int64).scatter_(0, first, first)
+    assert len(recorder.slow_on_a_card) == 6
 
     llm = engines.load(checkpoint("qwen3"), device="torch:cpu", **BUCKETS)
     shapes = []

@@ -174,6 +174,16 @@ def test_mxfp4_keeps_every_value_in_17_bytes_a_block():
     assert torch.equal(held.values(held.dtype)[0].double(), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "cache"), [("deepseek-v4-fp4", "fp8"), ("deepseek-v4.1-fp4", "q8")]
+)
+def test_narrow_weights_and_caches_take_no_slow_path_of_a_card(checkpoint, name, cache):
+    llm = engines.load(checkpoint(name), device="torch:cpu", cache=cache)
+    with Recorder() as recorder:
+        llm.generate([golden.load(name).tokens[:140]], 3, ignore_eos=True)
+    assert recorder.slow_on_a_card == set()
+
+
 def test_published_experts_run_as_they_are(checkpoint, monkeypatch):
     formats = set()
     list_experts = backend.Backend.list_experts
