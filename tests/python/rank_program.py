@@ -20,8 +20,8 @@ def run_case(folder, options, calls):
         try:
             if method == "misses":
                 results.append(llm._engine._engine.expert_reads.misses)
-            elif method == "disk_tables":
-                results.append(llm._engine.info.memory.disk_tables)
+            elif method in ("available", "disk_tables"):
+                results.append(getattr(llm._engine.info.memory, method))
             else:
                 results.append(getattr(llm, method)(*arguments, **keywords))
         except abyssal.Error as error:
