@@ -34,7 +34,7 @@ ARM_FLAGS = $(CMAKE_FLAGS) '-UKleidiAI_*' $(if $(KLEIDIAI),-DKleidiAI_ROOT=$(KLE
 BUILDS := $(addprefix build-,dev sanitize threads arm stand-in fuzz)
 
 .PHONY: all run environment $(BUILDS) test test-cpp test-python test-sanitize test-threads test-oracle test-page \
-        test-torch test-mpi test-arm test-cuda test-cuda-torch cuda-package gpu-bench test-install fuzz lint \
+        test-torch test-mpi test-arm test-cuda test-cuda-torch cuda-package gpu-bench gpu-report test-install fuzz lint \
         lint-cpp lint-python format bench bench-scaling bench-torch clean
 # The steps share one virtual environment, and each is parallel within.
 .NOTPARALLEL:
@@ -155,6 +155,11 @@ bench-scaling: all
 gpu-bench: $(STAMPS)/group-build
 	cmake --preset cuda $(CMAKE_FLAGS)
 	cmake --build --preset cuda --target abyssal_gpu_bench
+
+# Only the report goes to standard output.
+gpu-report:
+	@$(MAKE) gpu-bench >&2
+	@build/cuda/bench/cuda/abyssal_gpu_bench
 
 clean:
 	rm -rf build $(STAMPS)/abyssal

@@ -26,7 +26,13 @@ add_library(abyssal_cuda OBJECT ${kernels}
   backend/cuda/expansion.cpp
   backend/cuda/experts.cpp
   backend/cuda/nccl_communicator.cpp
-  backend/cuda/offload.cpp
+  backend/cuda/offload/hot_experts.cpp
+  backend/cuda/offload/hot_set.cpp
+  backend/cuda/offload/link.cpp
+  backend/cuda/offload/offload.cpp
+  backend/cuda/offload/rates.cpp
+  backend/cuda/offload/streamer.cpp
+  backend/cuda/offload/timing.cpp
   backend/cuda/runtime.cpp
   backend/cuda/uploader.cpp
 )

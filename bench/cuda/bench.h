@@ -10,7 +10,6 @@ namespace abyssal::bench {
 struct Card {
   const cuda::Stream& stream;
   bool small;  // Shapes that only show that the program works.
-  double copy_bytes_per_second = 0;
   Ceilings ceilings = {};
 
   // A line of the table, with the shares of the two ceilings.
@@ -22,6 +21,9 @@ struct Card {
 bool time_operators(const Card& card);
 void time_products(const Card& card);
 void time_the_rest_of_a_step(const Card& card);
+// Holds it to the CPU in every way of running it. Each of the two is in the format that it names.
+bool check_model(const Card& card, const ModelSource& exact, const ModelSource& q4);
+bool check_families(const Card& card);
 bool time_model(const Card& card, const ModelSource& model);
 
 }  // namespace abyssal::bench

@@ -1,57 +1,56 @@
 // Checks and times the CUDA back end. It is one file that needs only NVIDIA's driver.
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <cstdio>
-#include <filesystem>
 
 #include "bench.h"
 #include "core/error.h"
 #include "load/devices.h"
+#include "report.h"
 #include "twin.h"
 
 namespace abyssal::bench {
 namespace {
 
 constexpr const char* kUsage = R"(usage: abyssal_gpu_bench [STEP [MODEL]]
-  all        the next four, which is the default
+  all        the next five in at most ten minutes, as a report. This is the default
   check      every operation against the scalar reference
-  sanitize   the self-check, under compute-sanitizer's memcheck and racecheck
-  kernels    the card's ceilings, and the published shapes
+  families   small models of each kind against the CPU, wherever their experts are
   model      a model's logits and speed; by default DeepSeek-V2-Lite's shape
-  small      the last two with tiny shapes
+  kernels    the card's ceilings, and the published shapes
+  sanitize   the self-check, under compute-sanitizer's memcheck and racecheck
+  small      a report on the middle three, with tiny shapes
   quick      the self-check
 )";
 
+constexpr Step kAll[] = {
+    {"check", 130}, {"families", 60}, {"model", 120}, {"kernels", 160}, {"sanitize", 115}};
+constexpr Step kSmall[] = {{"small-families", 300}, {"small-model", 150}, {"small-kernels", 150}};
+
 bool check_operations() {
-  bool passed = true;
-  for (const CheckResult& result : check_device(on_gpu())) {
-    passed &= result.passed();
-    std::printf("%-24s %8.1e of %.1e%s\n", result.operation.c_str(), result.error, result.tolerance,
+  int wrong = 0;
+  const std::vector<CheckResult> results = check_device(on_gpu());
+  for (const CheckResult& result : results) {
+    wrong += result.passed() ? 0 : 1;
+    std::printf("%-40s %8.1e of %.1e%s\n", result.operation.c_str(), result.error, result.tolerance,
                 result.passed() ? "" : " WRONG");
   }
-  return passed;
+  std::printf("%d of %zu operations are wrong\n", wrong, results.size());
+  return wrong == 0;
 }
 
-bool sanitize(const char* tool) {
-  constexpr int kNotFound = 127;
-  const std::string self = std::filesystem::read_symlink("/proc/self/exe");
-  const char* command[] = {
-      "timeout", "100",  "compute-sanitizer", "--error-exitcode", "1", "--tool", tool, self.c_str(),
-      "quick",   nullptr};
-  pid_t child = 0;
-  int status = 0;
-  require(posix_spawnp(&child, command[0], nullptr, nullptr, const_cast<char**>(command),
-                       environ) == 0 &&
-              waitpid(child, &status, 0) == child,
-          "cannot run ", command[0]);
-  const bool absent = WEXITSTATUS(status) == kNotFound;
-  std::printf("%s: %s\n", tool,
-              status == 0 ? "clean"
-              : absent    ? "NOT RUN, for want of compute-sanitizer"
-                          : "FAILED, or out of time");
-  return status == 0;
+// Returns the exit status.
+int sanitize() {
+  for (const auto& [tool, seconds] : {std::pair("memcheck", 50), {"racecheck", 55}}) {
+    const auto [status, output] =
+        run_for(seconds, {"compute-sanitizer", "--error-exitcode", "1", "--print-limit", "10",
+                          "--tool", tool, own_path(), "quick"});
+    if (status == 127) {
+      std::printf("compute-sanitizer is not on the PATH\n");
+      return kNotRun;
+    }
+    std::printf("%s:\n%s", tool, output.c_str());
+    if (status != 0) return status;
+  }
+  return 0;
 }
 
 // Counting what is read and what is written.
@@ -68,34 +67,43 @@ double copy_rate(const cuda::Stream& stream) {
 
 bool time_kernels(Card& card) {
   card.ceilings = measure_ceilings(on_gpu());
-  card.copy_bytes_per_second = copy_rate(card.stream);
   std::printf("copy %.0f GB/s, read %.0f GB/s; mma.sync %.0f TFLOPS in BF16, %.0f TOPS in int8\n",
-              card.copy_bytes_per_second / 1e9, card.ceilings.read_bytes_per_second / 1e9,
+              copy_rate(card.stream) / 1e9, card.ceilings.read_bytes_per_second / 1e9,
               card.ceilings.f32_multiply_adds_per_second / 5e11,
               card.ceilings.q8_multiply_adds_per_second / 5e11);
-  std::printf("%-52s %10s %7s %7s %7s %7s\n", "", "us", "GB/s", "of copy", "TFLOPS", "of BF16");
+  std::printf("%-52s %10s %7s %7s %7s %7s\n", "", "us", "GB/s", "of read", "TFLOPS", "of BF16");
   const bool passed = time_operators(card);
   time_products(card);
   time_the_rest_of_a_step(card);
   return passed;
 }
 
-bool run(const std::string& step, const ModelSource& model) {
+// Returns the exit status.
+int run(std::string step, const std::vector<std::string>& model) {
+  if (step == "all") return report(kAll, model) ? 0 : 1;
+  if (step == "small") return report(kSmall, model) ? 0 : 1;
+  if (step == "sanitize") return sanitize();
+  const bool small = step.starts_with("small-");
+  if (small) step.erase(0, step.find('-') + 1);
   const cuda::Card device(0);
   const cuda::Stream stream(device);
-  std::printf("%s, SM%d, %d processors\n", device.name.c_str(), device.capability,
-              device.processors);
-  Card card{stream, step == "small"};
-  const bool all = step == "all";
-  bool passed = true;
-  if (step == "quick") require_sound_gpu(0);
-  if (all || step == "check") passed &= check_operations();
-  if (all || card.small || step == "kernels") passed &= time_kernels(card);
-  if (all || card.small || step == "model") passed &= time_model(card, model);
-  if (all || step == "sanitize") {
-    for (const char* tool : {"memcheck", "racecheck"}) passed &= sanitize(tool);
+  Card card{stream, small};
+  if (step == "quick") {
+    require_sound_gpu(0);
+    return 0;
   }
-  return passed;
+  if (step == "check") return check_operations() ? 0 : 1;
+  if (step == "families") return check_families(card) ? 0 : 1;
+  if (step == "kernels") return time_kernels(card) ? 0 : 1;
+  return time_model(card, model.empty() ? ModelSource(Shape{"deepseek-v2-lite", 8}) : model[0]) ? 0
+                                                                                                : 1;
+}
+
+bool is_step(const std::string& name) {
+  const auto among = [&](const auto& steps) {
+    return std::ranges::count(steps, name, &Step::name) > 0;
+  };
+  return name == "all" || name == "small" || name == "quick" || among(kAll) || among(kSmall);
 }
 
 }  // namespace
@@ -103,7 +111,7 @@ bool run(const std::string& step, const ModelSource& model) {
 void Card::report(const std::string& name, double seconds, double bytes, double multiply_adds,
                   const std::string& remark) const {
   std::printf("%-52s %10.1f %7.0f %6.0f%% %7.1f %6.0f%% %s\n", name.c_str(), 1e6 * seconds,
-              bytes / seconds / 1e9, 100 * bytes / seconds / copy_bytes_per_second,
+              bytes / seconds / 1e9, 100 * bytes / seconds / ceilings.read_bytes_per_second,
               multiply_adds / seconds / 5e11,
               100 * multiply_adds / seconds / ceilings.f32_multiply_adds_per_second,
               remark.c_str());
@@ -114,15 +122,13 @@ void Card::report(const std::string& name, double seconds, double bytes, double 
 int main(int count, char** arguments) {
   using namespace abyssal;
   const std::string step = count > 1 ? arguments[1] : "all";
-  const auto steps = {"all", "check", "sanitize", "kernels", "model", "small", "quick"};
-  if (count > 3 || std::ranges::count(steps, step) == 0) {
+  if (count > 3 || !bench::is_step(step)) {
     std::fputs(bench::kUsage, stderr);
     return 2;
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   try {
-    const ModelSource model = count > 2 ? ModelSource(arguments[2]) : Shape{"deepseek-v2-lite", 8};
-    return bench::run(step, model) ? 0 : 1;
+    return bench::run(step, {arguments + std::min(count, 2), arguments + count});
   } catch (const Error& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;

@@ -91,6 +91,7 @@ class Benchmark {
 
   const ModelInfo& info() const;
   ExpertReads expert_reads() const;
+  ExpertShares expert_shares() const;
 
   /// One run, counted over all its sequences.
   double tokens_per_second(const Workload& workload);

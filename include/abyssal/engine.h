@@ -50,6 +50,7 @@ class Engine {
   Occupancy occupancy() const;
   /// Any thread may ask at any time. With several ranks, it is about rank 0.
   ExpertReads expert_reads() const;
+  ExpertShares expert_shares() const;  ///< Likewise.
   /// Any thread may ask at any time.
   DiskCacheTotals disk_cache_totals() const;
   /// Waits until the pages computed so far are in `Options::disk_cache`, as the destructor does.

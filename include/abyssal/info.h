@@ -43,6 +43,7 @@ struct MemoryPlan {
   /// Engram's tables, if they stay in their files. If memory is plentiful they are in `weights`
   /// instead, or on a GPU in `host_weights`.
   int64_t disk_tables = 0;
+  int64_t hot_experts = 0;  ///< A GPU's copies of experts that are in RAM. It is part of `total`.
 };
 
 /// What to expect of one sequence's decode, with experts on disk. All zeros without.
@@ -78,10 +79,11 @@ struct ModelInfo {
   /// DSpark counts as a draft layer.
   std::string draft_layer;
   bool fits = true;     ///< In the memory that is available. If not, loading would refuse it.
-  int step_tokens = 0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads or
-                        ///< experts on disk.
+  int step_tokens = 0;  ///< Of prompts: `prefill_chunk`, or several times that with many threads,
+                        ///< or with experts that are on disk or are streamed to a GPU.
   DiskForecast disk;
   int lookup_tokens = 0;  ///< The most drafts that a step may copy from a request's own text.
+  bool streams_experts = false;  ///< Whether prompts may send experts from RAM to the GPU.
 };
 
 /// Totals for the routed experts on disk. An expert counts once in a step, however many rows chose
@@ -93,6 +95,17 @@ struct ExpertReads {
   int64_t missed_bytes = 0;   ///< As those experts lie in RAM.
   int64_t bytes = 0;          ///< Read from the files, for wrong guesses too.
   double seconds_waited = 0;  ///< With nothing to compute.
+};
+
+/// Totals for the routed experts that a GPU leaves in RAM. A choice is one row's of one expert.
+struct ExpertShares {
+  int64_t hot_choices = 0;       ///< Run on the GPU, which had a copy.
+  int64_t streamed_choices = 0;  ///< Run on the GPU, to which the expert was sent for that step.
+  int64_t cpu_choices = 0;
+  int64_t streamed_bytes = 0;
+  int64_t swapped_bytes = 0;         ///< Of experts that have become hot.
+  int64_t pinned_bytes = 0;          ///< Of those that the GPU can fetch by itself.
+  double link_bytes_per_second = 0;  ///< As measured at load, unless `stream_rows` is set.
 };
 
 /// Totals for the prompt cache on disk. An entry is one file, with one page.

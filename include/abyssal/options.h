@@ -48,8 +48,8 @@ struct Options {
   /// Let requests that start with the same tokens share cache, also after they end. A repeat gives
   /// the same bits while its prompt is still cached, but what others leave may change rounding.
   bool prefix_cache = false;
-  /// Where a GPU's routed experts are: gpu, cpu, or auto for as many whole layers on the GPU as
-  /// leave room for 32768 tokens of cache, or for `max_context`.
+  /// Where a GPU's routed experts are: gpu, cpu (in RAM), or auto for the GPU if they all fit
+  /// beside 32768 tokens of cache, or beside `max_context`. See also `hot_experts`.
   std::string experts = "auto";
   bool graphs = true;  ///< Let a GPU replay decode steps, which saves launching their kernels.
   /// Tensor parallelism: processes that each hold a shard of the model. See ranks.h. With device
@@ -72,6 +72,13 @@ struct Options {
   /// need it: a GGUF file and a converted folder hold the classes. Python sets it.
   std::function<std::vector<int32_t>(const std::filesystem::path& folder)> token_classes = {};
   std::shared_ptr<DevicePlugin> plugin = {};  ///< Private: the Python package's PyTorch devices.
+  /// The most bytes of a GPU for copies of the experts in RAM that are chosen most. With experts
+  /// "auto", the rest of it holds whole layers' experts. Unset: all that is spare, or with "cpu"
+  /// none.
+  std::optional<int64_t> hot_experts = {};
+  /// An expert in RAM that has so many of a prompt's rows is sent to the GPU for them. 0: none is.
+  /// Unset: as rates measured at load suggest, so rounding may differ from one load to the next.
+  std::optional<int> stream_rows = {};
 };
 
 }  // namespace abyssal

@@ -74,6 +74,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("failure", [](const Engine& engine) { return lenient_str(engine.failure()); })
       .def_prop_ro("occupancy", &Engine::occupancy)
       .def_prop_ro("expert_reads", &Engine::expert_reads)
+      .def_prop_ro("expert_shares", &Engine::expert_shares)
       .def_prop_ro("disk_cache_totals", &Engine::disk_cache_totals)
       .def("flush_disk_cache", &Engine::flush_disk_cache, WithoutGil())
       .def("check", &Engine::check, "request"_a)

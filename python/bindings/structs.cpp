@@ -111,7 +111,8 @@ void bind_info(nb::module_& module) {
       .def_ro("host_available", &MemoryPlan::host_available)
       .def_ro("disk_weights", &MemoryPlan::disk_weights)
       .def_ro("expert_cache", &MemoryPlan::expert_cache)
-      .def_ro("disk_tables", &MemoryPlan::disk_tables);
+      .def_ro("disk_tables", &MemoryPlan::disk_tables)
+      .def_ro("hot_experts", &MemoryPlan::hot_experts);
 
   nb::class_<DiskForecast>(module, "DiskForecast")
       .def_ro("hit_rate", &DiskForecast::hit_rate)
@@ -126,6 +127,15 @@ void bind_info(nb::module_& module) {
       .def_ro("missed_bytes", &ExpertReads::missed_bytes)
       .def_ro("bytes", &ExpertReads::bytes)
       .def_ro("seconds_waited", &ExpertReads::seconds_waited);
+
+  nb::class_<ExpertShares>(module, "ExpertShares")
+      .def_ro("hot_choices", &ExpertShares::hot_choices)
+      .def_ro("streamed_choices", &ExpertShares::streamed_choices)
+      .def_ro("cpu_choices", &ExpertShares::cpu_choices)
+      .def_ro("streamed_bytes", &ExpertShares::streamed_bytes)
+      .def_ro("swapped_bytes", &ExpertShares::swapped_bytes)
+      .def_ro("pinned_bytes", &ExpertShares::pinned_bytes)
+      .def_ro("link_bytes_per_second", &ExpertShares::link_bytes_per_second);
 
   nb::class_<DiskCacheTotals>(module, "DiskCacheTotals")
       .def_ro("restored_tokens", &DiskCacheTotals::restored_tokens)
@@ -150,6 +160,7 @@ void bind_info(nb::module_& module) {
       .def_ro("draft_layer", &ModelInfo::draft_layer)
       .def_ro("prefix_cache", &ModelInfo::prefix_cache)
       .def_ro("device", &ModelInfo::device)
+      .def_ro("streams_experts", &ModelInfo::streams_experts)
       .def_ro("cpu_expert_layers", &ModelInfo::cpu_expert_layers)
       .def_ro("ranks", &ModelInfo::ranks)
       .def_ro("fits", &ModelInfo::fits)

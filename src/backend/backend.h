@@ -21,9 +21,7 @@ class Backend : public Device, public Operations {
               std::span<Token> tokens) override;
 
   // What a back end doesn't declare, it need not implement.
-  std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend>) override {
-    lack("offload_to");
-  }
+  void offload_to(std::unique_ptr<Backend>, const OffloadPlan&) override { lack("offload_to"); }
   void linear_in_part(Tensor, const Matrix&, std::span<const int32_t>, Tensor) override {
     lack("linear_in_part");
   }

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "abyssal/info.h"
+#include "backend/offload_plan.h"
 #include "backend/operations.h"
 #include "parallel/communicator.h"
 
@@ -54,13 +56,17 @@ class Device {
   virtual std::unique_ptr<Matrix> load(const PackedMatrix& matrix) = 0;
   // For a matrix whose results are ranked, and so must stay float32 whatever its format.
   virtual std::unique_ptr<Matrix> load_precise(const PackedMatrix& matrix) { return load(matrix); }
-  // What it needs to find a layer's experts by their numbers, if anything.
+  // For a routed expert's that stays in RAM or on disk. The result points into `matrix`.
+  virtual std::unique_ptr<Matrix> load_for_cpu(const PackedMatrix& matrix) { return load(matrix); }
+  // What it needs to find a layer's experts by their numbers, if anything. They must outlive it.
   virtual std::unique_ptr<Buffer> list_experts(std::span<const Mlp> /*experts*/) { return {}; }
   virtual std::unique_ptr<KvCache> make_cache(const RecordSpec& spec, int pages) = 0;
   // Makes the scratch for every call within these limits.
   virtual void reserve(const Limits& limits) = 0;
-  // Runs experts on a CPU's back end, for this device's tensors. It must not outlive this device.
-  virtual std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) = 0;
+  // Before reserve(): gives it the CPU's back end, for experts in RAM.
+  virtual void offload_to(std::unique_ptr<Backend> host, const OffloadPlan& plan) = 0;
+  virtual void finish_loading() {}                           // After the last weight.
+  virtual ExpertShares expert_shares() const { return {}; }  // From any thread.
   // Joins it to the other ranks' devices. The result must outlive neither it nor the group.
   virtual std::unique_ptr<Communicator> connect(ProcessGroup& group) = 0;
 
@@ -69,6 +75,8 @@ class Device {
   // Takes in the positions and page tables that operations on a KV cache refer to. The batch must
   // stay as it is until the last of them has run.
   virtual void prepare(const Batch& batch) = 0;
+  // After that, for each of the model's own passes: hot experts may change.
+  virtual void start_step(int /*rows*/) {}
   // A device that replays graphs extends the prepared batch to one of a few sizes, with rows that
   // belong to no sequence, and returns that size. Others return 0.
   virtual int pad() { return 0; }

@@ -25,8 +25,10 @@ struct ExpertWork {
   const Buffer* directory = nullptr;  // What Device::list_experts() gave for `routed`.
   int first_expert = 0;  // The number of routed[0]. Choices outside `routed` add nothing.
   // If set, `routed` has only their layouts, and there may be up to Limits::streamed_rows rows.
-  // Only a CPU takes that. The result has the same bits as from RAM.
+  // The result has the same bits as from RAM.
   ExpertSource* on_disk = nullptr;
+  // They are in RAM or on disk, beside a GPU. There may then be up to Limits::batch_rows() rows.
+  bool is_offloaded = false;
 
   ExpertWork slice_rows(int first, int count) const {
     ExpertWork part = *this;
@@ -40,6 +42,18 @@ struct ExpertWork {
   int index_of(int32_t expert) const {
     const int index = expert - first_expert;
     return index >= 0 && index < std::ssize(routed) ? index : -1;
+  }
+
+  // Calls visit(index in `routed`, row, weight). The routing must be in the host's RAM.
+  template <typename Visit>
+  void for_each_choice(const Visit& visit) const {
+    const auto& [experts, weights] = routing;
+    for (int row = 0; row < experts.rows; ++row) {
+      for (int slot = 0; slot < experts.width; ++slot) {
+        const int expert = index_of(experts.at(row)[slot]);
+        if (expert >= 0) visit(expert, row, weights.at(row)[slot]);
+      }
+    }
   }
 };
 
@@ -241,19 +255,6 @@ class Operations {
   // A token for each row, on the host, or kNotDrawn if one of its logits is not finite.
   virtual void sample(Tensor logits, std::span<const SamplingParams> draws,
                       std::span<Token> tokens) = 0;
-};
-
-// Routed experts that are kept and run apart from the device whose tensors they take, as those in
-// RAM are beside a GPU. That device is free to work between begin and finish.
-class ExpertRunner {
- public:
-  virtual ~ExpertRunner() = default;
-
-  // As in Device and in Operations.
-  virtual std::unique_ptr<Matrix> load(const PackedMatrix& matrix) = 0;
-  virtual void reserve(const Limits& limits) = 0;
-  virtual void begin_experts(const ExpertWork& work) = 0;
-  virtual void finish_experts(const ExpertWork& work, Tensor out) = 0;
 };
 
 }  // namespace abyssal

@@ -1,6 +1,7 @@
 // Plain descriptions that the model hands to a back end.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -137,6 +138,8 @@ struct Limits {
   int window = 0;         // The widest of any cache.
   int expert_rows = 0;    // For a CPU's experts in RAM, if that is more than `rows`.
   int streamed_rows = 0;  // For experts on disk, and for operations that need no scratch.
+
+  constexpr int batch_rows() const { return std::max({rows, expert_rows, streamed_rows}); }
 
   // For a product whose input has that many heads of that width.
   constexpr void allow_input(int heads, int width) {

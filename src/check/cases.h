@@ -31,7 +31,7 @@ class Operands {
   Tensor contiguous(int rows, const std::vector<float>& values);
   IndexTensor indices(int rows, const std::vector<int32_t>& values);
   // Uses every code of the format, with a different scale in each block. Outputs come out near one.
-  std::unique_ptr<Matrix> matrix(const MatrixLayout& layout);
+  std::unique_ptr<Matrix> matrix(const MatrixLayout& layout, bool for_cpu = false);
 
   // One row for each head, with the gap after it.
   Outcome outcome(Tensor tensor);

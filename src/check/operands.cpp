@@ -67,7 +67,7 @@ Tensor Operands::poisoned(int rows, int heads, int width) {
   return strided(rows, heads, width, {});
 }
 
-std::unique_ptr<Matrix> Operands::matrix(const MatrixLayout& layout) {
+std::unique_ptr<Matrix> Operands::matrix(const MatrixLayout& layout, bool for_cpu) {
   const WeightFormat format = layout.format;
   const float limit = std::sqrt(3 / static_cast<float>(layout.columns));
   const float most = format == WeightFormat::kQ4 ? 8 : 128;
@@ -90,7 +90,7 @@ std::unique_ptr<Matrix> Operands::matrix(const MatrixLayout& layout) {
     }
     pack_panel(layout, codes.data(), scales.data(), bytes + panel * layout.panel_bytes());
   }
-  return backend_.load({layout, bytes});
+  return for_cpu ? backend_.load_for_cpu({layout, bytes}) : backend_.load({layout, bytes});
 }
 
 Outcome Operands::outcome(Tensor tensor) {

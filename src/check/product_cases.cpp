@@ -1,3 +1,4 @@
+#include "backend/reference/reference_backend.h"
 #include "check/cases.h"
 #include "core/error.h"
 #include "core/random.h"
@@ -67,10 +68,11 @@ struct MlpFormats {
   WeightFormat down;
 };
 
-Mlp make_mlp(Operands& make, MlpFormats formats, int hidden, int width, float limit) {
-  return {make.matrix({formats.gate, 1, width, hidden}),
-          make.matrix({formats.up, 1, width, hidden}),
-          make.matrix({formats.down, 1, hidden, width}), limit};
+Mlp make_mlp(Operands& make, MlpFormats formats, int hidden, int width, float limit,
+             bool for_cpu = false) {
+  return {make.matrix({formats.gate, 1, width, hidden}, for_cpu),
+          make.matrix({formats.up, 1, width, hidden}, for_cpu),
+          make.matrix({formats.down, 1, hidden, width}, for_cpu), limit};
 }
 
 Case mlp(WeightFormat format, int rows, int hidden, int width, float limit = INFINITY) {
@@ -83,16 +85,26 @@ Case mlp(WeightFormat format, int rows, int hidden, int width, float limit = INF
   };
 }
 
-// Expert 0 takes every row, the last takes none, and the others share the rest. With
-// `first_expert`, some of those chosen are another rank's. A shared one of 160 is like the others.
-Case experts(MlpFormats formats, std::optional<WeightFormat> shared_format, int rows,
-             int first_expert = 0, float limit = INFINITY, int shared_width = 200) {
-  return [=](Backend& backend) {
-    constexpr int kHidden = 72;
-    constexpr int kExperts = 8;
+struct ExpertProblem {
+  static constexpr int kHidden = 72;
+  static constexpr int kWidth = 160;
+  static constexpr int kExperts = 8;
+
+  MlpFormats formats;
+  std::optional<WeightFormat> shared_format;
+  int rows;
+  int first_expert = 0;  // If not 0, some of those chosen are another rank's.
+  float limit = INFINITY;
+  int shared_width = 200;
+  bool in_ram = false;  // If the device can leave them there.
+
+  // Expert 0 takes every row, the last takes none, and the others share the rest.
+  Outcome operator()(Backend& backend) const {
+    const bool offloads = in_ram && backend.capabilities().offloads;
+    if (offloads) offload(backend);
     Operands make(backend);
     std::vector<Mlp> routed(kExperts);
-    for (Mlp& expert : routed) expert = make_mlp(make, formats, kHidden, 160, limit);
+    for (Mlp& expert : routed) expert = make_mlp(make, formats, kHidden, kWidth, limit, offloads);
     const Mlp shared =
         make_mlp(make, shared_format.value_or(formats.gate), kHidden, shared_width, limit);
     std::vector<int32_t> chosen;
@@ -102,19 +114,51 @@ Case experts(MlpFormats formats, std::optional<WeightFormat> shared_format, int 
     }
     std::vector<float> weights(chosen.size());
     fill_random(1, 1, weights.data(), std::ssize(weights));
+    std::vector<float> inputs(int64_t{rows} * kHidden);
+    fill_random(2, 1, inputs.data(), std::ssize(inputs));
 
     const std::unique_ptr<Buffer> directory = backend.list_experts(routed);
-    const ExpertWork work{make.random(rows, 1, kHidden),
+    if (offloads) backend.finish_loading();
+    const ExpertWork work{in_ram ? make.contiguous(rows, inputs) : make.random(rows, 1, kHidden),
                           {make.indices(rows, chosen), make.contiguous(rows, weights)},
                           routed,
                           shared_format ? &shared : nullptr,
                           directory.get(),
-                          first_expert};
+                          first_expert,
+                          nullptr,
+                          offloads};
     const Tensor out = make.poisoned(rows, 1, kHidden);
     backend.begin_experts(work);
     backend.finish_experts(work, out);
     return make.outcome(out);
-  };
+  }
+
+  // The first expert is hot, those with a third of the rows come two at a time, and the CPU has the
+  // rest.
+  void offload(Backend& backend) const {
+    const auto bytes = [](const MatrixLayout& layout) { return round_up(layout.bytes(), 64); };
+    const int64_t expert = bytes({formats.gate, 1, kWidth, kHidden}) +
+                           bytes({formats.up, 1, kWidth, kHidden}) +
+                           bytes({formats.down, 1, kHidden, kWidth});
+    backend.offload_to(std::make_unique<ReferenceBackend>(1, backend.capabilities().rounding),
+                       {expert, 2 * expert, rows / 3});
+    reserve(backend);
+  }
+};
+
+Case experts(MlpFormats formats, std::optional<WeightFormat> shared_format, int rows,
+             int first_expert = 0, float limit = INFINITY) {
+  return ExpertProblem{formats, shared_format, rows, first_expert, limit};
+}
+
+// A GPU then runs the shared expert as one more of the others.
+Case experts_alike(WeightFormat format, int rows, int first_expert = 0) {
+  return ExpertProblem{format, format, rows, first_expert, INFINITY, ExpertProblem::kWidth};
+}
+
+Case experts_in_ram(MlpFormats formats, int rows, int first_expert = 0) {
+  return ExpertProblem{formats,  formats.gate,          rows, first_expert,
+                       INFINITY, ExpertProblem::kWidth, true};
 }
 
 // Only their unpacking is new, so experts and MLPs need few cases of their own.
@@ -181,8 +225,7 @@ void add_product_operations(std::vector<Operation>& operations) {
          tolerance,
          {experts(format, format, 1), experts(format, kBf16, 9), experts(format, {}, 3),
           experts(format, format, 135), experts(format, {}, 9, 5), experts(format, format, 9, -5),
-          experts(format, {}, 2, 8), experts(format, format, 3, 5, INFINITY, 160),
-          experts(format, format, 20, 0, INFINITY, 160)},
+          experts(format, {}, 2, 8), experts_alike(format, 3, 5), experts_alike(format, 20)},
          false,
          {},
          kRequantized});
@@ -197,6 +240,17 @@ void add_product_operations(std::vector<Operation>& operations) {
         experts({kIq1S, kIq1S, kIq3Xxs}, kQ5K, 1), experts({kMxfp4, kIq4Ks, kQ2K}, kIq2K, 9, 5)}});
   operations.back().weights = kQ2K;
   operations.back().quick_gpu_cases = {0, 1};  // They take the widest tiles on any card.
+
+  operations.push_back({"experts in RAM",
+                        kRounding,
+                        {experts_in_ram(kF32, 18), experts_in_ram(kF32, 100, 1)},
+                        true});
+  operations.back().quick_gpu_cases = {0};
+  operations.push_back({"experts of mixed types in RAM",
+                        kRequantized,
+                        {experts_in_ram({kIq1S, kQ4K, kIq3Xxs}, 66), experts_in_ram(kMxfp4, 30, 1)},
+                        true});
+  operations.back().weights = kQ2K;
 
   for (const WeightFormat format : {kQ4, kQ4K, kBf16, kF16, kF32}) {
     const bool rounds = is_integer(format);

@@ -63,6 +63,7 @@ std::string Engine::failure() const { return impl_->runner.failure(); }
 bool Engine::idle() const { return impl_->core.idle(); }
 Occupancy Engine::occupancy() const { return impl_->core.occupancy(); }
 ExpertReads Engine::expert_reads() const { return impl_->runner.expert_reads(); }
+ExpertShares Engine::expert_shares() const { return impl_->runner.device().expert_shares(); }
 void Engine::check(const Request& request) const { const Generation checked(request, info()); }
 RequestId Engine::submit(Request request) { return impl_->core.submit(std::move(request)); }
 void Engine::cancel(RequestId request) { impl_->core.cancel(request); }

@@ -77,7 +77,7 @@ void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& 
   const std::string identity = prompts ? identity_of(files, plan, *device_) : "";
 
   if (plan.host_expert_layers > 0)
-    host_experts_ = device_->offload_to(make_backend(choose_kernels(settings), settings.threads));
+    device_->offload_to(make_backend(choose_kernels(settings), settings.threads), plan.offload);
   const LoadSettings loading{settings.threads, progress, plan.expert_pools,
                              choose_way(plan, files, settings.threads)};
   if (files.converted) {
@@ -88,9 +88,8 @@ void ModelRunner::load(const LoadPlan& plan, ModelFiles& files, const Settings& 
       source_ = std::move(files.source);
     weights_.emplace(plan.weights, source, loading);
   }
-  decoder_.emplace(plan.config, *weights_,
-                   Placement{*device_, host_experts_.get(), communicator_.get()}, plan.cache_format,
-                   plan.capacity);
+  decoder_.emplace(plan.config, *weights_, Placement{*device_, communicator_.get()},
+                   plan.cache_format, plan.capacity);
   weights_->finish_loading();
   if (files.converted) files.converted->file().require_unchanged();
   if (prompts) {

@@ -52,8 +52,7 @@ class ModelRunner {
   ProcessGroup* group_;  // Null for a rank that is alone.
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> communicator_;
-  std::unique_ptr<ExpertRunner> host_experts_;  // Null unless a GPU leaves experts in RAM.
-  std::unique_ptr<WeightSource> source_;        // Null unless weights stay in its files.
+  std::unique_ptr<WeightSource> source_;  // Null unless weights stay in its files.
   std::optional<WeightStore> weights_;
   std::optional<Decoder> decoder_;
   std::unique_ptr<disk::Cache> disk_cache_;

@@ -1,6 +1,7 @@
 #include "load/plan.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "core/error.h"
@@ -16,13 +17,21 @@ namespace {
 
 // The context shrinks to fit memory unasked, but not below this.
 constexpr int kLeastAutomaticContext = 2048;
-// On a GPU, up to this much context comes before experts, and more comes after all of them.
+// On a GPU, up to this much context comes before experts.
 constexpr int kContextBeforeExperts = 32768;
+// Hot experts take all else, but for what other programs may soon want.
+constexpr int64_t kMostSpareBesideHotExperts = 1L << 30;
+// Streaming starts and ends with one buffer's worth that overlaps nothing.
+constexpr int64_t kMostBufferBytes = 256 << 20;
+constexpr int kLeastWaves = 8;  // In a whole layer.
+// The GPU maps pinned RAM with 8 bytes for each 4 KiB.
+constexpr int kPinnedBytesPerTableByte = 512;
 // The prefix cache keeps its windows in the sliding pages that running sequences leave free.
 constexpr int kLeastCachedSequences = 16;
 
-// With experts on disk, whatever the context takes is lost to them. So unasked it has at most a
-// fifth of what the other weights leave, or a third with V4's windows, and no more than this.
+// With experts on disk, or hot ones on a GPU, whatever the context takes is lost to them. So
+// unasked it has at most a fifth of what the other weights leave, or a third with V4's windows, and
+// beside a disk no more than this.
 constexpr int kMostContextBesideDisk = 131072;
 // A step then has up to so many chunks of prompts, within a third of that memory. Where that
 // binds, a prompt's speed is in proportion to them, and decode misses nearly everything anyway.
@@ -31,7 +40,8 @@ constexpr int kStepTokensPerThread = 32;
 
 struct Choices {
   bool has_room_for_drafts = true;
-  bool streams = false;
+  bool streams = false;  // From disk.
+  int gpu_chunks = 0;    // In a step whose experts are streamed from RAM to a GPU. 0: none are.
 };
 
 class Planner {
@@ -41,7 +51,9 @@ class Planner {
         settings_(settings),
         device_(device),
         own_memory_(device.own_memory()),
-        streams_(choices.streams) {
+        streams_(choices.streams),
+        feeds_gpu_(choices.gpu_chunks > 0),
+        chunks_(std::max(choices.gpu_chunks, 1)) {
     shard_model(choices.has_room_for_drafts);
     plan_caches();
     place_weights();
@@ -59,6 +71,12 @@ class Planner {
     if (streams_) return !plan_.shortfall && 2 * room_for_experts() >= plan_.memory.disk_weights;
     return plan_.max_context >= modest_context() && fits_easily() &&
            plan_.host_needed <= plan_.memory.host_available;
+  }
+
+  int modest_context() const {
+    const int longest = plan_.config.max_positions;
+    return settings_.max_context.value_or(own_memory_ ? std::min(longest, kContextBeforeExperts)
+                                                      : longest);
   }
 
   // Whether it lacks RAM, of which it would need less with the experts on disk.
@@ -96,13 +114,18 @@ class Planner {
     if (settings_.given.disk_cache)
       memory.scratch +=
           disk_cache_memory(page_bytes_, sliding_page_bytes_, plan_.paging.window_pages);
+    if (feeds_gpu_)
+      memory.scratch +=
+          2 * plan_.offload.buffer_bytes + memory.host_weights / kPinnedBytesPerTableByte;
     memory.total = memory.weights + memory.cache + memory.scratch;
-    plan_.host_needed = memory.host_weights;
+    plan_.host_needed = memory.host_weights +
+                        (feeds_gpu_ || has_hot_experts() ? kOffloadRingBytes : 0) +
+                        (plan_.host_expert_layers > 0 ? offload_ram_bytes(limits) : 0);
     memory.expert_cache = 0;
     if (!plan_.expert_pools.empty()) {
       const int64_t readers = ReadQueue::scratch_bytes(direct_readers(settings_.threads));
       if (!own_memory_) memory.scratch += readers;
-      ram_needed() += readers + (own_memory_ ? offload_bytes(limits) : 0);
+      ram_needed() += readers;
       set_expert_cache(0);
     }
     plan_.shortfall = find_shortfall();
@@ -110,7 +133,14 @@ class Planner {
 
   void set_chunks(int chunks) { chunks_ = chunks; }
 
-  void give_the_rest_to_experts() { set_expert_cache(room_for_experts()); }
+  void give_the_rest_to_experts() {
+    set_expert_cache(room_for_experts());
+    if (!has_hot_experts()) return;
+    MemoryPlan& memory = plan_.memory;
+    memory.hot_experts = plan_.offload.hot_bytes = std::min(
+        {room_for_hot_experts(), settings_.hot_experts.value_or(INT64_MAX), memory.host_weights});
+    memory.total += memory.hot_experts;
+  }
 
   // In RAM they spare a token next to nothing. So they go there only if nobody has asked to save
   // memory, and they take under half of what is left.
@@ -145,10 +175,32 @@ class Planner {
     return settings_.expert_cache.value_or(memory.expert_cache + left);
   }
 
-  // Beside a GPU: the rows on their way to the CPU and back, and the CPU's scratch for a chunk.
-  static int64_t offload_bytes(const Limits& limits) {
-    return 4 * (2L * limits.streamed_rows * limits.stream_width +
-                limits.rows * (3L * limits.stream_width + limits.hidden_width));
+  // Experts on disk are the CPU's alone.
+  bool has_hot_experts() const {
+    return plan_.host_expert_layers > 0 && !streams_ && settings_.hot_experts != 0;
+  }
+
+  int64_t room_for_hot_experts() const {
+    const MemoryPlan& memory = plan_.memory;
+    const int64_t spare =
+        std::min((memory.available - memory.weights) / 10, kMostSpareBesideHotExperts);
+    return std::max<int64_t>(memory.available - memory.total - spare, 0);
+  }
+
+  struct ExpertBytes {
+    int64_t all = 0;
+    int64_t largest = 0;
+  };
+
+  ExpertBytes expert_bytes_in(int layer) const {
+    std::map<int, int64_t> each;
+    ExpertBytes bytes;
+    for (const PlannedWeight& weight : plan_.weights.weights) {
+      if (!is_routed(weight) || weight.spec.layer != layer) continue;
+      bytes.all += weight.bytes();
+      bytes.largest = std::max(bytes.largest, each[weight.spec.expert] += weight.bytes());
+    }
+    return bytes;
   }
 
   void set_expert_cache(int64_t bytes) {
@@ -245,13 +297,28 @@ class Planner {
     for (int layer = 0; layer < plan_.config.all_layers(); ++layer) {
       if (!plan_.config.is_moe(layer)) continue;
       set_context(modest_context());
-      if (settings_.experts != kCpu && fits_easily()) return;
+      if (settings_.experts != kCpu && fits_easily() && !should_make_way(layer)) return;
       leave_experts_in_ram(layer);
     }
   }
 
+  // Hot experts serve far more choices than a whole layer of their size, but must be in RAM too.
+  bool should_make_way(int layer) const {
+    const int64_t ram = plan_.memory.host_available;
+    return has_hot_experts() &&
+           room_for_hot_experts() < settings_.hot_experts.value_or(INT64_MAX) &&
+           plan_.host_needed + expert_bytes_in(layer).all <= ram - plan_.ram.spare(ram);
+  }
+
   void leave_experts_in_ram(int layer) {
     plan_.host_expert_layers += 1;
+    if (feeds_gpu_) {
+      const auto [all, largest] = expert_bytes_in(layer);
+      plan_.offload.stream_rows = settings_.stream_rows;
+      plan_.offload.buffer_bytes =
+          std::max({plan_.offload.buffer_bytes, largest,
+                    round_up<int64_t>(std::min(all / kLeastWaves, kMostBufferBytes), 64)});
+    }
     for (PlannedWeight& weight : plan_.weights.weights) {
       if (!is_routed(weight) || weight.spec.layer != layer) continue;
       weight.residence = in_ram();
@@ -266,14 +333,20 @@ class Planner {
         std::min(plan_.config.max_positions, crowds_experts ? kMostContextBesideDisk : kMaxContext);
     const auto is_too_long = [&, &memory = plan_.memory] {
       const int64_t room = memory.available - memory.weights;
-      return !fits_easily() || (crowds_experts && (memory.cache - memory.cache_windows > room / 5 ||
-                                                   memory.cache > room / 3));
+      const bool takes_much =
+          memory.cache - memory.cache_windows > room / 5 || memory.cache > room / 3;
+      const bool crowds_hot =
+          has_hot_experts() && plan_.max_context > modest_context() &&
+          room_for_hot_experts() <
+              std::min(settings_.hot_experts.value_or(INT64_MAX), memory.host_weights);
+      return !fits_easily() || ((crowds_experts || crowds_hot) && takes_much);
     };
     set_context(settings_.max_context.value_or(longest));
     while (!settings_.max_context && is_too_long() && plan_.max_context > kLeastAutomaticContext) {
       const int page = plan_.paging.page_tokens;
       const int shorter = plan_.max_context * 7 / 8 / page * page;
-      set_context(std::max(shorter, kLeastAutomaticContext));
+      const bool passes_modest = own_memory_ && plan_.max_context > modest_context();
+      set_context(std::max(shorter, passes_modest ? modest_context() : kLeastAutomaticContext));
     }
     while (chunks_ > 1 && !fits_easily()) {
       --chunks_;
@@ -323,12 +396,6 @@ class Planner {
     return memory.total <= memory.available - (own_memory_ ? room / 10 : plan_.ram.spare(room));
   }
 
-  int modest_context() const {
-    const int longest = plan_.config.max_positions;
-    return settings_.max_context.value_or(own_memory_ ? std::min(longest, kContextBeforeExperts)
-                                                      : longest);
-  }
-
   // A rank's own copy lies in the memory of its NUMA node, as a shared mapping would not. Beside
   // experts on disk, a copy is what the kernel can neither evict nor read ahead of.
   Residence in_ram() const {
@@ -342,11 +409,26 @@ class Planner {
   const Device& device_;
   std::optional<int64_t> own_memory_;
   bool streams_;
-  int chunks_ = 1;
+  bool feeds_gpu_;
+  int chunks_;
   int64_t page_bytes_ = 0;  // These two are of every layer's caches.
   int64_t sliding_page_bytes_ = 0;
   LoadPlan plan_;
 };
+
+// With the longest steps that leave the modest context, or most of a shorter one.
+void stream_to_gpu_if_room(std::optional<Planner>& planner, const ModelFiles& files,
+                           const Settings& settings, const Device& device) {
+  const int context = std::min(planner->modest_context(), planner->plan().max_context / 4 * 3);
+  const bool has_room_for_drafts = planner->plan().draft_layer != DraftLayerUse::kNoRoom;
+  // Whoever sets `prefill_chunk` has chosen a step's length.
+  for (int chunks = settings.given.prefill_chunk ? 1 : kMostChunks; chunks > 0; chunks /= 2) {
+    Planner other(files, settings, device, {has_room_for_drafts, false, chunks});
+    if (other.plan().shortfall || other.plan().max_context < context) continue;
+    planner.emplace(std::move(other));
+    return;
+  }
+}
 
 }  // namespace
 
@@ -372,7 +454,11 @@ LoadPlan plan_load(const ModelFiles& files, const Settings& settings, const Devi
       planner.emplace(files, settings, device, Choices{false, streams});
   };
   plan(false);
-  if (any(planner->should_stream())) plan(true);
+  if (any(planner->should_stream())) {
+    plan(true);
+  } else if (planner->plan().host_expert_layers > 0 && settings.stream_rows != 0) {
+    stream_to_gpu_if_room(planner, files, settings, device);
+  }
   planner->set_chunks(least(planner->plan().capacity.prompt_chunks));
   planner->set_context(least(planner->plan().max_context));
   planner->give_the_rest_to_experts();

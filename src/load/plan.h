@@ -18,8 +18,8 @@ struct LoadPlan {
   WeightPlan weights;        // Each with its residence.
   ExpertPools expert_pools;  // For those that are streamed.
   CacheFormat cache_format = CacheFormat::kF32;
-  int host_expert_layers =
-      0;  // The first so many with experts leave them to the CPU, beside a GPU.
+  int host_expert_layers = 0;  // Beside a GPU, the first so many with experts leave them in RAM.
+  OffloadPlan offload;
   int draft_tokens = 0;
   int lookup_tokens = 0;
   int draft_rows = 0;  // In a step, for all its sequences together.

@@ -104,7 +104,8 @@ ModelInfo report(const LoadPlan& plan, const ModelFiles& files, const Settings& 
           .fits = !plan.shortfall,
           .step_tokens = settings.prefill_chunk * plan.capacity.prompt_chunks,
           .disk = forecast(plan, files, settings, times_disk),
-          .lookup_tokens = plan.lookup_tokens};
+          .lookup_tokens = plan.lookup_tokens,
+          .streams_experts = plan.offload.buffer_bytes > 0};
 }
 
 void require_fit(const LoadPlan& plan, const ModelFiles& files, const Settings& settings) {

@@ -88,6 +88,15 @@ std::optional<int64_t> Settings::parse_memory() const {
   return given.memory;
 }
 
+std::optional<int64_t> Settings::parse_hot_experts() const {
+  const int64_t bytes = given.hot_experts.value_or(0);
+  require(gpu || bytes == 0, "hot_experts needs device=cuda");
+  require(gpu || given.stream_rows.value_or(0) == 0, "stream_rows needs device=cuda");
+  require(bytes == 0 || bytes >= 1 << 12, "hot_experts is counted in bytes, so ", bytes,
+          " is too little: give a size such as 8GiB");
+  return experts == Experts::kCpu ? bytes : given.hot_experts;
+}
+
 int64_t Settings::parse_disk_cache() const {
   const int64_t size = given.disk_cache_size.value_or(32L << 30);
   if (!given.disk_cache) {

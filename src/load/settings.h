@@ -28,6 +28,8 @@ void for_each_option(const Visit& visit) {
   visit("threads", &Options::threads, kOwn);
   visit("memory", &Options::memory, kOwn);
   visit("experts", &Options::experts, kOwn);
+  visit("hot_experts", &Options::hot_experts, kOwn);
+  visit("stream_rows", &Options::stream_rows, kOwn);
   visit("yarn_beta_fast", &Options::yarn_beta_fast, kOwn);  // It enters the config.
   visit("disk_cache", &Options::disk_cache, kOwn);
   visit("disk_cache_size", &Options::disk_cache_size, kOwn);
@@ -67,6 +69,8 @@ class Settings {
   std::optional<WeightFormat> weights = parse_weights();
   std::optional<CacheFormat> cache = parse_cache();
   Experts experts = Experts(choice("experts", given.experts, {"auto", "cpu", "gpu"}));
+  std::optional<int64_t> hot_experts = parse_hot_experts();
+  std::optional<int> stream_rows = bounded("stream_rows", given.stream_rows, 0, kMaxContext);
   Shard shard{seat.rank, seat.ranks,
               choice("expert_split", given.expert_split, {"width", "expert"}) == 1};
   int prefill_chunk = bounded("prefill_chunk", given.prefill_chunk, 1, kMaxContext).value_or(512);
@@ -93,6 +97,7 @@ class Settings {
   std::optional<int> parse_drafts() const;
   std::optional<double> parse_beta_fast() const;
   std::optional<int64_t> parse_memory() const;
+  std::optional<int64_t> parse_hot_experts() const;
   int64_t parse_disk_cache() const;
 };
 

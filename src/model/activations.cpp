@@ -21,7 +21,6 @@ Activations::Activations(const ModelConfig& config, Arena& arena) {
   router_logits = arena.per_row(config.moe.experts);
   routing.experts = arena.per_batch_row<int32_t>(config.moe.experts_per_token);
   routing.weights = arena.per_batch_row(config.moe.experts_per_token);
-  shared = arena.per_batch_row(config.moe.shared_width > 0 ? hidden : 0);
 
   for (size_t i = 0; i < config.engram.layers.size(); ++i)
     engram_rows.push_back(arena.per_row(config.engram.width()));

@@ -29,7 +29,6 @@ struct Activations {
 
   Tensor router_logits;
   Routing routing;
-  Tensor shared;  // The shared expert's output, when the routed ones are elsewhere.
 
   std::vector<Tensor> engram_rows;  // For each table.
   Tensor engram_memory;             // [a key for each stream | value]

@@ -15,7 +15,6 @@ struct Pass {
   SegmentRange segments;  // All of them, or of the chunk whose turn it is.
   IndexTensor tokens;     // Of the rows, if the model routes by token id.
   int chunk_rows;         // The most that an operation with scratch takes.
-  int expert_rows;        // And that experts in RAM do.
 
   // Calls body(first row, rows): once, unless the batch is long.
   template <typename Body>

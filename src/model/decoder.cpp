@@ -15,7 +15,6 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
   const Limits limits = limits_of(config, workspace_.chunk_rows(),
                                   capacity.pages * paging_of(config).page_tokens, capacity);
   placement.device.reserve(limits);
-  if (placement.host_experts != nullptr) placement.host_experts->reserve(limits);
 
   const Loader top(weights, placement);
   embedding_ = top.matrix("embedding");
@@ -32,6 +31,7 @@ Decoder::Decoder(const ModelConfig& config, const WeightStore& weights, const Pl
         std::make_unique<DraftLayer>(workspace_, *embedding_, draft, cache_format, capacity);
   if (config.uses_dspark())
     dspark_ = std::make_unique<Dspark>(workspace_, *embedding_, draft, cache_format, capacity);
+  placement.device.finish_loading();
 }
 
 std::vector<KvCache*> Decoder::caches() const {
@@ -48,6 +48,7 @@ std::vector<KvCache*> Decoder::caches() const {
 void Decoder::prepare(const Batch& batch, std::optional<int> variant) {
   workspace_.prepare(batch, variant);
   if (engram_) engram_->prepare();
+  workspace_.device().start_step(batch.rows());
 }
 
 Tensor Decoder::forward() {

@@ -13,8 +13,6 @@ namespace abyssal {
 // Who holds a model. All must outlive it.
 struct Placement {
   Device& device;
-  // Runs the routed experts that the load plan leaves to the CPU. Null: the device itself does.
-  ExpertRunner* host_experts = nullptr;
   Communicator* communicator = nullptr;  // Null: no other rank holds anything.
 };
 
@@ -69,18 +67,16 @@ class Loader {
     return present ? vector(name) : Owned<float>();
   }
 
-  // Of the routed expert under this prefix. Null: the device.
-  ExpertRunner* expert_runner() const {
-    return store_.is_for_cpu(prefix_ + "gate") ? placement_.host_experts : nullptr;
-  }
+  // Of the routed expert under this prefix: whether it stays in RAM or on disk.
+  bool is_for_cpu() const { return store_.is_for_cpu(prefix_ + "gate"); }
 
   ExpertSource* experts_on_disk(int layer) const {
     return store_.streamed() != nullptr ? store_.streamed()->layer(layer) : nullptr;
   }
 
-  Mlp mlp(float limit, ExpertRunner* runner = nullptr) const {
+  Mlp mlp(float limit, bool for_cpu = false) const {
     const auto load = [&](const char* name) {
-      return runner != nullptr ? runner->load(packed(name)) : matrix(name);
+      return for_cpu ? device().load_for_cpu(packed(name)) : matrix(name);
     };
     return {load("gate"), load("up"), load("down"), limit};
   }

@@ -1,19 +1,12 @@
 #include "model/moe.h"
 
 namespace abyssal {
-namespace {
-
-void run_mlp(const Pass& pass, Tensor x, const Mlp& mlp, Tensor out) {
-  pass.in_chunks(x.rows, [&](int first, int rows) {
-    pass.ops.mlp(x.slice_rows(first, rows), mlp, out.slice_rows(first, rows));
-  });
-}
-
-}  // namespace
 
 void DenseMlp::forward(const Pass& pass, const Norm& input, Tensor out) {
   pass.ops.add_and_norm(input);
-  run_mlp(pass, input.out, mlp_, out);
+  pass.in_chunks(out.rows, [&](int first, int rows) {
+    pass.ops.mlp(input.out.slice_rows(first, rows), mlp_, out.slice_rows(first, rows));
+  });
 }
 
 MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const Loader& weights)
@@ -31,10 +24,11 @@ MixtureOfExperts::MixtureOfExperts(const ModelConfig& config, int layer, const L
   const auto expert = [&](int number) {
     return weights.within("experts." + std::to_string(number));
   };
-  runner_ = expert(held_.first).expert_runner();
+  is_for_cpu_ = expert(held_.first).is_for_cpu();
+  is_offloaded_ = is_for_cpu_ && weights.device().capabilities().offloads;
   for (int number = held_.first; number < held_.end(); ++number)
-    routed_.push_back(expert(number).mlp(moe.swiglu_limit, runner_));
-  if (runner_ == nullptr) directory_ = weights.device().list_experts(routed_);
+    routed_.push_back(expert(number).mlp(moe.swiglu_limit, is_for_cpu_));
+  directory_ = weights.device().list_experts(routed_);
   if (moe.shared_width > 0) shared_ = weights.within("shared").mlp(moe.swiglu_limit);
 }
 
@@ -61,27 +55,24 @@ ExpertWork MixtureOfExperts::route(const Pass& pass, const Norm& input) const {
       pass.ops.route(logits, router_bias_.view(), router_spec_, routing_of(first, rows));
     }
   });
-  return {x, routing_of(0, x.rows), routed_, nullptr, directory_.get(), held_.first, on_disk_};
+  return {x,
+          routing_of(0, x.rows),
+          routed_,
+          shared_ ? &*shared_ : nullptr,
+          directory_.get(),
+          held_.first,
+          on_disk_,
+          is_offloaded_};
 }
 
+// A long batch is for reading each expert once, from RAM or from disk.
 void MixtureOfExperts::forward(const Pass& pass, const Norm& input, Tensor out) {
-  const Tensor x = input.out;
-  Operations& ops = pass.ops;
-  ExpertWork work = route(pass, input);
-  if (runner_ == nullptr) {  // The shared expert joins the routed ones' task list.
-    if (shared_) work.shared = &*shared_;
-    const int step = on_disk_ != nullptr ? x.rows : pass.expert_rows;
-    for (int first = 0; first < x.rows; first += step) {
-      const ExpertWork own = work.slice_rows(first, std::min(step, x.rows - first));
-      ops.begin_experts(own);
-      ops.finish_experts(own, out.slice_rows(first, own.x.rows));
-    }
-  } else {  // It runs here while they run elsewhere.
-    const Tensor shared = pass.activations.shared.first_rows(x.rows);
-    runner_->begin_experts(work);
-    if (shared_) run_mlp(pass, x, *shared_, shared);
-    runner_->finish_experts(work, out);
-    if (shared_) ops.add(shared, 1, out);
+  const ExpertWork work = route(pass, input);
+  const int step = is_for_cpu_ ? out.rows : pass.chunk_rows;
+  for (int first = 0; first < out.rows; first += step) {
+    const ExpertWork own = work.slice_rows(first, std::min(step, out.rows - first));
+    pass.ops.begin_experts(own);
+    pass.ops.finish_experts(own, out.slice_rows(first, own.x.rows));
   }
 }
 

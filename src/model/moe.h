@@ -23,7 +23,7 @@ class MixtureOfExperts final : public Block {
   void forward(const Pass& pass, const Norm& input, Tensor out) override;
 
   // Whether it helps to call guess() with something like the next input, some time before that.
-  bool takes_guesses() const { return on_disk_ != nullptr && runner_ == nullptr; }
+  bool takes_guesses() const { return on_disk_ != nullptr && !is_offloaded_; }
   void guess(const Pass& pass, const Norm& input) const {
     pass.ops.guess_experts(route(pass, input));
   }
@@ -34,8 +34,9 @@ class MixtureOfExperts final : public Block {
   RouterSpec router_spec_;
   int experts_per_token_;
   Range held_;
-  ExpertRunner* runner_ = nullptr;  // Null: the routed experts are on the device.
-  ExpertSource* on_disk_;           // Null: they are in memory.
+  bool is_for_cpu_ = false;    // The routed experts are in RAM or on disk,
+  bool is_offloaded_ = false;  // and all else is on a GPU.
+  ExpertSource* on_disk_;      // Null: they are in memory.
   std::unique_ptr<Matrix> router_;
   Owned<float> router_bias_;
   Owned<int32_t> token_experts_;  // [vocabulary, experts per token], if it routes by token id.

@@ -25,7 +25,7 @@ struct Capacity {
   // With experts on disk a batch may be long, so that each is read once for all its chunks.
   int streamed_rows = 0;
   int prompt_chunks = 1;  // What a batch has room for, beside its decode rows.
-  int expert_rows = 0;    // As `streamed_rows`, for many threads' experts in RAM.
+  int expert_rows = 0;    // As `streamed_rows`, for experts in RAM with many threads or a GPU.
 
   int batch_rows() const { return std::max({rows, streamed_rows, expert_rows}); }
   int pages_of(const RecordSpec& cache) const { return cache.window > 0 ? sliding_pages : pages; }

@@ -14,7 +14,6 @@ Workspace::Workspace(ModelConfig config, const Placement& placement, const Capac
       buckets_(device_.capabilities().static_shapes.rows),
       // The last logits of a batch are then padded like any others.
       most_rows_(buckets_.empty() ? capacity.rows : round_up(capacity.rows, kLogitRows)),
-      expert_rows_(std::max(most_rows_, capacity.expert_rows)),
       memory_(device_.allocate(
           activation_bytes(config_, most_rows_, std::max(most_rows_, capacity.batch_rows())))),
       arena_(most_rows_, std::max(most_rows_, capacity.batch_rows()), memory_->data()),
@@ -114,10 +113,9 @@ void Workspace::embed(const Matrix& table, Tensor out) const {
 Pass Workspace::pass() const {
   const SegmentRange segments{0, static_cast<int>(batch_->segments.size())};
   if (instrument_ != nullptr)
-    return {*instrument_,           *instrument_, activations_, segments,
-            activations_.token_ids, most_rows_,   expert_rows_};
+    return {*instrument_, *instrument_, activations_, segments, activations_.token_ids, most_rows_};
   return {device_.operations(),   communicator_, activations_, segments,
-          activations_.token_ids, most_rows_,    expert_rows_};
+          activations_.token_ids, most_rows_};
 }
 
 }  // namespace abyssal

@@ -89,7 +89,6 @@ class Workspace {
   Instrument* instrument_ = nullptr;
   std::vector<int> buckets_;
   int most_rows_;
-  int expert_rows_;  // In a chunk.
   std::unique_ptr<Buffer> memory_;
   Arena arena_;
   Activations activations_;

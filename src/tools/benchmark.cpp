@@ -74,6 +74,7 @@ Benchmark::~Benchmark() = default;
 const ModelInfo& Benchmark::info() const { return impl_->runner.info(); }
 
 ExpertReads Benchmark::expert_reads() const { return impl_->runner.expert_reads(); }
+ExpertShares Benchmark::expert_shares() const { return impl_->runner.device().expert_shares(); }
 
 double Benchmark::Impl::seconds_for(const Workload& workload, Profiler* profiler) {
   const ModelInfo& info = runner.info();

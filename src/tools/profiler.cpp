@@ -209,7 +209,8 @@ class Profiler::Timed final : public Instrument {
   }
 
   void begin_experts(const ExpertWork& work) override {
-    if (work.on_disk != nullptr) return ops_.begin_experts(work);  // They all run at the finish.
+    // These all run at the finish.
+    if (work.on_disk != nullptr || work.is_offloaded) return ops_.begin_experts(work);
     measure([&] { ops_.begin_experts(work); },
             [&] {
               return experts_read("experts, gate and up", work,
@@ -223,13 +224,15 @@ class Profiler::Timed final : public Instrument {
   void finish_experts(const ExpertWork& work, Tensor out) override {
     measure([&] { ops_.finish_experts(work, out); },
             [&] {
-              const bool whole = work.on_disk != nullptr;
-              return experts_read(whole ? "experts, with waits for the disk" : "experts, down",
-                                  work, [&](Work& read, const Mlp& mlp, int rows) {
-                                    if (whole) read.add_product(*mlp.gate, rows);
-                                    if (whole) read.add_product(*mlp.up, rows);
-                                    read.add_product(*mlp.down, rows);
-                                  });
+              const bool whole = work.on_disk != nullptr || work.is_offloaded;
+              const char* name = work.on_disk != nullptr ? "experts, with waits for the disk"
+                                 : whole                 ? "experts in RAM"
+                                                         : "experts, down";
+              return experts_read(name, work, [&](Work& read, const Mlp& mlp, int rows) {
+                if (whole) read.add_product(*mlp.gate, rows);
+                if (whole) read.add_product(*mlp.up, rows);
+                read.add_product(*mlp.down, rows);
+              });
             });
   }
 

@@ -57,49 +57,27 @@ class TinyModel {
   std::vector<PageId> pages_ = std::vector<PageId>(kCapacity.pages);
 };
 
-class ExpertsElsewhere final : public ExpertRunner {
- public:
-  explicit ExpertsElsewhere(std::unique_ptr<Backend> host) : host_(std::move(host)) {}
-
-  std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override { return host_->load(matrix); }
-  void reserve(const Limits& limits) override { host_->reserve(limits); }
-  void begin_experts(const ExpertWork& work) override { host_->begin_experts(work); }
-  void finish_experts(const ExpertWork& work, Tensor out) override {
-    host_->finish_experts(work, out);
-  }
-
- private:
-  std::unique_ptr<Backend> host_;
-};
-
 class Decoders : public testing::TestWithParam<const char*> {};
 
-TEST_P(Decoders, EveryTableAndPlacementGivesTheReferencesLogits) {
+TEST_P(Decoders, EveryTableGivesTheReferencesLogits) {
   const TinyModel model(WeightFormat::kF32, GetParam());
   const auto reference = make_backend(nullptr, 1);
   Decoder plain = model.decoder({*reference});
   const check::Outcome expected = model.run(*reference, plain, 0, 100, 20);
   for (const cpu::KernelTable* table : cpu::tables_under_test()) {
     const auto backend = make_backend(table, 2);
-    ExpertsElsewhere same_kernels(make_backend(table, 1));
-    ExpertsElsewhere scalar(make_backend(nullptr, 1));
-    for (const Placement& placement :
-         {Placement{*backend}, Placement{*backend, &same_kernels}, Placement{*backend, &scalar}}) {
-      Decoder decoder = model.decoder(placement);
-      model.run(*backend, decoder, 0, 80, 1);
-      EXPECT_LT(check::distance(expected, model.run(*backend, decoder, 80, 100, 20)), 1e-5)
-          << table->name;
-    }
+    Decoder decoder = model.decoder({*backend});
+    model.run(*backend, decoder, 0, 80, 1);
+    EXPECT_LT(check::distance(expected, model.run(*backend, decoder, 80, 100, 20)), 1e-5)
+        << table->name;
   }
 }
 
-// As on a GPU that holds some layers' experts, while others are on disk.
-TEST_P(Decoders, ALongBatchTakesResidentExpertsAChunkAtATime) {
+TEST_P(Decoders, ALongBatchGivesTheBitsOfItsChunks) {
   const TinyModel model(WeightFormat::kQ4, GetParam());
   const auto backend = make_backend(Settings());
-  Decoder decoder =
-      model.decoder({*backend}, CacheFormat::kF32,
-                    {.rows = 16, .pages = 8, .sliding_pages = 8, .streamed_rows = 240});
+  Decoder decoder = model.decoder({*backend}, CacheFormat::kF32,
+                                  {.rows = 16, .pages = 8, .sliding_pages = 8, .expert_rows = 240});
   Batch whole;
   check::Outcome expected;
   for (int begin = 0; begin < 240; begin += 16) {

@@ -108,38 +108,6 @@ TEST_F(Cards, ADecodeStepOfV3TakesSeventeenLaunchesForALayer) {
   EXPECT_EQ(least, 15 + 17 + 7);  // The embedding, attention's plan, and the way to the logits.
 }
 
-TEST_F(Cards, SpareMemoryIsFilledWithWholeLayersOfExperts) {
-  Options options;
-  options.weights = "q4";
-  options.device = "cuda";
-  const Shape v3{"deepseek-v3", {}};
-  const ModelInfo rtx = describe(v3, options);
-  const int64_t layer_bytes = rtx.memory.host_weights / rtx.cpu_expert_layers;
-  EXPECT_EQ(rtx.cpu_expert_layers, 57);
-  EXPECT_GE(rtx.max_context, 32768);
-  EXPECT_LE(rtx.memory.total, rtx.memory.available);
-
-  card.memory += 10 * layer_bytes * 128 / 127;
-  const ModelInfo larger = describe(v3, options);
-  EXPECT_EQ(larger.cpu_expert_layers, rtx.cpu_expert_layers - 10);
-  EXPECT_EQ(larger.memory.weights + larger.memory.host_weights,
-            rtx.memory.weights + rtx.memory.host_weights);
-  EXPECT_EQ(describe(Shape{"deepseek-v2-lite", {}}, options).cpu_expert_layers, 0);
-}
-
-TEST_F(Cards, SomeLayersOfExpertsInRamGiveTheSameLogits) {
-  const TinyCheckpoint model(R"({"moe_intermediate_size": 256})");
-  const Request request = request_for(random_tokens(3, 1), 3);
-  Options options = on_gpu();
-  const Completion expected = model.load(options).generate({request})[0];
-  const MemoryPlan all = describe(model.path(), options).memory;
-  card.memory -= (all.available - all.total) * 128 / 127;  // Leaves none of the spare tenth.
-  Engine engine = model.load(options);
-  EXPECT_GT(engine.info().cpu_expert_layers, 0);
-  EXPECT_LT(engine.info().cpu_expert_layers, 3);
-  EXPECT_TRUE(agree(expected, engine.generate({request})[0], 1e-4));
-}
-
 TEST_F(Cards, OnlyTheExactModeGetsACacheThatTheTensorCoresCannotRead) {
   const TinyCheckpoint model;
   Options options;

@@ -82,9 +82,21 @@ TEST(GpuKernels, ExpansionTakesAFewHeadsAndKeysAtATime) {
                {.rows = 89, .context = 64, .record_width = 64, .expanded_width = 64});
 }
 
-TEST(GpuKernels, SelectionTakesAFewRowsAtATime) {
-  expect_right("select fp8", 1, {.rows = 128, .context = 1 << 22, .indexed = true});
+#ifdef ABYSSAL_STAND_IN
+// Only so small a card has too little scratch for these 107 rows.
+TEST(GpuKernels, SelectionTakesAsManyRowsAtATimeAsItsScratchHolds) {
+  const auto launches_with = [](const Limits& limits) {
+    stand_in::card.processors = 1;
+    stand_in::counts = {};
+    expect_right("select fp8", 1, limits);
+    stand_in::card = {};
+    return stand_in::counts.launches;
+  };
+  const int64_t at_once = launches_with({.rows = 128, .context = 2048, .indexed = true});
+  EXPECT_EQ(launches_with({.rows = 128, .context = 1 << 22, .indexed = true}), at_once);
+  EXPECT_GT(launches_with({.rows = 128, .context = 2048}), at_once);
 }
+#endif
 
 TEST(GpuKernels, EmbeddingsOfEveryTypeHaveTheHostsBits) {
   ReferenceBackend reference(1);

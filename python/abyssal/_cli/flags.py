@@ -36,12 +36,15 @@ def _token_count(typed: str) -> int:
     return int(parts[1]) * {"": 1, "k": 1 << 10, "m": 1 << 20}[parts[2]]
 
 
+_SIZES = ("memory", "hot_experts", "disk_cache_size")
+
+
 def _option(name: str) -> Any:
     """The flag for an argument of `LLM`."""
     if name == "max_context":
         return Option(help=ABOUT[name].help, metavar="COUNT", parser=_token_count)
     names = {"threads": ("--threads", "-t")}.get(name, ())
-    metavars = {"memory": "SIZE", "disk_cache": "DIR", "disk_cache_size": "SIZE"}
+    metavars = dict.fromkeys(_SIZES, "SIZE") | {"disk_cache": "DIR"}
     metavar = "SIZES" if "buckets" in name else metavars.get(name)
     return Option(*names, help=ABOUT[name].help, metavar=metavar)
 
@@ -213,9 +216,7 @@ def _parse_draft_tokens(flag: str, typed: str) -> int | str:
 # The arguments of `LLM` that typer can't parse, and those that `RankFlags` or MODEL give instead.
 _TYPED_AS_TEXT: dict[str, Callable[[str, str], object]] = {
     "draft_tokens": _parse_draft_tokens,
-    "memory": lambda _, typed: typed,
-    "disk_cache": lambda _, typed: typed,
-    "disk_cache_size": lambda _, typed: typed,
+    **dict.fromkeys((*_SIZES, "disk_cache"), lambda _, typed: typed),
     "row_buckets": parse_integers,
     "page_buckets": parse_integers,
 }

@@ -142,7 +142,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         return facts
     layers = report["cpu_expert_layers"]
     in_ram = size["expert_cache" if report["memory"]["disk_weights"] else "host_weights"]
-    return facts | {
+    facts |= {
         "Weights": f"{size['weights']}, {report['weights']}"
         + (", converted, on the GPU" if report["converted"] else ", on the GPU"),
         "Peak memory": f"{size['total']} of the GPU's, with {size['scratch']} of scratch",
@@ -151,6 +151,17 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         if layers
         else "all on the GPU",
     }
+    memory = report["memory"]
+    if memory["hot_experts"]:
+        share = memory["hot_experts"] / memory["host_weights"]
+        facts["Hot experts"] = f"{size['hot_experts']} on the GPU too, {share:.1%} of those in RAM"
+    if layers:
+        facts["Prompts"] = (
+            f"send their busy experts to the GPU, for {report['step_tokens']} tokens at a time"
+            if report["streams_experts"]
+            else "leave the experts that the GPU lacks to the CPU"
+        )
+    return facts
 
 
 def _print_weight_formats(report: dict[str, Any]) -> None:

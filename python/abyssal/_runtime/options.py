@@ -105,6 +105,22 @@ class Arguments:
     experts: Annotated[
         str, About("With a GPU, where the routed experts are: auto, cpu or gpu.", text)
     ] = "auto"
+    hot_experts: Annotated[
+        int | str | None,
+        About(
+            "The most GPU memory for copies of the experts in RAM that are chosen most, such as "
+            "8GiB. By default all that is spare, or with experts=cpu none.",
+            _optional(size),
+        ),
+    ] = None
+    stream_rows: Annotated[
+        int | None,
+        About(
+            "Send an expert in RAM to the GPU if it has so many of a prompt's rows. 0: never. "
+            "By default, rates measured at load decide.",
+            _optional(integer),
+        ),
+    ] = None
     graphs: Annotated[bool, About("Let a GPU replay decode steps as CUDA graphs.", flag)] = True
     ranks: Annotated[
         str | None,

@@ -88,6 +88,10 @@ class EngineThread:
         return self._engine.expert_reads
 
     @property
+    def expert_shares(self) -> _core.ExpertShares:
+        return self._engine.expert_shares
+
+    @property
     def disk_cache_totals(self) -> _core.DiskCacheTotals:
         return self._engine.disk_cache_totals
 

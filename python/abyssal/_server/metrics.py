@@ -56,6 +56,7 @@ class Metrics:
         yield _by_state("abyssal_places", "For running and queued sequences", places)
         yield CounterMetricFamily("abyssal_preemptions", "For lack of pages", now.preemptions)
         yield from _expert_reads(self._engine_thread.expert_reads)
+        yield from _expert_shares(self._engine_thread.expert_shares)
         yield from _disk_cache(self._engine_thread.disk_cache_totals)
 
 
@@ -68,6 +69,18 @@ def _expert_reads(reads: _core.ExpertReads) -> Iterator[Metric]:
     yield CounterMetricFamily(
         "abyssal_expert_wait_seconds", "For the disk, with nothing to compute", reads.seconds_waited
     )
+
+
+def _expert_shares(shares: _core.ExpertShares) -> Iterator[Metric]:
+    choices = CounterMetricFamily(
+        "abyssal_expert_choices", "Of experts in RAM beside a GPU", labels=["run"]
+    )
+    choices.add_metric(["hot"], shares.hot_choices)
+    choices.add_metric(["streamed"], shares.streamed_choices)
+    choices.add_metric(["cpu"], shares.cpu_choices)
+    yield choices
+    sent = shares.streamed_bytes + shares.swapped_bytes
+    yield CounterMetricFamily("abyssal_expert_sent_bytes", "From RAM to the GPU", sent)
 
 
 def _disk_cache(totals: _core.DiskCacheTotals) -> Iterator[Metric]:

@@ -54,23 +54,16 @@ void Experts::group_by_expert(const ExpertWork& work) {
   for (int row = 0; row < shared_members; ++row) members_[row] = {row, 1};
   if (work.shared != nullptr) add_task(*work.shared, 0, rows);
 
-  const auto for_each_choice = [&](const auto& body) {
-    const auto& [experts, weights] = work.routing;
-    for (int row = 0; row < experts.rows; ++row) {
-      for (int slot = 0; slot < experts.width; ++slot) {
-        const int expert = work.index_of(experts.at(row)[slot]);
-        if (expert >= 0) body(expert, Member{row, weights.at(row)[slot]});
-      }
-    }
-  };
   const std::span cursors = std::span(cursors_).first(work.routed.size());
   std::fill(cursors.begin(), cursors.end(), 0);
-  for_each_choice([&](int expert, Member) { ++cursors[expert]; });
+  work.for_each_choice([&](int expert, int, float) { ++cursors[expert]; });
   for (int expert = 0, first = shared_members; int& cursor : cursors) {
     add_task(work.routed[expert++], first, first + cursor);
     first += std::exchange(cursor, first);
   }
-  for_each_choice([&](int expert, Member member) { members_[cursors[expert]++] = member; });
+  work.for_each_choice([&](int expert, int row, float weight) {
+    members_[cursors[expert]++] = {row, weight};
+  });
 }
 
 void Experts::activate(const ExpertWork& work) {

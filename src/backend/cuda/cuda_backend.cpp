@@ -11,7 +11,6 @@
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/kernels/sample.h"
 #include "backend/cuda/nccl_communicator.h"
-#include "backend/cuda/offload.h"
 #include "core/error.h"
 
 namespace abyssal::cuda {
@@ -57,7 +56,7 @@ void CudaBackend::upload(std::span<const std::byte> host, void* device) {
 }
 
 void CudaBackend::download(const void* device, std::span<std::byte> host) {
-  if (offloads_) stream_.sleep_until_done();  // The experts need every core.
+  if (offload_) stream_.sleep_until_done();  // The experts need every core.
   stream_.copy(host.data(), device, std::ssize(host));
   stream_.synchronize();
 }
@@ -94,7 +93,18 @@ std::unique_ptr<Matrix> CudaBackend::load(const PackedMatrix& matrix) {
                                         grid_of(matrix.layout.format));
 }
 
+std::unique_ptr<Matrix> CudaBackend::load_for_cpu(const PackedMatrix& matrix) {
+  return offload_.value().load(matrix);
+}
+
 std::unique_ptr<Buffer> CudaBackend::list_experts(std::span<const Mlp> experts) {
+  if (const Mlp& any = experts[0]; dynamic_cast<const HostMatrix*>(any.gate.get()) != nullptr) {
+    const auto like = [&](const Matrix& matrix) {
+      const Memory grid = grid_of(matrix.layout().format);
+      return Weights::of(matrix.layout(), nullptr, reinterpret_cast<const uint32_t*>(grid.get()));
+    };
+    return offload_.value().list(experts, {like(*any.gate), like(*any.up), like(*any.down)});
+  }
   const std::vector<const std::byte*> directory = directory_of(experts);
   const std::span bytes = std::as_bytes(std::span(directory));
   std::unique_ptr<Buffer> buffer = allocate(std::ssize(bytes));
@@ -136,21 +146,36 @@ void CudaBackend::reserve(const Limits& limits) {
   stream_.zero(arrivals_.get(), kArrivalBytes);
   plans_ = {allocate_on(card_, PlanCache::bytes_for(limits.rows)), limits.rows, {}};
   batch_.reserve(limits.rows);
+  if (offload_) offload_->reserve(limits);
 }
 
-std::unique_ptr<ExpertRunner> CudaBackend::offload_to(std::unique_ptr<Backend> host) {
-  offloads_ = true;
-  return std::make_unique<OffloadedExperts>(stream_, std::move(host));
+void CudaBackend::offload_to(std::unique_ptr<Backend> host, const OffloadPlan& plan) {
+  offload_.emplace(stream_, uploader_, std::move(host), plan);
+}
+
+void CudaBackend::finish_loading() {
+  if (offload_) offload_->finish_loading(bench());
+}
+
+ExpertShares CudaBackend::expert_shares() const {
+  return offload_ ? offload_->shares() : ExpertShares();
 }
 
 std::unique_ptr<Communicator> CudaBackend::connect(ProcessGroup& group) {
   group_ = &group;
-  return std::make_unique<NcclCommunicator>(group, stream_, [this] { graphs_.clear(); });
+  auto communicator =
+      std::make_unique<NcclCommunicator>(group, stream_, [this] { graphs_.clear(); });
+  communicator_ = communicator.get();
+  return communicator;
 }
 
 void CudaBackend::prepare(const Batch& batch) {
   plans_.keys.clear();
   if (batch_.upload(batch)) graphs_.clear();
+}
+
+void CudaBackend::start_step(int rows) {
+  if (offload_) offload_->start_step(rows);
 }
 
 // The first time, a pass also runs as it is, so that its kernels are loaded before the capture.
@@ -295,13 +320,17 @@ void CudaBackend::select_in_levels(const KvCache& cache, SegmentRange range, Ten
                   Operand::of(head_weights).from(first)};
   Selection selection{out.slice_rows(first, rows.count)};
   // Without lists, a prompt's rows share their keys. A graph must serve every length.
-  const int longest = std::ranges::max(batch_.host().segments, {}, &Segment::length).length();
+  const bool is_padded = batch_.live_rows() != nullptr;
+  const int longest = is_padded
+                          ? limits_.context
+                          : std::ranges::max(batch_.host().segments, {}, &Segment::length).length();
+  const int most_keys = std::max(cache.spec().records_in(longest), 1);
   const int held = candidates.blocks.width * candidates.block_keys;
-  if (held > 0 && (batch_.live_rows() != nullptr || cache.spec().records_in(longest) > held)) {
+  if (held > 0 && (is_padded || most_keys > held)) {
     BlockLists& lists = candidates.are_given ? scoring.within : selection.best_blocks;
     lists = {candidates.blocks.slice_rows(first, rows.count), candidates.block_keys, rows.data};
   }
-  select_keys(stream_, scratch(), scoring, limits_.context, selection);
+  select_keys(stream_, scratch(), scoring, most_keys, selection);
 }
 
 void CudaBackend::compress(KvCache& cache, Tensor inputs, Tensor bias, Tensor out) {
@@ -343,6 +372,7 @@ void CudaBackend::mlp(Tensor x, const Mlp& weights, Tensor out) {
 }
 
 void CudaBackend::begin_experts(const ExpertWork& work) {
+  if (work.is_offloaded) return;
   const DeviceExperts experts{weights_of(work.routed[0]), work.routed[0].limit,
                               static_cast<Directory>(work.directory->data()),
                               static_cast<int>(work.routed.size())};
@@ -350,7 +380,11 @@ void CudaBackend::begin_experts(const ExpertWork& work) {
 }
 
 void CudaBackend::finish_experts(const ExpertWork& work, Tensor out) {
-  activated_.value().finish(work, out);
+  if (!work.is_offloaded) return activated_.value().finish(work, out);
+  const bool is_padded = batch_.live_rows() != nullptr;
+  // Only this wait would notice that another rank has been lost.
+  if (communicator_ != nullptr && !is_padded && Offload::may_stream(work)) communicator_->finish();
+  offload_.value().run(bench(), work, is_padded, out);
 }
 
 void CudaBackend::sample(Tensor logits, std::span<const SamplingParams> draws,

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "backend/cuda/device_batch.h"
-#include "backend/cuda/experts.h"
 #include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/offload/offload.h"
 
 namespace abyssal::cuda {
 
@@ -19,15 +19,19 @@ class CudaBackend : public Backend {
   void upload(std::span<const std::byte> host, void* device) override;
   void download(const void* device, std::span<std::byte> host) override;
   std::unique_ptr<Matrix> load(const PackedMatrix& matrix) override;
+  std::unique_ptr<Matrix> load_for_cpu(const PackedMatrix& matrix) override;
   std::unique_ptr<Buffer> list_experts(std::span<const Mlp> experts) override;
   std::unique_ptr<KvCache> make_cache(const RecordSpec& spec, int pages) override;
   int64_t record_bytes(const RecordSpec& spec) const override;
   int64_t scratch_bytes(const Limits& limits) const override;
   void reserve(const Limits& limits) override;
-  std::unique_ptr<ExpertRunner> offload_to(std::unique_ptr<Backend> host) override;
+  void offload_to(std::unique_ptr<Backend> host, const OffloadPlan& plan) override;
+  void finish_loading() override;
+  ExpertShares expert_shares() const override;
   std::unique_ptr<Communicator> connect(ProcessGroup& group) override;
 
   void prepare(const Batch& batch) override;
+  void start_step(int rows) override;
   int pad() override { return uses_graphs_ ? batch_.pad() : 0; }
   void run_graph(int key, const std::function<void()>& pass) override;
   void allow_graphs(bool allowed) override { graphs_allowed_ = allowed; }
@@ -89,7 +93,7 @@ class CudaBackend : public Backend {
   bool graphs_allowed_ = true;
   bool capture_failed_ = false;
   ProcessGroup* group_ = nullptr;
-  bool offloads_ = false;
+  Communicator* communicator_ = nullptr;
   Limits limits_;
   Memory scratch_;
   Memory arrivals_;
@@ -99,6 +103,7 @@ class CudaBackend : public Backend {
   std::map<const uint32_t*, Memory> grids_;  // By the host's copy.
   DeviceBatch batch_{card_, uploader_};
   std::optional<ActivatedExperts> activated_;
+  std::optional<Offload> offload_;
   // By the caller's key, the padded rows and the widest segment.
   std::map<std::tuple<int, int, int>, std::function<void()>> graphs_;
 };

@@ -8,8 +8,6 @@
 namespace abyssal::cuda {
 namespace {
 
-using MlpWeights = std::array<Weights, kMlpMatrices>;
-
 Tensor take_tensor(Scratch& scratch, int rows, int heads, int width) {
   return Tensor::contiguous(scratch.take<float>(int64_t{rows} * heads * width), rows, heads * width)
       .split_heads(heads);
@@ -50,22 +48,25 @@ void run_staged(Workbench bench, Tensor x, const Inputs& staged, const Mlp& mlp,
 // If so, it is one more expert in their launches.
 bool is_like(const DeviceExperts& experts, const Mlp* shared) {
   return shared != nullptr && shared->limit == experts.limit &&
-         std::ranges::equal(experts.like, weights_of(*shared), {}, &Weights::layout,
-                            &Weights::layout);
+         have_layouts_of(experts.like, weights_of(*shared));
 }
 
 }  // namespace
 
-// x may be staged in three forms.
+// x may be staged in three forms. A Streamer's round has one slot, and two rows of its own.
 int64_t mlp_scratch_bytes(const Limits& limits) {
   const int64_t floats = 2 * int64_t{limits.hidden_width} +
-                         int64_t{limits.experts_per_token + 1} * (limits.stream_width + 4);
+                         std::max(limits.experts_per_token + 1L, 3L) * (limits.stream_width + 4);
   const int64_t staged = Inputs::most_bytes(limits.hidden_width + 3 * int64_t{limits.stream_width});
   return (4 * floats + staged) * limits.rows + Scratch::kSlack;
 }
 
 void run_mlp(Workbench bench, Tensor x, const Mlp& mlp, Tensor out) {
   run_staged(bench, x, {}, mlp, out);
+}
+
+bool have_layouts_of(const MlpWeights& one, const MlpWeights& other) {
+  return std::ranges::equal(one, other, {}, &Weights::layout, &Weights::layout);
 }
 
 bool have_one_layout(std::span<const Mlp> experts) {

@@ -7,6 +7,8 @@
 
 namespace abyssal::cuda {
 
+using MlpWeights = std::array<Weights, kMlpMatrices>;
+
 // What products run with.
 struct Workbench {
   const Stream& stream;
@@ -16,7 +18,7 @@ struct Workbench {
 
 // A layer's routed experts, as a product finds them.
 struct DeviceExperts {
-  std::array<Weights, kMlpMatrices> like;  // Those of any one of them. Their data is not used.
+  MlpWeights like;  // Those of any one of them. Their data is not used.
   float limit = INFINITY;
   Directory directory = nullptr;
   int count = 0;
@@ -26,10 +28,11 @@ int64_t mlp_scratch_bytes(const Limits& limits);
 
 void run_mlp(Workbench bench, Tensor x, const Mlp& mlp, Tensor out);
 
+bool have_layouts_of(const MlpWeights& one, const MlpWeights& other);
 bool have_one_layout(std::span<const Mlp> experts);
 // A Directory's entries. Throws unless the experts have one layout.
 std::vector<const std::byte*> directory_of(std::span<const Mlp> experts);
-std::array<Weights, kMlpMatrices> weights_of(const Mlp& mlp);
+MlpWeights weights_of(const Mlp& mlp);
 
 // Experts between their two products. `work.routed` is not used.
 class ActivatedExperts {
@@ -41,7 +44,7 @@ class ActivatedExperts {
  private:
   Workbench bench_;
   Choices chosen_;
-  std::array<Weights, kMlpMatrices> weights_;
+  MlpWeights weights_;
   Inputs x_;
   Grouping grouping_;
   Inputs hidden_;

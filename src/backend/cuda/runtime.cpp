@@ -96,6 +96,21 @@ Memory allocate_pinned(const Card& device, int64_t bytes) {
   return held_on(device, static_cast<std::byte*>(memory), cudaFreeHost);
 }
 
+// A file's pages can only be pinned for reading, which not every card can do.
+Memory pin_in_place(const Card& device, std::span<const std::byte> pages) {
+  device.select();
+  auto* start = const_cast<std::byte*>(pages.data());
+  for (const auto flags : {cudaHostRegisterDefault, cudaHostRegisterReadOnly}) {
+    if (cudaHostRegister(start, pages.size(), flags) == cudaSuccess)
+      return held_on(device, start, cudaHostUnregister);
+  }
+  return {};
+}
+
+void Mark::wait() const {
+  if (event_) check(cudaEventSynchronize(event_.get()), "finish its work");
+}
+
 Stream::Stream(const Card& device) : device_(device) {
   device.select();
   check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "make a stream");
@@ -148,11 +163,17 @@ void Stream::follow(const Stream& other) const {
   check(cudaStreamWaitEvent(handle_, event_.get(), 0), "wait for an event");
 }
 
-std::function<void()> Stream::mark() const {
+void Stream::follow(const Mark& mark) const {
   device_.select();
-  const auto event = make_event(device_, cudaEventDisableTiming);
-  check(cudaEventRecord(event.get(), handle_), "record an event");
-  return [event] { check(cudaEventSynchronize(event.get()), "finish its work"); };
+  if (mark.event_) check(cudaStreamWaitEvent(handle_, mark.event_.get(), 0), "wait for an event");
+}
+
+Mark Stream::mark() const {
+  device_.select();
+  Mark mark;
+  mark.event_ = make_event(device_, cudaEventDisableTiming | cudaEventBlockingSync);
+  check(cudaEventRecord(mark.event_.get(), handle_), "record an event");
+  return mark;
 }
 
 bool Stream::is_done() const {

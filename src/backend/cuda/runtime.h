@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 namespace abyssal::cuda {
@@ -35,7 +36,19 @@ struct Card {
 // Freeing either kind waits for all work on the device.
 using Memory = std::shared_ptr<std::byte>;
 Memory allocate_on(const Card& device, int64_t bytes);
-Memory allocate_pinned(const Card& device, int64_t bytes);
+Memory allocate_pinned(const Card& device, int64_t bytes);  // Kernels can read it too.
+// Pins whole pages that the caller has, until the result is let go. Null if the driver won't.
+Memory pin_in_place(const Card& device, std::span<const std::byte> pages);
+
+// A point in a stream's work. An empty one has always been passed.
+class Mark {
+ public:
+  void wait() const;  // Asleep.
+
+ private:
+  friend class Stream;
+  std::shared_ptr<CUevent_st> event_;
+};
 
 struct Grid {
   dim3 blocks;
@@ -71,8 +84,8 @@ class Stream {
 
   // Later work here waits for all that `other` has now. Only for a stream that we made.
   void follow(const Stream& other) const;
-  // The result waits for all that the stream has now.
-  std::function<void()> mark() const;
+  void follow(const Mark& mark) const;
+  Mark mark() const;  // After all that the stream has now.
   bool is_done() const;
   void synchronize() const;
   // The same, but it gives the core up instead of spinning. Only for a stream that we made.
@@ -102,6 +115,7 @@ class Scratch {
 
   Scratch(std::byte* memory, int64_t bytes) : next_(memory), left_(bytes) {}
 
+  int64_t left() const { return left_; }
   template <typename T>
   T* take(int64_t count) {
     return reinterpret_cast<T*>(take_bytes(count * sizeof(T)));

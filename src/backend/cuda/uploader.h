@@ -11,17 +11,19 @@ namespace abyssal::cuda {
 // bytes pass through two pinned buffers, one of which fills while the device reads the other.
 class Uploader {
  public:
-  explicit Uploader(const Stream& stream);
+  // By default far more than a step sends, so that a step never waits.
+  explicit Uploader(const Stream& stream, size_t buffer_bytes = 1 << 20);
 
   void upload(std::span<const std::byte> host, void* device);
 
  private:
   struct Buffer {
     Memory memory;
-    std::function<void()> wait_until_read = [] {};
+    Mark read;
   };
 
   const Stream& stream_;
+  size_t buffer_bytes_;
   std::array<Buffer, 2> buffers_;  // The first is filling.
   size_t filled_ = 0;
 };

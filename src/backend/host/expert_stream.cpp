@@ -8,18 +8,6 @@
 namespace abyssal {
 namespace {
 
-// Calls visit(index in `routed`, row, weight).
-template <typename Visit>
-void for_each_choice(const ExpertWork& work, const Visit& visit) {
-  const auto& [experts, weights] = work.routing;
-  for (int row = 0; row < experts.rows; ++row) {
-    for (int slot = 0; slot < experts.width; ++slot) {
-      const int expert = work.index_of(experts.at(row)[slot]);
-      if (expert >= 0) visit(expert, row, weights.at(row)[slot]);
-    }
-  }
-}
-
 void fill_rows(Tensor x, float value) {
   for (int row = 0; row < x.rows; ++row) std::fill_n(x.at(row), x.width, value);
 }
@@ -52,7 +40,7 @@ void ExpertStream::reserve(const Limits& limits) {
 // A prompt will need nearly all experts, and the first of them first.
 void ExpertStream::guess(const ExpertWork& work) {
   likelihoods_.assign(work.routed.size(), 0);
-  for_each_choice(work, [&](int expert, int, float weight) { likelihoods_[expert] += weight; });
+  work.for_each_choice([&](int expert, int, float weight) { likelihoods_[expert] += weight; });
   guesses_.clear();
   for (int expert = 0; expert < std::ssize(likelihoods_); ++expert) {
     if (likelihoods_[expert] > 0) guesses_.push_back(expert);
@@ -85,7 +73,7 @@ void ExpertStream::run(const ExpertWork& work, Tensor out) {
 
 void ExpertStream::make_tasks(const ExpertWork& work) {
   choices_.assign(work.routed.size(), 0);
-  for_each_choice(work, [&](int expert, int, float) { ++choices_[expert]; });
+  work.for_each_choice([&](int expert, int, float) { ++choices_[expert]; });
   cursors_.clear();
   tasks_.clear();
   for (int expert = 0, first = 0; const int count : choices_) {
@@ -97,7 +85,7 @@ void ExpertStream::make_tasks(const ExpertWork& work) {
     first += count;
     ++expert;
   }
-  for_each_choice(work, [&](int expert, int row, float weight) {
+  work.for_each_choice([&](int expert, int row, float weight) {
     member_rows_[cursors_[expert]] = row;
     member_weights_[cursors_[expert]++] = weight;
   });

@@ -16,8 +16,15 @@
 using stand_in::card;
 using stand_in::counts;
 using stand_in::fault;
+using Kind = stand_in::Entry::Kind;
 
 namespace {
+
+using Clock = std::map<const void*, size_t>;  // As Entry::after.
+
+void advance(Clock& clock, const Clock& other) {
+  for (const auto& [stream, steps] : other) clock[stream] = std::max(clock[stream], steps);
+}
 
 // What one stream was given, outside of graphs or within one.
 struct Queue {
@@ -25,6 +32,7 @@ struct Queue {
   size_t done = 0;
   size_t awaited = 0;  // How many steps another queue waits for.
   CUgraph_st* graph = nullptr;
+  Clock clock;  // Of its next step. Graphs have none.
 
   void run_until(size_t end) {
     while (done < end) {
@@ -62,6 +70,7 @@ struct CUstream_st {
 struct CUevent_st {
   std::shared_ptr<Queue> queue;
   size_t steps = 0;
+  Clock clock;
   std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
@@ -76,6 +85,7 @@ struct State {
   std::map<const void*, Allocation> allocations;
   std::map<const void*, size_t> shared_allowed;
   int64_t used = 0;
+  Clock host_clock;
 };
 
 // Never destroyed, since engines may be until the very end.
@@ -94,9 +104,20 @@ CUstream_st& stream_of(cudaStream_t stream) {
   return stream != nullptr ? *stream : state().default_stream;
 }
 
-cudaError_t add_step(cudaStream_t stream, std::function<void()> step) {
+cudaError_t add_step(cudaStream_t stream, std::function<void()> step, std::optional<Kind> kind = {},
+                     const void* from = nullptr, size_t bytes = 0) {
   const auto held = lock();
-  stream_of(stream).queue->steps.push_back(std::move(step));
+  Queue& queue = *stream_of(stream).queue;
+  if (stand_in::record && queue.graph == nullptr) {
+    advance(queue.clock, state().host_clock);
+    if (kind) {
+      stand_in::record->push_back({*kind, static_cast<const std::byte*>(from),
+                                   static_cast<int64_t>(bytes), &queue, queue.steps.size(),
+                                   queue.clock});
+    }
+    queue.clock[&queue] = queue.steps.size() + 1;
+  }
+  queue.steps.push_back(std::move(step));
   if (stream == nullptr) state().default_stream.own->run_all();
   return cudaSuccess;
 }
@@ -150,7 +171,8 @@ cudaError_t stand_in::enqueue(const cudaLaunchConfig_t& config, const void* kern
   counts.kernels.insert(kernel);
   counts.cluster_launches += cluster > 1 ? 1 : 0;
   Launch launch{blocks, threads, shared_bytes, static_cast<int>(cluster), std::move(body)};
-  return add_step(stream, [launch = std::move(launch)] { run(launch); });
+  return add_step(
+      stream, [launch = std::move(launch)] { run(launch); }, Kind::kKernel);
 }
 
 const char* cudaGetErrorString(cudaError_t error) {
@@ -205,6 +227,23 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, int /*flags*/) {
   return allocate(memory, bytes, true);
 }
 
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
+  const auto held = lock();
+  forbid_capture();
+  const auto next = state().allocations.lower_bound(memory);
+  const bool overlaps =
+      allocation_of(memory) != nullptr ||
+      (next != state().allocations.end() && next->first < static_cast<char*>(memory) + bytes);
+  if (!card.pins_in_place || overlaps) return cudaErrorInvalidValue;
+  state().allocations[memory] = {bytes, true};
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  const auto held = lock();
+  return state().allocations.erase(memory) == 1 ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaFree(void* memory) {
   const auto held = lock();
   forbid_capture();
@@ -224,7 +263,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind
   const auto held = lock();
   // A driver may read an ordinary source at once, but promises no such thing.
   if (allocation_of(from) == nullptr) forbid_capture();
-  add_step(stream, [=] { std::memcpy(to, from, bytes); });
+  if (bytes > 0 && allocation_of(from) != allocation_of(static_cast<const char*>(from) + bytes - 1))
+    return cudaErrorInvalidValue;
+  add_step(
+      stream, [=] { std::memcpy(to, from, bytes); }, Kind::kCopy, from, bytes);
+  if (card.copies_at_once && !capturing) stream_of(stream).own->run_all();
   if (allocation_of(to) != nullptr) return cudaSuccess;
   counts.bytes_to_host += static_cast<int64_t>(bytes);
   return cudaStreamSynchronize(stream);
@@ -252,6 +295,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   const auto held = lock();
   forbid_capture();
   stream_of(stream).own->run_all();
+  advance(state().host_clock, stream_of(stream).own->clock);
   return cudaSuccess;
 }
 
@@ -273,6 +317,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int /*fl
     queue->graph = graph;
   }
   if (queue->graph != graph) fault("a captured stream waits for work outside its graph");
+  advance(queue->clock, event->clock);
   event->queue->awaited = std::max(event->queue->awaited, event->steps);
   return add_step(stream, [other = std::weak_ptr(event->queue), steps = event->steps] {
     if (const std::shared_ptr<Queue> alive = other.lock()) alive->run_until(steps);
@@ -280,7 +325,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int /*fl
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* argument) {
-  return add_step(stream, [=] { function(argument); });
+  return add_step(
+      stream, [=] { function(argument); }, Kind::kCall);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
@@ -299,6 +345,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   add_step(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
   event->queue = stream_of(stream).queue;
   event->steps = event->queue->steps.size();
+  event->clock = event->queue->clock;
   return cudaSuccess;
 }
 
@@ -306,6 +353,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   const auto held = lock();
   forbid_capture();
   event->queue->run_until(event->steps);
+  advance(state().host_clock, event->clock);
   return cudaSuccess;
 }
 

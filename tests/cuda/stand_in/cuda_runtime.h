@@ -81,6 +81,8 @@ enum {
   cudaEventDisableTiming,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaHostAllocDefault,
+  cudaHostRegisterDefault,
+  cudaHostRegisterReadOnly,
   cudaLaunchAttributeClusterDimension,
   cudaMemcpyDefault,
   cudaStreamCaptureModeThreadLocal,
@@ -134,6 +136,8 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total);
 cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t stream);
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, int flags);
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned flags);
+cudaError_t cudaHostUnregister(void* memory);
 cudaError_t cudaFree(void* memory);
 cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream);
 cudaError_t cudaFreeHost(void* memory);

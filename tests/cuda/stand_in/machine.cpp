@@ -13,6 +13,7 @@ namespace stand_in {
 
 Card card;
 Counts counts;
+std::optional<std::vector<Entry>> record;
 Thread* running = nullptr;
 
 namespace {

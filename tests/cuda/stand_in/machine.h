@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -26,6 +28,8 @@ struct Card {
   int shared_per_block = 227 << 10;
   int64_t memory = int64_t{24} << 30;
   bool has_room_for_graphs = true;
+  bool pins_in_place = true;
+  bool copies_at_once = false;  // As early as they may, which shows a buffer that is still read.
 };
 
 struct Counts {
@@ -39,8 +43,27 @@ struct Counts {
   int devices_started = 0;    // A bit for each.
 };
 
+// A kernel, a copy or a host function that was given to a stream, outside of graphs.
+struct Entry {
+  enum class Kind : uint8_t { kKernel, kCopy, kCall };
+
+  // Whether no waits, of streams or of the host, put one of them before the other.
+  bool may_overlap(const Entry& other) const { return !follows(other) && !other.follows(*this); }
+  bool follows(const Entry& other) const {
+    return after.contains(other.stream) && after.at(other.stream) > other.step;
+  }
+
+  Kind kind;
+  const std::byte* from;  // These two are a copy's.
+  int64_t bytes;
+  const void* stream;
+  size_t step;
+  std::map<const void*, size_t> after;  // How many of each stream's steps are sure to be done.
+};
+
 extern Card card;
 extern Counts counts;
+extern std::optional<std::vector<Entry>> record;  // Kept if it is set.
 
 struct Copy {
   void* to;

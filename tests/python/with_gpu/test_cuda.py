@@ -1,6 +1,7 @@
 """`device="cuda"`, on a GPU or on the stand-in. `make test-cuda` runs these."""
 
 import os
+import re
 import subprocess
 
 import numpy as np
@@ -19,13 +20,61 @@ from abyssal import _core
 from variants import DSPARK_VARIANTS, VARIANTS
 
 SUM = "What is 418 + 267?"
+FAMILIES = (
+    "deepseek-v2-lite",
+    "deepseek-v2",
+    "deepseek-v3",
+    "moonlight",
+    "kimi-k2",
+    "kimi-k2.5",
+    "glm",
+    "glm-5",
+    "glm-5.2",
+    "deepseek-v3.2",
+    "deepseek-v4.1",
+    "deepseek-v4",
+)
+# The experts on the GPU, whether the prompt streams others, and whether decode is replayed.
+PLACEMENTS = [
+    ("all", False, False),
+    ("all", False, True),
+    ("none", False, False),
+    ("none", True, True),
+    ("some", False, True),
+    ("some", True, False),
+]
 
 
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in DSPARK_VARIANTS])
+@pytest.mark.parametrize(
+    "name", [name for name in VARIANTS if name not in (*DSPARK_VARIANTS, *FAMILIES)]
+)
 def test_exact_mode_matches_transformers(checkpoint, name):
     """The last chunks are absorbed, and the others expanded."""
     llm = engines.exact(checkpoint(name), device="cuda", prefill_chunk=45)
     assert golden.load(name).errors(llm).max() < golden.EXACT
+
+
+@pytest.mark.parametrize(("on_gpu", "streams", "graphs"), PLACEMENTS)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_golden_logits_hold_wherever_the_experts_are(checkpoint, name, on_gpu, streams, graphs):
+    options = {"device": "cuda", "prefill_chunk": 45, "draft_tokens": 0, "graphs": graphs}
+    if on_gpu != "all":
+        options |= {"experts": "cpu", "stream_rows": 9 * streams}
+    if on_gpu == "some":
+        in_ram = engines.exact(checkpoint(name), **options)._engine.info.memory.host_weights
+        options["hot_experts"] = in_ram // 3
+    llm, expected = engines.exact(checkpoint(name), **options), golden.load(name)
+    prompt, vocabulary = expected.tokens[: -golden.GENERATED], expected.logits.shape[1]
+    [reply] = llm.generate([prompt], golden.GENERATED, ignore_eos=True, logprobs=vocabulary)
+
+    # Log-probabilities are logits less a constant for each row.
+    wanted = expected.logits[-golden.GENERATED - 1 : -1]
+    actual = engines.logprob_table(reply)
+    actual += (wanted - actual).mean(-1, keepdims=True)
+    assert golden.relative_errors(actual, wanted).max() < golden.EXACT
+    shares = llm._engine._engine.expert_shares
+    assert (shares.hot_choices > 0, shares.cpu_choices > 0) == (on_gpu == "some", on_gpu != "all")
+    assert (shares.streamed_choices > 0) == streams
 
 
 @pytest.mark.parametrize(
@@ -132,7 +181,7 @@ def test_experts_on_disk_give_the_bits_of_those_in_ram(tmp_path):
     """A long step, replayed decode steps, and then a file that fails under the driver's thread."""
     path = disk_models.write_v32_gguf(tmp_path)
     options = disk_models.OPTIONS | {"device": "cuda", "prefill_chunk": 8, "draft_tokens": 0}
-    options["experts"] = "cpu"
+    options |= {"experts": "cpu", "stream_rows": 0}
 
     def logprobs_of(llm):
         [completion] = llm.generate([disk_models.TOKENS[:20]], 4, ignore_eos=True, logprobs=96)
@@ -148,10 +197,13 @@ def test_experts_on_disk_give_the_bits_of_those_in_ram(tmp_path):
 
 def test_the_server_answers_with_experts_in_ram():
     flags = ("--device", "cuda", "--experts", "cpu", "--max-context", 512)
+    flags += ("--hot-experts", "200KiB", "--stream-rows", 3)
     with servers.serving("demo", *flags) as server:
         reply = server.openai().chat.completions.create(
             model="demo", messages=[{"role": "user", "content": SUM}], temperature=0
         )
+        for run in ("hot", "streamed", "cpu"):
+            assert server.metric("expert_choices_total", run=run) > 0
     assert "The sum is 685" in reply.choices[0].message.content
 
 
@@ -162,10 +214,11 @@ def test_two_gpus_repeat_transformers(checkpoint):
         if len(listed.splitlines()) < 2:
             pytest.skip("NCCL needs a GPU for each rank")
     drafting = {"draft_tokens": 2, "expert_split": "expert"}
+    in_ram = {"experts": "cpu", "hot_experts": 200_000, "stream_rows": 12}
     cases = {
         (name, index): (checkpoint(name), jobs.EXACT | options, jobs.golden_calls(name))
         for index, (name, options) in enumerate(
-            [("deepseek-v3.2", drafting), ("glm-5.2", drafting | {"experts": "cpu"}), ("qwen2", {})]
+            [("deepseek-v3.2", drafting), ("glm-5.2", drafting | in_ram), ("qwen2", {})]
         )
     }
     results = jobs.results_of(jobs.mpirun(2), cases, ranks="mpi", device="cuda")
@@ -182,6 +235,10 @@ def test_info_shows_where_the_experts_are():
     assert memory["weights"] < 11 << 30 < 340 << 30 < memory["host_weights"]
     assert "58 layers in RAM" in commands.output_of(*flags, "--experts", "cpu")
     assert not commands.json_of(*flags, "--experts", "gpu")["fits"]
+    flags = ("info", "demo", "--device", "cuda", "--experts", "cpu", "--hot-experts", "200KiB")
+    assert re.search(
+        r"Hot experts +200\S* KiB on the GPU.*send their", commands.output_of(*flags), re.S
+    )
 
 
 def test_bench_times_and_profiles_the_device():

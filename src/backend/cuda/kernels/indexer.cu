@@ -290,11 +290,15 @@ void turn_into_positions(const Stream& stream, const BlockLists& lists, IndexTen
   });
 }
 
-int rows_at_once(int rows, int most_keys) {
-  constexpr int kMostScores = 1 << 25;
-  const int fitting =
-      kMostScores / std::max(most_keys, kQueryWords * kLanes) / kMaxWarps * kMaxWarps;
-  return std::min(rows, std::max(fitting, kMaxWarps));
+int64_t selection_row_bytes(int most_keys) {
+  return 4 * int64_t{most_keys} + int64_t{sizeof(Row)} + scoring_scratch_bytes(1) - Scratch::kSlack;
+}
+
+int rows_at_once(int rows, int most_keys, int64_t bytes) {
+  const int64_t fitting = bytes / selection_row_bytes(most_keys);
+  return fitting >= rows
+             ? rows
+             : std::min(rows, std::max(static_cast<int>(fitting) / kMaxWarps, 1) * kMaxWarps);
 }
 
 }  // namespace
@@ -336,13 +340,14 @@ int64_t scoring_scratch_bytes(int rows) {
 }
 
 int64_t selection_scratch_bytes(int rows, int most_keys) {
-  const int step = rows_at_once(rows, most_keys);
-  return step * (4 * int64_t{most_keys} + int64_t{sizeof(Row)}) + scoring_scratch_bytes(step);
+  constexpr int64_t kAmpleBytes = 136 << 20;
+  return rows_at_once(rows, most_keys, kAmpleBytes) * selection_row_bytes(most_keys) +
+         Scratch::kSlack;
 }
 
 void select_keys(const Stream& stream, Scratch scratch, const Scoring& scoring, int most_keys,
                  const Selection& out) {
-  const int step = rows_at_once(scoring.rows.count, most_keys);
+  const int step = rows_at_once(scoring.rows.count, most_keys, scratch.left() - Scratch::kSlack);
   const Tensor scores =
       Tensor::contiguous(scratch.take<float>(int64_t{step} * most_keys), step, most_keys);
   const bool has_lists = scoring.within.block_keys > 0;

@@ -62,6 +62,16 @@ void gather_rows(const Stream& stream, Tensor x, IndexTensor rows, Tensor out) {
   });
 }
 
+void add_to_rows(const Stream& stream, Tensor x, IndexTensor rows, Tensor sum) {
+  for_each_element(stream, x.rows, 1, x.width, [=] __device__(int first, int, int column) {
+    const int row = *rows.at(first);
+    if (first > 0 && *rows.at(first - 1) == row) return;
+    float total = sum.at(row)[column];
+    for (int i = first; i < x.rows && *rows.at(i) == row; ++i) total += x.at(i)[column];
+    sum.at(row)[column] = total;
+  });
+}
+
 void fill(const Stream& stream, float value, Tensor out) {
   for_each_head(stream, out.rows, 1, threads_for(out.width), 0, [=] __device__(int row, int) {
     for (int i = thread(); i < out.width; i += threads()) out.at(row)[i] = value;

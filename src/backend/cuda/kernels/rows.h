@@ -29,6 +29,8 @@ __host__ __device__ inline void rotate_pair(float* head, int i, int pairs, const
 }
 
 void gather_rows(const Stream& stream, Tensor x, IndexTensor rows, Tensor out);
+// sum[rows[i]] += x[i], in order. `rows` must not fall.
+void add_to_rows(const Stream& stream, Tensor x, IndexTensor rows, Tensor sum);
 void fill(const Stream& stream, float value, Tensor out);
 void add(const Stream& stream, Tensor x, float factor, Tensor sum);
 void silu_multiply(const Stream& stream, Tensor gate, Tensor up, float limit);
