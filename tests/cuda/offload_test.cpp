@@ -190,6 +190,17 @@ TEST_F(Offload, NoBitDependsOnPinningOrOnWhenCopiesRun) {
   }
 }
 
+// Nothing reads their logits, so each is still under way when the next begins.
+TEST_F(Offload, APromptsEarlyChunksKeepTheirHotExperts) {
+  const Request request = request_for(random_tokens(50, 1), 2);
+  Options options = in_ram(3, 0);
+  options.prefill_chunk = 10;
+  Engine engine = model_.load(options);
+  EXPECT_TRUE(agree(model_.load(serving(4, 64)).generate({request})[0],
+                    engine.generate({request})[0], 1e-4));
+  EXPECT_GT(engine.expert_shares().swapped_bytes, 0);
+}
+
 TEST_F(Offload, OneGraphServesWhileTheHotExpertsChange) {
   // The same token keeps choosing much the same experts, which at first are not hot.
   Request request = request_for({7}, 40);
