@@ -221,6 +221,24 @@ TEST_F(Offload, OneGraphServesWhileTheHotExpertsChange) {
   EXPECT_EQ(engine.expert_shares().hot_choices - warm.hot_choices, 10 * 2 * 2);
 }
 
+// The card is still sound, so the engine goes on.
+TEST_F(Offload, ALaunchThatFailsBesideTheCpusExpertsLosesOnlyItsStep) {
+  Engine engine = model_.load(in_ram(3, 3));
+  const std::vector<Token> tokens = random_tokens(9, 1);
+  stand_in::record.emplace();
+  engine.logits(tokens);
+  const std::vector<Entry> record = *std::exchange(stand_in::record, {});
+  const auto call = std::ranges::find(record, Entry::Kind::kCall, &Entry::kind);
+  stand_in::card.refused_launch =
+      stand_in::counts.launches +
+      std::ranges::count(record.begin(), call, Entry::Kind::kKernel, &Entry::kind);
+
+  const int64_t before = engine.expert_shares().cpu_choices;
+  EXPECT_TRUE(fails_with("out of memory", [&] { engine.logits(tokens); }));
+  EXPECT_GT(engine.expert_shares().cpu_choices, before) << "the CPU's turn outlives the step";
+  EXPECT_LT(distance_from_cpu(engine, tokens), 1e-5);
+}
+
 TEST_F(Offload, RatesAreMeasuredUnlessAThresholdIsGiven) {
   Options options = in_ram(0, 0);
   options.stream_rows = {};

@@ -167,7 +167,7 @@ cudaError_t stand_in::enqueue(const cudaLaunchConfig_t& config, const void* kern
       (stream != nullptr && stream->device != current_device)) {
     return cudaErrorInvalidValue;
   }
-  counts.launches += 1;
+  if (counts.launches++ == card.refused_launch) return cudaErrorMemoryAllocation;
   counts.kernels.insert(kernel);
   counts.cluster_launches += cluster > 1 ? 1 : 0;
   Launch launch{blocks, threads, shared_bytes, static_cast<int>(cluster), std::move(body)};

@@ -30,6 +30,7 @@ struct Card {
   bool has_room_for_graphs = true;
   bool pins_in_place = true;
   bool copies_at_once = false;  // As early as they may, which shows a buffer that is still read.
+  int64_t refused_launch = -1;  // By `counts.launches`, as if there were no room for its code.
 };
 
 struct Counts {

@@ -121,8 +121,13 @@ void Offload::run(const Workbench& bench, const ExpertWork& work, bool is_padded
   }
   side_.call(Task::run, &task);
 
-  run_hot_and_shared(bench, work, out);
-  if (splits) streamer_->run(bench, layer, work.x, out);
+  try {
+    run_hot_and_shared(bench, work, out);
+    if (splits) streamer_->run(bench, layer, work.x, out);
+  } catch (...) {  // Whoever waits for the CPU's turn waits on the main stream.
+    main_.follow(side_);
+    throw;
+  }
   main_.follow(side_);
   add(main_, twin_in(out_, out), 1, out);  // Unlike a copy, this queues behind no expert.
 }
