@@ -19,11 +19,16 @@ constexpr const char* kUsage = R"(usage: abyssal_gpu_bench [STEP [MODEL]]
   sanitize   the self-check, under compute-sanitizer's memcheck and racecheck
   small      a report on the middle three, with tiny shapes
   quick      the self-check
+  machine    the report's heading
 )";
 
-constexpr Step kAll[] = {
-    {"check", 130}, {"families", 60}, {"model", 120}, {"kernels", 160}, {"sanitize", 115}};
-constexpr Step kSmall[] = {{"small-families", 300}, {"small-model", 150}, {"small-kernels", 150}};
+constexpr Step kAll[] = {{"check", 100, 12'000},
+                         {"families", 50},
+                         {"model", 150},
+                         {"kernels", 160, 32'000},
+                         {"sanitize", 115, 8000}};
+constexpr Step kSmall[] = {
+    {"small-families", 300}, {"small-model", 150}, {"small-kernels", 150, 32'000}};
 
 bool check_operations() {
   int wrong = 0;
@@ -39,18 +44,19 @@ bool check_operations() {
 
 // Returns the exit status.
 int sanitize() {
+  int worst = 0;
   for (const auto& [tool, seconds] : {std::pair("memcheck", 50), {"racecheck", 55}}) {
     const auto [status, output] =
         run_for(seconds, {"compute-sanitizer", "--error-exitcode", "1", "--print-limit", "10",
                           "--tool", tool, own_path(), "quick"});
-    if (status == 127) {
+    if (status == kNoSuchProgram) {
       std::printf("compute-sanitizer is not on the PATH\n");
       return kNotRun;
     }
     std::printf("%s:\n%s", tool, output.c_str());
-    if (status != 0) return status;
+    if (status != 0 && (worst == 0 || worst == kOutOfTime)) worst = status;
   }
-  return 0;
+  return worst;
 }
 
 // Counting what is read and what is written.
@@ -83,6 +89,10 @@ int run(std::string step, const std::vector<std::string>& model) {
   if (step == "all") return report(kAll, model) ? 0 : 1;
   if (step == "small") return report(kSmall, model) ? 0 : 1;
   if (step == "sanitize") return sanitize();
+  if (step == "machine") {
+    describe_machine();
+    return 0;
+  }
   const bool small = step.starts_with("small-");
   if (small) step.erase(0, step.find('-') + 1);
   const cuda::Card device(0);
@@ -103,7 +113,8 @@ bool is_step(const std::string& name) {
   const auto among = [&](const auto& steps) {
     return std::ranges::count(steps, name, &Step::name) > 0;
   };
-  return name == "all" || name == "small" || name == "quick" || among(kAll) || among(kSmall);
+  return name == "all" || name == "small" || name == "quick" || name == "machine" || among(kAll) ||
+         among(kSmall);
 }
 
 }  // namespace

@@ -14,24 +14,24 @@
 #include "core/error.h"
 #include "core/stopwatch.h"
 #include "core/system.h"
+#include "temporary.h"
 
 namespace abyssal::bench {
 namespace {
 
-constexpr size_t kMostShown = 24'000;  // Of one step. GitHub takes 65,536 characters in all.
-
 std::string verdict_of(int status) {
   if (status == 0) return "passed";
   if (status == kNotRun) return "not run";
-  if (status == 124) return "**out of time**";
+  if (status == kOutOfTime) return "**out of time**";
   return status == 1 ? "**FAILED**" : concat("**FAILED** with status ", status);
 }
 
-std::string shortened(const std::string& output) {
-  if (output.size() <= kMostShown) return output;
-  return output.substr(0, kMostShown / 2) + "\n...\n" +
-         output.substr(output.size() - kMostShown / 2);
+std::string shortened(const std::string& output, size_t most) {
+  if (output.size() <= most) return output;
+  return output.substr(0, most / 2) + "\n...\n" + output.substr(output.size() - most / 2);
 }
+
+}  // namespace
 
 void describe_machine() {
   const cuda::Card card(0);
@@ -50,8 +50,6 @@ void describe_machine() {
   std::printf("- Host: %d cores with %s, %s available, %s %s\n", cpu.threads, cpu.kernels.c_str(),
               format_bytes(available_memory()).c_str(), system.sysname, system.release);
 }
-
-}  // namespace
 
 std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
@@ -83,24 +81,30 @@ Ending run_for(int seconds, std::vector<std::string> command) {
 }
 
 bool report(std::span<const Step> steps, const std::vector<std::string>& arguments) {
-  describe_machine();
+  // Even to look at the GPU would keep some of its memory, or in exclusive mode all of it.
+  const Ending machine = run_for(20, {own_path(), "machine"});
+  require(machine.status == 0, machine.output.substr(0, machine.output.find('\n')));
+  std::fputs(machine.output.c_str(), stdout);
+  const TemporaryFolder folder;  // For what a step leaves if it is stopped.
   std::printf("\n| Step | Result | Seconds |\n|---|---|---|\n");
   std::string details;
   bool passed = true;
   double left = 0;
-  for (const auto [name, share] : steps) {
-    std::vector<std::string> command = {own_path(), name};
+  for (const auto [name, share, characters] : steps) {
+    std::vector<std::string> command = {"env", "TMPDIR=" + folder.path().string(), own_path(),
+                                        name};
     command.insert(command.end(), arguments.begin(), arguments.end());
     left += share;
     Ending ending;
     const double seconds =
         seconds_taken([&] { ending = run_for(static_cast<int>(left), command); });
+    if (ending.status != 0 && seconds >= static_cast<int>(left)) ending.status = kOutOfTime;
     left -= seconds;
     passed &= ending.status == 0 || ending.status == kNotRun;
     std::printf("| %s | %s | %.0f |\n", name, verdict_of(ending.status).c_str(), seconds);
-    details +=
-        concat("\n<details><summary>", name, "</summary>\n\n````text\n", shortened(ending.output),
-               ending.output.ends_with('\n') ? "" : "\n", "````\n\n</details>\n");
+    details += concat("\n<details><summary>", name, "</summary>\n\n````text\n",
+                      shortened(ending.output, characters),
+                      ending.output.ends_with('\n') ? "" : "\n", "````\n\n</details>\n");
   }
   std::fputs(details.c_str(), stdout);
   return passed;

@@ -7,20 +7,25 @@
 
 namespace abyssal::bench {
 
-constexpr int kNotRun = 77;  // The exit status of a step that lacks a tool.
+// Exit statuses.
+constexpr int kNotRun = 77;  // The step lacks a tool.
+constexpr int kOutOfTime = 124;
+constexpr int kNoSuchProgram = 127;
 
 struct Step {
   const char* name;
-  int seconds;  // Its share of the time. It also gets what earlier ones have left.
+  int seconds;               // Its share of the time. It also gets what earlier ones have left.
+  size_t characters = 4000;  // Of its output. GitHub takes 65,536 in all.
 };
 
 struct Ending {
-  int status;  // 124 if it ran out of time, and 127 if there is no such program.
+  int status;
   std::string output;
 };
 
 Ending run_for(int seconds, std::vector<std::string> command);
 std::string own_path();
+void describe_machine();  // The step "machine".
 
 // Runs each step in a process of its own, since a GPU's fault ends all its work. Prints Markdown,
 // and returns whether none went wrong.

@@ -30,8 +30,8 @@ constexpr int kPinnedBytesPerTableByte = 512;
 constexpr int kLeastCachedSequences = 16;
 
 // With experts on disk, or hot ones on a GPU, whatever the context takes is lost to them. So
-// unasked it has at most a fifth of what the other weights leave, or a third with V4's windows, and
-// beside a disk no more than this.
+// unasked it has at most a fifth of what the other weights leave. Beside a disk it also has at most
+// a third with V4's windows, and no more than this.
 constexpr int kMostContextBesideDisk = 131072;
 // A step then has up to so many chunks of prompts, within a third of that memory. Where that
 // binds, a prompt's speed is in proportion to them, and decode misses nearly everything anyway.
@@ -294,16 +294,24 @@ class Planner {
     using enum Settings::Experts;
     plan_.memory.host_available = plan_.ram.available;
     if (settings_.experts == kGpu) return;
+    int required = 0;
     for (int layer = 0; layer < plan_.config.all_layers(); ++layer) {
       if (!plan_.config.is_moe(layer)) continue;
       set_context(modest_context());
-      if (settings_.experts != kCpu && fits_easily() && !should_make_way(layer)) return;
+      if (settings_.experts == kCpu || !fits_easily()) {
+        ++required;
+      } else if (!should_make_way(layer, required)) {
+        return;
+      }
       leave_experts_in_ram(layer);
     }
   }
 
   // Hot experts serve far more choices than a whole layer of their size, but must be in RAM too.
-  bool should_make_way(int layer) const {
+  // And each layer in RAM calls the CPU, which costs more than that saves if few layers had to go.
+  bool should_make_way(int layer, int required) const {
+    constexpr int kFewLayers = 8;  // One in so many.
+    if (!settings_.hot_experts && kFewLayers * required <= plan_.config.moe_layers()) return false;
     const int64_t ram = plan_.memory.host_available;
     return has_hot_experts() &&
            room_for_hot_experts() < settings_.hot_experts.value_or(INT64_MAX) &&
@@ -333,13 +341,13 @@ class Planner {
         std::min(plan_.config.max_positions, crowds_experts ? kMostContextBesideDisk : kMaxContext);
     const auto is_too_long = [&, &memory = plan_.memory] {
       const int64_t room = memory.available - memory.weights;
-      const bool takes_much =
-          memory.cache - memory.cache_windows > room / 5 || memory.cache > room / 3;
+      const bool keeps_much = memory.cache - memory.cache_windows > room / 5;
       const bool crowds_hot =
           has_hot_experts() && plan_.max_context > modest_context() &&
           room_for_hot_experts() <
               std::min(settings_.hot_experts.value_or(INT64_MAX), memory.host_weights);
-      return !fits_easily() || ((crowds_experts || crowds_hot) && takes_much);
+      return !fits_easily() || (crowds_hot && keeps_much) ||
+             (crowds_experts && (keeps_much || memory.cache > room / 3));
     };
     set_context(settings_.max_context.value_or(longest));
     while (!settings_.max_context && is_too_long() && plan_.max_context > kLeastAutomaticContext) {

@@ -81,6 +81,14 @@ TEST_F(Offload, WholeLayersStayOnTheGpuWhereRamIsShortOrThatIsAskedFor) {
   EXPECT_EQ(some.cpu_expert_layers, none.cpu_expert_layers + 1);
 }
 
+TEST_F(Offload, AModelThatNearlyFitsKeepsItsOtherLayersOnTheGpu) {
+  int64_t mebibytes = 4608;
+  while (lite_on(mebibytes).cpu_expert_layers == 0) mebibytes -= 32;
+  EXPECT_EQ(lite_on(mebibytes).cpu_expert_layers, 1);
+  EXPECT_TRUE(lite_on(mebibytes).streams_experts);
+  EXPECT_EQ(lite_on(mebibytes - 320).cpu_expert_layers, 8);
+}
+
 TEST_F(Offload, StreamingGivesWayBeforeAModelIsRefused) {
   Options never;
   never.stream_rows = 0;
@@ -191,14 +199,18 @@ TEST_F(Offload, NoBitDependsOnPinningOrOnWhenCopiesRun) {
 }
 
 // Nothing reads their logits, so each is still under way when the next begins.
-TEST_F(Offload, APromptsEarlyChunksKeepTheirHotExperts) {
+TEST_F(Offload, APromptsEarlyChunksCountForTheNext) {
   const Request request = request_for(random_tokens(50, 1), 2);
   Options options = in_ram(3, 0);
   options.prefill_chunk = 10;
   Engine engine = model_.load(options);
-  EXPECT_TRUE(agree(model_.load(serving(4, 64)).generate({request})[0],
-                    engine.generate({request})[0], 1e-4));
+  engine.submit(request);
+  Transcript transcript;
+  for (int step = 0; step < 3; ++step) transcript.step(engine);
   EXPECT_GT(engine.expert_shares().swapped_bytes, 0);
+  transcript.finish(engine);
+  EXPECT_TRUE(
+      agree(model_.load(serving(4, 64)).generate({request})[0], transcript.completions[0], 1e-4));
 }
 
 TEST_F(Offload, OneGraphServesWhileTheHotExpertsChange) {

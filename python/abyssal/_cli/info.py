@@ -151,10 +151,8 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         if layers
         else "all on the GPU",
     }
-    memory = report["memory"]
-    if memory["hot_experts"]:
-        share = memory["hot_experts"] / memory["host_weights"]
-        facts["Hot experts"] = f"{size['hot_experts']} on the GPU too, {share:.1%} of those in RAM"
+    if report["memory"]["hot_experts"]:
+        facts["Hot experts"] = f"{size['hot_experts']} on the GPU, as copies of the most chosen"
     if layers:
         facts["Prompts"] = (
             f"send their busy experts to the GPU, for {report['step_tokens']} tokens at a time"
