@@ -181,7 +181,7 @@ class Model {
     RandomSource source = source_;
     const WeightStore weights(shard_weights(plan(), config_, shard), source);
     const auto device = make_backend(settings_);
-    Decoder decoder(shard_config(config_, shard), weights, {*device, nullptr, &communicator},
+    Decoder decoder(shard_config(config_, shard), weights, {*device, &communicator},
                     CacheFormat::kF32, {kTokens, 2});
     const std::vector<PageId> pages = {1, 0};
     Batch batch;

@@ -58,7 +58,7 @@ TEST(HotSet, ALongPromptDisplacesLittle) {
 TEST(HotSet, SlotsKeepTheirSizesAndGoToTheMostChosen) {
   std::vector<int64_t> sizes(60);
   for (int i = 0; i < 60; ++i) sizes[i] = 64L * (i % 3);
-  HotSet set = in_order(sizes, 5 * 192);
+  HotSet set = in_order(sizes, 5L * 192);
   const std::vector<HotSet::Slot> first(set.slots().begin(), set.slots().end());
   ASSERT_EQ(first.size(), 10);
   std::vector<int> choices(60);
@@ -93,7 +93,7 @@ double seconds_for(std::vector<int> rows, std::span<const int> streamed, const E
 TEST(Split, NoOtherThresholdFinishesSooner) {
   for (const int mean : {4, 16, 128}) {
     std::vector<int> rows(256);
-    for (int i = 0; i < 256; ++i) rows[i] = static_cast<int>(random_bits(mean, i) % (2 * mean));
+    for (int i = 0; i < 256; ++i) rows[i] = static_cast<int>(random_bits(mean, i) % (2UL * mean));
     for (const double copy : {2e-4, 1e-3, 1e-2}) {
       for (const double gpu_row : {1e-6, 1e-4}) {
         ExpertRates rates = kDesktop;

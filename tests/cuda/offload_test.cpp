@@ -191,7 +191,7 @@ TEST_F(Offload, NoBitDependsOnPinningOrOnWhenCopiesRun) {
       EXPECT_TRUE(agree((*first)[i], own[i]));
     }
     const ExpertShares shares = engine.expert_shares();
-    EXPECT_EQ(shares.pinned_bytes, pins ? 2 * kExperts * kExpertBytes : 0);
+    EXPECT_EQ(shares.pinned_bytes, pins ? 2 * kExpertBytes * kExperts : 0);
     EXPECT_GT(std::min({shares.hot_choices, shares.streamed_choices, shares.cpu_choices,
                         shares.swapped_bytes}),
               0);

@@ -32,7 +32,7 @@ struct Choices {
     const int expert = experts.at(row)[slot];
     const int index = expert - first;
     if (expert == kNoExpert || index < 0 || index >= count) return kNoExpert;
-    return directory[index * kMlpMatrices] != nullptr ? index : kNoExpert;
+    return directory[int64_t{index} * kMlpMatrices] != nullptr ? index : kNoExpert;
   }
 };
 
