@@ -4,8 +4,7 @@
 set(ABYSSAL_NVCC_FLAGS --extended-lambda --expt-relaxed-constexpr --fmad=false)
 
 set(ABYSSAL_GPU "$CACHE{ABYSSAL_CUDA}")
-if(ABYSSAL_GPU STREQUAL "AUTO")
-  set(ABYSSAL_GPU OFF)
+if(ABYSSAL_GPU AND NOT ABYSSAL_GPU STREQUAL "STAND_IN")
   find_program(NVIDIA_SMI nvidia-smi)
   find_program(NVCC nvcc PATHS /usr/local/cuda/bin)
   if(NVIDIA_SMI AND NVCC)
@@ -13,10 +12,13 @@ if(ABYSSAL_GPU STREQUAL "AUTO")
                     OUTPUT_VARIABLE capabilities ERROR_QUIET)
     string(REGEX MATCHALL "([89]|1[0-9])\\.[0-9]" capabilities "${capabilities}")
     string(REPLACE "." "" present "${capabilities}")
+    list(REMOVE_DUPLICATES present)
   endif()
+endif()
+if(ABYSSAL_GPU STREQUAL "AUTO")
+  set(ABYSSAL_GPU OFF)
   # An nvcc that is too old for the card, or for the host's compiler, must not fail the build.
   if(present)
-    list(REMOVE_DUPLICATES present)
     list(TRANSFORM present REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE targets)
     execute_process(COMMAND ${NVCC} -std=c++20 ${ABYSSAL_NVCC_FLAGS} ${targets} -c -Isrc -Iinclude
                             src/backend/cuda/kernels/inputs.cu -o ${PROJECT_BINARY_DIR}/probe.o
